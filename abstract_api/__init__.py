@@ -1,0 +1,53 @@
+"""Write model code once, and run it on any backend with the same answer."""
+
+from abstract_api import errors as errors, rtti as rtti, tree as tree
+from abstract_api._array.namespace import *  # noqa: F403
+from abstract_api._core.dims import Dim as Dim
+from abstract_api._core.dtypes import (
+    DType as DType,
+    bfloat16 as bfloat16,
+    bool as bool,
+    complex64 as complex64,
+    complex128 as complex128,
+    float16 as float16,
+    float32 as float32,
+    float64 as float64,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
+)
+from abstract_api._core.interfaces import (
+    AbstractContext as AbstractContext,
+    AbstractFunction as AbstractFunction,
+    AbstractOperation as AbstractOperation,
+    AbstractTensorHandle as AbstractTensorHandle,
+)
+from abstract_api._core.specs import TensorSpec as TensorSpec
+from abstract_api._dispatch.immediate import (
+    ImmediateContext as ImmediateContext,
+    ImmediateOperation as ImmediateOperation,
+    ImmediateTensorHandle as ImmediateTensorHandle,
+)
+from abstract_api._dispatch.plugins import backends as backends, context as context
+from abstract_api._dispatch.tracing import (
+    TracingContext as TracingContext,
+    TracingOperation as TracingOperation,
+    TracingTensorHandle as TracingTensorHandle,
+)
+from abstract_api._tools.gradients import check_grads as check_grads
+from abstract_api._transforms.grad import grad as grad, value_and_grad as value_and_grad
+from abstract_api._transforms.jit import jit as jit
+from abstract_api._transforms.trace import trace as trace
+
+__version__ = "0.1.0"
+
+e = 2.718281828459045
+inf = float("inf")
+nan = float("nan")
+newaxis = None
+pi = 3.141592653589793

@@ -1,0 +1,7 @@
+"""`python -m abstract_api`."""
+
+import sys
+
+from abstract_api._cli import main
+
+sys.exit(main())

@@ -1,0 +1,207 @@
+"""Arithmetic and rounding, element by element."""
+
+from __future__ import annotations
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.elementwise import binary, unary
+from abstract_api._array.op import apply1, apply2
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dtypes import ALL_DTYPES, FLOATING, NUMERIC, ORDERED, REAL
+
+__all__ = [
+    "abs",
+    "add",
+    "ceil",
+    "divide",
+    "floor",
+    "floor_divide",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "positive",
+    "pow",
+    "reciprocal",
+    "remainder",
+    "round",
+    "sign",
+    "square",
+    "subtract",
+    "trunc",
+]
+
+ADD = binary("add", ALL_DTYPES, lambda g, y, a, b: g, lambda g, y, a, b: g)
+
+
+def add(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 + x2`. Integers wrap on overflow."""
+    return apply2(ADD, x1, x2)
+
+
+SUBTRACT = binary("subtract", NUMERIC, lambda g, y, a, b: g, lambda g, y, a, b: -g)
+
+
+def subtract(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 - x2`."""
+    return apply2(SUBTRACT, x1, x2)
+
+
+MULTIPLY = binary("multiply", ALL_DTYPES, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+
+
+def multiply(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 * x2`."""
+    return apply2(MULTIPLY, x1, x2)
+
+
+DIVIDE = binary("divide", FLOATING, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+
+
+def divide(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 / x2`. Integers are divided as float32."""
+    return apply2(DIVIDE, x1, x2)
+
+
+FLOOR_DIVIDE = binary("floor_divide", REAL, None, None)
+
+
+def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 // x2`, rounded towards minus infinity. An integer divided by zero gives 0."""
+    return apply2(FLOOR_DIVIDE, x1, x2)
+
+
+REMAINDER = binary("remainder", REAL, lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b))
+
+
+def remainder(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 % x2`, which has the sign of `x2`. An integer's remainder by zero is 0."""
+    return apply2(REMAINDER, x1, x2)
+
+
+def _pow_by_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    # a ** 0 is constant, but the formula gives 0 * inf where 1 / a overflows.
+    constant = (b == 0) & ~xp.isfinite(1 / a)
+    return g * b * a ** xp.where(constant, 0, b - 1)
+
+
+def _pow_by_exponent(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return g * y * xp.log(xp.where(a == 0, 1, a))
+
+
+POW = binary("pow", NUMERIC, _pow_by_base, _pow_by_exponent)
+
+
+def pow(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 ** x2`. An integer to a negative power truncates: it is 0 unless the base is 1 or -1."""
+    if type(x2) is int and x2 == 2 and isinstance(x1, Tensor) and x1.dtype in NUMERIC:
+        return square(x1)
+    return apply2(POW, x1, x2)
+
+
+SQUARE = unary("square", NUMERIC, lambda g, y, x: g * (x + x), decomposition=lambda x: x * x)
+
+
+def square(x: Operand, /) -> Tensor:
+    """`x * x`."""
+    return apply1(SQUARE, x)
+
+
+RECIPROCAL = unary(
+    "reciprocal", FLOATING, lambda g, y, x: -g * y * y, decomposition=lambda x: 1 / x
+)
+
+
+def reciprocal(x: Operand, /) -> Tensor:
+    """`1 / x`."""
+    return apply1(RECIPROCAL, x)
+
+
+NEGATIVE = unary("negative", NUMERIC, lambda g, y, x: -g)
+
+
+def negative(x: Operand, /) -> Tensor:
+    """`-x`."""
+    return apply1(NEGATIVE, x)
+
+
+POSITIVE = unary("positive", NUMERIC, lambda g, y, x: g, decomposition=lambda x: x)
+
+
+def positive(x: Operand, /) -> Tensor:
+    """`+x`."""
+    return apply1(POSITIVE, x)
+
+
+ABS = unary("abs", REAL, lambda g, y, x: g * sign(x))
+
+
+def abs(x: Operand, /) -> Tensor:
+    """The absolute value. Its gradient at 0 is 0."""
+    return apply1(ABS, x)
+
+
+def _sign(x: Tensor) -> Tensor:
+    if x.dtype in dt.UNSIGNED:
+        return minimum(x, 1)
+    return xp.where(x > 0, 1, xp.where(x < 0, -1, abs(x)))
+
+
+SIGN = unary("sign", REAL, None, decomposition=_sign)
+
+
+def sign(x: Operand, /) -> Tensor:
+    """-1, 0 or 1, and NaN for NaN."""
+    return apply1(SIGN, x)
+
+
+def _share(g: Tensor, y: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    return xp.where(own == y, xp.where(own == other, g * 0.5, g), 0)
+
+
+MAXIMUM = binary("maximum", ORDERED, _share, lambda g, y, a, b: _share(g, y, b, a))
+
+
+def maximum(x1: Operand, x2: Operand, /) -> Tensor:
+    """The greater of each pair, or NaN if either is. A tie shares the gradient evenly."""
+    return apply2(MAXIMUM, x1, x2)
+
+
+MINIMUM = binary("minimum", ORDERED, _share, lambda g, y, a, b: _share(g, y, b, a))
+
+
+def minimum(x1: Operand, x2: Operand, /) -> Tensor:
+    """The lesser of each pair, or NaN if either is. A tie shares the gradient evenly."""
+    return apply2(MINIMUM, x1, x2)
+
+
+FLOOR = unary("floor", REAL, None)
+
+
+def floor(x: Operand, /) -> Tensor:
+    """Round towards minus infinity, keeping the dtype."""
+    return apply1(FLOOR, x)
+
+
+CEIL = unary("ceil", REAL, None, decomposition=lambda x: -floor(-x))
+
+
+def ceil(x: Operand, /) -> Tensor:
+    """Round towards infinity, keeping the dtype."""
+    return apply1(CEIL, x)
+
+
+TRUNC = unary("trunc", REAL, None, decomposition=lambda x: xp.where(x < 0, ceil(x), floor(x)))
+
+
+def trunc(x: Operand, /) -> Tensor:
+    """Round towards zero, keeping the dtype."""
+    return apply1(TRUNC, x)
+
+
+ROUND = unary("round", REAL, None)
+
+
+def round(x: Operand, /) -> Tensor:
+    """Round to the nearest integer, and halves to the even one, keeping the dtype."""
+    return apply1(ROUND, x)

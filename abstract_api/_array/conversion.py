@@ -1,0 +1,251 @@
+"""Making tensors from data, and changing their dtype or device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.elementwise import unary
+from abstract_api._array.op import (
+    as_tensors,
+    common_dtype,
+    define,
+    per_input,
+    tensor_of,
+    wrap,
+)
+from abstract_api._array.tensor import Device, Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import DTYPE, TENSOR, AttrType
+from abstract_api._core.dims import Dim, same
+from abstract_api._core.dtypes import DType, as_dtype
+from abstract_api._core.host import (
+    SEQUENCE_TYPES,
+    HostArray,
+    check_castable,
+    host_array,
+    leaf_types,
+)
+from abstract_api._core.interfaces import PLACEMENT, AbstractContext
+from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
+from abstract_api._core.shapes import Shape, format_shape
+from abstract_api._dispatch.plugins import adopt, context
+from abstract_api._dispatch.scope import active, as_device, home, placement
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+
+__all__ = ["asarray", "astype", "to_device"]
+
+
+def asarray(
+    obj: Any, /, *, dtype: DType | None = None, device: Device = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor from a tensor, a number, nested lists, a NumPy array or a backend's own array.
+
+    Python floats become float32 and ints int64; arrays keep their dtype. An array's memory is
+    borrowed where possible, so its owner's later writes show through unless `copy=True`.
+    """
+    dtype = None if dtype is None else as_dtype(dtype)
+    if not isinstance(obj, (Tensor, np.ndarray, *SCALAR_TYPES, *SEQUENCE_TYPES)):
+        adopted = adopt(obj)
+        if adopted is not None:
+            obj = wrap(adopted)
+            device = placement() if device is None and PLACEMENT.get() else device
+    if isinstance(obj, Tensor):
+        return _from_tensor(obj, dtype, device, copy)
+
+    if isinstance(obj, (*SCALAR_TYPES, *SEQUENCE_TYPES)):
+        if copy is False:
+            raise ArgumentError(f"asarray: a {type(obj).__name__} has to be copied, but copy=False")
+        if isinstance(obj, Dim):
+            return xp.full((), obj, dtype=dtype, device=device)
+        if leaf_types(obj) & {Tensor, Dim}:
+            return _from_nested_tensors(obj, dtype, device)
+        return wrap(home(as_device(device)).constant(host_array(obj, dtype)))
+
+    array = host_array(obj, dtype)
+    result = wrap(home(as_device(device)).constant(array.copy() if copy else array))
+    if (
+        copy is False
+        and array.size
+        and not np.may_share_memory(np.asarray(obj), np.asarray(result))
+    ):
+        raise ArgumentError(
+            f"asarray: this array has to be copied to {result.device}, but copy=False"
+        )
+    return result
+
+
+def _from_tensor(x: Tensor, dtype: DType | None, device: Device, copy: bool | None) -> Tensor:
+    moves = device is not None and as_device(device) is not x.device
+    casts = dtype is not None and dtype is not x.dtype
+    if copy is False and (moves or casts):
+        raise ArgumentError(
+            "asarray: changing the dtype or the device takes a copy, but copy=False"
+        )
+    if casts:
+        x = ASTYPE(x, dtype=dtype)
+    elif copy:
+        x = COPY(x)
+    return move(x, as_device(device)) if moves else x
+
+
+def _from_nested_tensors(data: object, dtype: DType | None, device: Device) -> Tensor:
+    def leaves(item: Any) -> list[Any]:
+        nested = isinstance(item, SEQUENCE_TYPES)
+        return [leaf for part in item for leaf in leaves(part)] if nested else [item]
+
+    def build(item: Any) -> Tensor:
+        if isinstance(item, SEQUENCE_TYPES) and item:
+            return xp.stack([build(part) for part in item])
+        return asarray(item, dtype=dtype, device=device)
+
+    flat = as_tensors(leaves(data))
+    dtype = dtype or common_dtype(flat)
+    device = device or next((leaf.device for leaf in flat if isinstance(leaf, Tensor)), None)
+    return build(data)
+
+
+def restore(array: HostArray, device: str) -> Tensor:
+    """Rebuild a pickled tensor. Pickles name this function."""
+    return asarray(array, device=device, copy=True)
+
+
+CONSTANT = define(
+    "constant",
+    "",
+    attrs={"value": TENSOR},
+    dtype=lambda value: ((), as_dtype(value.dtype)),
+    shape=lambda value: value.shape,
+    decomposition=lambda value: asarray(value),
+    widens=False,
+)
+
+COPY = unary(
+    "copy", dt.ALL_DTYPES, lambda g, y, x: g, decomposition=lambda x: x.at[...].set(x), widens=False
+)
+
+
+def _astype_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DType]:
+    check_castable(source, dtype)
+    return (source,), dtype
+
+
+ASTYPE = define(
+    "astype",
+    "x",
+    attrs={"dtype": DTYPE},
+    dtype=_astype_dtype,
+    shape=lambda x, dtype: x.shape,
+    vjp=per_input(lambda g, y, x, dtype: astype(g, x.dtype, copy=False)),
+    widens=False,
+)
+
+
+def astype(x: Operand, dtype: DType, /, *, copy: bool = True, device: Device = None) -> Tensor:
+    """`x` as `dtype`. From float to integer it truncates and saturates, and NaN becomes 0."""
+    return _from_tensor(tensor_of(x), as_dtype(dtype), device, copy or None)
+
+
+def _bitcast_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DType]:
+    if source not in dt.REAL or dtype not in dt.REAL or source.bits != dtype.bits:
+        raise DTypeError(f"takes real numeric dtypes of one width, not {source} and {dtype}")
+    return (source,), dtype
+
+
+BITCAST = define(
+    "bitcast",
+    "x",
+    attrs={"dtype": DTYPE},
+    dtype=_bitcast_dtype,
+    shape=lambda x, dtype: x.shape,
+    vjp=per_input(lambda g, y, x, dtype: g if dtype is x.dtype else None),
+    widens=False,
+)
+
+
+def _transfer(x: Tensor, *, device: AbstractContext) -> Tensor:
+    return wrap(device.constant(np.asarray(x)))
+
+
+TO_DEVICE = define(
+    "to_device",
+    "x",
+    attrs={"device": AttrType("a context or its name", context, cacheable=False)},
+    dtype=lambda x, device: ((x,), x),
+    shape=lambda x, device: x.shape,
+    vjp=per_input(lambda g, y, x, device: move(g, x.device)),
+    decomposition=_transfer,
+    widens=False,
+)
+
+
+def move(x: Tensor, device: AbstractContext | str) -> Tensor:
+    """`x.to_device(device)`."""
+    target = context(device).device
+    handle = x.handle
+    if target is handle.device:
+        return wrap(handle)
+    transform = active()
+    if transform is not None and transform.home(handle.device) is not handle.device:
+        transform.home(target)  # A tracer refuses any device but its own.
+        return wrap(handle)
+    return TO_DEVICE(x, device=target)
+
+
+def to_device(x: Any, device: AbstractContext | str, /) -> Any:
+    """A tensor, or a tree of them, on another context. Leaves other than arrays are kept."""
+    target = context(device)
+
+    def place(leaf: Any) -> Any:
+        is_array = hasattr(leaf, "__array__") and not isinstance(leaf, np.generic)
+        return move(asarray(leaf, device=target), target) if is_array else leaf
+
+    return tree.map(place, x)
+
+
+def assignable(value: Operand, target: Tensor) -> Tensor:
+    """`value` with the dtype of `target`, for writing into it. Its kind may not be narrowed."""
+    if not isinstance(value, Tensor | np.ndarray) and (
+        kind_rank(kind_of(value)) <= kind_rank(target.dtype)
+    ):
+        return asarray(value, dtype=target.dtype, device=target.device)
+    tensor = value if isinstance(value, Tensor) else asarray(value, device=target.device)
+    if kind_rank(tensor.dtype) > kind_rank(target.dtype):
+        raise DTypeError(
+            f"cannot assign {tensor.dtype} values into a tensor of {target.dtype}, which keeps its "
+            "dtype. Cast one of them with ab.astype."
+        )
+    return astype(tensor, target.dtype, copy=False)
+
+
+def kind_of(value: Any) -> DType:
+    """A dtype of the lowest kind that holds this number or these lists. 0 and 1 pass as bools."""
+    if type(value) is int and value in (0, 1):
+        return dt.bool
+    if isinstance(value, SCALAR_TYPES):
+        return common_dtype([value])
+    types = leaf_types(value)
+    return promote_with_scalars((), types) if types <= {bool, int} else asarray(value).dtype
+
+
+def for_assignment(result: Tensor, target: Tensor) -> Tensor:
+    """The `result` of `target op= value`, with the dtype and the shape that `target` must keep."""
+    if result._handle.spec is target._handle.spec:
+        return result
+    if _grows(target.shape, result.shape):
+        before, after = format_shape(target.shape), format_shape(result.shape)
+        raise ShapeError(
+            f"an in-place operator keeps the shape {before}, but the result is {after}"
+        )
+    return xp.broadcast_to(assignable(result, target), target.shape)
+
+
+def _grows(before: Shape, after: Shape) -> bool:
+    pairs = zip(before, after, strict=False)
+    return len(before) != len(after) or any(
+        not same(a, b) and (same(a, 1) or same(b, 1) or type(a) is type(b) is int) for a, b in pairs
+    )

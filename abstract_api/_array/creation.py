@@ -1,0 +1,170 @@
+"""Making tensors from nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import define, tensor_of
+from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import DTYPE, SCALAR, SHAPE, SIZE
+from abstract_api._core.dims import Dim, Size, larger, same
+from abstract_api._core.dtypes import DType, as_dtype
+from abstract_api._core.host import host_array
+from abstract_api._core.promotion import default_dtype, promote_with_scalars
+from abstract_api._core.shapes import Shape
+from abstract_api._core.specs import spec_of
+from abstract_api._dispatch.scope import as_device
+from abstract_api.errors import ArgumentError, DTypeError
+
+__all__ = [
+    "arange",
+    "empty",
+    "empty_like",
+    "eye",
+    "full",
+    "full_like",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
+]
+
+ShapeLike: TypeAlias = "Size | Sequence[Size]"
+
+
+def _full_dtype(shape: Shape, fill_value: Any, dtype: DType | None) -> tuple[tuple[()], DType]:
+    return (), dtype or default_dtype(type(fill_value))
+
+
+def _full_params(**attrs: Any) -> dict[str, Any]:
+    dtype, value = _full_dtype(**attrs)[1], attrs["fill_value"]
+    exact = value if isinstance(value, Dim) else host_array(value, dtype).item()
+    return {"shape": attrs["shape"], "fill_value": exact, "dtype": dtype}
+
+
+FULL = define(
+    "full",
+    "",
+    attrs={"shape": SHAPE, "fill_value": SCALAR, "dtype": DTYPE.optional()},
+    dtype=_full_dtype,
+    normalize=_full_params,
+    shape=lambda shape, **_: shape,
+    widens=False,
+)
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: Scalar | Tensor,
+    *,
+    dtype: DType | None = None,
+    device: Device = None,
+) -> Tensor:
+    """A tensor of one value, whose kind gives the default dtype."""
+    if isinstance(fill_value, Tensor | np.ndarray):
+        return xp.broadcast_to(xp.asarray(fill_value, dtype=dtype, device=device, copy=True), shape)
+    return FULL.create(as_device(device), shape=shape, fill_value=fill_value, dtype=dtype)
+
+
+def zeros(shape: ShapeLike, *, dtype: DType | None = None, device: Device = None) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: ShapeLike, *, dtype: DType | None = None, device: Device = None) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def empty(shape: ShapeLike, *, dtype: DType | None = None, device: Device = None) -> Tensor:
+    """The same as `zeros`: unset memory would differ between backends."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def full_like(
+    x: Operand, /, fill_value: Scalar | Tensor, *, dtype: DType | None = None, device: Device = None
+) -> Tensor:
+    """A tensor of one value, with the shape of `x` and by default its dtype and device."""
+    x = tensor_of(x)
+    dtype = x.dtype if dtype is None else dtype
+    return full(x.shape, fill_value, dtype=dtype, device=device or x.device)
+
+
+def zeros_like(x: Operand, /, *, dtype: DType | None = None, device: Device = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: Operand, /, *, dtype: DType | None = None, device: Device = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty_like(x: Operand, /, *, dtype: DType | None = None, device: Device = None) -> Tensor:
+    """The same as `zeros_like`."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+IOTA = define(
+    "iota", "", attrs={"size": SIZE}, dtype=lambda size: ((), dt.int64), shape=lambda size: (size,)
+)
+
+
+def arange(
+    start: Scalar,
+    /,
+    stop: Scalar | None = None,
+    step: Scalar = 1,
+    *,
+    dtype: DType | None = None,
+    device: Device = None,
+) -> Tensor:
+    """`start, start + step, ...` up to but not including `stop`; `arange(n)` starts at 0."""
+    given = (0, start, step) if stop is None else (start, stop, step)
+    bounds: list[Any] = [b.item() if isinstance(b, np.generic | Tensor) else b for b in given]
+    natural = promote_with_scalars([dt.int64], map(type, bounds))
+    if natural in dt.COMPLEX:
+        raise DTypeError("arange: takes real numbers")
+    dtype = natural if dtype is None else as_dtype(dtype)
+    first, end, stride = bounds
+    if stride == 0 or any(isinstance(b, float) and not math.isfinite(b) for b in bounds):
+        raise ArgumentError(f"arange: needs finite bounds and a step other than 0, not {given}")
+
+    if natural is not dt.int64:
+        count = max(math.ceil((end - first) / stride), 0)
+        spec_of((count,), dt.float64)
+        values = float(first) + np.arange(count) * float(stride)
+        return xp.asarray(values, dtype=dtype, device=device)
+
+    count = larger(-((first - end) // stride), 0)
+    if isinstance(count, int) and isinstance(first, int) and isinstance(stride, int) and count:
+        last = first + (count - 1) * stride
+        host_array([first, last], dtype)  # Raises if either end is out of range.
+        if max(abs(first), abs(last), abs(stride)) >= 2**63:
+            return xp.asarray(range(first, end, stride), dtype=dtype, device=device)
+    result = IOTA.create(as_device(device), size=count)
+    if not same(count, 0):
+        result = result if same(stride, 1) else result * stride
+        result = result if same(first, 0) else result + first
+    return xp.astype(result, dtype, copy=False)
+
+
+def eye(
+    n_rows: Size,
+    n_cols: Size | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: DType | None = None,
+    device: Device = None,
+) -> Tensor:
+    """A matrix with ones on the `k`-th diagonal, float32 by default."""
+    rows = IOTA.create(as_device(device), size=n_rows)
+    columns = IOTA.create(rows.device, size=n_rows if n_cols is None else n_cols)
+    return xp.astype(columns - rows[:, None] == k, dt.float32 if dtype is None else dtype)

@@ -1,0 +1,134 @@
+"""Running sums and products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.manipulation import along, checked_axis, reshape_symbolic
+from abstract_api._array.op import Op, Step, define, per_input, promoting, tensor_of
+from abstract_api._array.reductions import accumulating
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import DTYPE, INT
+from abstract_api._core.dtypes import DType
+from abstract_api._core.shapes import Shape, normalize_axis, unify
+from abstract_api._core.specs import TensorSpec
+from abstract_api.errors import ArgumentError, ShapeError
+
+__all__ = ["cumulative_prod", "cumulative_sum"]
+
+
+def axis_params(x: TensorSpec, *others: TensorSpec, axis: int, **_: Any) -> dict[str, Any]:
+    """The `normalize` rule of an op that works along one axis."""
+    return {"axis": normalize_axis(axis, len(x.shape))}
+
+
+def _prepend(x: Tensor, value: int, axis: int) -> Tensor:
+    shape = [1 if i == axis else size for i, size in enumerate(x.shape)]
+    return xp.concat([xp.full(shape, value, dtype=x.dtype, device=x.device), x], axis=axis)
+
+
+def _delay(x: Tensor, value: int, axis: int) -> Tensor:
+    """`x` moved one step along `axis`, with `value` coming in."""
+    return reshape_symbolic(_prepend(x, value, axis)[along(axis, slice(-1))], x.shape)
+
+
+def _recurrence_shape(a: TensorSpec, b: TensorSpec, *, axis: int) -> Shape:
+    if len(a.shape) != len(b.shape) or None in map(unify, a.shape, b.shape):
+        raise ShapeError(f"{a} and {b} differ in shape")
+    return tuple(b.shape)
+
+
+def _recurrence(a: Tensor, b: Tensor, *, axis: int) -> Tensor:
+    """Doubles the distance that each element has looked back, so takes log2(n) steps."""
+    distance = 1
+    while distance < b.shape[axis]:
+        early, late = along(axis, slice(-distance)), along(axis, slice(distance, None))
+        a, b = a.at[late].set(a[late] * a[early]), b.at[late].add(a[late] * b[early])
+        distance *= 2
+    return b
+
+
+def _carry_back(a: Tensor, g: Tensor, axis: int) -> Tensor:
+    """`r[i] = g[i] + a[i + 1] * r[i + 1]`."""
+    factors = _delay(xp.flip(a, axis=axis), 0, axis)
+    return xp.flip(LINEAR_RECURRENCE(factors, xp.flip(g, axis=axis), axis=axis), axis=axis)
+
+
+def _recurrence_vjp(step: Step, g: Tensor) -> list[Tensor]:
+    axis = step.params["axis"]
+    carried = _carry_back(step.inputs[0], g, axis)
+    return [carried * _delay(step.outputs[0], 0, axis), carried]
+
+
+# y[i] = a[i] * y[i - 1] + b[i], with y[0] = b[0]. It gives products exact gradients at zeros.
+LINEAR_RECURRENCE = define(
+    "linear_recurrence",
+    "a b",
+    attrs={"axis": INT},
+    dtype=promoting(dt.FLOATING),
+    normalize=axis_params,
+    shape=_recurrence_shape,
+    vjp=_recurrence_vjp,
+    decomposition=_recurrence,
+)
+
+
+def _cumulative(name: str, gradient: Callable[..., Tensor]) -> Op:
+    return define(
+        name,
+        "x",
+        attrs={"axis": INT, "dtype": DTYPE.optional()},
+        dtype=accumulating,
+        normalize=axis_params,
+        shape=lambda x, axis: x.shape,
+        vjp=per_input(gradient),
+    )
+
+
+def _accumulate(op: Op, x: Operand, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
+    x = tensor_of(x)
+    if axis is None and x.ndim != 1:
+        raise ArgumentError(f"{op.name}: needs an axis for a {x._handle.spec}")
+    axis = 0 if axis is None else axis
+    result = op(x, axis=axis, dtype=dtype)
+    if initial is None:
+        return result
+    return _prepend(result, initial, checked_axis(op.name, axis, x.ndim))
+
+
+CUMULATIVE_SUM = _cumulative(
+    "cumulative_sum",
+    lambda g, y, x, axis: xp.flip(cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis),
+)
+
+
+def cumulative_sum(
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DType | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """The running sum along `axis`, which only a vector may leave out."""
+    return _accumulate(CUMULATIVE_SUM, x, axis, dtype, 0 if include_initial else None)
+
+
+CUMULATIVE_PROD = _cumulative(
+    "cumulative_prod", lambda g, y, x, axis: _carry_back(x, g, axis) * _delay(y, 1, axis)
+)
+
+
+def cumulative_prod(
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DType | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """The running product along `axis`, which only a vector may leave out."""
+    return _accumulate(CUMULATIVE_PROD, x, axis, dtype, 1 if include_initial else None)

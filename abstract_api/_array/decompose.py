@@ -1,0 +1,57 @@
+"""Rewriting one op as others, for a context that lacks its kernel or its rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from abstract_api._array.conversion import ASTYPE
+from abstract_api._array.op import wrap
+from abstract_api._core import dtypes as dt
+from abstract_api._core.interfaces import AbstractContext, Handles
+from abstract_api._core.op import Signature
+from abstract_api._dispatch.scope import Scope, dispatch
+from abstract_api._dispatch.transform import TransformContext
+from abstract_api.errors import UnsupportedError
+from abstract_api.rtti import dyn_cast
+
+
+def promote_inputs(context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:
+    """`inputs` cast, by `context`, to the dtypes that the op works in."""
+    return tuple(
+        handle if handle.spec is spec else _cast(context, handle, spec.dtype)
+        for handle, spec in zip(inputs, signature.inputs, strict=True)
+    )
+
+
+def _cast(context: AbstractContext, handle: Any, dtype: dt.DType) -> Any:
+    return context.execute(ASTYPE, (handle,), ASTYPE.bind({"dtype": dtype}))[0]
+
+
+def decompose(
+    context: AbstractContext, signature: Signature, inputs: Handles, lacking: str
+) -> Handles:
+    """Give `context` other ops that compute this one. The inputs are already promoted.
+
+    16-bit floats go by way of float32, so that a result is rounded only once. `lacking` says why
+    the op is being rewritten, for the error if it cannot be.
+    """
+    op = signature.op
+    device = inputs[0].device if inputs else context.device
+    with Scope(dyn_cast(context, TransformContext), device):
+        if op.widens and any(spec.dtype in dt.HALF for spec in signature.inputs):
+            return _by_float32(context, signature, inputs)
+        if op.decomposition is None:
+            raise UnsupportedError(f"{op.name} on {signature.dtype}: {lacking}")
+        results = op.decomposition(*map(wrap, inputs), **signature.params)
+        return tuple(x.handle for x in results) if op.multiple else (results.handle,)
+
+
+def _by_float32(context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:
+    op, attrs = signature.op, signature.attrs
+    wide = tuple(_cast(context, h, dt.float32) if h.dtype in dt.HALF else h for h in inputs)
+    if attrs.get("dtype") in dt.HALF:
+        attrs = op.bind({**attrs, "dtype": dt.float32})
+    return tuple(
+        handle if handle.dtype is spec.dtype else _cast(context, handle, spec.dtype)
+        for handle, spec in zip(dispatch(op, wide, attrs), signature.outputs, strict=True)
+    )

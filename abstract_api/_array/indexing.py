@@ -1,0 +1,176 @@
+"""NumPy's indexing, written with the slicing and gathering ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import assignable
+from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
+from abstract_api._array.manipulation import along, checked_axis, inverse_permutation
+from abstract_api._array.op import Op, as_tensors, device_of
+from abstract_api._array.slicing import KEY, SLICE, UPDATE_SLICE, Key, expand_ellipsis
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import same
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.op import NO_ATTRS
+from abstract_api.errors import ArgumentError, IndexingError, RangeError, ShapeError
+
+__all__ = ["take", "take_along_axis"]
+
+_ARRAYS = (Tensor, np.ndarray, list, tuple, range)
+
+
+def _entries(key: Any) -> tuple[Key, bool]:
+    """The entries of a key, and whether any of them is an array."""
+    entries = key if isinstance(key, tuple) else (key,)
+    for entry in entries:
+        if isinstance(entry, _ARRAYS):
+            return entries, True
+    return entries, False
+
+
+def _index_tensor(entry: Any, device: AbstractContext) -> Tensor:
+    try:
+        index = entry if isinstance(entry, Tensor) else xp.asarray(entry, device=device)
+    except RangeError as error:
+        raise IndexingError(f"cannot index: {error}") from None
+    if index.dtype is dt.uint64:
+        # Beyond int64 an index is out of range anyway, and must not wrap to a negative one.
+        return xp.astype(xp.minimum(index, 2**63 - 1), dt.int64)
+    if isinstance(entry, list | tuple | range) and not index.size:
+        return xp.astype(index, dt.int64)
+    if index.dtype not in dt.INTEGRAL:
+        remedy = "; choose with ab.where" if index.dtype is dt.bool else ""
+        raise IndexingError(f"an index tensor holds integers, not {index.dtype}{remedy}")
+    return index
+
+
+class _Selection:
+    """A key that holds arrays, as a basic key and then a gather along some axes of its result."""
+
+    def __init__(self, x: Tensor, entries: Key) -> None:
+        entries = tuple(e if isinstance(e, _ARRAYS) else KEY.convert((e,))[0] for e in entries)
+        places = [i for i, entry in enumerate(entries) if self._gathers(entry)]
+        x.shape  # noqa: B018 - raises if the rank is unknown
+        full = expand_ellipsis(entries, x._handle.spec)
+        axes = [i for i, entry in enumerate(full) if self._gathers(entry)]
+        self.indices = [_index_tensor(full[axis], x.device) for axis in axes]
+        self.key = tuple(slice(None) if i in axes else entry for i, entry in enumerate(full))
+        self.whole = all(e is not None and e.start is e.stop is e.step is None for e in self.key)
+        self.order = axes + [axis for axis in range(len(full)) if axis not in axes]
+        # As in NumPy, adjacent arrays put their dimensions in their place; others put them first.
+        start = axes[0] if places == list(range(places[0], places[-1] + 1)) else 0
+        rank = max(index.ndim for index in self.indices)
+        ndim = rank + len(full) - len(axes)
+        self.result_order = [*range(rank, rank + start), *range(rank), *range(rank + start, ndim)]
+
+    @staticmethod
+    def _gathers(entry: object) -> bool:
+        return entry is not None and entry is not Ellipsis and not isinstance(entry, slice)
+
+    def source(self, x: Tensor) -> Tensor:
+        """The part of `x` that the basic key selects, with the gathered axes in front."""
+        return _permute(x if self.whole else SLICE(x, key=self.key), self.order)
+
+    def get(self, x: Tensor) -> Tensor:
+        return _permute(GATHER(self.source(x), *self.indices), self.result_order)
+
+    def update(self, x: Tensor, scatter: Op, value: Tensor) -> Tensor:
+        source = self.source(x)
+        specs = tuple(t._handle.spec for t in (source, *self.indices))
+        selected = GATHER.resolve(specs, NO_ATTRS).outputs[0].shape
+        shape = [selected[axis] for axis in self.result_order]
+        value = xp.broadcast_to(_without_leading_ones(value, len(shape)), shape)
+        result = scatter(
+            source, _permute(value, inverse_permutation(self.result_order)), *self.indices
+        )
+        result = _permute(result, inverse_permutation(self.order))
+        return result if self.whole else UPDATE_SLICE(x, result, key=self.key)
+
+
+def _permute(x: Tensor, order: list[int]) -> Tensor:
+    return x if order == sorted(order) else xp.permute_dims(x, order)
+
+
+def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
+    extra = value.ndim - ndim
+    if extra > 0 and all(same(size, 1) for size in value.shape[:extra]):
+        return xp.reshape(value, value.shape[extra:])
+    return value
+
+
+def get(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`."""
+    entries, has_arrays = _entries(key)
+    return _Selection(x, entries).get(x) if has_arrays else SLICE(x, key=entries)
+
+
+class At:
+    """`x.at`: index it, then call `set`, `add` or `max`, for an updated copy of `x`."""
+
+    def __init__(self, x: Tensor, key: Any = Ellipsis) -> None:
+        self._x = x
+        self._key = key
+
+    def __getitem__(self, key: Any) -> At:
+        return At(self._x, key)
+
+    def set(self, value: Operand, /) -> Tensor:
+        """Replace the selected elements. Of repeated indices, the last wins."""
+        return self._update(value, SCATTER, None)
+
+    def add(self, value: Operand, /) -> Tensor:
+        """Add to the selected elements. Repeated indices accumulate."""
+        return self._update(value, SCATTER_ADD, xp.add)
+
+    def max(self, value: Operand, /) -> Tensor:
+        """Raise the selected elements to at least `value`."""
+        return self._update(value, SCATTER_MAX, xp.maximum)
+
+    def _update(self, value: Operand, scatter: Op, combine: Callable[..., Tensor] | None) -> Tensor:
+        x = self._x
+        updates = assignable(value, x)
+        entries, has_arrays = _entries(self._key)
+        if has_arrays:
+            return _Selection(x, entries).update(x, scatter, updates)
+        if combine is not None:
+            updates = combine(SLICE(x, key=entries), updates)
+        if updates._handle.spec.shape and x._handle.spec.shape is not None:
+            key = SLICE.bind({"key": entries})
+            ndim = len(SLICE.resolve((x._handle.spec,), key).outputs[0].shape)
+            updates = _without_leading_ones(updates, ndim)
+        return UPDATE_SLICE(x, updates, key=entries)
+
+
+def _tensor_and_index(x: Operand, indices: Operand) -> tuple[Tensor, Tensor]:
+    device = device_of((x, indices))
+    return xp.asarray(as_tensors([x], device)[0]), _index_tensor(indices, device)
+
+
+def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`, which only a vector may leave out."""
+    x, indices = _tensor_and_index(x, indices)
+    if axis is None and x.ndim != 1:
+        raise ArgumentError(f"take: needs an axis for a {x._handle.spec}")
+    return x[along(checked_axis("take", 0 if axis is None else axis, x.ndim), indices)]
+
+
+def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
+    """For each element of `indices`, the element of `x` at that position along `axis`."""
+    x, indices = _tensor_and_index(x, indices)
+    if x.ndim != indices.ndim:
+        specs = f"{x._handle.spec} and {indices._handle.spec}"
+        raise ShapeError(f"take_along_axis: {specs} must have the same rank")
+    axis = checked_axis("take_along_axis", axis, x.ndim)
+    grid = [
+        indices
+        if i == axis
+        else xp.arange(size, device=x.device)[(..., *[None] * (x.ndim - i - 1))]
+        for i, size in enumerate(x.shape)
+    ]
+    return GATHER(x, *grid)

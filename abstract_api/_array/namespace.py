@@ -1,0 +1,19 @@
+"""The public array functions, gathered from their families."""
+
+# ruff: noqa: F403, I001
+# Tensor comes first: every family needs it as it loads.
+from abstract_api._array.tensor import Tensor as Tensor, to_native as to_native
+from abstract_api._array.arithmetic import *
+from abstract_api._array.bitwise import *
+from abstract_api._array.calls import *
+from abstract_api._array.comparisons import *
+from abstract_api._array.conversion import *
+from abstract_api._array.creation import *
+from abstract_api._array.cumulative import *
+from abstract_api._array.indexing import *
+from abstract_api._array.linear_algebra import *
+from abstract_api._array.manipulation import *
+from abstract_api._array.reductions import *
+from abstract_api._array.sorting import *
+from abstract_api._array.statistics import *
+from abstract_api._array.transcendental import *

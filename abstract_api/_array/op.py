@@ -1,0 +1,242 @@
+"""Calling ops on tensors: operands become handles, and the current context gets the op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import Dim
+from abstract_api._core.dtypes import DType, DTypes
+from abstract_api._core.host import host_array
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
+from abstract_api._core.op import NO_ATTRS, OpRecord, register_op
+from abstract_api._core.promotion import SCALAR_TYPES, promote, promote_with_scalars
+from abstract_api._dispatch.scope import active, home, placement
+from abstract_api.errors import DTypeError
+
+_new = object.__new__
+# The types whose values are equal only if they mean the same. Floats are not: 0.0 == -0.0.
+_PLAIN = frozenset([type(None), bool, int, str, DType])
+_INT = frozenset([int])
+
+
+class Op(OpRecord):
+    """An op record that can be called on tensors: `OP(*operands, **attrs)`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._bind_plain = functools.lru_cache(1024, typed=True)(lambda **values: self.bind(values))
+
+    def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
+        # Checking attributes costs more than a small kernel, so plain ones are checked only once.
+        for value in attrs.values():
+            kind = type(value)
+            if kind not in _PLAIN and not (kind is tuple and _INT.issuperset(map(type, value))):
+                bound = self.bind(attrs)
+                break
+        else:
+            bound = self._bind_plain(**attrs)
+        transform = active()
+        if transform is None and len(operands) == 1 and type(operands[0]) is Tensor:
+            handles: Handles = (operands[0]._handle,)
+        else:
+            handles = operand_handles(self, operands, bound)
+        result = _new(Tensor)
+        result._handle = (transform or handles[0].context).execute(self, handles, bound)[0]
+        return result
+
+    def create(self, device: AbstractContext, **attrs: Any) -> Tensor:
+        """Call an op that has no inputs, for a result on `device`."""
+        return wrap(home(device).execute(self, (), self.bind(attrs))[0])
+
+
+def define(name: str, inputs: str, **record: Any) -> Op:
+    """Define and register an op. `inputs` are its inputs' names, with spaces between."""
+    op = Op(name, tuple(inputs.split()), **record)
+    register_op(op)
+    return op
+
+
+def wrap(handle: AbstractTensorHandle) -> Tensor:
+    """`Tensor(handle)`, without the check."""
+    tensor = _new(Tensor)
+    tensor._handle = handle
+    return tensor
+
+
+def apply1(op: Op, x: Any) -> Tensor:
+    """`op(x)` for an op with no attributes, spelled out because small ops live or die by it."""
+    if type(x) is Tensor and active() is None:
+        a = x._handle
+        result = _new(Tensor)
+        result._handle = a.context.execute(op, (a,), NO_ATTRS)[0]
+        return result
+    return op(x)
+
+
+def apply2(op: Op, x: Any, y: Any) -> Tensor:
+    """`op(x, y)`, likewise."""
+    transform = active()
+    if type(x) is Tensor and type(y) is Tensor:
+        if transform is None:
+            handles = x._handle, y._handle
+        else:
+            handles = transform.read(x), transform.read(y)
+    elif type(x) is Tensor and type(y) in (float, int):
+        handles = x.handle, _scalar_beside(op, y, x._handle)
+    elif type(y) is Tensor and type(x) in (float, int):
+        handles = _scalar_beside(op, x, y._handle), y.handle
+    else:
+        return op(x, y)
+    result = _new(Tensor)
+    result._handle = (transform or handles[0].context).execute(op, handles, NO_ATTRS)[0]
+    return result
+
+
+def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> AbstractTensorHandle:
+    """The handle for a Python number that meets `other`, kept because loops repeat the same few."""
+    context = home(other.device) if active() else other.context
+    # Zeros go by their text, as 0.0 == -0.0.
+    key = op, other.spec.dtype, type(value), value or str(value)
+    handle = context.scalars.get(key)
+    if handle is None:
+        handle = context.scalars.put(key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1])
+    return handle
+
+
+def scalar_handle(value: Any, dtype: DType, device: AbstractContext) -> AbstractTensorHandle:
+    """A 0-d handle on `device` for a number or a `Dim`. It is shared, so is only for operands."""
+    context = home(device)
+    if isinstance(value, Dim):
+        return xp.full((), value, dtype=dtype, device=device)._handle
+    number = value.item() if isinstance(value, np.generic) else value
+    key = dtype, number if type(number) is int else repr(number)
+    return context.scalars.get(key) or context.scalars.put(
+        key, context.constant(host_array(number, dtype))
+    )
+
+
+def device_of(values: Sequence[object]) -> AbstractContext:
+    """The device of the first tensor among `values`, or else the current placement."""
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.device
+    return placement()
+
+
+def as_tensors(values: Sequence[Any], device: AbstractContext | None = None) -> list[Any]:
+    """`values` with each array and list made a tensor beside the others. Scalars are kept."""
+    device = device or device_of(values)
+    keep = (Tensor, *SCALAR_TYPES)
+    return [v if isinstance(v, keep) else xp.asarray(v, device=device) for v in values]
+
+
+def common_dtype(values: Sequence[Any]) -> DType:
+    """The dtype that tensors and scalars meet in."""
+    return promote_with_scalars(
+        (value.dtype for value in values if isinstance(value, Tensor)),
+        (type(value) for value in values if not isinstance(value, Tensor)),
+    )
+
+
+def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any]) -> Handles:
+    """The handles for an op's operands. A scalar takes the dtype that the op would cast it to."""
+    for value in values:
+        if type(value) is not Tensor:
+            break
+    else:
+        transform = active()
+        if transform is not None:
+            return tuple(map(transform.read, values))
+        return tuple([value._handle for value in values])
+
+    device = device_of(values)
+    values = as_tensors(values, device)
+    if all(isinstance(value, Tensor) for value in values):
+        return tuple(value.handle for value in values)
+    common = common_dtype(values)
+    given = [value.dtype if isinstance(value, Tensor) else common for value in values]
+    try:
+        dtypes = op.dtype(*given, **attrs)[0]
+    except DTypeError:
+        dtypes = given  # Inference raises this again, under the op's name.
+    return tuple(
+        value.handle if isinstance(value, Tensor) else scalar_handle(value, dtype, device)
+        for value, dtype in zip(values, dtypes, strict=True)
+    )
+
+
+def tensor_of(x: Any) -> Tensor:
+    """`x`, made a tensor if it is not one."""
+    return x if isinstance(x, Tensor) else xp.asarray(x)
+
+
+# Dtype rules
+
+_DESCRIPTIONS = {
+    dt.BOOLEAN: "bool",
+    dt.INTEGRAL: "integer",
+    dt.BOOLEAN | dt.INTEGRAL: "integer or bool",
+    dt.REAL: "real numeric",
+    dt.ORDERED: "real",
+    dt.REAL_FLOATING: "real",
+    dt.NUMERIC: "numeric",
+}
+
+DTypeRule = Callable[..., tuple[Sequence[DType], Any]]
+
+
+def check_dtype(dtype: DType, accepted: DTypes) -> DType:
+    """`dtype`, which must be one of `accepted`."""
+    if dtype not in accepted:
+        wanted = _DESCRIPTIONS.get(accepted) or " or ".join(map(str, dt.in_order(accepted)))
+        raise DTypeError(f"takes {wanted} tensors, not {dtype}")
+    return dtype
+
+
+def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> DTypeRule:
+    """The rule that casts all inputs to their common dtype, which is the result's unless given.
+
+    An op that accepts only floats takes integers and bools as float32.
+    """
+    floats_only = accepted <= dt.FLOATING
+
+    def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], DType]:
+        common = promote(*dtypes)
+        if floats_only and common not in dt.FLOATING:
+            common = dt.float32
+        return [check_dtype(common, accepted)] * len(dtypes), result or common
+
+    return rule
+
+
+# Gradient rules
+
+
+class Step(NamedTuple):
+    """One executed op, as its gradient rule sees it."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    params: Mapping[str, Any]
+    wanted: Sequence[bool]
+    """Which inputs need a cotangent."""
+
+
+def per_input(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list[Tensor | None]]:
+    """A vjp made of one `rule(g, output, *inputs, **params)` per input. Only wanted ones run."""
+
+    def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+        cotangents: list[Tensor | None] = [None] * len(step.inputs)
+        for i, rule in enumerate(rules):
+            if rule is not None and step.wanted[i]:
+                cotangents[i] = rule(g, step.outputs[0], *step.inputs, **step.params)
+        return cotangents
+
+    return vjp

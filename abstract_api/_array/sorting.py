@@ -1,0 +1,73 @@
+"""Sorting and searching. Sorts are stable, and NaN counts as greater than any number."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.cumulative import axis_params
+from abstract_api._array.manipulation import checked_axis
+from abstract_api._array.op import define, promoting, tensor_of
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import INT, STRING
+from abstract_api._core.specs import TensorSpec
+from abstract_api.errors import ArgumentError, ShapeError
+
+__all__ = ["argsort", "searchsorted", "sort"]
+
+ARGSORT = define(
+    "argsort",
+    "x",
+    attrs={"axis": INT.optional(-1)},
+    dtype=promoting(dt.ORDERED, dt.int64),
+    normalize=axis_params,
+    shape=lambda x, axis: x.shape,
+)
+
+
+def argsort(
+    x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """The indices that sort `x` along `axis`. Equal elements always keep their order."""
+    if not descending:
+        return ARGSORT(x, axis=axis)
+    x = tensor_of(x)
+    last = x.shape[checked_axis("argsort", axis, x.ndim)] - 1
+    return xp.subtract(last, xp.flip(ARGSORT(xp.flip(x, axis=axis), axis=axis), axis=axis))
+
+
+def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` sorted along `axis`. Equal elements always keep their order."""
+    x = tensor_of(x)
+    return xp.take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+
+
+def _search_params(haystack: TensorSpec, needles: TensorSpec, *, side: str) -> dict[str, Any]:
+    if side not in ("left", "right"):
+        raise ArgumentError(f'`side` must be "left" or "right", not {side!r}')
+    if len(haystack.shape) != 1:
+        raise ShapeError(f"searches a vector, not a {haystack}")
+    return {"side": side}
+
+
+SEARCHSORTED = define(
+    "searchsorted",
+    "x1 x2",
+    attrs={"side": STRING.optional("left")},
+    dtype=promoting(dt.ORDERED, dt.int64),
+    normalize=_search_params,
+    shape=lambda haystack, needles, side: needles.shape,
+)
+
+
+def searchsorted(
+    x1: Operand,
+    x2: Operand,
+    /,
+    *,
+    side: Literal["left", "right"] = "left",
+    sorter: Operand | None = None,
+) -> Tensor:
+    """Where each element of `x2` would go in the sorted vector `x1`, or in `x1[sorter]`."""
+    return SEARCHSORTED(x1 if sorter is None else xp.take(x1, sorter), x2, side=side)

@@ -1,0 +1,93 @@
+"""Means, variances and logsumexp. Integers are taken as float32."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import promoting
+from abstract_api._array.reductions import Axis, count_along, reduction
+from abstract_api._array.tensor import Axes, Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import FLOAT
+from abstract_api._core.dims import same
+
+__all__ = ["logsumexp", "mean", "std", "var"]
+
+
+def _mean(x: Tensor, *, axis: Axis, keepdims: bool) -> Tensor:
+    return xp.sum(x, axis=axis, keepdims=keepdims) / count_along(x, axis)  # type: ignore[no-any-return]
+
+
+def _mean_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    # The count may be beyond the range of a 16-bit float.
+    wide = xp.astype(g, dt.float32) if g.dtype in dt.HALF else g
+    return xp.broadcast_to(xp.astype(wide / count_along(x, axis), g.dtype, copy=False), x.shape)
+
+
+MEAN = reduction("mean", promoting(dt.FLOATING), _mean_gradient, decomposition=_mean)
+
+
+def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean, which is NaN for no elements."""
+    return MEAN(x, axis=axis, keepdims=keepdims)
+
+
+def _var(x: Tensor, *, axis: Axis, keepdims: bool, correction: float) -> Tensor:
+    centred = x - mean(x, axis=axis, keepdims=True)
+    # What rounding left in the mean would give equal elements a variance above zero.
+    centred = centred - mean(centred, axis=axis, keepdims=True)
+    freedom = xp.asarray(count_along(x, axis), dtype=x.dtype, device=x.device) - correction
+    squares = xp.sum(xp.square(centred), axis=axis, keepdims=keepdims)
+    return squares / xp.where(freedom > 0, freedom, math.nan)
+
+
+_CORRECTION = {"correction": FLOAT.optional(0.0)}
+
+VAR = reduction("var", promoting(dt.REAL_FLOATING), attrs=_CORRECTION, decomposition=_var)
+
+
+def var(
+    x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The variance: squared deviations over `N - correction`, or NaN if that is not positive."""
+    return VAR(x, axis=axis, keepdims=keepdims, correction=correction)
+
+
+def root(squares: Tensor) -> Tensor:
+    """The square root, with a gradient of 0 at 0."""
+    zero = squares == 0
+    return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, squares)))
+
+
+STD = reduction(
+    "std",
+    promoting(dt.REAL_FLOATING),
+    attrs=_CORRECTION,
+    decomposition=lambda x, **params: root(var(x, **params)),
+)
+
+
+def std(
+    x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The square root of `var`. Where it is 0, so is its gradient."""
+    return STD(x, axis=axis, keepdims=keepdims, correction=correction)
+
+
+def _logsumexp(x: Tensor, **params: Any) -> Tensor:
+    if same(count_along(x, params["axis"]), 0):
+        return xp.log(xp.sum(x, **params))
+    peak = xp.max(xp.stop_gradient(x), axis=params["axis"], keepdims=True)
+    peak = xp.where(xp.isfinite(peak), peak, 0)
+    shifted = xp.log(xp.sum(xp.exp(x - peak), **params))
+    return shifted + xp.reshape(peak, shifted.shape)
+
+
+LOGSUMEXP = reduction("logsumexp", promoting(dt.REAL_FLOATING), decomposition=_logsumexp)
+
+
+def logsumexp(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow on the way."""
+    return LOGSUMEXP(x, axis=axis, keepdims=keepdims)

@@ -1,0 +1,406 @@
+"""`Tensor`: a mutable name for an immutable handle, and the operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import Dim
+from abstract_api._core.dtypes import DType
+from abstract_api._core.host import HostArray
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle
+from abstract_api._core.promotion import SCALAR_TYPES
+from abstract_api._core.shapes import Shape, element_count
+from abstract_api._dispatch.immediate import ImmediateTensorHandle
+from abstract_api._dispatch.scope import active
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
+from abstract_api.rtti import cast, isa
+
+Scalar: TypeAlias = "bool | int | float | complex | np.generic | Dim"
+Operand: TypeAlias = "Tensor | Scalar | HostArray | Sequence[Any]"
+Device: TypeAlias = "AbstractContext | str | None"
+Axes: TypeAlias = "int | Sequence[int] | None"
+
+
+def _refuse_out(out: object) -> None:
+    if out is not None:
+        raise ArgumentError("`out=` is not supported: every result is a new tensor")
+
+
+class Tensor:
+    """An array on any backend. Make one with `ab.asarray`, or wrap a handle with `Tensor(handle)`.
+
+    `x[i] = v` and `x += v` rebind this one tensor, keeping its dtype and shape. No other tensor
+    ever changes, so `x[i][j] = v` does not change `x`: write `x[i, j] = v`.
+    """
+
+    __slots__ = ("__weakref__", "_handle")
+    # NumPy's operators give way to ours, so `array + tensor` is a tensor.
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, handle: AbstractTensorHandle) -> None:
+        if not isa(handle, AbstractTensorHandle):
+            kind = type(handle).__name__
+            raise ArgumentError(f"Tensor wraps a handle, not a {kind}; use ab.asarray for data")
+        self._handle = handle
+
+    @property
+    def handle(self) -> AbstractTensorHandle:
+        """The immutable value that this tensor names at present."""
+        transform = active()
+        return self._handle if transform is None else transform.read(self)
+
+    def _rebind(self, handle: AbstractTensorHandle) -> None:
+        transform = active()
+        if transform is None:
+            self._handle = handle
+        else:
+            transform.write(self, handle)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._handle.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes. Under tracing, one may be an `ab.Dim`."""
+        shape: Shape | None = self._handle.spec.shape
+        if shape is None:
+            raise TracingError(
+                f"the rank of {self._handle.describe()} is unknown, and this needs it. "
+                "Give the parameter a shape, with None for each unknown size."
+            )
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements. Under tracing, it may be an `ab.Dim`."""
+        return element_count(self.shape)
+
+    @property
+    def device(self) -> AbstractContext:
+        """The context where the tensor lives. A transform does not change it."""
+        return self._handle.device
+
+    @property
+    def T(self) -> Tensor:
+        """The transpose of a matrix."""
+        if self.ndim != 2:
+            raise ShapeError(f"T is for matrices, not {self._handle.spec}; use mT or permute_dims")
+        return self.mT
+
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes swapped."""
+        return manipulation.matrix_transpose(self)
+
+    @property
+    def at(self) -> indexing.At:
+        """Updates that leave this tensor as it is: `x.at[i].set(v)`, `.add(v)` and `.max(v)`."""
+        return indexing.At(self)
+
+    def to_device(self, device: AbstractContext | str, /) -> Tensor:
+        """This value on another context. Gradients flow back through the move."""
+        return conversion.move(self, device)
+
+    def astype(self, dtype: DType, /, *, copy: bool = True) -> Tensor:
+        """See `ab.astype`."""
+        return conversion.astype(self, dtype, copy=copy)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """See `ab.reshape`. The sizes may also be given one by one."""
+        return manipulation.RESHAPE(self, shape=shape[0] if len(shape) == 1 else shape)
+
+    # NumPy's functions of the same names call these methods, with `out=None`.
+
+    def sum(
+        self,
+        axis: Axes = None,
+        *,
+        dtype: DType | None = None,
+        keepdims: bool = False,
+        out: None = None,
+    ) -> Tensor:
+        """See `ab.sum`."""
+        _refuse_out(out)
+        return reductions.SUM(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(
+        self,
+        axis: Axes = None,
+        *,
+        dtype: DType | None = None,
+        keepdims: bool = False,
+        out: None = None,
+    ) -> Tensor:
+        """See `ab.mean`. A `dtype` is cast to first."""
+        _refuse_out(out)
+        x = self if dtype is None else self.astype(dtype)
+        return statistics.mean(x, axis=axis, keepdims=keepdims)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._number("item()")
+
+    def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
+        return np.asarray(self.handle.value("tolist()")).tolist()
+
+    def _number(self, purpose: str) -> Any:
+        handle = self.handle.value(purpose)
+        if self.size != 1:
+            raise ShapeError(f"{purpose} needs exactly one element, but this is a {handle.spec}")
+        return np.asarray(handle).item()
+
+    def _real_number(self, purpose: str) -> Any:
+        if self.dtype in dt.COMPLEX:
+            raise DTypeError(f"{purpose} of a {self.dtype} would drop the imaginary part")
+        return self._number(purpose)
+
+    def __bool__(self) -> bool:
+        return bool(self._number("`if` or bool()"))
+
+    def __int__(self) -> int:
+        return int(self._real_number("int()"))
+
+    def __float__(self) -> float:
+        return float(self._real_number("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()"))
+
+    def __index__(self) -> int:
+        if self.dtype not in dt.INTEGRAL or self.ndim:
+            raise DTypeError(f"only a 0-d integer tensor is an int, not {self._handle.spec}")
+        return int(self._number("use as a Python int"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self.handle.__array__(dtype, copy)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentError("a 0-d tensor has no length, and cannot be iterated")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[i] for i in range(len(self))])
+
+    def __repr__(self) -> str:
+        try:
+            handle = self.handle.value("repr")
+        except TracingError:
+            return f"Tensor(<{self.handle.describe()}>)"
+        array = np.asarray(handle)
+        array = array.astype(np.float32) if self.dtype is dt.bfloat16 else array
+        text = np.array2string(array, separator=", ", prefix="Tensor(")
+        shape = f", shape={self.shape}" if "..." in text or not array.size else ""
+        return f"Tensor({text}{shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._number("formatting"), format_spec) if format_spec else repr(self)
+
+    def __copy__(self) -> Tensor:
+        return Tensor(self.handle)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return conversion.COPY(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return conversion.restore, (np.asarray(self), self.device.name)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.get(self, key)
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        self._rebind(indexing.At(self)[key].set(value).handle)
+
+    def __neg__(self) -> Tensor:
+        return apply1(arithmetic.NEGATIVE, self)
+
+    def __pos__(self) -> Tensor:
+        return arithmetic.positive(self)
+
+    def __abs__(self) -> Tensor:
+        return apply1(arithmetic.ABS, self)
+
+    def __invert__(self) -> Tensor:
+        return apply1(bitwise.BITWISE_INVERT, self)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return comparisons.equal(self, other) if is_operand(other) else NotImplemented  # type: ignore[arg-type]
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return comparisons.not_equal(self, other) if is_operand(other) else NotImplemented  # type: ignore[arg-type]
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return comparisons.less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return comparisons.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return comparisons.greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return comparisons.greater_equal(self, other)
+
+    def _update(self, result: Tensor) -> Self:
+        self._rebind(conversion.for_assignment(result, self).handle)
+        return self
+
+    def __add__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.ADD, self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.ADD, other, self)
+
+    def __iadd__(self, other: Operand) -> Self:
+        return self._update(self + other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.SUBTRACT, self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.SUBTRACT, other, self)
+
+    def __isub__(self, other: Operand) -> Self:
+        return self._update(self - other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.MULTIPLY, self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.MULTIPLY, other, self)
+
+    def __imul__(self, other: Operand) -> Self:
+        return self._update(self * other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.DIVIDE, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.DIVIDE, other, self)
+
+    def __itruediv__(self, other: Operand) -> Self:
+        return self._update(self / other)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.FLOOR_DIVIDE, self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.FLOOR_DIVIDE, other, self)
+
+    def __ifloordiv__(self, other: Operand) -> Self:
+        return self._update(self // other)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.REMAINDER, self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return apply2(arithmetic.REMAINDER, other, self)
+
+    def __imod__(self, other: Operand) -> Self:
+        return self._update(self % other)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return arithmetic.pow(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return arithmetic.pow(other, self)
+
+    def __ipow__(self, other: Operand) -> Self:
+        return self._update(self**other)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return apply2(linear_algebra.MATMUL, self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return apply2(linear_algebra.MATMUL, other, self)
+
+    def __imatmul__(self, other: Operand) -> Self:
+        return self._update(self @ other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_AND, self, other)
+
+    def __rand__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_AND, other, self)
+
+    def __iand__(self, other: Operand) -> Self:
+        return self._update(self & other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_OR, self, other)
+
+    def __ror__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_OR, other, self)
+
+    def __ior__(self, other: Operand) -> Self:
+        return self._update(self | other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_XOR, self, other)
+
+    def __rxor__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_XOR, other, self)
+
+    def __ixor__(self, other: Operand) -> Self:
+        return self._update(self ^ other)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_LEFT_SHIFT, self, other)
+
+    def __rlshift__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_LEFT_SHIFT, other, self)
+
+    def __ilshift__(self, other: Operand) -> Self:
+        return self._update(self << other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_RIGHT_SHIFT, self, other)
+
+    def __rrshift__(self, other: Operand) -> Tensor:
+        return apply2(bitwise.BITWISE_RIGHT_SHIFT, other, self)
+
+    def __irshift__(self, other: Operand) -> Self:
+        return self._update(self >> other)
+
+
+def is_operand(value: object) -> bool:
+    """Whether `value` is something that ops accept: a tensor, a number, an array or a list."""
+    return isinstance(value, (Tensor, *SCALAR_TYPES, list, tuple)) or hasattr(value, "__array__")
+
+
+def to_native(x: Tensor, /) -> Any:
+    """The backend's own array behind `x`, with no copy. Do not write to it."""
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"to_native takes a Tensor, not a {type(x).__name__}")
+    handle = cast(x.handle.value("to_native", export=True), ImmediateTensorHandle)
+    return handle.context.to_native(handle.native)
+
+
+# These need Tensor to be defined, and Tensor needs them only when its methods run.
+from abstract_api._array.op import apply1, apply2  # noqa: E402
+
+# isort: split
+from abstract_api._array import (  # noqa: E402
+    arithmetic,
+    bitwise,
+    comparisons,
+    conversion,
+    indexing,
+    linear_algebra,
+    manipulation,
+    reductions,
+    statistics,
+)

@@ -1,0 +1,244 @@
+"""Exponentials, logarithms, roots and trigonometry. Integers are taken as float32."""
+
+from __future__ import annotations
+
+import math
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.elementwise import binary, unary
+from abstract_api._array.op import apply1, apply2
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core.dtypes import FLOATING, REAL_FLOATING
+
+__all__ = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "cos",
+    "cosh",
+    "erf",
+    "erfc",
+    "exp",
+    "expm1",
+    "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+]
+
+EXP = unary("exp", FLOATING, lambda g, y, x: g * y)
+
+
+def exp(x: Operand, /) -> Tensor:
+    """The exponential."""
+    return apply1(EXP, x)
+
+
+EXPM1 = unary("expm1", FLOATING, lambda g, y, x: g * exp(x))
+
+
+def expm1(x: Operand, /) -> Tensor:
+    """`exp(x) - 1`, accurate near zero."""
+    return apply1(EXPM1, x)
+
+
+LOG = unary("log", FLOATING, lambda g, y, x: g / x)
+
+
+def log(x: Operand, /) -> Tensor:
+    """The natural logarithm."""
+    return apply1(LOG, x)
+
+
+LOG1P = unary("log1p", FLOATING, lambda g, y, x: g / (1 + x))
+
+
+def log1p(x: Operand, /) -> Tensor:
+    """`log(1 + x)`, accurate near zero."""
+    return apply1(LOG1P, x)
+
+
+LOG2 = unary("log2", FLOATING, lambda g, y, x: g / (x * math.log(2)))
+
+
+def log2(x: Operand, /) -> Tensor:
+    """The logarithm to base 2."""
+    return apply1(LOG2, x)
+
+
+LOG10 = unary("log10", FLOATING, lambda g, y, x: g / (x * math.log(10)))
+
+
+def log10(x: Operand, /) -> Tensor:
+    """The logarithm to base 10."""
+    return apply1(LOG10, x)
+
+
+SQRT = unary("sqrt", FLOATING, lambda g, y, x: g / (y + y))
+
+
+def sqrt(x: Operand, /) -> Tensor:
+    """The square root."""
+    return apply1(SQRT, x)
+
+
+def _gaussian(x: Tensor) -> Tensor:
+    return exp(-x * x) * (2 / math.sqrt(math.pi))
+
+
+ERF = unary("erf", REAL_FLOATING, lambda g, y, x: g * _gaussian(x))
+
+
+def erf(x: Operand, /) -> Tensor:
+    """The error function."""
+    return apply1(ERF, x)
+
+
+ERFC = unary("erfc", REAL_FLOATING, lambda g, y, x: -g * _gaussian(x))
+
+
+def erfc(x: Operand, /) -> Tensor:
+    """`1 - erf(x)`, accurate for large `x`."""
+    return apply1(ERFC, x)
+
+
+SIN = unary("sin", FLOATING, lambda g, y, x: g * cos(x))
+
+
+def sin(x: Operand, /) -> Tensor:
+    """The sine of an angle in radians."""
+    return apply1(SIN, x)
+
+
+COS = unary("cos", FLOATING, lambda g, y, x: -g * sin(x))
+
+
+def cos(x: Operand, /) -> Tensor:
+    """The cosine of an angle in radians."""
+    return apply1(COS, x)
+
+
+TAN = unary("tan", FLOATING, lambda g, y, x: g * (1 + y * y))
+
+
+def tan(x: Operand, /) -> Tensor:
+    """The tangent of an angle in radians."""
+    return apply1(TAN, x)
+
+
+ASIN = unary("asin", FLOATING, lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
+
+
+def asin(x: Operand, /) -> Tensor:
+    """The inverse sine, in radians."""
+    return apply1(ASIN, x)
+
+
+ACOS = unary("acos", FLOATING, lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
+
+
+def acos(x: Operand, /) -> Tensor:
+    """The inverse cosine, in radians."""
+    return apply1(ACOS, x)
+
+
+ATAN = unary("atan", FLOATING, lambda g, y, x: g / (1 + x * x))
+
+
+def atan(x: Operand, /) -> Tensor:
+    """The inverse tangent, in radians."""
+    return apply1(ATAN, x)
+
+
+SINH = unary("sinh", FLOATING, lambda g, y, x: g * cosh(x))
+
+
+def sinh(x: Operand, /) -> Tensor:
+    """The hyperbolic sine."""
+    return apply1(SINH, x)
+
+
+COSH = unary("cosh", FLOATING, lambda g, y, x: g * sinh(x))
+
+
+def cosh(x: Operand, /) -> Tensor:
+    """The hyperbolic cosine."""
+    return apply1(COSH, x)
+
+
+TANH = unary("tanh", FLOATING, lambda g, y, x: g * (1 - y * y))
+
+
+def tanh(x: Operand, /) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply1(TANH, x)
+
+
+ASINH = unary("asinh", FLOATING, lambda g, y, x: g / hypot(x, 1))
+
+
+def asinh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return apply1(ASINH, x)
+
+
+ACOSH = unary("acosh", FLOATING, lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1)))
+
+
+def acosh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return apply1(ACOSH, x)
+
+
+ATANH = unary("atanh", FLOATING, lambda g, y, x: g / ((1 - x) * (1 + x)))
+
+
+def atanh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return apply1(ATANH, x)
+
+
+def _over_radius(x: Tensor, radius: Tensor) -> Tensor:
+    """`x / radius`, and 0 at the origin."""
+    return x / xp.where(radius == 0, 1, radius)
+
+
+HYPOT = binary(
+    "hypot",
+    REAL_FLOATING,
+    lambda g, y, a, b: g * _over_radius(a, y),
+    lambda g, y, a, b: g * _over_radius(b, y),
+)
+
+
+def hypot(x1: Operand, x2: Operand, /) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow on the way."""
+    return apply2(HYPOT, x1, x2)
+
+
+def _over_squares(own: Tensor, other: Tensor) -> Tensor:
+    radius = hypot(own, other)
+    return _over_radius(_over_radius(own, radius), radius)
+
+
+ATAN2 = binary(
+    "atan2",
+    REAL_FLOATING,
+    lambda g, y, a, b: g * _over_squares(b, a),
+    lambda g, y, a, b: -g * _over_squares(a, b),
+)
+
+
+def atan2(x1: Operand, x2: Operand, /) -> Tensor:
+    """The angle of the point `(x2, x1)`, in radians."""
+    return apply2(ATAN2, x1, x2)

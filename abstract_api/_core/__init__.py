@@ -1,0 +1,1 @@
+"""The bottom layer: the four interfaces, the op record, dtypes, dimensions and specs."""

@@ -1,0 +1,320 @@
+"""Symbolic dimensions: integer polynomials over symbols, `//`, `min` and `max`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from abstract_api._core.source import user_line
+from abstract_api.errors import ArgumentError, ShapeError, TracingError
+
+Size: TypeAlias = "int | Dim"
+_Bounds = tuple[float, float]
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, order=True)
+class _Atom:
+    """A factor that cannot be expanded: a symbol, or a function of two sizes."""
+
+    key: str
+    text: str = field(compare=False)
+    bounds: _Bounds = field(compare=False, default=(0, math.inf))
+    function: Callable[[Size, Size], Size] | None = field(compare=False, default=None)
+    operands: tuple[Size, ...] = field(compare=False, default=())
+
+
+_Terms = dict[tuple[_Atom, ...], int]
+
+
+class Dim:
+    """A size that is known only when a traced function is called. It may be zero.
+
+    `Dim("batch")` is the dimension named so in specs, and `Dim()` is a fresh one. It supports
+    `+ - * // %`, and serves as a size, a slice bound or a scalar operand. `int()` raises
+    `TracingError`, and so does a comparison whose result depends on the call.
+    """
+
+    __slots__ = ("_key", "_terms")
+    __array_priority__ = 50
+    _terms: _Terms
+    _key: str
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is None:
+            atom = _Atom(f"?{next(_serials)}", "?")
+        elif isinstance(name, str) and name:
+            atom = _Atom(repr(name), name)
+        else:
+            raise ArgumentError(f"the name of a dimension must be a non-empty str, not {name!r}")
+        self._assign({(atom,): 1})
+
+    def _assign(self, terms: _Terms) -> None:
+        self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
+        self._key = _format(self._terms, lambda atom: atom.key)
+
+    def __repr__(self) -> str:
+        return _format(self._terms, lambda atom: atom.text)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def _combine(self, f: Callable[[Size, Size], Any], other: object, swap: bool = False) -> Any:
+        if isinstance(other, float | complex | np.floating):
+            self._refuse(f"combining it with {other!r}")
+        if not isinstance(other, Dim | int | np.integer):
+            return NotImplemented
+        size = other if isinstance(other, Dim) else int(other)
+        return f(size, self) if swap else f(self, size)
+
+    def __add__(self, other: Size) -> Size:
+        return self._combine(_add, other)  # type: ignore[no-any-return]
+
+    def __sub__(self, other: Size) -> Size:
+        return self._combine(_subtract, other)  # type: ignore[no-any-return]
+
+    def __rsub__(self, other: Size) -> Size:
+        return self._combine(_subtract, other, swap=True)  # type: ignore[no-any-return]
+
+    def __mul__(self, other: Size) -> Size:
+        return self._combine(_multiply, other)  # type: ignore[no-any-return]
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self._combine(_floor_divide, other)  # type: ignore[no-any-return]
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return self._combine(_floor_divide, other, swap=True)  # type: ignore[no-any-return]
+
+    def __mod__(self, other: Size) -> Size:
+        return self._combine(_remainder, other)  # type: ignore[no-any-return]
+
+    def __rmod__(self, other: Size) -> Size:
+        return self._combine(_remainder, other, swap=True)  # type: ignore[no-any-return]
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def _leave_integers(self, other: object) -> Any:
+        return self._combine(lambda a, b: self._refuse("`/` or `**`"), other)
+
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _leave_integers
+
+    def __neg__(self) -> Size:
+        return _multiply(self, -1)
+
+    def __pos__(self) -> Dim:
+        return self
+
+    def _compare(self, symbol: str, compare: Callable[[Any, Any], bool], other: object) -> Any:
+        def decide(a: Size, b: Size) -> bool:
+            low, high = bounds(_subtract(a, b))
+            outcomes = {compare(value, 0) for value in (low, min(max(0, low), high), high)}
+            if len(outcomes) > 1:
+                self._refuse(f"`{a} {symbol} {b}`")
+            return outcomes.pop()
+
+        return self._combine(decide, other)
+
+    def __eq__(self, other: object) -> bool:
+        return same(self, other) or self._compare("==", operator.eq, other)
+
+    def __lt__(self, other: Size) -> bool:
+        return self._compare("<", operator.lt, other)  # type: ignore[no-any-return]
+
+    def __le__(self, other: Size) -> bool:
+        return self._compare("<=", operator.le, other)  # type: ignore[no-any-return]
+
+    def __gt__(self, other: Size) -> bool:
+        return self._compare(">", operator.gt, other)  # type: ignore[no-any-return]
+
+    def __ge__(self, other: Size) -> bool:
+        return self._compare(">=", operator.ge, other)  # type: ignore[no-any-return]
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        self._refuse("using it as a Python number")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise TracingError(
+            f"{user_line()}: the dimension {self} is known only at the call, and {what} needs its "
+            "value now. Give it a fixed size, or compute with ab.asarray(dim, dtype=...)."
+        )
+
+
+def _format(terms: _Terms, show: Callable[[_Atom], str]) -> str:
+    text = ""
+    for atoms, factor in terms.items():
+        scale = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
+        text += (" - " if factor < 0 else " + ") + "*".join([*scale, *map(show, atoms)])
+    return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def _terms_of(size: Size) -> _Terms:
+    return size._terms if isinstance(size, Dim) else {(): size}
+
+
+def _collect(pairs: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
+    totals: Counter[tuple[_Atom, ...]] = Counter()
+    for atoms, factor in pairs:
+        totals[tuple(sorted(atoms))] += factor
+    terms = {atoms: factor for atoms, factor in totals.items() if factor}
+    if not any(terms):
+        return terms.get((), 0)
+    dim = Dim.__new__(Dim)
+    dim._assign(terms)
+    return dim
+
+
+def _add(a: Size, b: Size) -> Size:
+    return _collect([*_terms_of(a).items(), *_terms_of(b).items()])
+
+
+def _subtract(a: Size, b: Size) -> Size:
+    return _add(a, _multiply(b, -1))
+
+
+def _multiply(a: Size, b: Size) -> Size:
+    pairs = itertools.product(_terms_of(a).items(), _terms_of(b).items())
+    return _collect((x + y, m * n) for (x, m), (y, n) in pairs)
+
+
+def _opaque(f: Callable[[Size, Size], Size], form: str, a: Size, b: Size, limits: _Bounds) -> Size:
+    def text(size: Size) -> str:
+        plain = "//" not in form or not isinstance(size, Dim) or is_symbol(size)
+        return str(size) if plain else f"({size})"
+
+    key = form.format(f"({_key_of(a)})", f"({_key_of(b)})")
+    return _collect([((_Atom(key, form.format(text(a), text(b)), limits, f, (a, b)),), 1)])
+
+
+def _key_of(size: Size) -> str:
+    return size._key if isinstance(size, Dim) else str(size)
+
+
+def _exact_quotient(a: Size, b: Size) -> Size | None:
+    """`a / b` by long division of polynomials, or None if that leaves a remainder."""
+    lead, lead_factor = next(iter(_terms_of(b).items()))
+    quotient: Size = 0
+    while not same(a, 0):
+        atoms, factor = next(iter(_terms_of(a).items()))
+        if factor % lead_factor or Counter(lead) - Counter(atoms):
+            return None
+        rest = tuple((Counter(atoms) - Counter(lead)).elements())
+        term = _collect([(rest, factor // lead_factor)])
+        quotient, a = quotient + term, a - term * b
+    return quotient
+
+
+def _floor_divide(a: Size, b: Size) -> Size:
+    if same(b, 0):
+        raise ShapeError(f"cannot divide the size {a} by zero")
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    if (exact := _exact_quotient(a, b)) is not None:
+        return exact
+    low, high = bounds(a)
+    if isinstance(b, int):
+        whole = _collect((atoms, n // b) for atoms, n in _terms_of(a).items() if n % b == 0)
+        if not same(whole, 0):
+            return whole + _floor_divide(a - whole * b, b)
+        ends = [end / b if math.isinf(end) else end // b for end in (low, high)]
+        limits = min(ends), max(ends)
+    else:
+        limits = (0, high) if low >= 0 and bounds(b)[0] >= 0 else (-math.inf, math.inf)
+    return _opaque(_floor_divide, "({} // {})", a, b, limits)
+
+
+def _remainder(a: Size, b: Size) -> Size:
+    rest = a - _floor_divide(a, b) * b
+    if isinstance(rest, int):
+        return rest
+    low, high = bounds(b)
+    return _opaque(_remainder, "mod({}, {})", a, b, (min(low + 1, 0), max(high - 1, 0)))
+
+
+def _extreme(pick: Any, f: Callable[[Size, Size], Size], a: Size, b: Size) -> Size:
+    low, high = bounds(a - b)
+    if low >= 0 or high <= 0:
+        return a if (low >= 0) == (pick is max) else b
+    a, b = sorted((a, b), key=_key_of)
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    limits = pick(a_low, b_low), pick(a_high, b_high)
+    return _opaque(f, pick.__name__ + "({}, {})", a, b, limits)
+
+
+def larger(a: Size, b: Size) -> Size:
+    """The greater of two sizes."""
+    return _extreme(max, larger, a, b)
+
+
+def smaller(a: Size, b: Size) -> Size:
+    """The lesser of two sizes."""
+    return _extreme(min, smaller, a, b)
+
+
+def bounds(size: Size) -> _Bounds:
+    """Limits that `size` is sure to lie within."""
+    if not isinstance(size, Dim):
+        return size, size
+    low: float = 0
+    high: float = 0
+    for atoms, factor in size._terms.items():
+        ends: list[float] = [factor]
+        for atom in atoms:
+            ends = [x * y if x and y else 0 for x in (min(ends), max(ends)) for y in atom.bounds]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def same(a: object, b: object) -> bool:
+    """Whether two sizes are the same expression. Unlike `==`, this never raises."""
+    if isinstance(a, Dim) or isinstance(b, Dim):
+        return isinstance(a, Dim) and isinstance(b, Dim) and a._key == b._key
+    return a == b
+
+
+def is_symbol(size: Size) -> bool:
+    """Whether `size` is a single symbol, not a number or an expression."""
+    return isinstance(size, Dim) and any(same(size, symbol) for symbol in symbols(size))
+
+
+def symbols(value: object) -> set[Dim]:
+    """The symbols in a size, or in tuples and slices of sizes."""
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, tuple):
+        return set().union(*map(symbols, value))
+    found: set[Any] = set()
+    if isinstance(value, Dim):
+        for atom in itertools.chain(*value._terms):
+            found |= symbols(atom.operands) if atom.function else {_collect([((atom,), 1)])}
+    return found
+
+
+def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
+    """A size, or tuples and slices of sizes, with the symbols that are in `sizes` replaced."""
+    if isinstance(value, slice):
+        return slice(*substitute((value.start, value.stop, value.step), sizes))
+    if isinstance(value, tuple):
+        return tuple(substitute(item, sizes) for item in value)
+    if not isinstance(value, Dim):
+        return value
+    if value in sizes:
+        return sizes[value]
+
+    def evaluate(atom: _Atom) -> Any:
+        if atom.function:
+            return atom.function(*substitute(atom.operands, sizes))
+        symbol: Any = _collect([((atom,), 1)])
+        return sizes.get(symbol, symbol)
+
+    return sum(factor * math.prod(map(evaluate, atoms)) for atoms, factor in value._terms.items())

@@ -1,0 +1,105 @@
+"""Turning Python and NumPy data into host arrays, by the library's rules and not by NumPy's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dtypes import DType, as_dtype
+from abstract_api._core.promotion import promote_with_scalars
+from abstract_api._core.specs import MAX_RANK
+from abstract_api.errors import DTypeError, Error, RangeError, ShapeError
+
+HostArray = NDArray[Any]
+SEQUENCE_TYPES = (list, tuple, range)
+_PYTHON_NUMBERS = (bool, int, float, complex)
+
+
+def check_castable(source: DType, target: DType) -> None:
+    """Raise if the cast would silently drop an imaginary part."""
+    if source in dt.COMPLEX and target in dt.REAL:
+        raise DTypeError(f"casting {source} to {target} would drop the imaginary part")
+
+
+def cast_array(array: HostArray, dtype: DType) -> HostArray:
+    """`array` as `dtype`. Floats truncate and saturate on their way to integers; NaN becomes 0."""
+    source = as_dtype(array.dtype)
+    check_castable(source, dtype)
+    with np.errstate(all="ignore"):
+        # 16-bit floats are reached and left by way of float32, as accelerators do it.
+        if source is not dtype and (source in dt.HALF or dtype in dt.HALF):
+            array = array.astype(np.float32, copy=False)
+        if source not in dt.REAL_FLOATING or dtype not in dt.INTEGRAL:
+            return array.astype(dtype.numpy, copy=False)
+        low, high = dt.integer_range(dtype)
+        above, below = array >= float(high + 1), array <= float(low)
+        result = np.where(above | below | np.isnan(array), 0, array).astype(dtype.numpy)
+        result[above], result[below] = high, low
+        return result
+
+
+def leaf_types(data: object, depth: int = 0) -> set[Any]:
+    """The types of the leaves of nested sequences, with a dtype standing for each NumPy value."""
+    if not isinstance(data, SEQUENCE_TYPES):
+        return {data.dtype if isinstance(data, np.ndarray | np.generic) else type(data)}
+    if depth >= MAX_RANK:
+        raise ShapeError(f"a tensor has at most {MAX_RANK} dimensions; this data nests deeper")
+    types = set(map(type, data))
+    if types.issubset(_PYTHON_NUMBERS):
+        return types
+    return set().union(*(leaf_types(item, depth + 1) for item in data))
+
+
+def host_array(data: object, dtype: DType | None = None) -> HostArray:
+    """`data` as a NumPy array of one of our dtypes. An array that needs no change is not copied."""
+    if isinstance(data, np.generic) or not isinstance(data, SEQUENCE_TYPES + _PYTHON_NUMBERS):
+        array = _foreign_array(data)
+        own = as_dtype(array.dtype)
+        if dtype in (None, own):
+            return array if array.dtype.isnative else array.astype(own.numpy)
+        return cast_array(array, dtype or own)
+
+    leaves = leaf_types(data)
+    typed = [as_dtype(leaf) for leaf in leaves if isinstance(leaf, np.dtype)]
+    plain = [leaf for leaf in leaves if isinstance(leaf, type)]
+    natural = promote_with_scalars(typed, plain) if leaves else dt.float32
+    dtype = dtype or natural
+    # Python numbers are read at full precision, and so rounded only by the cast.
+    if natural in dt.COMPLEX:
+        exact = dt.complex128
+    elif natural in dt.FLOATING or dtype not in dt.INTEGRAL:
+        exact = dt.float64
+    else:
+        exact = dtype
+    try:
+        array = np.asarray(data, dtype=exact.numpy)
+    except OverflowError:
+        shown = f"{data}" if isinstance(data, int) and data.bit_length() < 256 else "an integer"
+        raise RangeError(f"{shown} is out of range for {dtype}") from None
+    except ValueError:
+        raise ShapeError("the nested sequences differ in length or depth") from None
+    return array if exact is dtype else cast_array(array, dtype)
+
+
+def _foreign_array(data: object) -> HostArray:
+    if hasattr(data, "mask") and isinstance(data, np.ndarray):
+        raise DTypeError("a masked array would lose its mask; pass array.filled(value)")
+    try:
+        array = np.asarray(data)
+    except Error:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DTypeError(f"cannot make a tensor from a {type(data).__name__}: {error}") from error
+    if array.dtype.kind in "OSU" and not isinstance(data, np.ndarray):
+        raise DTypeError(f"cannot make a tensor from a {type(data).__name__}")
+    return array
+
+
+def read_only(array: HostArray) -> HostArray:
+    """A view of `array` that cannot be written."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,300 @@
+"""The four interfaces: context, operation, function and tensor handle."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, Self, TypeAlias
+
+from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
+from abstract_api._core.cache import BoundedCache
+from abstract_api._core.dtypes import DType
+from abstract_api._core.host import HostArray
+from abstract_api._core.op import OpRecord, find_op
+from abstract_api._core.specs import TensorSpec
+from abstract_api._core.suggest import suggest
+from abstract_api.errors import ArgumentError, BackendError, Error, TracingError
+from abstract_api.rtti import Kinded, cast, isa
+
+Handles: TypeAlias = "tuple[AbstractTensorHandle, ...]"
+_Placement: TypeAlias = "tuple[AbstractContext, _Placement] | None"
+
+PLACEMENT: ContextVar[_Placement] = ContextVar("abstract_api.placement", default=None)
+"""The innermost `with context:` of this thread, linked to those around it."""
+
+
+class AbstractTensorHandle(Kinded):
+    """An immutable value with a dtype, a shape and a context that owns it."""
+
+    __slots__ = ("context", "spec")
+    context: AbstractContext
+    spec: TensorSpec
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> Any:
+        """The sizes: ints, or under tracing `Dim`s too. None if the rank is unknown."""
+        return self.spec.shape
+
+    @property
+    def device(self) -> AbstractContext:
+        """Where the value lives, looking through transforms."""
+        return self.context.device
+
+    def value(self, purpose: str, *, export: bool = False) -> AbstractTensorHandle:
+        """The immediate handle that holds this value, or a `TracingError` that names `purpose`.
+
+        `export` says that the array itself is to leave the library, which would lose a gradient.
+        """
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """This handle, as an error message refers to it."""
+        return f"a {self.spec} of {self.context.name}"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self.value("conversion to NumPy", export=True).__array__(dtype, copy)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.spec} of {self.context.name}>"
+
+
+class AbstractFunction(Kinded, ABC):
+    """A finished graph. It belongs to no backend, and runs on any."""
+
+    def __init__(
+        self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
+    ) -> None:
+        self.name = name
+        self.input_specs = input_specs
+        self.output_specs = output_specs
+        # What others derive from the function, such as compiled code, lives and dies with it.
+        self.derived: BoundedCache[Hashable, Any] = BoundedCache(256)
+
+    @property
+    @abstractmethod
+    def operations(self) -> Sequence[Any]:
+        """The operations, in the order in which they were traced."""
+
+    @abstractmethod
+    def infer(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        """The specs of the outputs for these inputs. Raises if they contradict `input_specs`."""
+
+    @abstractmethod
+    def inline(self, inputs: Handles) -> Handles:
+        """Dispatch the operations one by one, for the benefit of a transform or another graph."""
+
+    @abstractmethod
+    def compile(
+        self, context: AbstractContext, specs: tuple[TensorSpec, ...]
+    ) -> Callable[..., tuple[Any, ...]]:
+        """A function from native arrays of these specs to a tuple of native arrays."""
+
+    @abstractmethod
+    def __call__(self, *args: Any) -> Any:
+        """Run the function on tensors, where they live."""
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, s)) for s in (self.input_specs, self.output_specs))
+        return f"<function {self.name}({inputs}) -> ({outputs})>"
+
+
+FUNCTION = AttrType("a function", lambda value: cast(value, AbstractFunction), cacheable=False)
+
+
+class AbstractOperation(Kinded, ABC):
+    """One use of an op. It gathers inputs and attributes in any order, and then executes."""
+
+    def __init__(self, context: AbstractContext, op: OpRecord, name: str) -> None:
+        self.context = context
+        self.name = name
+        self._op = op
+        self._device = context.device
+        self._inputs: list[AbstractTensorHandle] = []
+        self._attrs: dict[str, Any] = {}
+
+    @property
+    def inputs(self) -> Handles:
+        """The inputs added so far."""
+        return tuple(self._inputs)
+
+    def add_input(self, handle: AbstractTensorHandle) -> None:
+        """Append an input, which must live on this operation's context."""
+        self.add_input_list([handle])
+
+    def add_input_list(self, handles: Iterable[AbstractTensorHandle]) -> None:
+        """Append several inputs. If one is refused, none is added."""
+        self.context.check_open()
+        handles = as_handles(handles, f"the inputs of {self.name}")
+        for handle in handles:
+            owner = handle.context
+            if owner.closed or self.context not in (owner, handle.device):
+                raise foreign_handle(self.name, self.context, handle)
+        self._inputs += handles
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute, replacing any earlier value."""
+        self._attrs[name] = self._op.check_attr(name, value)
+
+    def get_attr(self, name: str) -> Any:
+        """An attribute's value, or its default. Lists come back as tuples, tensors as arrays."""
+        default = self._op.attr_type(name).default
+        value = self._attrs.get(name, default)
+        if value is REQUIRED:
+            raise ArgumentError(f"the attribute `{name}` of {self.name} has not been set")
+        return value
+
+    @property
+    def device(self) -> AbstractContext:
+        """Where the operation runs, and so where its outputs live."""
+        return self._device
+
+    @abstractmethod
+    def set_device(self, device: AbstractContext | str) -> None:
+        """Choose where the operation runs."""
+
+    @abstractmethod
+    def execute(self) -> Handles:
+        """Run or record the operation, and return its outputs. It can be executed again."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} of {self.context.name}>"
+
+
+class AbstractContext(Kinded, ABC):
+    """Creates and executes operations, and keeps functions by name.
+
+    Inside `with context:`, new tensors of the current thread go to this context.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.device: AbstractContext = self
+        self.closed = False
+        self.scalars: BoundedCache[object, AbstractTensorHandle] = BoundedCache(1024)
+        self._functions: dict[str, tuple[AbstractFunction]] = {}
+
+    @abstractmethod
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        """Run or record an op. Operators, functions and operations all end here."""
+
+    @abstractmethod
+    def constant(self, array: HostArray) -> AbstractTensorHandle:
+        """A handle of this context that holds the value of a NumPy array."""
+
+    @abstractmethod
+    def _new_operation(self, op: OpRecord, name: str) -> AbstractOperation: ...
+
+    def create_operation(self, name: str | OpRecord) -> AbstractOperation:
+        """Start an operation: a call of the function registered under `name`, or else that op."""
+        self.check_open()
+        if isinstance(name, OpRecord):
+            return self._new_operation(name, name.name)
+        if not isinstance(name, str):
+            raise ArgumentError(f"the name of an operation is a str, not {name!r}")
+        registered = self._functions.get(name)
+        if registered is None:
+            return self._new_operation(find_op(name, *self._functions), name)
+        operation = self._new_operation(find_op("call"), name)
+        operation.set_attr("function", registered[0])
+        return operation
+
+    def register_function(self, function: AbstractFunction) -> None:
+        """Make `function` callable by its name through `create_operation`."""
+        self.check_open()
+        if not AbstractFunction.classof(function):
+            raise ArgumentError(f"expected a function from finalize or ab.trace, not {function!r}")
+        # A fresh tuple lets the atomic setdefault tell this registration from any other.
+        entry = (function,)
+        if self._functions.setdefault(function.name, entry) is not entry:
+            raise ArgumentError(
+                f"a function named {function.name!r} is already registered with {self.name}; "
+                "remove it first with remove_function"
+            )
+
+    def remove_function(self, name: str) -> None:
+        """Forget a registered function. Graphs that already call it keep working."""
+        self.check_open()
+        if not isinstance(name, str) or self._functions.pop(name, None) is None:
+            hint = suggest(name, self._functions)
+            raise ArgumentError(
+                f"no function named {name!r} is registered with {self.name}. {hint}"
+            )
+
+    def add_parameter(self, spec: TensorSpec) -> AbstractTensorHandle:
+        """Add an input to the graph. Only a tracing context can."""
+        raise self._not_tracing("add_parameter")
+
+    def finalize(
+        self, outputs: Sequence[AbstractTensorHandle], name: str = "function"
+    ) -> AbstractFunction:
+        """Close the graph, and return it as a function. Only a tracing context can."""
+        raise self._not_tracing("finalize")
+
+    def _not_tracing(self, method: str) -> TracingError:
+        return TracingError(
+            f'{method} needs a tracing context such as ab.context("graph"), not {self.name}'
+        )
+
+    def check_open(self) -> None:
+        """Raise if this context has been closed."""
+        if self.closed:
+            raise TracingError(
+                f"{self.name} is closed: a graph closes at finalize, and a transform when its "
+                "function returns. Its tensors cannot be used after that; return them instead."
+            )
+
+    def __enter__(self) -> Self:
+        self.check_open()
+        PLACEMENT.set((self, PLACEMENT.get()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        innermost = PLACEMENT.get()
+        PLACEMENT.set(innermost[1] if innermost else None)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}{' (closed)' * self.closed}>"
+
+
+def as_handles(values: Any, what: str) -> Handles:
+    """`values` as a tuple, checked to be handles."""
+    if not isinstance(values, Iterable) or hasattr(values, "shape"):
+        raise ArgumentError(f"{what} must be a list of handles, not a {type(values).__name__}")
+    handles = tuple(values)
+    for handle in handles:
+        if not isa(handle, AbstractTensorHandle):
+            remedy = "; pass its `.handle`" if hasattr(handle, "handle") else ""
+            raise ArgumentError(f"{what} must be handles, not a {type(handle).__name__}{remedy}")
+    return handles
+
+
+def foreign_handle(subject: str, context: AbstractContext, handle: AbstractTensorHandle) -> Error:
+    """The error for a handle that `context` cannot use."""
+    if handle.context.closed:
+        return escaped_handle(subject, handle)
+    if handle.device is context.device:
+        return TracingError(
+            f"{subject}: {handle.describe()} belongs to a transform that is not running here. "
+            "Pass it as an argument, and keep it in the thread that made it."
+        )
+    return BackendError(
+        f"{subject}: {handle.describe()} cannot be used on {context.device.name}. Tensors of two "
+        "contexts do not mix: move one with x.to_device(...), or give a graph a parameter for it."
+    )
+
+
+def escaped_handle(subject: str, handle: AbstractTensorHandle) -> TracingError:
+    """The error for a handle that outlived its context."""
+    return TracingError(
+        f"{subject}: {handle.describe()} was used after its context was closed. Return it from "
+        "the transformed function, or make it an output of its graph."
+    )

@@ -1,0 +1,222 @@
+"""The op record: all that the library knows about one op, and the registry of them by name."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
+from abstract_api._core.cache import BoundedCache
+from abstract_api._core.dtypes import DType
+from abstract_api._core.shapes import Equality, collect_equalities
+from abstract_api._core.specs import TensorSpec, spec_of
+from abstract_api._core.suggest import suggest
+from abstract_api.errors import ArgumentError, Error, IndexingError, TracingError, UnsupportedError
+
+
+class Tier(enum.Enum):
+    """What a backend owes an op."""
+
+    PRIMITIVE = "primitive"
+    """A kernel. The set of primitives is closed."""
+    COMPOSITE = "composite"
+    """Nothing: without a kernel, the op is decomposed."""
+    CAPABILITY = "capability"
+    """A kernel if it declares the capability, and otherwise a clear refusal."""
+
+
+class Effect(enum.Enum):
+    """What an optimiser may do with an op."""
+
+    PURE = "pure"
+    """Drop, merge or move it."""
+    MAY_RAISE = "may raise"
+    """Merge or move it, but not drop it."""
+    ORDERED = "ordered"
+    """Nothing."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Signature:
+    """One use of an op, validated and inferred."""
+
+    op: OpRecord
+    attrs: Attrs
+    """The attributes as given. A graph stores these."""
+    params: Mapping[str, Any]
+    """The attributes normalised for these inputs. Kernels and rules get these."""
+    inputs: tuple[TensorSpec, ...]
+    """The inputs after promotion."""
+    outputs: tuple[TensorSpec, ...]
+    equalities: tuple[Equality, ...]
+    """What had to be assumed about symbolic dimensions."""
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype that the op works in, which selects its kernel."""
+        return (self.inputs[self.op.typed_by] if self.inputs else self.outputs[0]).dtype
+
+
+_signatures: BoundedCache[Hashable, Signature] = BoundedCache(16384)
+NO_ATTRS = Attrs()
+NO_ATTRS.key = ()
+
+
+@dataclass(eq=False, repr=False)
+class OpRecord:
+    """The definition of an op.
+
+    Inference has three steps, and is the only source of validation errors:
+
+    1. `dtype(*dtypes, **attrs)` gives the dtypes that the inputs are cast to, and the result's.
+    2. `normalize(*specs, **attrs)` gives the `params` that everything below receives.
+    3. `shape(*specs, **params)` gives the result's shape. If an input's rank is unknown, steps 2
+       and 3 wait for the call, and `rankless(*specs, **attrs)` may say what is known anyway.
+
+    With `multiple`, these rules and the kernel give a sequence with an item for each output.
+    """
+
+    name: str
+    inputs: tuple[str, ...]
+    """The names of the inputs. A last name that starts with `*` is a list of any length."""
+    _: KW_ONLY
+    dtype: Callable[..., tuple[Sequence[DType], Any]]
+    shape: Callable[..., Any]
+    attrs: Mapping[str, AttrType] = field(default_factory=dict)
+    normalize: Callable[..., dict[str, Any]] | None = None
+    rankless: Callable[..., Any] | None = None
+    multiple: bool = False
+    effect: Effect = Effect.PURE
+    differentiable: bool = True
+    """False if the derivative is zero wherever there is one."""
+    vjp: Callable[..., Sequence[Any]] | None = None
+    """`vjp(step, *cotangents)` gives a cotangent, or None, for each input."""
+    decomposition: Callable[..., Any] | None = None
+    """`decomposition(*tensors, **params)` is the op written in other ops."""
+    capability: str | None = None
+    typed_by: int = 0
+    """The input whose dtype selects the kernel."""
+    widens: bool = True
+    """Whether 16-bit floats may be computed in float32 and rounded once."""
+
+    def __post_init__(self) -> None:
+        self._cacheable = all(kind.cacheable for kind in self.attrs.values())
+
+    @property
+    def tier(self) -> Tier:
+        """Whether this is a primitive, a composite or part of a capability."""
+        if self.decomposition is not None:
+            return Tier.COMPOSITE
+        return Tier.PRIMITIVE if self.capability is None else Tier.CAPABILITY
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def attr_type(self, name: str) -> AttrType:
+        """The type of the attribute `name`."""
+        if not isinstance(name, str) or name not in self.attrs:
+            raise ArgumentError(
+                f"{self.name} has no attribute {name!r}. {suggest(name, self.attrs)}"
+            )
+        return self.attrs[name]
+
+    def check_attr(self, name: str, value: object) -> Any:
+        """The canonical form of one attribute's value."""
+        kind = self.attr_type(name)
+        if value is None and kind.default is None:
+            return None
+        try:
+            return kind.convert(value)
+        except (TracingError, IndexingError):
+            raise
+        except TypeError as error:
+            raised = type(error) if isinstance(error, Error) else ArgumentError
+            message = f"{self.name}: `{name}` must be {kind.description}, not {value!r:.80}"
+            raise raised(message) from None
+
+    def bind(self, values: Mapping[str, Any]) -> Attrs:
+        """Check attribute values, and fill in the defaults."""
+        attrs = Attrs()
+        key = []
+        given = 0
+        for name, kind in self.attrs.items():
+            value = kind.default
+            if name in values:
+                given += 1
+                if values[name] is not value:
+                    value = self.check_attr(name, values[name])
+            elif value is REQUIRED:
+                raise ArgumentError(f"{self.name} needs the attribute `{name}`, {kind.description}")
+            attrs[name] = value
+            key.append(value if kind.key is None or value is None else kind.key(value))
+        if given != len(values):
+            for name in values:
+                self.attr_type(name)
+        attrs.key = tuple(key) if self._cacheable else None
+        return attrs
+
+    def resolve(self, specs: tuple[TensorSpec, ...], attrs: Attrs) -> Signature:
+        """Validate one use of this op, and infer its outputs."""
+        key = self, specs, attrs.key
+        signature = _signatures.get(key)
+        if signature is None:
+            self._check_arity(len(specs))
+            try:
+                signature = self._infer(specs, attrs)
+            except Error as error:
+                error.args = (f"{self._subject(attrs)}: {error}",)
+                raise
+            if attrs.key is not None:
+                _signatures.put(key, signature)
+        return signature
+
+    def _subject(self, attrs: Attrs) -> str:
+        """What an error is said to be about: the op, or the function that it calls."""
+        return str(attrs["function"].name) if self.name == "call" else self.name
+
+    def _check_arity(self, count: int) -> None:
+        variadic = bool(self.inputs) and self.inputs[-1].startswith("*")
+        fixed = len(self.inputs) - variadic
+        if count < fixed or (count > fixed and not variadic):
+            raise ArgumentError(
+                f"{self.name} takes {'at least ' * variadic}{fixed} input{'s' * (fixed != 1)} "
+                f"({', '.join(self.inputs)}), but got {count}"
+            )
+
+    def _infer(self, specs: tuple[TensorSpec, ...], attrs: Attrs) -> Signature:
+        operands, dtypes = self.dtype(*(spec.dtype for spec in specs), **attrs)
+        inputs = tuple(spec_of(s.shape, d) for s, d in zip(specs, operands, strict=True))
+        params: Mapping[str, Any] = attrs
+        with collect_equalities() as assumed:
+            if all(spec.shape is not None for spec in specs):
+                params = self.normalize(*inputs, **attrs) if self.normalize else attrs
+                shapes = self.shape(*specs, **params)
+            elif self.rankless:
+                shapes = self.rankless(*specs, **attrs)
+            else:
+                shapes = [None] * len(dtypes) if self.multiple else None
+        pairs = zip(shapes, dtypes, strict=True) if self.multiple else [(shapes, dtypes)]
+        outputs = tuple(spec_of(shape, dtype) for shape, dtype in pairs)
+        return Signature(self, attrs, params, inputs, outputs, tuple(assumed))
+
+
+_registry: dict[str, OpRecord] = {}
+OPS: Mapping[str, OpRecord] = MappingProxyType(_registry)
+"""Every op that can be named, by name."""
+
+
+def register_op(op: OpRecord) -> None:
+    """Make `op` available by its name."""
+    if _registry.setdefault(op.name, op) is not op:
+        raise ArgumentError(f"an op named {op.name!r} is already registered")
+
+
+def find_op(name: str, *other_names: str) -> OpRecord:
+    """The op of this name. `other_names` are further names to suggest."""
+    if name not in _registry:
+        hint = suggest(name, [*_registry, *other_names])
+        raise UnsupportedError(f"there is no op or registered function named {name!r}. {hint}")
+    return _registry[name]

@@ -1,0 +1,73 @@
+"""Type promotion: the dtype that operands of different dtypes meet in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import Dim
+from abstract_api._core.dtypes import DType
+from abstract_api.errors import DTypeError
+
+_RANK = {
+    "bool": 0,
+    "signed integer": 1,
+    "unsigned integer": 1,
+    "real floating": 2,
+    "complex floating": 3,
+}
+
+SCALAR_TYPES = (bool, int, float, complex, np.generic, Dim)
+"""What counts as a scalar operand: it takes the dtype of the tensors that it meets."""
+
+
+def kind_rank(dtype: DType) -> int:
+    """The order of the kinds: bool, integer, real floating, complex."""
+    return _RANK[dtype.category]
+
+
+def _promote_pair(a: DType, b: DType) -> DType:
+    if a is b:
+        return a
+    low, high = sorted((a, b), key=lambda dtype: (kind_rank(dtype), dtype.bits))
+    if high in dt.COMPLEX:
+        return dt.complex128 if low is dt.float64 else high
+    if low in dt.HALF and high in dt.HALF:
+        return dt.float32
+    if low not in dt.INTEGRAL or high not in dt.INTEGRAL or low.category == high.category:
+        return high
+    signed, unsigned = (low, high) if low in dt.SIGNED else (high, low)
+    if unsigned is dt.uint64:
+        raise DTypeError(f"no dtype holds both {a} and {b}; cast one of them with ab.astype")
+    return dt.integer_dtype(max(signed.bits, 2 * unsigned.bits), signed=True)
+
+
+def promote(*dtypes: DType) -> DType:
+    """The dtype that tensors of these dtypes meet in, whatever their order."""
+    # Highest kind first, so that a float absorbs integers that have no common dtype of their own.
+    return functools.reduce(_promote_pair, sorted(dtypes, key=kind_rank, reverse=True))
+
+
+def default_dtype(scalar_type: type) -> DType:
+    """The default dtype for the kind of number that this Python or NumPy type holds."""
+    if issubclass(scalar_type, bool | np.bool_):
+        return dt.bool
+    if issubclass(scalar_type, int | np.integer | Dim) and scalar_type.__name__ != "timedelta64":
+        return dt.int64
+    if issubclass(scalar_type, float | np.floating) or scalar_type.__name__ == "bfloat16":
+        return dt.float32
+    if issubclass(scalar_type, complex | np.complexfloating):
+        return dt.complex64
+    raise DTypeError(f"a tensor holds numbers and bools, not {scalar_type.__name__}")
+
+
+def promote_with_scalars(dtypes: Iterable[DType], scalar_types: Iterable[type]) -> DType:
+    """The dtype that tensors and scalars meet in. A scalar changes only the kind, if anything."""
+    result = promote(dt.bool, *dtypes)
+    for default in map(default_dtype, scalar_types):
+        if kind_rank(default) > kind_rank(result):
+            result = _promote_pair(result, default)
+    return result

@@ -1,0 +1,97 @@
+"""The immediate refinements of the interfaces: ops run at once, and handles hold values."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from abstract_api._core.dtypes import DTypes
+from abstract_api._core.host import HostArray, read_only
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractOperation,
+    AbstractTensorHandle,
+    Handles,
+)
+from abstract_api._core.op import OpRecord, Signature, find_op
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch import plugins
+from abstract_api._dispatch.scope import Scope, active, dispatch
+from abstract_api.errors import BackendError
+
+Kernel = Callable[..., Any]
+
+
+class ImmediateTensorHandle(AbstractTensorHandle):
+    """A handle that holds one of its backend's arrays, `native`, which is never written."""
+
+    __slots__ = ("native",)
+    context: ImmediateContext
+    native: Any
+
+    def value(self, purpose: str, *, export: bool = False) -> ImmediateTensorHandle:
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        array = read_only(self.context.to_numpy(self.native))
+        return array.__array__(dtype, copy=copy)
+
+
+class ImmediateOperation(AbstractOperation):
+    """An operation that computes its outputs when it is executed."""
+
+    def set_device(self, device: AbstractContext | str) -> None:
+        """Run on another eager context. The inputs are copied there."""
+        target = plugins.context(device)
+        if not ImmediateContext.classof(target):
+            raise BackendError(f"an operation of {self.context} cannot run on {target}")
+        self._device = target
+
+    def execute(self) -> Handles:
+        attrs = self._op.bind(self._attrs)
+        inputs = self.inputs
+        if self._device is not self.context:
+            move = find_op("to_device")
+            where = move.bind({"device": self._device})
+            inputs = tuple(dispatch(move, (handle,), where)[0] for handle in inputs)
+        with Scope(active(), self._device):
+            return dispatch(self._op, inputs, attrs)
+
+
+class ImmediateContext(AbstractContext):
+    """A context that runs each op when it is given. Backends subclass `EagerContext`."""
+
+    handle_type: type[ImmediateTensorHandle] = ImmediateTensorHandle
+    dtypes: DTypes
+    """The dtypes that this context can hold."""
+
+    @abstractmethod
+    def to_numpy(self, native: Any) -> HostArray:
+        """A native array's value on the host. It may share memory."""
+
+    def to_native(self, native: Any) -> Any:
+        """A native array in the form in which users receive it."""
+        return native
+
+    @abstractmethod
+    def kernel(self, signature: Signature) -> Kernel | None:
+        """The function from native arrays to this op's result, or None if there is none."""
+
+    def guard(self, function: Kernel) -> Kernel:
+        """Wrap a kernel, or a whole compiled graph, in whatever settings kernels run under."""
+        return function
+
+    def wrap(self, native: Any, spec: TensorSpec) -> ImmediateTensorHandle:
+        """A handle for a native array on this context's device, whose spec is `spec`."""
+        handle = self.handle_type()
+        handle.context = self
+        handle.spec = spec
+        handle.native = native
+        return handle
+
+    def _new_operation(self, op: OpRecord, name: str) -> ImmediateOperation:
+        return ImmediateOperation(self, op, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return plugins.context, (self.name,)

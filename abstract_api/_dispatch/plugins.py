@@ -1,0 +1,195 @@
+"""Finding backends: pluggy plugins in the entry-point group `abstract_api`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle
+from abstract_api._core.suggest import suggest
+from abstract_api.errors import BackendError, Error
+from abstract_api.rtti import isa
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+API_VERSION = 1
+"""What a plugin's module must give as `ABSTRACT_API_VERSION`."""
+
+_GROUP = "abstract_api"
+_OWN_DISTRIBUTION = "abstract-tensor-api"
+
+hookimpl = pluggy.HookimplMarker(_GROUP)
+_hookspec = pluggy.HookspecMarker(_GROUP)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a plugin offers: a name, and a way to get its contexts."""
+
+    name: str
+    create: Callable[[str | None], AbstractContext]
+    """Gets what follows the first colon in `ab.context("name:device")`, or None. It imports the
+    framework, and an eager backend returns the same context for the same device every time."""
+    _: KW_ONLY
+    adopt: Callable[[object], AbstractTensorHandle | None] | None = None
+    """Wraps one of the framework's own arrays, and gives None for anything else."""
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """A backend, and if it cannot be used, why."""
+
+    name: str
+    available: bool
+    reason: str | None
+    provider: str
+    """The distribution that it comes from."""
+
+
+class _Hooks:
+    @_hookspec
+    def abstract_api_backends(self) -> Iterable[Backend]:  # type: ignore[empty-body]
+        """The backends that this plugin provides."""
+
+    @_hookspec(firstresult=True)
+    def abstract_api_tracer(self, device: AbstractContext) -> AbstractContext:  # type: ignore[empty-body]
+        """A fresh tracing context, whose handles report `device` as theirs."""
+
+
+@dataclass
+class _Plugins:
+    manager: pluggy.PluginManager
+    backends: dict[str, tuple[Backend, str]] = field(default_factory=dict)
+    refused: list[BackendInfo] = field(default_factory=list)
+    complete: bool = False
+
+    def load(self, entry: EntryPoint, provider: str) -> None:
+        # Entry points load one at a time: pluggy's own loader stops at the first broken one.
+        try:
+            offered = self._register(entry, provider)
+        except (Exception, SystemExit) as error:
+            self.refused.append(BackendInfo(entry.name, False, _reason(error), provider))
+            return
+        for backend in offered:
+            if backend.name in self.backends:
+                reason = f"the name {backend.name!r} is taken by {self.backends[backend.name][1]}"
+                self.refused.append(BackendInfo(backend.name, False, reason, provider))
+            else:
+                self.backends[backend.name] = backend, provider
+
+    def _register(self, entry: EntryPoint, provider: str) -> list[Backend]:
+        plugin = entry.load()
+        version = getattr(plugin, "ABSTRACT_API_VERSION", None)
+        if version != API_VERSION:
+            raise BackendError(
+                f"wrong API version: its ABSTRACT_API_VERSION is {version!r}, not {API_VERSION}"
+            )
+        # A manager of its own tries the plugin out, so that a failure leaves nothing behind.
+        trial = _new_manager()
+        trial.register(plugin)
+        trial.check_pending()
+        offered = [backend for group in trial.hook.abstract_api_backends() for backend in group]
+        for backend in offered:
+            if not isinstance(backend, Backend) or not backend.name or ":" in backend.name:
+                raise BackendError(f"expected a Backend with a name and no colon, got {backend!r}")
+        if not self.manager.is_registered(plugin):
+            self.manager.register(plugin, f"{provider}:{entry.name}")
+        return offered
+
+
+def _new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(_GROUP)
+    manager.add_hookspecs(_Hooks)
+    return manager
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+_found = _Plugins(_new_manager())
+_loading = threading.RLock()
+_started = threading.Event()
+
+
+def _plugins() -> _Plugins:
+    if not _found.complete:
+        with _loading:
+            # A plugin that asks for a context while it is imported sees those loaded before it.
+            if not _started.is_set():
+                _started.set()
+                from importlib.metadata import entry_points
+
+                entries = [(e.dist.name if e.dist else "?", e) for e in entry_points(group=_GROUP)]
+                entries.sort(key=lambda pair: (pair[0] != _OWN_DISTRIBUTION, pair[0], pair[1].name))
+                for provider, entry in entries:
+                    _found.load(entry, provider)
+                _found.complete = True
+    return _found
+
+
+def _create(backend: Backend, device: str | None) -> AbstractContext:
+    try:
+        created = backend.create(device)
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BackendError(f"the {backend.name} backend cannot start: {_reason(error)}") from error
+    if not AbstractContext.classof(created):
+        raise BackendError(f"the {backend.name} backend made {created!r}, which is not a context")
+    return created
+
+
+def context(name: str | AbstractContext) -> AbstractContext:
+    """The context for a backend, such as "numpy", "torch", "torch:cuda:0" or "graph".
+
+    An eager context is shared by all who name it. "graph" gives a fresh tracing context each time.
+    """
+    if not isinstance(name, str):
+        if isa(name, AbstractContext):
+            return name
+        raise BackendError(f'a device is a context or a name such as "torch:cpu", not {name!r}')
+    plugins = _plugins()
+    backend, colon, device = name.partition(":")
+    if backend in plugins.backends:
+        return _create(plugins.backends[backend][0], device if colon else None)
+    for info in plugins.refused:
+        if info.name == backend:
+            raise BackendError(f"the {backend} backend is not available: {info.reason}")
+    raise BackendError(
+        f"there is no backend named {backend!r}. {suggest(backend, plugins.backends)}"
+    )
+
+
+def backends() -> list[BackendInfo]:
+    """Every installed backend, by name. This starts each one, to find out whether it works."""
+    plugins = _plugins()
+    infos = []
+    for name, (backend, provider) in plugins.backends.items():
+        try:
+            _create(backend, None)
+            infos.append(BackendInfo(name, True, None, provider))
+        except Error as error:
+            infos.append(BackendInfo(name, False, str(error), provider))
+    return sorted(infos + plugins.refused, key=lambda info: info.name)
+
+
+def adopt(array: object) -> AbstractTensorHandle | None:
+    """A handle for one of a backend's own arrays, or None if no backend knows its type."""
+    for backend, _ in _plugins().backends.values():
+        if backend.adopt is not None and (handle := backend.adopt(array)) is not None:
+            return handle
+    return None
+
+
+def new_tracer(device: AbstractContext) -> Any:
+    """A fresh tracing context that stands in for `device`."""
+    tracer = _plugins().manager.hook.abstract_api_tracer(device=device)
+    if tracer is None:
+        raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
+    return tracer

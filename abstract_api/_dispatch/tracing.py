@@ -1,0 +1,80 @@
+"""The tracing refinements of the interfaces: ops are recorded, and handles have no value."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractFunction,
+    AbstractOperation,
+    AbstractTensorHandle,
+    Handles,
+    escaped_handle,
+)
+from abstract_api._core.op import OpRecord
+from abstract_api._core.shapes import Equality
+from abstract_api._core.source import SourceLine, user_line
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch import plugins
+from abstract_api._dispatch.scope import dispatch
+from abstract_api.errors import TracingError, UnsupportedError
+
+
+class TracingTensorHandle(AbstractTensorHandle):
+    """A handle that stands for a value that a graph will compute. `source` is where it was made."""
+
+    __slots__ = ("source",)
+    source: SourceLine
+
+    def value(self, purpose: str, *, export: bool = False) -> NoReturn:
+        if self.context.closed:
+            raise escaped_handle(f"{user_line()}: {purpose}", self)
+        raise TracingError(
+            f"{user_line()}: {purpose} needs the value of {self.describe()}, and it has none until "
+            "the graph runs. Choose with ab.where, or return the tensor and read it outside."
+        )
+
+    def describe(self) -> str:
+        return f"a {self.spec} traced at {self.source}"
+
+
+class TracingOperation(AbstractOperation):
+    """An operation that adds a node to a graph when it is executed."""
+
+    def set_device(self, device: AbstractContext | str) -> None:
+        """Accept this graph only: a graph runs wherever it is called."""
+        if plugins.context(device) is not self._device:
+            raise UnsupportedError(
+                f"an operation of a graph cannot be pinned to {device}, because the graph runs "
+                "wherever it is called. Set the device of the call instead."
+            )
+
+    def execute(self) -> Handles:
+        attrs = self._op.bind(self._attrs)
+        if all(handle.context is self.context for handle in self._inputs):
+            return self.context.execute(self._op, self.inputs, attrs)
+        return dispatch(self._op, self.inputs, attrs)
+
+
+class TracingContext(AbstractContext):
+    """A context that records ops into a graph."""
+
+    @abstractmethod
+    def add_parameter(self, spec: TensorSpec) -> TracingTensorHandle:
+        """Add an input to the graph. Each None in the spec becomes a fresh `Dim`."""
+
+    @abstractmethod
+    def finalize(
+        self, outputs: Sequence[AbstractTensorHandle], name: str = "function"
+    ) -> AbstractFunction:
+        """Close the graph, and return it as a function from its parameters to `outputs`."""
+
+    @abstractmethod
+    def assume(self, equalities: Iterable[Equality]) -> None:
+        """Record equalities between sizes, which each call of the function must satisfy."""
+
+    def _new_operation(self, op: OpRecord, name: str) -> TracingOperation:
+        return TracingOperation(self, op, name)

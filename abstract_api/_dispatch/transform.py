@@ -1,0 +1,61 @@
+"""The base of transforms: contexts that wrap a parent for the length of one call."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+from abstract_api._core.host import HostArray
+from abstract_api._core.interfaces import AbstractContext, AbstractOperation, AbstractTensorHandle
+from abstract_api._core.op import OpRecord
+from abstract_api._dispatch.scope import active
+
+if TYPE_CHECKING:
+    from abstract_api._array.tensor import Tensor
+
+
+class TransformContext(AbstractContext):
+    """Sees every op while it is current, and hands ops on to `parent`.
+
+    A parent of None means the context where the operands live. Assignments to tensors from outside
+    are kept in `assigned` and settled at the end, so no one else sees this transform's handles.
+    """
+
+    def __init__(self, name: str, device: AbstractContext) -> None:
+        super().__init__(name)
+        self.device = device
+        self.parent = active()
+        self.assigned: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
+
+    @abstractmethod
+    def owns(self, handle: AbstractTensorHandle) -> bool:
+        """Whether this very context made `handle`."""
+
+    def home(self, device: AbstractContext) -> AbstractContext:
+        """The context that makes new tensors for `device`."""
+        return device if self.parent is None else self.parent.home(device)
+
+    def read(self, tensor: Tensor) -> AbstractTensorHandle:
+        """The handle that `tensor` names inside this transform."""
+        if self.owns(tensor._handle):
+            return tensor._handle
+        if self.assigned and id(tensor) in self.assigned:
+            return self.assigned[id(tensor)][1]
+        return self.read_outer(tensor)
+
+    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
+        """The handle for a tensor that this transform neither made nor assigned to."""
+        return tensor._handle if self.parent is None else self.parent.read(tensor)
+
+    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        """Make `tensor` name `handle`."""
+        if self.owns(tensor._handle):
+            tensor._handle = handle
+        else:
+            self.assigned[id(tensor)] = tensor, handle
+
+    def constant(self, array: HostArray) -> AbstractTensorHandle:
+        return self.home(self.device).constant(array)
+
+    def _new_operation(self, op: OpRecord, name: str) -> AbstractOperation:
+        return self.device._new_operation(op, name)

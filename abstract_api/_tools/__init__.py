@@ -1,0 +1,1 @@
+"""Tools for checking model code."""

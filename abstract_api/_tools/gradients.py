@@ -1,0 +1,88 @@
+"""`check_grads`: holding gradients against finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import device_of
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.host import HostArray
+from abstract_api._transforms.grad import grad
+from abstract_api._transforms.leaves import as_array, on_device
+from abstract_api.errors import ArgumentError
+
+_Flat = Callable[[list[Tensor]], Any]
+
+
+def check_grads(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    order: int = 2,
+    *,
+    step: float = 1e-5,
+    rtol: float = 1e-6,
+) -> None:
+    """Raise AssertionError unless the derivatives of `f` at `args` match finite differences.
+
+    Every floating array in `args` is varied, in double precision and along a seeded random
+    direction. Derivatives are checked up to `order`.
+    """
+    if not isinstance(args, tuple | list) or order < 1:
+        raise ArgumentError("check_grads takes a tuple of arguments, and an order of 1 or more")
+    leaves, structure = tree.flatten(args)
+    device = device_of(leaves)
+    leaves = [x if (array := as_array(x)) is None else on_device(array, device) for x in leaves]
+    varied = [i for i, leaf in enumerate(leaves) if _is_floating(leaf)]
+    if not varied:
+        raise ArgumentError("check_grads: the arguments hold no floating array to vary")
+
+    def function(xs: list[Tensor]) -> Any:
+        replaced = dict(zip(varied, xs, strict=True))
+        return f(*structure.unflatten([replaced.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    xs = [xp.astype(leaves[i], dt.float64) for i in varied]
+    random = np.random.default_rng(0)
+    current: _Flat = function
+    for n in range(1, order + 1):
+        scalar = _projection(current, xs, random)
+        current = grad(scalar)
+        directions = [_like(x, random) for x in xs]
+        terms = [np.asarray(g) * v for g, v in zip(current(xs), directions, strict=True)]
+        ahead, behind = (
+            float(scalar([x + v * h for x, v in zip(xs, directions, strict=True)]))
+            for h in (step, -step)
+        )
+        found, expected = sum(map(np.sum, terms)), (ahead - behind) / (2 * step)
+        rounding = 1e-14 * (1 + abs(ahead)) / step
+        if not abs(found - expected) <= rtol * sum(np.abs(t).sum() for t in terms) + rounding:
+            raise AssertionError(
+                f"the derivative of order {n} along a random direction is {found}, but finite "
+                f"differences give {expected}"
+            )
+
+
+def _is_floating(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.dtype in dt.FLOATING
+
+
+def _like(x: Tensor, random: np.random.Generator) -> HostArray:
+    return np.asarray(random.standard_normal(x.shape))
+
+
+def _projection(f: _Flat, xs: list[Tensor], random: np.random.Generator) -> _Flat:
+    """A scalar function that mixes all floating results of `f`, with fixed random weights."""
+    weights = [_like(y, random) for y in tree.leaves(f(xs)) if _is_floating(y)]
+    if not weights:
+        raise ArgumentError("check_grads: the function returns no floating tensor")
+
+    def scalar(xs: list[Tensor]) -> Any:
+        results = filter(_is_floating, tree.leaves(f(xs)))
+        return sum(xp.sum(y * w) for y, w in zip(results, weights, strict=True))
+
+    return scalar

@@ -1,0 +1,1 @@
+"""Transforms: contexts that wrap a parent to differentiate or to trace a function."""

@@ -1,0 +1,122 @@
+"""Calling a finished graph as a Python function, on trees of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from abstract_api._array.calls import CALL
+from abstract_api._array.op import wrap
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.cache import exact_key
+from abstract_api._core.dims import Dim, substitute
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction
+from abstract_api._core.shapes import collect_equalities
+from abstract_api._core.specs import TensorSpec, bind_dimensions
+from abstract_api._dispatch.scope import Scope, active, dispatch, placement
+from abstract_api._transforms.leaves import Array, array_for, common_device, on_device
+from abstract_api.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+TENSOR: Any = type("Placeholder", (), {"__repr__": lambda self: "<tensor>"})()
+"""Stands for an input or an output of the graph among leaves that are otherwise static."""
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How Python arguments and results map to a graph's flat inputs and outputs."""
+
+    arguments: PyTreeSpec
+    argument_leaves: tuple[Any, ...]
+    results: PyTreeSpec
+    result_leaves: tuple[Any, ...]
+    written: tuple[int, ...]
+    """The inputs that the function assigns to. Their new values are its last outputs."""
+
+
+class TracedFunction(AbstractFunction):
+    """A function that can be called from Python.
+
+    One from `ab.trace` takes and returns the trees that it was traced with. One that was built by
+    hand takes a tensor for each parameter, and returns its one output, or else a tuple.
+    """
+
+    def __init__(
+        self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
+    ) -> None:
+        super().__init__(name, input_specs, output_specs)
+        self.convention: Convention | None = None
+        self._call_attrs = CALL.bind({"function": self})
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = self._array_leaves(args)
+        arrays = [
+            array_for(leaf, spec) for leaf, spec in zip(leaves, self.input_specs, strict=True)
+        ]
+        if self.assigns_to_alias(arrays):
+            raise ArgumentError(
+                f"{self.name} assigns to an argument that it was given twice, and was traced "
+                "with two distinct ones. Use ab.jit, or pass a copy."
+            )
+        return self.run(arrays, common_device(self.name, arrays) or placement())
+
+    def _array_leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
+        convention = self.convention
+        count = convention.arguments.num_children if convention else len(self.input_specs)
+        if len(args) != count:
+            raise ArgumentError(
+                f"{self.name} takes {count} argument{'s' * (count != 1)}, not {len(args)}"
+            )
+        if convention is None:
+            return args
+        try:
+            leaves: list[Any] = convention.arguments.flatten_up_to(args)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise ArgumentError(f"{self.name} was traced with other trees: {error}") from None
+        pairs = list(zip(leaves, convention.argument_leaves, strict=True))
+        for leaf, traced in pairs:
+            if traced is not TENSOR and leaf is not traced and exact_key(leaf) != exact_key(traced):
+                raise ArgumentError(
+                    f"{self.name} was traced with the static argument {traced!r:.80}, not "
+                    f"{leaf!r:.80}. Trace with a TensorSpec in its place to let it vary."
+                )
+        return [leaf for leaf, traced in pairs if traced is TENSOR]
+
+    def assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
+        """Whether an input that the graph assigns to is also another of its inputs."""
+        if self.convention is None or not self.convention.written:
+            return False
+        identities = list(map(id, arrays))
+        return any(identities.count(identities[i]) > 1 for i in self.convention.written)
+
+    def run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
+        """Call the graph on its flat inputs, settle assignments, and build the result."""
+        tensors = [on_device(array, device) for array in arrays]
+        inputs = tuple([x.handle for x in tensors])
+        if inputs:
+            outputs = dispatch(CALL, inputs, self._call_attrs)
+        else:
+            with Scope(active(), device):
+                outputs = dispatch(CALL, inputs, self._call_attrs)
+        convention = self.convention
+        if convention is None:
+            return wrap(outputs[0]) if len(outputs) == 1 else tuple(map(wrap, outputs))
+
+        remaining = iter(outputs)
+        leaves = [
+            wrap(next(remaining)) if leaf is TENSOR else self._static_result(leaf, tensors)
+            for leaf in convention.result_leaves
+        ]
+        for position, handle in zip(convention.written, remaining, strict=True):
+            tensors[position]._rebind(handle)
+        return convention.results.unflatten(leaves)
+
+    def _static_result(self, leaf: Any, inputs: Sequence[Tensor]) -> Any:
+        if not isinstance(leaf, Dim):
+            return leaf
+        with collect_equalities():  # The call has recorded them already.
+            sizes = bind_dimensions(self.input_specs, [x._handle.spec for x in inputs])
+        return substitute(leaf, sizes)

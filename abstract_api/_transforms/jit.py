@@ -1,0 +1,149 @@
+"""`jit`: tracing a function once for each kind of arguments, and running the compiled graph."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+
+from abstract_api import tree
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.cache import BoundedCache, exact_key
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.shapes import collect_equalities
+from abstract_api._core.specs import TensorSpec, bind_dimensions
+from abstract_api._dispatch.immediate import ImmediateTensorHandle
+from abstract_api._dispatch.scope import Scope, active, home, placement
+from abstract_api._dispatch.tracing import TracingContext
+from abstract_api._transforms.function import TracedFunction
+from abstract_api._transforms.leaves import (
+    Array,
+    array_for,
+    as_array,
+    common_device,
+    function_name,
+    on_device,
+    spec_of_array,
+)
+from abstract_api._transforms.staging import StagingContext
+from abstract_api._transforms.trace import record
+from abstract_api.errors import ArgumentError
+from abstract_api.rtti import dyn_cast, isa
+
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_MAX_TRACES = 256
+
+
+def jit(f: Callable[_P, _R], specs: Sequence[Any] | None = None) -> Callable[_P, _R]:
+    """`f`, traced at its first call and then run as straight-line code on its arguments' backend.
+
+    Arguments and results are trees. A leaf that is not an array is static: a new value of it, like
+    a new shape, dtype or device, means a new trace. `specs` has an entry for each leading
+    positional argument: a `TensorSpec`, a tree of them, or None. One trace serves all that fits.
+    """
+    jitted = _Jitted(f, specs)
+
+    @functools.wraps(f, updated=())
+    def compiled(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return jitted.call(args, kwargs)  # type: ignore[no-any-return]
+
+    return compiled
+
+
+class _Trace(NamedTuple):
+    function: TracedFunction
+    captured: list[Tensor]
+    device: AbstractContext
+
+
+class _Jitted:
+    def __init__(self, f: Callable[..., Any], specs: Sequence[Any] | None) -> None:
+        self._f = f
+        self._name = function_name(f)
+        self._traces: BoundedCache[Hashable, _Trace] = BoundedCache(_MAX_TRACES)
+        self._declared: dict[tuple[Any, ...], TensorSpec] = {}
+        if specs is not None:
+            listed = specs if isinstance(specs, tuple | list) else [specs]
+            leaves, structure = tree.flatten([listed])
+            if not all(isinstance(leaf, TensorSpec) for leaf in leaves):
+                raise ArgumentError(f"jit: specs holds TensorSpecs and Nones, not {specs!r:.200}")
+            self._declared = dict(zip(structure.paths(), leaves, strict=True))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = tree._flatten_as_written((args, kwargs))
+        declared = self._declared_specs(structure) if self._declared else [None] * len(leaves)
+        arrays: list[Array] = []
+        specs: list[TensorSpec | None] = []
+        for leaf, spec in zip(leaves, declared, strict=True):
+            array = as_array(leaf) if spec is None else array_for(leaf, spec)
+            if array is not None:
+                arrays.append(array)
+                spec = spec or spec_of_array(array)
+            specs.append(spec)
+        given = common_device(self._name, arrays)
+        device = given or placement()
+
+        if tracer := dyn_cast(home(device), TracingContext):
+            # The enclosing graph can record `f` itself.
+            with collect_equalities() as equalities:
+                wanted = [spec for spec in specs if spec is not None]
+                bind_dimensions(wanted, list(map(spec_of_array, arrays)))
+            tracer.assume(equalities)
+            return self._call_directly(structure, leaves, specs, arrays, device)
+
+        parts = tuple([spec or exact_key(leaf) for leaf, spec in zip(leaves, specs, strict=True)])
+        key = structure, parts, device, given is None
+        try:
+            trace = self._traces.get(key)
+        except TypeError as error:
+            raise ArgumentError(
+                f"jit of {self._name}: an argument that is not an array is static, and must be "
+                f"hashable ({error}). Make its class a tree with ab.tree.register."
+            ) from None
+        if trace is None:
+            staging = StagingContext(device, settled=given is not None)
+            function = record(staging, self._name, self._apply, structure, leaves, specs)
+            trace = _Trace(function, staging.captured, staging.device)
+            # What an enclosing grad made is gone by the next call.
+            if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
+                self._traces.put(key, trace)
+
+        inputs = [*arrays, *trace.captured]
+        if trace.function.assigns_to_alias(inputs):
+            # The graph would treat as two tensors what is one.
+            return self._call_directly(structure, leaves, specs, arrays, trace.device)
+        return trace.function.run(inputs, trace.device)
+
+    def _apply(self, arguments: Any) -> Any:
+        return self._f(*arguments[0], **arguments[1])
+
+    def _call_directly(
+        self,
+        structure: PyTreeSpec,
+        leaves: list[Any],
+        specs: list[TensorSpec | None],
+        arrays: list[Array],
+        device: AbstractContext,
+    ) -> Any:
+        tensors = (on_device(array, device) for array in arrays)
+        leaves = [
+            x if spec is None else next(tensors) for x, spec in zip(leaves, specs, strict=True)
+        ]
+        with Scope(active(), device):
+            result = self._apply(structure.unflatten(leaves))
+            return tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
+
+    def _declared_specs(self, structure: PyTreeSpec) -> list[TensorSpec | None]:
+        paths = structure.paths()
+        for path in self._declared.keys() - set(paths):
+            where = "".join(f"[{step!r}]" for step in path[1:])
+            raise ArgumentError(
+                f"jit of {self._name}: specs{where} is a {self._declared[path]}, but the "
+                "positional arguments have no array there"
+            )
+        return list(map(self._declared.get, paths))

@@ -1,0 +1,79 @@
+"""`trace`: running a Python function once, to record it as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from abstract_api import tree
+from abstract_api._array.op import wrap
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.interfaces import AbstractFunction
+from abstract_api._core.source import user_line
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import placement
+from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
+from abstract_api._transforms.leaves import as_array, common_device, function_name, spec_of_array
+from abstract_api._transforms.staging import StagingContext
+from abstract_api.errors import TracingError
+from abstract_api.rtti import cast
+
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+
+def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction:
+    """Record `f` as a function that runs on any backend.
+
+    Each argument is a tree. A `TensorSpec`, a tensor or an array in it becomes an input; any other
+    leaf is fixed. Tensors that `f` finds elsewhere are stored as constants.
+    """
+    leaves, structure = tree._flatten_as_written(specs_or_examples)
+    arrays = list(map(as_array, leaves))
+    specs = [
+        leaf if isinstance(leaf, TensorSpec) else None if array is None else spec_of_array(array)
+        for leaf, array in zip(leaves, arrays, strict=True)
+    ]
+    device = common_device("trace", arrays)
+    staging = StagingContext(device or placement(), settled=device is not None, snapshot=True)
+    return record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
+
+
+def record(
+    staging: StagingContext,
+    name: str,
+    call: Callable[[Any], Any],
+    structure: PyTreeSpec,
+    leaves: Sequence[Any],
+    specs: Sequence[TensorSpec | None],
+) -> TracedFunction:
+    """Trace `call` on the tree of `leaves`, with a parameter in place of each that has a spec."""
+    with staging.running():
+        parameters = [staging.graph.add_parameter(spec) for spec in specs if spec is not None]
+        inputs = list(map(wrap, parameters))
+        template = tuple(
+            x if spec is None else TENSOR for x, spec in zip(leaves, specs, strict=True)
+        )
+        remaining = iter(inputs)
+        result = call(
+            structure.unflatten([next(remaining) if x is TENSOR else x for x in template])
+        )
+
+        results, result_structure = tree._flatten_as_written(result)
+        outputs = [x.handle for x in results if isinstance(x, Tensor)]
+        written = {i: x._handle for i, x in enumerate(inputs) if x._handle is not parameters[i]}
+        hidden = {id(x): i for i, x in enumerate(staging.captured, len(inputs))}
+        for key, (tensor, handle) in staging.assigned.items():
+            if key not in hidden:
+                raise TracingError(
+                    f"{user_line()}: {name} assigns to an outer {tensor._handle.spec}, which "
+                    "ab.trace stores as a constant. Pass it as an argument, or use ab.jit."
+                )
+            written[hidden[key]] = handle
+        function = cast(staging.graph.finalize([*outputs, *written.values()], name), TracedFunction)
+
+    result_leaves = tuple(TENSOR if isinstance(x, Tensor) else x for x in results)
+    function.convention = Convention(
+        structure, template, result_structure, result_leaves, tuple(written)
+    )
+    return function

@@ -1,0 +1,158 @@
+"""`EagerContext`: all of an eager backend except its kernels and its conversions."""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Self
+
+from abstract_api._array.calls import CALL
+from abstract_api._array.conversion import ASTYPE
+from abstract_api._array.decompose import decompose, promote_inputs
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.cache import BoundedCache
+from abstract_api._core.dims import symbols
+from abstract_api._core.dtypes import ALL_DTYPES, DType, DTypes, as_dtype
+from abstract_api._core.host import HostArray
+from abstract_api._core.interfaces import Handles, foreign_handle
+from abstract_api._core.op import OpRecord, Signature, Tier
+from abstract_api._core.specs import TensorSpec, spec_of
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api.backend._kernels import KernelTable
+from abstract_api.errors import TracingError, UnsupportedError
+
+_MAX_PLANS = 16384
+
+
+class _Plan(NamedTuple):
+    signature: Signature
+    kernel: Kernel | None
+    """Takes the inputs as given, and casts them if it must. None if the op is to be decomposed."""
+
+
+class EagerContext(ImmediateContext):
+    """The base of eager backends. A subclass gives a `KernelTable`, `from_numpy` and `to_numpy`."""
+
+    def __init__(self, name: str, kernels: KernelTable, dtypes: DTypes = ALL_DTYPES) -> None:
+        super().__init__(name)
+        self.dtypes = frozenset(dtypes)
+        self._kernels = kernels
+        self._composite_kernels = True
+        self._plans: BoundedCache[Hashable, _Plan] = BoundedCache(_MAX_PLANS)
+        self._shortcuts: BoundedCache[Hashable, tuple[Kernel, TensorSpec]] = BoundedCache(
+            _MAX_PLANS
+        )
+
+    @abstractmethod
+    def from_numpy(self, array: HostArray) -> Any:
+        """A native array on this device. It may share memory with `array`."""
+
+    def constant(self, array: HostArray) -> ImmediateTensorHandle:
+        spec = spec_of(array.shape, self._check_dtype(as_dtype(array.dtype)))
+        return self.wrap(self.from_numpy(array), spec)
+
+    def kernel(self, signature: Signature) -> Kernel | None:
+        for spec in signature.inputs + signature.outputs:
+            self._check_dtype(spec.dtype)
+        if signature.op.tier is Tier.COMPOSITE and not self._composite_kernels:
+            return None
+        return self._kernels.find(signature, self)
+
+    def _check_dtype(self, dtype: DType) -> DType:
+        if dtype not in self.dtypes:
+            raise UnsupportedError(f"{self.name} does not support {dtype}")
+        return dtype
+
+    def decomposing(self) -> Self:
+        """A separate context like this one, which decomposes every composite. It is for tests."""
+        twin = copy.copy(self)
+        EagerContext.__init__(twin, f"{self.name} (decomposing)", self._kernels, self.dtypes)
+        twin._composite_kernels = False
+        return twin
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
+        # Ops of one or two inputs that have run before are spelled out: this is the hot path.
+        count = len(inputs)
+        if count == 2:
+            a, b = inputs
+            shortcut = self._shortcuts.get((op, attrs.key, a.spec, b.spec))
+            if shortcut is None or a.context is not self or b.context is not self:
+                return self._execute(op, inputs, attrs)
+            kernel, spec = shortcut
+            native = kernel(a.native, b.native)
+        elif count == 1:
+            (a,) = inputs
+            shortcut = self._shortcuts.get((op, attrs.key, a.spec))
+            if shortcut is None or a.context is not self:
+                return self._execute(op, inputs, attrs)
+            kernel, spec = shortcut
+            native = kernel(a.native)
+        else:
+            return self._execute(op, inputs, attrs)
+        handle = self.handle_type()
+        handle.context = self
+        handle.spec = spec
+        handle.native = native
+        return (handle,)
+
+    def _execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
+        for handle in inputs:
+            if handle.context is not self:
+                raise foreign_handle(op.name, self, handle)
+        signature, kernel = self._plan(op, tuple([handle.spec for handle in inputs]), attrs)
+        if kernel is None:
+            promoted = promote_inputs(self, signature, inputs)
+            return decompose(self, signature, promoted, f"{self.name} has no kernel for it")
+        result = kernel(*[handle.native for handle in inputs])
+        if op.multiple:
+            return tuple(map(self.wrap, result, signature.outputs))
+        return (self.wrap(result, signature.outputs[0]),)
+
+    def _plan(self, op: OpRecord, specs: tuple[TensorSpec, ...], attrs: Attrs) -> _Plan:
+        if op is CALL:
+            function = attrs["function"]
+            plan: _Plan | None = function.derived.get((self, specs))
+            if plan is None:
+                plan = _Plan(op.resolve(specs, attrs), self.guard(function.compile(self, specs)))
+                function.derived.put((self, specs), plan)
+            return plan
+
+        key = (op, attrs.key, *specs)
+        plan = self._plans.get(key)
+        if plan is None:
+            if leaked := symbols(tuple(attrs.values())):
+                raise TracingError(
+                    f"{op.name}: the dimension {leaked.pop()} has a size only in its trace"
+                )
+            signature = op.resolve(specs, attrs)
+            kernel = self.kernel(signature)
+            plan = _Plan(signature, kernel and self.guard(self._casting(kernel, signature, specs)))
+            if attrs.key is not None:
+                self._plans.put(key, plan)
+        if plan.kernel and not op.multiple and attrs.key is not None and len(specs) in (1, 2):
+            self._shortcuts.put(key, (plan.kernel, plan.signature.outputs[0]))
+        return plan
+
+    def _casting(
+        self, kernel: Kernel, signature: Signature, specs: tuple[TensorSpec, ...]
+    ) -> Kernel:
+        """`kernel`, for inputs that have yet to be promoted."""
+        if specs == signature.inputs:
+            return kernel
+        casts = [
+            None if given is wanted else self._cast_kernel(given, wanted.dtype)
+            for given, wanted in zip(specs, signature.inputs, strict=True)
+        ]
+        return lambda *xs: kernel(*[f(x) if f else x for f, x in zip(casts, xs, strict=True)])
+
+    def _cast_kernel(self, spec: TensorSpec, dtype: DType) -> Kernel:
+        kernel = self.kernel(ASTYPE.resolve((spec,), ASTYPE.bind({"dtype": dtype})))
+        if kernel is None:
+            raise UnsupportedError(f"astype on {spec.dtype}: {self.name} has no kernel for it")
+        return kernel

@@ -1,0 +1,67 @@
+"""`KernelTable`: a backend's kernels, by op and dtype."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from abstract_api._core.dtypes import ALL_DTYPES, DTypes
+from abstract_api._core.op import Signature, find_op
+from abstract_api._dispatch.immediate import Kernel
+
+Specializer = Callable[[Signature, Any], Kernel | None]
+"""Gets one use of an op, and the context. Gives a function of the arrays alone, or declines."""
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class KernelTable:
+    """The kernels of a backend. Of several for one op and dtype, the last one added is tried first.
+
+    A kernel gets native arrays whose dtypes already match, and the op's normalised attributes as
+    keywords. It must not write to its inputs, and may return one of them or a view.
+    """
+
+    def __init__(self) -> None:
+        self._specializers: dict[str, list[tuple[DTypes, Specializer]]] = {}
+
+    def add(self, kernels: Mapping[str, Kernel], dtypes: DTypes = ALL_DTYPES) -> None:
+        """Add kernels by the names of their ops."""
+        for name, kernel in kernels.items():
+            self.specialize(name, dtypes=dtypes)(functools.partial(_with_params, kernel))
+
+    def register(self, *names: str, dtypes: DTypes = ALL_DTYPES) -> Callable[[_F], _F]:
+        """A decorator that adds a kernel for these ops."""
+
+        def decorate(kernel: _F) -> _F:
+            self.add(dict.fromkeys(names, kernel), dtypes)
+            return kernel
+
+        return decorate
+
+    def specialize(self, *names: str, dtypes: DTypes = ALL_DTYPES) -> Callable[[_F], _F]:
+        """A decorator that adds a `Specializer`. It runs once for each distinct use of an op."""
+
+        def decorate(specializer: _F) -> _F:
+            for name in names:
+                self._specializers.setdefault(find_op(name).name, []).insert(
+                    0, (dtypes, specializer)
+                )
+            return specializer
+
+        return decorate
+
+    def find(self, signature: Signature, context: Any) -> Kernel | None:
+        """The function of native arrays for this use of an op, or None."""
+        for dtypes, specializer in self._specializers.get(signature.op.name, ()):
+            if (
+                signature.dtype in dtypes
+                and (kernel := specializer(signature, context)) is not None
+            ):
+                return kernel
+        return None
+
+
+def _with_params(kernel: Kernel, signature: Signature, context: object) -> Kernel:
+    return functools.partial(kernel, **signature.params) if signature.params else kernel

@@ -1,0 +1,54 @@
+"""The errors that the library raises. Bad input gets the same one on every backend."""
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "DTypeError",
+    "Error",
+    "FormatError",
+    "IndexingError",
+    "RangeError",
+    "ShapeError",
+    "TracingError",
+    "UnsupportedError",
+]
+
+
+class Error(Exception):
+    """The base of every error below."""
+
+
+class ArgumentError(Error, TypeError, ValueError):
+    """An argument, attribute or name is missing, unknown, repeated or of the wrong type."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or axes do not fit the operation."""
+
+
+class DTypeError(Error, TypeError):
+    """A dtype does not fit the operation, or two dtypes have no common one."""
+
+
+class IndexingError(Error, IndexError):
+    """An index is malformed or out of range."""
+
+
+class RangeError(Error, OverflowError):
+    """A Python number does not fit the dtype that it must take."""
+
+
+class TracingError(Error, TypeError):
+    """A traced value was read or used after its trace, or an eager context was asked to trace."""
+
+
+class BackendError(Error):
+    """A backend or device is unknown or unavailable, or two of them met in one operation."""
+
+
+class UnsupportedError(Error):
+    """An op is unknown, or this backend or mode cannot do what was asked."""
+
+
+class FormatError(Error):
+    """A file is not what it should be."""

@@ -1,0 +1,88 @@
+"""Trees: nested tuples, lists, dicts, named tuples and registered classes, with leaves.
+
+None is an empty tree, not a leaf. A dict's leaves come in the order of its sorted keys.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from abstract_api.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+__all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
+
+_T = TypeVar("_T")
+_SORTED = "abstract_api"
+_AS_WRITTEN = "abstract_api.as_written"
+_held_open: list[object] = []
+
+
+@functools.cache
+def _optree() -> Any:
+    """The optree module, imported at first use to keep `import abstract_api` quick."""
+    import optree
+
+    # optree offers this mode only as a context manager; the namespace is ours, so it stays on.
+    mode = optree.dict_insertion_ordered(True, namespace=_AS_WRITTEN)
+    mode.__enter__()
+    _held_open.append(mode)
+    return optree
+
+
+def flatten(tree: Any) -> tuple[list[Any], PyTreeSpec]:
+    """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
+    return _optree().tree_flatten(tree, namespace=_SORTED)  # type: ignore[no-any-return]
+
+
+def _flatten_as_written(tree: Any) -> tuple[list[Any], PyTreeSpec]:
+    """Like `flatten`, but the order of a dict is part of the structure: traced code can see it."""
+    return _optree().tree_flatten(tree, namespace=_AS_WRITTEN)  # type: ignore[no-any-return]
+
+
+def unflatten(structure: PyTreeSpec, leaves: Iterable[Any]) -> Any:
+    """The tree with this structure and these leaves."""
+    leaves = list(leaves)
+    if len(leaves) != structure.num_leaves:
+        raise ArgumentError(f"the structure has {structure.num_leaves} leaves, not {len(leaves)}")
+    return structure.unflatten(leaves)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of `tree`."""
+    return flatten(tree)[0]
+
+
+def structure(tree: Any) -> PyTreeSpec:
+    """The structure of `tree`. Structures compare and hash by value."""
+    return flatten(tree)[1]
+
+
+def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """A tree like `tree` holding `f` of each leaf and of its counterparts in `rest`."""
+    first, outline = flatten(tree)
+    try:
+        others = [outline.flatten_up_to(other) for other in rest]
+    except ValueError as error:
+        raise ArgumentError(f"tree.map: the trees differ in structure: {error}") from None
+    return outline.unflatten([f(*group) for group in zip(first, *others, strict=True)])
+
+
+def register(
+    cls: type[_T],
+    flatten: Callable[[_T], tuple[Iterable[Any], Hashable]],
+    unflatten: Callable[[Any, Iterable[Any]], _T],
+) -> None:
+    """Make `cls` a container of trees.
+
+    `flatten(obj)` gives `(children, static)`, and `unflatten(static, children)` rebuilds it.
+    """
+    for namespace in (_SORTED, _AS_WRITTEN):
+        try:
+            _optree().register_pytree_node(cls, flatten, unflatten, namespace=namespace)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"tree.register: {error}") from None
