@@ -1,0 +1,26 @@
+"""The graph backend: tracing, and turning graphs into straight-line Python."""
+
+from abstract_api.backend import AbstractContext, Backend, hookimpl
+from abstract_api.errors import BackendError
+
+ABSTRACT_API_VERSION = 1
+
+
+@hookimpl
+def abstract_api_backends() -> list[Backend]:
+    return [Backend("graph", _create)]
+
+
+@hookimpl
+def abstract_api_tracer(device: AbstractContext) -> AbstractContext:
+    from abstract_graph._context import GraphContext
+
+    return GraphContext(device)
+
+
+def _create(device: str | None) -> AbstractContext:
+    from abstract_graph._context import GraphContext
+
+    if device is not None:
+        raise BackendError(f'a graph has no devices: use "graph", not "graph:{device}"')
+    return GraphContext()

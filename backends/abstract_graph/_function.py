@@ -1,0 +1,91 @@
+"""A finished graph, and what calling it checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abstract_api import Dim
+from abstract_api.backend import (
+    AbstractContext,
+    Handles,
+    ImmediateContext,
+    TensorSpec,
+    TracedFunction,
+    bind_dimensions,
+    collect_equalities,
+    dispatch,
+    substitute,
+    symbols,
+    unify,
+)
+from abstract_api.errors import ShapeError
+from abstract_api.rtti import cast
+from abstract_graph._codegen import generate
+from abstract_graph._context import GraphContext
+from abstract_graph._dead_code import remove_dead_code
+from abstract_graph._graph import Graph, Node
+from abstract_graph._lowering import lower
+
+
+class GraphFunction(TracedFunction):
+    """A graph with a name. It keeps its symbols, and is specialised for each shape it is run on."""
+
+    def __init__(self, name: str, graph: Graph) -> None:
+        inputs, outputs = (tuple(h.spec for h in hs) for hs in (graph.parameters, graph.outputs))
+        super().__init__(name, inputs, outputs)
+        self._graph = graph
+
+    @property
+    def operations(self) -> Sequence[Node]:
+        return tuple(self._graph.nodes)
+
+    def _sizes(self, specs: Sequence[TensorSpec]) -> dict[Dim, Any]:
+        """The size of each symbol for these inputs, which must satisfy what the nodes assume."""
+        sizes = bind_dimensions(self.input_specs, specs)
+        for (a, b), source in self._graph.equalities.items():
+            left, right = substitute((a, b), sizes)
+            if unify(left, right) is None:
+                raise ShapeError(
+                    f"the op at {source} needs the sizes {a} and {b} to be equal, but for inputs "
+                    f"{', '.join(map(str, specs))} they are {left} and {right}"
+                    + ". A symbolic size never broadcasts"
+                    * (1 in (left, right))
+                )
+        return sizes
+
+    def infer(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        sizes = self._sizes(specs)
+        if any(spec.shape is None for spec in specs):
+            # A size that only such an input could tell stays unknown, and with it the rank.
+            named = symbols(tuple(spec.shape or () for spec in specs))
+            shapes = [substitute(spec.shape, sizes) for spec in self.output_specs]
+            shapes = [shape if symbols(shape) <= named else None for shape in shapes]
+        elif any(spec.shape is None for spec in self.input_specs):
+            shapes = self._infer_again(specs, sizes)
+        else:
+            shapes = [substitute(spec.shape, sizes) for spec in self.output_specs]
+        pairs = zip(shapes, self.output_specs, strict=True)
+        return tuple(TensorSpec(shape, spec.dtype) for shape, spec in pairs)
+
+    def _infer_again(self, specs: tuple[TensorSpec, ...], sizes: dict[Dim, Any]) -> list[Any]:
+        scratch = GraphContext()
+        scratch.dimensions = symbols(tuple(spec.shape for spec in specs))
+        outputs = self._graph.replay(
+            list(map(scratch.add_parameter, specs)), sizes, scratch.execute
+        )
+        for a, b in scratch.graph.equalities:
+            unify(a, b)  # Passes the assumption on to the caller's graph.
+        return [handle.shape for handle in outputs]
+
+    def inline(self, inputs: Handles) -> Handles:
+        with collect_equalities():  # Inferring the call has recorded them already.
+            sizes = self._sizes([handle.spec for handle in inputs])
+        return self._graph.replay(inputs, sizes, dispatch)
+
+    def compile(
+        self, context: AbstractContext, specs: tuple[TensorSpec, ...]
+    ) -> Callable[..., tuple[Any, ...]]:
+        target = cast(context, ImmediateContext)
+        graph, kernels = lower(self, specs, target)
+        return generate(self.name, remove_dead_code(graph), kernels, target)

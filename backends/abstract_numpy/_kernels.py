@@ -1,0 +1,230 @@
+"""The NumPy kernels. What is missing for 16-bit floats, the core computes in float32."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from abstract_api.backend import (
+    DType,
+    HostArray as Array,
+    Kernel,
+    KernelTable,
+    Signature,
+    cast_array,
+    check_indices,
+    dtypes as dt,
+)
+
+KERNELS = KernelTable()
+_WIDE = dt.ALL_DTYPES - dt.HALF
+_WIDE_REAL_FLOATS = dt.REAL_FLOATING - dt.HALF
+
+
+def _same_name(names: str) -> dict[str, Kernel]:
+    return {name: getattr(np, name) for name in names.split()}
+
+
+# Elementwise
+
+KERNELS.add(_same_name("add subtract multiply divide negative where"))
+KERNELS.add(
+    _same_name(
+        "abs square reciprocal sign maximum minimum floor ceil trunc floor_divide remainder pow "
+        "exp expm1 log log1p log2 log10 sqrt hypot "
+        "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
+        "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
+        "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift "
+        "logical_and logical_or logical_xor logical_not"
+    ),
+    _WIDE,
+)
+KERNELS.add({"round": np.rint}, _WIDE)
+KERNELS.add(dict.fromkeys(["floor", "ceil", "trunc", "round"], np.positive), dt.INTEGRAL)
+
+
+@KERNELS.specialize("erf", "erfc", dtypes=_WIDE_REAL_FLOATS)
+def _special_function(signature: Signature, context: object) -> Kernel:
+    import scipy.special
+
+    return getattr(scipy.special, signature.op.name)  # type: ignore[no-any-return]
+
+
+@KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)
+def _floor_divide(a: Array, b: Array) -> Array:
+    # At infinities NumPy follows Python, and the standard follows true division.
+    return np.where(np.isinf(a) | np.isinf(b), a / b, np.floor_divide(a, b))
+
+
+@KERNELS.register("pow", dtypes=_WIDE_REAL_FLOATS)
+def _float_power(a: Array, b: Array) -> Any:
+    result = np.power(a, b)
+    half = b == 0.5
+    if not half.any():
+        return result
+    # NumPy may take a square root for this, which differs at -inf and -0.0.
+    return np.where(half & ((a == -np.inf) | (a == 0)), np.abs(a), result)
+
+
+@KERNELS.register("pow", dtypes=dt.SIGNED)
+def _integer_power(a: Array, b: Array) -> Array:
+    # NumPy refuses negative exponents. Only their parity matters, and only for bases of 1 and -1.
+    negative = b < 0
+    return np.where(negative & (a != 1) & (a != -1), 0, np.power(a, np.where(negative, b & 1, b)))
+
+
+# Creation and conversion
+
+
+@KERNELS.specialize("astype")
+def _astype(signature: Signature, context: object) -> Kernel:
+    source, target = signature.dtype, signature.outputs[0].dtype
+    if (source in dt.REAL_FLOATING and target in dt.INTEGRAL) or {source, target} & dt.HALF:
+        return lambda x: cast_array(np.array(x, copy=source is target or None), target)
+    return lambda x: x.astype(target.numpy)
+
+
+@KERNELS.register("full")
+def _full(*, shape: tuple[int, ...], fill_value: Any, dtype: DType) -> Array:
+    array = np.empty(shape, dtype.numpy)
+    array.fill(fill_value)
+    return array
+
+
+KERNELS.add(
+    {
+        "iota": lambda size: np.arange(size, dtype=np.int64),
+        "bitcast": lambda x, dtype: x.view(dtype.numpy),
+        "copy": np.array,
+        "positive": np.array,
+        "stop_gradient": lambda x: x,
+        "reshape": lambda x, shape: x.reshape(shape),
+        "permute_dims": lambda x, axes: x.transpose(axes),
+        "broadcast_to": np.broadcast_to,
+        "concat": lambda *xs, axis: np.concatenate(xs, axis),
+        "slice": lambda x, key: x[key],
+    }
+)
+
+
+# Indexing
+
+
+@KERNELS.register("update_slice")
+def _update_slice(x: Array, updates: Array, *, key: Any) -> Array:
+    result = np.array(x)
+    result[key] = updates
+    return result
+
+
+def _assign(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
+    # NumPy picks its order of writing from the strides, and the last write must win.
+    *ordered, updates = map(np.ascontiguousarray, (*np.broadcast_arrays(*indices), updates))
+    x[tuple(ordered)] = updates
+
+
+_WRITERS: dict[str, Kernel] = {
+    "scatter": _assign,
+    "scatter_add": np.add.at,
+    "scatter_max": np.maximum.at,
+}
+
+
+@KERNELS.specialize("gather", "scatter")
+@KERNELS.specialize("scatter_add", "scatter_max", dtypes=_WIDE)
+def _indexed(signature: Signature, context: object) -> Kernel:
+    write = _WRITERS.get(signature.op.name)
+    # NumPy may skip its own check when nothing is selected.
+    unchecked = any(0 in spec.shape for spec in signature.inputs)
+
+    def kernel(x: Array, *rest: Array) -> Any:
+        indices = rest[1:] if write else rest
+        if unchecked:
+            check_indices(x.shape, indices)
+        try:
+            if write is None:
+                return x[indices]
+            result = np.array(x)
+            write(result, indices, rest[0])
+        except IndexError:
+            check_indices(x.shape, indices)
+            raise
+        return result
+
+    return kernel
+
+
+# Reductions
+
+_LONGEST_PLAIN_SUM = 256
+_BLOCK = 32
+_REDUCERS = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+_DOUBLE = {dt.float32: np.float64, dt.complex64: np.complex128}
+
+
+def _sum_in_blocks(x: Array, axis: int) -> Any:
+    """The sum along one axis, which is kept. No more than a block's terms are added in a row."""
+    x = np.moveaxis(x, axis, 0)
+    while len(x) > _BLOCK:
+        rows = len(x) // _BLOCK
+        blocks = x[: rows * _BLOCK].reshape(_BLOCK, rows, *x.shape[1:])
+        x = np.concatenate([np.add.reduce(blocks), x[rows * _BLOCK :]])
+    return np.moveaxis(np.add.reduce(x, keepdims=True), 0, axis)
+
+
+@KERNELS.specialize(*_REDUCERS, dtypes=_WIDE)
+def _reduction(signature: Signature, context: object) -> Kernel:
+    name, dtype = signature.op.name, signature.dtype.numpy
+    axis, keepdims = signature.params["axis"], signature.params["keepdims"]
+    reduce: Any = _REDUCERS[name].reduce
+    count = math.prod(signature.inputs[0].shape[i] for i in axis)
+
+    def plain(x: Array) -> Any:
+        return reduce(x, axis, dtype, None, keepdims)
+
+    def careful(x: Array) -> Any:
+        # NumPy adds pairwise only along contiguous memory. Elsewhere its error grows linearly.
+        if x.flags.c_contiguous and axis[0] == x.ndim - len(axis):
+            return plain(x)
+        return functools.reduce(_sum_in_blocks, axis, x).reshape(signature.outputs[0].shape)
+
+    is_long_sum = name in ("sum", "mean") and count > _LONGEST_PLAIN_SUM
+    total = careful if is_long_sum and signature.dtype in dt.FLOATING else plain
+    return (lambda x: total(x) / count) if name == "mean" else total
+
+
+@KERNELS.specialize("argmax", "argmin", dtypes=_WIDE)
+def _position(signature: Signature, context: object) -> Kernel:
+    find, axis = getattr(np, signature.op.name), signature.params["axis"]
+    return lambda x: find(
+        x, axis[0] if len(axis) == 1 else None, keepdims=signature.params["keepdims"]
+    )
+
+
+@KERNELS.specialize("cumulative_sum", "cumulative_prod", dtypes=_WIDE)
+def _cumulative(signature: Signature, context: object) -> Kernel:
+    accumulate = (np.add if signature.op.name == "cumulative_sum" else np.multiply).accumulate
+    axis, dtype = signature.params["axis"], signature.dtype.numpy
+    wide = _DOUBLE.get(signature.dtype, dtype)
+    return lambda x: accumulate(x, axis, wide).astype(dtype, copy=False)
+
+
+KERNELS.add(
+    {
+        "matmul": np.matmul,
+        "argsort": lambda x, axis: np.argsort(x, axis, kind="stable"),
+        "searchsorted": np.searchsorted,
+    },
+    _WIDE,
+)

@@ -1,0 +1,32 @@
+"""The eager PyTorch backend, for CUDA and the CPU. Importing this module does not import torch."""
+
+import sys
+
+from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, hookimpl
+from abstract_api.errors import BackendError
+
+ABSTRACT_API_VERSION = 1
+
+
+@hookimpl
+def abstract_api_backends() -> list[Backend]:
+    return [Backend("torch", _create, adopt=_adopt)]
+
+
+def _create(device: str | None) -> AbstractContext:
+    try:
+        from abstract_torch._context import context_for
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise BackendError("torch is not installed: install it with `pip install torch`") from None
+    return context_for(device)
+
+
+def _adopt(array: object) -> AbstractTensorHandle | None:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return None
+    from abstract_torch._context import adopt
+
+    return adopt(array)

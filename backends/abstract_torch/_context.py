@@ -1,0 +1,96 @@
+"""The torch contexts, one for each device."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import torch
+
+from abstract_api.backend import EagerContext, HostArray, ImmediateTensorHandle, TensorSpec, dtypes
+from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
+from abstract_torch import _indexing, _reductions, _unsigned  # noqa: F401 - they add kernels
+from abstract_torch._dtypes import FROM_TORCH
+from abstract_torch._kernels import KERNELS
+
+
+class TorchTensorHandle(ImmediateTensorHandle):
+    """A handle that holds a torch tensor."""
+
+    __slots__ = ()
+
+
+class TorchContext(EagerContext):
+    """Runs ops with torch, on one device."""
+
+    handle_type = TorchTensorHandle
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(f"torch:{device}", KERNELS, dtypes.ORDERED)
+        self.torch_device = device
+        self.bad_index: torch.Tensor | None = None
+        """Off the CPU: whether an index has been out of range since the last read."""
+
+    def from_numpy(self, array: HostArray) -> torch.Tensor:
+        # torch would write into a read-only array, and cannot express the other layouts.
+        regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+        if not (regular and array.flags.writeable and array.flags.aligned):
+            array = np.array(array, order="C")
+        dtype = dtypes.as_dtype(array.dtype)
+        if dtype is dtypes.bfloat16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.torch_device)
+        return torch.from_numpy(array.view(dtype.numpy)).to(self.torch_device)
+
+    def to_numpy(self, native: torch.Tensor) -> HostArray:
+        native = self.to_native(native).cpu()
+        if native.dtype is torch.bfloat16:
+            return native.view(torch.int16).numpy().view(dtypes.bfloat16.numpy)
+        return native.numpy()
+
+    def to_native(self, native: torch.Tensor) -> torch.Tensor:
+        flag, self.bad_index = self.bad_index, None
+        if flag is not None and flag.item():
+            raise IndexingError(
+                f"an index was out of range in an earlier op on {self.name}. "
+                'Run on "torch:cpu" to find out which.'
+            )
+        # A new tensor object, so that the user's requires_grad_() or resize_() leaves ours alone.
+        return native.detach().resolve_conj().resolve_neg()
+
+
+_contexts: dict[torch.device, TorchContext] = {}
+
+
+def _context_on(device: torch.device) -> TorchContext:
+    return _contexts.get(device) or _contexts.setdefault(device, TorchContext(device))
+
+
+def context_for(name: str | None) -> TorchContext:
+    """The context for "cpu", "cuda" or "cuda:N". None means a GPU if there is one."""
+    if name == "cpu" or (name is None and not torch.cuda.is_available()):
+        return _context_on(torch.device("cpu"))
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", "cuda" if name is None else name)
+    if match is None:
+        raise BackendError(f'torch has no device {name!r}: use "cpu", "cuda" or "cuda:N"')
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = int(match[1]) if match[1] else torch.cuda.current_device() if count else 0
+    if index >= count:
+        raise BackendError(
+            f"torch:{name} is not available: torch {torch.__version__} sees {count} CUDA devices. "
+            'Use "torch:cpu" to run without one.'
+        )
+    return _context_on(torch.device("cuda", index))
+
+
+def adopt(tensor: torch.Tensor) -> ImmediateTensorHandle:
+    """A handle that borrows a user's torch tensor."""
+    if tensor.requires_grad:
+        raise ArgumentError(
+            "this torch tensor requires grad, and torch's autograd cannot see through our ops. "
+            "Pass tensor.detach(), and differentiate with ab.grad."
+        )
+    if tensor.dtype not in FROM_TORCH or tensor.layout is not torch.strided or tensor.is_nested:
+        raise DTypeError(f"cannot make a tensor from a {tensor.layout} tensor of {tensor.dtype}")
+    context = context_for(str(tensor.device))
+    spec = TensorSpec(tuple(tensor.shape), FROM_TORCH[tensor.dtype])
+    return context.wrap(tensor.detach().resolve_conj().resolve_neg(), spec)

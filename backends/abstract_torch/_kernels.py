@@ -1,0 +1,177 @@
+"""The torch kernels for elementwise ops, creation, conversion and shapes."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt
+from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+KERNELS = KernelTable()
+NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
+"""The dtypes that torch has kernels for."""
+_INTEGERS = dt.INTEGRAL & NATIVE
+_WIDE_REAL_FLOATS = dt.REAL_FLOATING - dt.HALF
+
+
+def _same_name(names: str) -> dict[str, Kernel]:
+    return {name: getattr(torch, name) for name in names.split()}
+
+
+# Elementwise
+
+KERNELS.add(
+    _same_name(
+        "add where abs square reciprocal maximum minimum floor ceil trunc round "
+        "exp expm1 log log1p log2 log10 sqrt hypot "
+        "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
+        "isnan isinf isfinite bitwise_and bitwise_or bitwise_xor "
+        "bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor logical_not"
+    ),
+    NATIVE,
+)
+KERNELS.add(
+    {
+        "subtract": torch.sub,
+        "multiply": torch.mul,
+        "divide": torch.div,
+        "negative": torch.neg,
+        "bitwise_invert": torch.bitwise_not,
+        "equal": torch.eq,
+        "not_equal": torch.ne,
+        "less": torch.lt,
+        "less_equal": torch.le,
+        "greater": torch.gt,
+        "greater_equal": torch.ge,
+    },
+    NATIVE,
+)
+KERNELS.add(_same_name("pow erf erfc"), NATIVE - dt.HALF)
+
+
+@KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    # At infinities torch follows Python, and the standard follows true division.
+    return torch.where(a.isinf() | b.isinf(), a / b, torch.floor_divide(a, b))
+
+
+@KERNELS.register("remainder", dtypes=_WIDE_REAL_FLOATS)
+def _remainder(a: Tensor, b: Tensor) -> Tensor:
+    # torch gives NaN where `a / b` overflows, so `a` is first reduced by large multiples of `b`.
+    wide_a, wide_b = a.double(), b.double()
+    if a.dtype is torch.float64:
+        wide_a = wide_a.fmod(wide_b * 2.0**700 * 2.0**700).fmod(wide_b * 2.0**700)
+    # It also gives a zero the sign of `a`.
+    return torch.copysign(torch.remainder(wide_a, wide_b), wide_b).to(a.dtype)
+
+
+@KERNELS.register("floor_divide", dtypes=_INTEGERS)
+def _integer_floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    special = _traps(b)
+    return torch.where(special, a * b, torch.floor_divide(a, b.masked_fill(special, 1)))
+
+
+@KERNELS.register("remainder", dtypes=_INTEGERS)
+def _integer_remainder(a: Tensor, b: Tensor) -> Tensor:
+    return torch.remainder(a, b.masked_fill(_traps(b), 1))
+
+
+def _traps(divisor: Tensor) -> Tensor:
+    """Where the processor may trap: at 0, and at -1 under the least integer."""
+    return (divisor == 0) | (divisor == -1) if divisor.is_signed() else divisor == 0
+
+
+# Creation and conversion
+
+
+@KERNELS.specialize("full", dtypes=NATIVE)
+def _full(signature: Signature, context: TorchContext) -> Kernel:
+    shape, value = signature.params["shape"], signature.params["fill_value"]
+    dtype = TO_TORCH[signature.dtype]
+    return functools.partial(torch.full, shape, value, dtype=dtype, device=context.torch_device)
+
+
+@KERNELS.specialize("iota")
+def _iota(signature: Signature, context: TorchContext) -> Kernel:
+    size = signature.params["size"]
+    return functools.partial(torch.arange, size, dtype=torch.int64, device=context.torch_device)
+
+
+@KERNELS.specialize("astype")
+def _astype(signature: Signature, context: TorchContext) -> Kernel:
+    source, target = signature.dtype, signature.outputs[0].dtype
+    native = TO_TORCH[target]
+    if source not in dt.REAL_FLOATING or target not in dt.INTEGRAL:
+        return lambda x: x.to(native)
+    low, high = dt.integer_range(target)
+    # Selecting works on the signed dtype of the same width, where the greatest value is -1.
+    carrier = dt.integer_dtype(target.bits, signed=True) if target in WIDE_UNSIGNED else target
+    greatest = high if carrier is target else -1
+
+    def saturate(x: Tensor) -> Tensor:
+        x = x.float() if source in dt.HALF else x
+        above, below = x >= float(high + 1), x <= float(low)
+        result = x.masked_fill(above | below | x.isnan(), 0).to(native).view(TO_TORCH[carrier])
+        return result.masked_fill(above, greatest).masked_fill(below, low).view(native)
+
+    return saturate
+
+
+KERNELS.add(
+    {
+        "bitcast": lambda x, dtype: x.view(TO_TORCH[dtype]),
+        "copy": torch.clone,
+        "positive": torch.clone,
+        "stop_gradient": lambda x: x,
+        "reshape": lambda x, shape: x.reshape(shape),
+        "permute_dims": lambda x, axes: x.permute(axes),
+        "broadcast_to": lambda x, shape: x.expand(shape),
+    }
+)
+KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
+
+
+# Products and order
+
+
+@KERNELS.specialize("matmul", dtypes=NATIVE)
+def _matmul(signature: Signature, context: TorchContext) -> Kernel:
+    if signature.dtype in dt.INTEGRAL and context.torch_device.type != "cpu":
+        return lambda a, b: _integer_matmul(a, b).reshape(signature.outputs[0].shape)
+    return torch.matmul
+
+
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """CUDA has no integer product. This one takes the inner axis in blocks, to bound its memory."""
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    blocks = zip(a.split(16, -1), b.split(16, -2), strict=True)  # type: ignore[no-untyped-call]
+    parts = ((x[..., None] * y[..., None, :, :]).sum(-2, dtype=a.dtype) for x, y in blocks)
+    return functools.reduce(torch.add, parts)  # type: ignore[no-any-return]
+
+
+@KERNELS.register("argsort", dtypes=NATIVE)
+def _argsort(x: Tensor, *, axis: int) -> Tensor:
+    return torch.argsort(x.to(torch.uint8) if x.dtype is torch.bool else x, dim=axis, stable=True)
+
+
+@KERNELS.register("searchsorted", dtypes=NATIVE - dt.HALF)
+def _searchsorted(haystack: Tensor, needles: Tensor, *, side: Any) -> Tensor:
+    if haystack.dtype is torch.bool:
+        haystack, needles = haystack.to(torch.uint8), needles.to(torch.uint8)
+    if not haystack.is_floating_point():
+        return torch.searchsorted(haystack.contiguous(), needles.contiguous(), side=side)
+    # torch's search goes astray at NaN, so it sees infinities, and the result is corrected.
+    missing = haystack.isnan()
+    numbers = haystack.shape[0] - missing.sum()
+    found = torch.searchsorted(
+        haystack.masked_fill(missing, torch.inf), needles.contiguous(), side=side
+    )
+    of_nan = numbers if side == "left" else haystack.shape[0]
+    return torch.where(needles.isnan(), of_nan, torch.minimum(found, numbers))
