@@ -1,0 +1,89 @@
+"""`abstract-api conformance`: running the checks, and reporting on them."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections import Counter, defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from abstract_api.backend import DType, dtypes as dt
+from abstract_api.errors import ArgumentError
+from abstract_conformance._checks import Check, Result, Status, collect
+from abstract_conformance._selection import matcher
+
+_FAILURES_SHOWN = 20
+Results = list[tuple[Check, Result]]
+
+
+def run(backend: str, expression: str | None, report: Path | None) -> int:
+    """Run the suite, print its report, and return the exit status."""
+    started = time.perf_counter()
+    matches = matcher(expression or "")
+    checks = [check for check in collect(backend) if matches(check.name)]
+    if not checks:
+        raise ArgumentError(f"no check matches {expression!r}; their names are like add-int8-eager")
+    terminal = sys.stdout.isatty()
+    console = Console(markup=False, emoji=False, highlight=False, width=None if terminal else 120)
+
+    # The file is opened first, so that a bad path does not cost a whole run.
+    with report.open("w", encoding="utf-8") if report else nullcontext() as file:
+        progress = track(checks, backend, console=console, transient=True, disable=not terminal)
+        results = [(check, check.run()) for check in progress]
+        counts = Counter(result.status for _, result in results)
+        if file:
+            summary = {status.value: counts[status] for status in Status}
+            json.dump({"backend": backend, **summary, "checks": _records(results)}, file, indent=1)
+
+    console.print(_table(results))
+    console.print("ok: passed in every mode   n/a: not supported by the backend   FAIL: see below")
+    failures = [(check, result) for check, result in results if result.status is Status.FAILED]
+    for check, result in failures[:_FAILURES_SHOWN]:
+        console.print(f"\nFAILED {check.name}: {result.detail}", soft_wrap=True)
+    if len(failures) > _FAILURES_SHOWN:
+        console.print(
+            f"\n{len(failures) - _FAILURES_SHOWN} more failed; use -k or --json to see them."
+        )
+    tally = ", ".join(f"{counts[status]} {status.value}" for status in Status)
+    console.print(f"\n{backend}: {tally} in {time.perf_counter() - started:.0f} s")
+    return 1 if failures else 0
+
+
+def _records(results: Results) -> list[dict[str, object]]:
+    return [
+        {
+            "name": check.name,
+            "subject": check.subject,
+            "dtype": check.dtype and check.dtype.name,
+            "mode": check.mode,
+            "status": result.status.value,
+            "detail": result.detail,
+        }
+        for check, result in results
+    ]
+
+
+def _table(results: Results) -> Table:
+    cells: dict[str, dict[DType | None, set[Status]]] = defaultdict(lambda: defaultdict(set))
+    for check, result in results:
+        cells[check.subject if check.dtype else "(interfaces)"][check.dtype].add(result.status)
+    dtypes = dt.in_order(frozenset(check.dtype for check, _ in results if check.dtype))
+    table = Table("op", *(map(_short, dtypes) if dtypes else [""]), box=None, padding=(0, 1, 0, 0))
+    for subject, row in cells.items():
+        table.add_row(subject, *(_cell(row[key]) for key in ([None] if None in row else dtypes)))
+    return table
+
+
+def _short(dtype: DType) -> str:
+    return {dt.bool: "bool", dt.bfloat16: "bf16"}.get(dtype, f"{dtype.name[0]}{dtype.bits}")
+
+
+def _cell(statuses: set[Status]) -> str:
+    marks = {Status.FAILED: "FAIL", Status.PASSED: "ok", Status.UNSUPPORTED: "n/a"}
+    return next((mark for status, mark in marks.items() if status in statuses), "")
