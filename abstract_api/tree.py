@@ -5,6 +5,7 @@ None is an empty tree, not a leaf. A dict's leaves come in the order of its sort
 
 from __future__ import annotations
 
+import atexit
 import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,7 +20,6 @@ __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 _T = TypeVar("_T")
 _SORTED = "abstract_api"
 _AS_WRITTEN = "abstract_api.as_written"
-_held_open: list[object] = []
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def _optree() -> Any:
     # optree offers this mode only as a context manager; the namespace is ours, so it stays on.
     mode = optree.dict_insertion_ordered(True, namespace=_AS_WRITTEN)
     mode.__enter__()
-    _held_open.append(mode)
+    atexit.register(mode.__exit__, None, None, None)
     return optree
 
 

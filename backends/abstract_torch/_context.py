@@ -28,6 +28,7 @@ class TorchContext(EagerContext):
     def __init__(self, device: torch.device) -> None:
         super().__init__(f"torch:{device}", KERNELS, dtypes.ORDERED)
         self.torch_device = device
+        self.on_host = device.type == "cpu"
         self.bad_index: torch.Tensor | None = None
         """Off the CPU: whether an index has been out of range since the last read."""
 

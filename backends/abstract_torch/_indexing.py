@@ -53,12 +53,11 @@ def _update_slice(signature: Signature, context: TorchContext) -> Kernel:
 
 def _row_numbers(x: Tensor, indices: Sequence[Tensor], context: TorchContext) -> Tensor:
     """The indices, checked and merged into one over the leading axes of `x` taken together."""
-    on_host = context.torch_device.type == "cpu"
-    if on_host:
+    if context.on_host:
         check_indices(x.shape, [index.numpy() for index in indices])
     rows = None
     for size, index in zip(x.shape, indices, strict=False):
-        if not on_host:
+        if not context.on_host:
             # Reading the indices would stall the device, and a bad one would end the process.
             if size == 0 and index.numel():
                 raise IndexingError("every index is out of range for an axis of size 0")

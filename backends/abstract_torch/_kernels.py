@@ -143,7 +143,7 @@ KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 
 @KERNELS.specialize("matmul", dtypes=NATIVE)
 def _matmul(signature: Signature, context: TorchContext) -> Kernel:
-    if signature.dtype in dt.INTEGRAL and context.torch_device.type != "cpu":
+    if signature.dtype in dt.INTEGRAL and not context.on_host:
         return lambda a, b: _integer_matmul(a, b).reshape(signature.outputs[0].shape)
     return torch.matmul
 

@@ -57,13 +57,15 @@ def _describe(error: Exception) -> str:
     return str(error) if type(error) is AssertionError else f"{type(error).__name__}: {error}"
 
 
-def collect(backend: str | ab.AbstractContext) -> list[Check]:
-    """Every check for a backend, given by name or as an eager context."""
+def collect(
+    backend: str | ab.AbstractContext, wanted: Callable[[str], bool] = lambda name: True
+) -> list[Check]:
+    """The checks of a backend, given by name or as an eager context, whose names are `wanted`."""
     context = ab.context(backend)
     traces = isa(context, ab.TracingContext)
     host = cast(ab.context("numpy") if traces else context, ab.ImmediateContext)
     target = Target(str(backend), host, traces)
-    return [*_interface_checks(target), *_op_checks(target)]
+    return [*(c for c in _interface_checks(target) if wanted(c.name)), *_op_checks(target, wanted)]
 
 
 def _interface_checks(target: Target) -> Iterator[Check]:
@@ -78,7 +80,7 @@ def _interface_checks(target: Target) -> Iterator[Check]:
                 )
 
 
-def _op_checks(target: Target) -> Iterator[Check]:
+def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
     for op in sorted(GENERATORS):
         modes = [_modes.traced, _modes.symbolic, _modes.gradient]
         if not target.traces:
@@ -87,6 +89,8 @@ def _op_checks(target: Target) -> Iterator[Check]:
                 modes.append(_modes.decomposed)
         for dtype in dtypes_of(op):
             for mode in modes:
+                if not wanted(f"{op}-{dtype}-{mode.__name__}"):
+                    continue
                 if chosen := [s for s in samples_of(op, dtype) if _modes.applies(mode, s)]:
                     body = functools.partial(_run_samples, target, mode, chosen)
                     yield Check(op, dtype, mode.__name__, body)

@@ -25,8 +25,7 @@ Results = list[tuple[Check, Result]]
 def run(backend: str, expression: str | None, report: Path | None) -> int:
     """Run the suite, print its report, and return the exit status."""
     started = time.perf_counter()
-    matches = matcher(expression or "")
-    checks = [check for check in collect(backend) if matches(check.name)]
+    checks = collect(backend, matcher(expression or ""))
     if not checks:
         raise ArgumentError(f"no check matches {expression!r}; their names are like add-int8-eager")
     terminal = sys.stdout.isatty()

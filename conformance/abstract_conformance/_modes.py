@@ -70,7 +70,7 @@ def _staged(target: Target, f: Function, symbolic: bool = False) -> Function:
 
 def _strided(array: HostArray) -> HostArray:
     """The same values, transposed in memory and with gaps between them."""
-    return np.stack([array.T, array.T], -1)[..., 0].T
+    return np.stack([array.T, array.T], -1).copy()[..., 0].T
 
 
 def _reversed(array: HostArray) -> HostArray:

@@ -1,0 +1,151 @@
+"""The suite itself: that it covers every op, and that it can fail."""
+
+import numpy as np
+import pytest
+
+import abstract_api as ab
+from abstract_api.backend import OPS, KernelTable, Tier, dtypes
+from abstract_conformance._checks import Status, collect
+from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
+from abstract_conformance._selection import matcher
+from abstract_numpy._context import NumpyContext
+from abstract_numpy._kernels import KERNELS
+
+
+def backend_with(kernels, supported=dtypes.ALL_DTYPES):
+    table = KernelTable()
+    table.specialize(*OPS)(KERNELS.find)
+    table.add(kernels)
+    return NumpyContext("faulty", table, supported)
+
+
+def results(context, expression):
+    return [check.run() for check in collect(context, matcher(expression))]
+
+
+def test_every_op_has_samples():
+    # A move involves two backends, so the interface checks cover it.
+    assert set(OPS) - set(GENERATORS) == {"to_device"}
+
+
+@pytest.mark.parametrize("op", sorted(GENERATORS))
+def test_the_samples_of_an_op_use_it(op):
+    used = set()
+    for sample in samples_of(op, dtypes_of(op)[-1]) + samples_of(op, dtypes_of(op)[1]):
+        if not sample.raises:
+            function = ab.trace(sample.function, *sample.inputs.values())
+            used |= {node.type for node in function.operations}
+    assert op in used
+
+
+def test_the_set_of_primitives_is_closed():
+    primitives = """full iota astype bitcast
+        add subtract multiply divide floor_divide remainder pow negative abs maximum minimum
+        floor round exp expm1 log log1p log2 log10 sqrt erf erfc hypot
+        sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+        equal less less_equal where
+        bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift
+        reshape permute_dims broadcast_to concat slice update_slice
+        gather scatter scatter_add scatter_max
+        sum prod max min argmax argmin cumulative_sum cumulative_prod
+        argsort searchsorted matmul"""
+    assert {op.name for op in OPS.values() if op.tier is Tier.PRIMITIVE} == set(primitives.split())
+
+
+def overwrite(x):
+    return np.negative(x, out=x) if isinstance(x, np.ndarray) else -x
+
+
+def lose_duplicates(x, updates, *indices):
+    result = np.array(x)
+    result[indices] += updates
+    return result
+
+
+def first_write_wins(x, updates, *indices):
+    result = np.array(x)
+    indices = np.broadcast_arrays(*indices)
+    for i in reversed(list(np.ndindex(indices[0].shape))):
+        result[tuple(index[i] for index in indices)] = updates[i]
+    return result
+
+
+def warn(x):
+    with np.errstate(all="warn"):
+        return np.log(x)
+
+
+def unstable(x, axis):
+    return x.shape[axis] - 1 - np.argsort(np.flip(x, axis), axis, kind="stable")
+
+
+FAULTS = {
+    "off by 0.1%": ("exp-float32", lambda x: np.exp(x) * np.float32(1.001)),
+    "off by a few ULP": ("add-float64", lambda a, b: (a + b) * (1 + 5e-16)),
+    "lower precision": ("tanh-float64", lambda x: np.tanh(x.astype("f4")).astype("f8")),
+    "naive expm1": ("expm1-float32", lambda x: np.exp(x) - 1),
+    "naive hypot": ("hypot-float32", lambda a, b: np.sqrt(a * a + b * b)),
+    "dropped NaN": ("maximum-float32", np.fmax),
+    "dropped NaN in a reduction": ("max-float32", lambda x, **k: np.fmax.reduce(x, **k)),
+    "lost sign of zero": ("negative-float32", lambda x: 0 - x),
+    "mutated input": ("negative-int32", overwrite),
+    "wrong dtype": ("sqrt-float32", lambda x: np.sqrt(x.astype("f8"))),
+    "wrong shape": ("sum-int64", lambda x, axis, keepdims: np.sum(x, axis)),
+    "empty axis means all": ("sum-int64", lambda x, axis, **k: np.sum(x, axis or None, **k)),
+    "16-bit accumulation": ("sum-float16", lambda x, **k: np.add.reduce(x, **k)),
+    "unstable sort": ("argsort-int32", unstable),
+    "lost duplicate update": ("scatter_add-float32", lose_duplicates),
+    "first write wins": ("scatter-int32", first_write_wins),
+    "wrapped index": ("gather-int32", lambda x, *i: x[tuple(map(np.mod, i, x.shape))]),
+    "truncating remainder": ("remainder-int32", np.fmod),
+    "halves away from zero": ("round-float32", lambda x: np.trunc(x + np.copysign(0.5, x))),
+    "wrapping cast": ("astype-float32", lambda x, dtype: x.astype(dtype.numpy)),
+    "shift count masked": ("bitwise_left_shift-int32", lambda a, b: a << (b & 31)),
+    "strides ignored": ("reshape-int32", lambda x, shape: x.ravel("K").reshape(shape)),
+    "a warning": ("log-float32", warn),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_backend_is_caught(fault):
+    name, kernel = FAULTS[fault]
+
+    def status(kernels):
+        checks = collect(backend_with(kernels), f"{name}-eager".__eq__)
+        return [check.run().status for check in checks]
+
+    assert status({}) == [Status.PASSED]
+    assert status({name.split("-")[0]: kernel}) == [Status.FAILED]
+
+
+def test_a_wrong_gradient_is_caught(monkeypatch):
+    monkeypatch.setattr(OPS["sin"], "vjp", lambda step, g: [g * ab.cos(step.inputs[0]) * 1.001])
+    assert {r.status for r in results("numpy", "sin-float32-gradient and not asin")} == {
+        Status.FAILED
+    }
+
+
+def test_a_failure_prints_a_program_that_reproduces_it(python):
+    (result,) = results(backend_with({"cosh": np.sinh}), "cosh-float32-eager and not acosh")
+    program = result.detail.split("\n\n")[1].replace("'faulty'", "'numpy'")
+    assert "dtype=float32" in python("-c", f"if True:\n{program}")
+
+
+def test_a_dtype_that_a_backend_lacks_is_unsupported_not_failed():
+    context = backend_with({}, dtypes.ALL_DTYPES - {ab.float64})
+    assert {r.status for r in results(context, "tanh-float64")} == {Status.UNSUPPORTED}
+    assert {r.status for r in results(context, "tanh-float32")} == {Status.PASSED}
+
+
+@pytest.mark.parametrize(
+    ("expression", "matches"),
+    [("add", True), ("ADD and not eager", False), ("(sum or add-int8) and eager", True)],
+)
+def test_checks_are_selected_by_words(expression, matches):
+    assert matcher(expression)("add-int8-eager") is matches
+
+
+@pytest.mark.parametrize("expression", ["add and", "add sum", "(add", "add(sum)", "()"])
+def test_a_malformed_selection_is_refused(expression):
+    with pytest.raises(ab.errors.ArgumentError):
+        matcher(expression)
