@@ -1,6 +1,10 @@
 """Write model code once, and run it on any backend with the same answer."""
 
-from abstract_api import errors as errors, rtti as rtti, tree as tree
+from abstract_api import errors as errors, fft as fft, linalg as linalg, rtti as rtti, tree as tree
+from abstract_api._array.inspection import (  # noqa: F401
+    API_VERSION as __array_api_version__,
+    NamespaceInfo as __array_namespace_info__,
+)
 from abstract_api._array.namespace import *  # noqa: F403
 from abstract_api._core.dims import Dim as Dim
 from abstract_api._core.dtypes import (
@@ -39,7 +43,9 @@ from abstract_api._dispatch.tracing import (
     TracingOperation as TracingOperation,
     TracingTensorHandle as TracingTensorHandle,
 )
+from abstract_api._tools.compare import compare as compare
 from abstract_api._tools.gradients import check_grads as check_grads
+from abstract_api._tools.nans import debug_nans as debug_nans
 from abstract_api._transforms.grad import grad as grad, value_and_grad as value_and_grad
 from abstract_api._transforms.jit import jit as jit
 from abstract_api._transforms.trace import trace as trace

@@ -7,6 +7,7 @@ __all__ = [
     "Error",
     "FormatError",
     "IndexingError",
+    "NaNError",
     "RangeError",
     "ShapeError",
     "TracingError",
@@ -48,6 +49,10 @@ class BackendError(Error):
 
 class UnsupportedError(Error):
     """An op is unknown, or this backend or mode cannot do what was asked."""
+
+
+class NaNError(Error, FloatingPointError):
+    """An op gave NaN under `ab.debug_nans()`."""
 
 
 class FormatError(Error):

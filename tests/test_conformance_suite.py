@@ -1,5 +1,7 @@
 """The suite itself: that it covers every op, and that it can fail."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -28,11 +30,39 @@ def test_every_op_has_samples():
     assert set(OPS) - set(GENERATORS) == {"to_device"}
 
 
-@pytest.mark.parametrize("op", sorted(GENERATORS))
+def test_every_array_function_has_samples():
+    code = " ".join(
+        s.code for name in GENERATORS for d in dtypes_of(name)[-3:] for s in samples_of(name, d)
+    )
+    functions = {
+        prefix + name
+        for prefix, module in [("ab.", ab), ("ab.linalg.", ab.linalg), ("ab.fft.", ab.fft)]
+        for name, f in vars(module).items()
+        if inspect.isfunction(f)
+        and not name.startswith("_")
+        and getattr(module, "__all__", [name]).count(name)
+        and (module is ab or name not in vars(ab))
+        and f.__module__.startswith(
+            ("abstract_api._array", "abstract_api.linalg", "abstract_api.fft")
+        )
+    }
+    not_on_values = (
+        "broadcast_shapes can_cast finfo iinfo isdtype result_type synchronize to_device to_native"
+    )
+    assert {name for name in functions if f"{name}(" not in code} == {
+        f"ab.{name}" for name in not_on_values.split()
+    }
+
+
+@pytest.mark.parametrize("op", sorted(GENERATORS.keys() & OPS.keys()))
 def test_the_samples_of_an_op_use_it(op):
     used = set()
-    for sample in samples_of(op, dtypes_of(op)[-1]) + samples_of(op, dtypes_of(op)[1]):
-        if not sample.raises:
+    for sample in [
+        s
+        for dtype in {ab.bool, ab.int32, ab.float32, ab.complex64} & set(dtypes_of(op))
+        for s in samples_of(op, dtype)
+    ]:
+        if not sample.raises and sample.traceable:
             function = ab.trace(sample.function, *sample.inputs.values())
             used |= {node.type for node in function.operations}
     assert op in used
@@ -102,6 +132,7 @@ FAULTS = {
     "wrapping cast": ("astype-float32", lambda x, dtype: x.astype(dtype.numpy)),
     "shift count masked": ("bitwise_left_shift-int32", lambda a, b: a << (b & 31)),
     "strides ignored": ("reshape-int32", lambda x, shape: x.ravel("K").reshape(shape)),
+    "input returned": ("floor-int32", lambda x: x),
     "a warning": ("log-float32", warn),
 }
 
@@ -149,3 +180,23 @@ def test_checks_are_selected_by_words(expression, matches):
 def test_a_malformed_selection_is_refused(expression):
     with pytest.raises(ab.errors.ArgumentError):
         matcher(expression)
+
+
+def test_a_capability_that_a_backend_lacks_is_refused_and_unsupported():
+    context = NumpyContext("plain", KERNELS, capabilities=["fft"])
+    assert {r.status for r in results(context, "rfft-float32")} == {Status.PASSED}
+    assert Status.FAILED not in {r.status for r in results(context, "det-float32")}
+    with pytest.raises(ab.errors.UnsupportedError, match="does not support linalg"):
+        ab.linalg.det(ab.eye(2, device=context))
+
+
+def test_a_known_failure_needs_a_reason_and_fails_if_it_passes():
+    context = backend_with({"cosh": np.sinh})
+    context.known_failures = {"*cosh-float32-eager": "the vendor's library is off"}
+    passing, failing = results(context, "cosh-float32-eager")
+    assert (passing.status, failing) == (
+        Status.FAILED,
+        (Status.KNOWN, "the vendor's library is off"),
+    )
+    with pytest.raises(ab.errors.ArgumentError, match="reason"):
+        collect("numpy", known_failures={"*": ""})

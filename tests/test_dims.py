@@ -138,3 +138,31 @@ def test_an_assumption_survives_differentiation_of_a_call():
 def test_a_malformed_spec_is_refused(shape):
     with pytest.raises(ab.errors.ShapeError):
         ab.TensorSpec(shape, ab.float32)
+
+
+def test_a_sliding_window_stays_cheap_to_trace():
+    def f(x):
+        for _ in range(60):
+            x = ab.concat([x, x[-1:] + 1])[-4:]
+        return x
+
+    function = ab.trace(f, ab.TensorSpec(("n",), ab.int64))
+    assert len(repr(function)) < 2000
+    assert function(ab.arange(2)).tolist() == [58, 59, 60, 61]
+
+
+def test_a_slice_of_one_element_broadcasts():
+    def f(x):
+        return ab.sum((x - x[:, :1]) * x[-1:])
+
+    function = ab.trace(ab.value_and_grad(f), ab.TensorSpec(("b", "t")))
+    value, gradient = function([[1, 2, 4], [1, 1, 2]])
+    assert (value.item(), gradient.tolist()) == (9, [[-3, 1, 2], [-3, 2, 6]])
+
+
+def test_a_name_means_one_size_only_within_its_own_trace():
+    spec = ab.TensorSpec(("n",))
+    with pytest.raises(ab.errors.TracingError, match="dimension n"):
+        ab.trace(lambda a: ab.trace(lambda b: b * a.shape[0], spec), spec)
+    outer = ab.trace(lambda a: ab.trace(lambda b: b * b.shape[0], spec)(a[1:]), spec)
+    assert outer([1, 1, 1]).tolist() == [2, 2]

@@ -185,3 +185,39 @@ def test_check_grads_catches_a_wrong_derivative_of_each_order():
 
     with pytest.raises(AssertionError, match="order 2"):
         ab.check_grads(tangent_line, (x,))
+
+
+def test_a_numpy_operand_may_be_reused(mode):
+    scale, index = np.zeros(3, np.float32), np.zeros(1, int)
+
+    def f(w):
+        total = 0
+        for k in range(3):
+            scale[:], index[:] = k + 1, k
+            total = total + ab.sum(w * scale) + ab.sum(w[index])
+        return total
+
+    assert mode(ab.grad(f))(ab.ones(3)).tolist() == [7, 7, 7]
+
+
+def test_an_assignment_shows_through_every_name_of_an_argument():
+    def f(a, b):
+        a += 1
+        b *= 2
+        return ab.sum(a + b)
+
+    x = ab.ones(1)
+    value, gradient = ab.value_and_grad(f)(x, x)
+    assert (value.item(), gradient.item(), x.item()) == (8, 4, 4)
+    with pytest.raises(ab.errors.ArgumentError, match="twice"):
+        ab.grad(f, (0, 1))(x, x)
+
+
+def test_a_gradient_needs_the_rank():
+    with pytest.raises(ab.errors.TracingError, match="rank"):
+        ab.trace(ab.grad(ab.sum), ab.TensorSpec(None))
+
+
+def test_a_bound_of_arange_does_not_lose_its_gradient_silently():
+    with pytest.raises(ab.errors.TracingError, match="stop_gradient"):
+        ab.grad(lambda x: ab.sum(ab.arange(x, 5.0)))(1.0)

@@ -29,7 +29,7 @@ def from_git(folder):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
         run("git", *identity, *command, cwd=folder)
-    return f"git+{folder.as_uri()}"
+    return f"git+file://localhost{folder}"
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])

@@ -1,4 +1,5 @@
 import json
+import re
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,14 +48,15 @@ def test_bad_plugins_are_listed_with_the_reason_and_harm_no_other(install, pytho
     install("broken", "raise RuntimeError('no [/driver] found')")
     install("exits", "raise SystemExit('bye')")
     install("future", plugin("future", version=99))
-    install("copycat", plugin("numpy"))
+    install("copycat", plugin("numpy") + "@hookimpl\ndef abstract_api_tracer(device): 1 / 0")
     install("typo", plugin("typo").replace("def abstract_api_backends", "def abstract_api_backend"))
     install("hook", plugin("hook").replace("return [", "return [1 / 0, "))
-    install("late", plugin("late", create="1 / 0"))
+    install("late", plugin("late", create="1 / 0").replace("))]", "), adopt=lambda x: 1 / 0)]"))
+    install("unmarked", plugin("unmarked").replace("@hookimpl", ""))
     program = """if True:
-        import json, abstract_api as ab
+        import array, json, abstract_api as ab
         for name in ("numpy", "acme"):
-            x = ab.asarray([1, 2], device=name)
+            x = ab.asarray(array.array('l', [1, 2]), device=name)
             assert ab.jit(lambda x: x + x)(x).tolist() == [2, 4] and x.device.name == name
         print(json.dumps([(b.name, b.available, b.reason) for b in ab.backends()]))"""
     listed = json.loads(python("-c", program))
@@ -65,7 +67,16 @@ def test_bad_plugins_are_listed_with_the_reason_and_harm_no_other(install, pytho
         "torch",
     ]
     reasons = {name: reason for name, available, reason in listed if not available}
-    assert reasons.keys() == {"broken", "exits", "future", "numpy", "typo", "hook", "late"}
+    assert reasons.keys() == {
+        "broken",
+        "exits",
+        "future",
+        "numpy",
+        "typo",
+        "hook",
+        "late",
+        "unmarked",
+    }
     assert reasons["broken"] == "RuntimeError: no [/driver] found"
     assert "99" in reasons["future"]
     assert "taken by abstract-tensor-api" in reasons["numpy"]
@@ -85,6 +96,14 @@ def test_the_conformance_command_exits_with_0_on_a_pass_and_1_on_a_failure(
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["passed"], report["failed"], len(report["checks"])) == (0, 3, 3)
     assert "no check matches" in python(*command, "right", "-k", "nothing", status=2)
+
+
+def test_malformed_metadata_is_listed_and_harms_no_other(install, python, tmp_path):
+    install("garbled", "")
+    (tmp_path / "aa_garbled-1.0.dist-info/entry_points.txt").write_text("[abstract_api]\noops\n")
+    listing = python("-m", "abstract_api", "backends")
+    assert re.search(r"aa-garbled +no .*malformed", listing)
+    assert re.search(r"numpy +yes", listing)
 
 
 def test_a_missing_kernel_is_refused_by_name(install, python):

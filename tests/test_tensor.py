@@ -166,6 +166,9 @@ def test_random_keys_select_and_assign_as_in_numpy():
         [2, 0],
         [[1], [-1]],
         np.array(1),
+        True,
+        [True, False, True],
+        np.arange(20).reshape(4, 5) % 7 == 0,
     ]
     outcomes = set()
     for _ in range(500):
@@ -241,3 +244,15 @@ def test_the_users_numpy_error_settings_are_neither_used_nor_changed(mode):
     with np.errstate(all="raise"):
         assert mode(lambda x: 1 / x)(ab.zeros(1)).item() == ab.inf
         assert set(np.geterr().values()) == {"raise"}
+
+
+def test_plausible_mistakes_are_refused_and_not_misread():
+    x = ab.zeros((2, 2), dtype=ab.uint8)
+    with pytest.raises(ab.errors.IndexingError, match="once"):
+        x.at[0][1]
+    with pytest.raises(ab.errors.RangeError):
+        x[0] = np.int64(300)
+    with pytest.raises(ab.errors.ArgumentError, match="`k`"):
+        ab.eye(2, k="a")
+    with pytest.raises(ab.errors.UnsupportedError, match="one device"):
+        ab.zeros(1, device="graph").to_device("numpy")

@@ -12,13 +12,13 @@ from abstract_torch._context import TorchContext
 META = TorchContext(torch.device("meta"))
 
 
-@pytest.mark.parametrize("op", sorted(GENERATORS))
+@pytest.mark.parametrize("op", sorted(GENERATORS.keys() - {"nonzero", "unique"}))
 def test_kernels_stay_on_their_device_and_never_read_from_it(op):
-    # A tensor on the meta device has no data, so a host read raises.
+    # A tensor on the meta device has no data, so a host read raises. Those two need one.
     checked = 0
-    for dtype in {ab.float32, ab.int32, ab.uint64} & set(dtypes_of(op)):
+    for dtype in {ab.bool, ab.float32, ab.int32, ab.uint64, ab.complex64} & set(dtypes_of(op)):
         for sample in samples_of(op, dtype):
-            if not sample.raises:
+            if not sample.raises and sample.traceable:
                 with META:
                     result = sample.function(*map(ab.asarray, sample.inputs.values()))
                 assert result.handle.native.device.type == "meta"

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import operator
+from math import nan
+
 from abstract_api._array import namespace as xp
-from abstract_api._array.elementwise import binary, unary
-from abstract_api._array.op import apply1, apply2
+from abstract_api._array.complex_numbers import from_parts, on_each_part
+from abstract_api._array.elementwise import binary, elementwise, unary
+from abstract_api._array.op import apply1, apply2, as_tensors, check_dtype, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import ALL_DTYPES, FLOATING, NUMERIC, ORDERED, REAL
+from abstract_api._core.promotion import kind_rank
 
 __all__ = [
     "abs",
     "add",
     "ceil",
+    "clip",
     "divide",
     "floor",
     "floor_divide",
@@ -31,7 +37,13 @@ __all__ = [
     "trunc",
 ]
 
-ADD = binary("add", ALL_DTYPES, lambda g, y, a, b: g, lambda g, y, a, b: g)
+ADD = binary(
+    "add",
+    ALL_DTYPES,
+    lambda g, y, a, b: g,
+    lambda g, y, a, b: g,
+    by_parts=on_each_part(operator.add),
+)
 
 
 def add(x1: Operand, x2: Operand, /) -> Tensor:
@@ -39,7 +51,13 @@ def add(x1: Operand, x2: Operand, /) -> Tensor:
     return apply2(ADD, x1, x2)
 
 
-SUBTRACT = binary("subtract", NUMERIC, lambda g, y, a, b: g, lambda g, y, a, b: -g)
+SUBTRACT = binary(
+    "subtract",
+    NUMERIC,
+    lambda g, y, a, b: g,
+    lambda g, y, a, b: -g,
+    by_parts=on_each_part(operator.sub),
+)
 
 
 def subtract(x1: Operand, x2: Operand, /) -> Tensor:
@@ -89,7 +107,12 @@ def _pow_by_exponent(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return g * y * xp.log(xp.where(a == 0, 1, a))
 
 
-POW = binary("pow", NUMERIC, _pow_by_base, _pow_by_exponent)
+def _complex_pow(a: Tensor, b: Tensor) -> Tensor:
+    at_zero = xp.where(xp.real(b) > 0, 0, xp.full((), complex(nan, nan), dtype=a.dtype))
+    return xp.where(b == 0, 1, xp.where(a == 0, at_zero, xp.exp(b * xp.log(a))))
+
+
+POW = binary("pow", NUMERIC, _pow_by_base, _pow_by_exponent, by_parts=_complex_pow)
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
@@ -117,7 +140,7 @@ def reciprocal(x: Operand, /) -> Tensor:
     return apply1(RECIPROCAL, x)
 
 
-NEGATIVE = unary("negative", NUMERIC, lambda g, y, x: -g)
+NEGATIVE = unary("negative", NUMERIC, lambda g, y, x: -g, by_parts=on_each_part(operator.neg))
 
 
 def negative(x: Operand, /) -> Tensor:
@@ -133,7 +156,14 @@ def positive(x: Operand, /) -> Tensor:
     return apply1(POSITIVE, x)
 
 
-ABS = unary("abs", REAL, lambda g, y, x: g * sign(x))
+ABS = elementwise(
+    "abs",
+    "x",
+    lambda x: ([check_dtype(x, NUMERIC)], dt.real_dtype(x)),
+    lambda g, y, x: g * sign(x),
+    holomorphic=False,
+    by_parts=lambda z: xp.hypot(xp.real(z), xp.imag(z)),
+)
 
 
 def abs(x: Operand, /) -> Tensor:
@@ -147,11 +177,27 @@ def _sign(x: Tensor) -> Tensor:
     return xp.where(x > 0, 1, xp.where(x < 0, -1, abs(x)))
 
 
-SIGN = unary("sign", REAL, None, decomposition=_sign)
+def _direction(z: Tensor) -> Tensor:
+    """Scaled first, as the modulus may overflow or underflow."""
+    scale = maximum(abs(xp.real(z)), abs(xp.imag(z)))
+    re, im = (part / xp.where(scale == 0, 1, scale) for part in (xp.real(z), xp.imag(z)))
+    radius = xp.where(scale == 0, 1, xp.hypot(re, im))
+    return xp.where(scale == 0, 0, from_parts(re / radius, im / radius))
+
+
+def _sign_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    if x.dtype not in dt.COMPLEX:
+        return xp.zeros_like(g)
+    return 1j * y * xp.imag(xp.conj(y) * g) / xp.where(x == 0, 1, abs(x))
+
+
+SIGN = unary(
+    "sign", NUMERIC, _sign_gradient, holomorphic=False, decomposition=_sign, by_parts=_direction
+)
 
 
 def sign(x: Operand, /) -> Tensor:
-    """-1, 0 or 1, and NaN for NaN."""
+    """`x / abs(x)`, and 0 at 0."""
     return apply1(SIGN, x)
 
 
@@ -199,9 +245,26 @@ def trunc(x: Operand, /) -> Tensor:
     return apply1(TRUNC, x)
 
 
-ROUND = unary("round", REAL, None)
+ROUND = unary("round", NUMERIC, None, by_parts=on_each_part(lambda x: round(x)))
 
 
 def round(x: Operand, /) -> Tensor:
     """Round to the nearest integer, and halves to the even one, keeping the dtype."""
     return apply1(ROUND, x)
+
+
+def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`x` limited to `[min, max]`, or NaN if one of them is. At a limit, `x` has the gradient."""
+    x, *limits = as_tensors([x, *(0 if limit is None else limit for limit in (min, max))])
+    result = x = tensor_of(x)
+    check_dtype(x.dtype, ORDERED)
+    for limit, given, beyond in zip(limits, (min, max), (xp.less, xp.greater), strict=True):
+        if given is None:
+            continue
+        if type(limit) is int and result.dtype in dt.INTEGRAL:
+            low, high = dt.integer_range(result.dtype)
+            if limit < low if beyond is xp.less else limit > high:
+                continue
+        result = xp.where(beyond(result, limit) | (limit != limit), limit, result)
+    # Limits of the same kind do not widen the result.
+    return xp.astype(result, x.dtype) if kind_rank(result.dtype) == kind_rank(x.dtype) else result

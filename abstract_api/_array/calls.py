@@ -47,7 +47,9 @@ CALL = define(
     widens=False,
 )
 
-STOP_GRADIENT = unary("stop_gradient", dt.ALL_DTYPES, None, decomposition=lambda x: x, widens=False)
+STOP_GRADIENT = unary(
+    "stop_gradient", dt.ALL_DTYPES, None, may_alias=True, decomposition=lambda x: x, widens=False
+)
 
 
 def stop_gradient(x: Any, /) -> Any:

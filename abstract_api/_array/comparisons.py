@@ -113,6 +113,8 @@ def isnan(x: Operand, /) -> Tensor:
 
 
 def _isinf(x: Tensor) -> Tensor:
+    if x.dtype in dt.COMPLEX:
+        return isinf(xp.real(x)) | isinf(xp.imag(x))
     return abs(x) == math.inf if x.dtype in dt.FLOATING else xp.zeros_like(x, dtype=dt.bool)
 
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.elementwise import unary
+from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import (
     as_tensors,
     common_dtype,
@@ -21,7 +23,7 @@ from abstract_api._array.op import (
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, TENSOR, AttrType
-from abstract_api._core.dims import Dim, same
+from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.host import (
     SEQUENCE_TYPES,
@@ -32,7 +34,7 @@ from abstract_api._core.host import (
 )
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
-from abstract_api._core.shapes import Shape, format_shape
+from abstract_api._core.shapes import format_shape
 from abstract_api._dispatch.plugins import adopt, context
 from abstract_api._dispatch.scope import active, as_device, home, placement
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
@@ -49,6 +51,8 @@ def asarray(
     borrowed where possible, so its owner's later writes show through unless `copy=True`.
     """
     dtype = None if dtype is None else as_dtype(dtype)
+    if copy is None and active() is not None and not isinstance(obj, Tensor):
+        copy = True  # A tape needs the present values later, when the owner may have changed them.
     if not isinstance(obj, (Tensor, np.ndarray, *SCALAR_TYPES, *SEQUENCE_TYPES)):
         adopted = adopt(obj)
         if adopted is not None:
@@ -134,13 +138,20 @@ def _astype_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DTyp
     return (source,), dtype
 
 
+def cotangent_as(g: Tensor, dtype: DType) -> Tensor:
+    """`g` for an input of `dtype`. A real input has no use for the imaginary part."""
+    return astype(g if dtype in dt.COMPLEX else xp.real(g), dtype, copy=False)
+
+
 ASTYPE = define(
     "astype",
     "x",
+    may_alias=True,
     attrs={"dtype": DTYPE},
     dtype=_astype_dtype,
     shape=lambda x, dtype: x.shape,
-    vjp=per_input(lambda g, y, x, dtype: astype(g, x.dtype, copy=False)),
+    vjp=per_input(lambda g, y, x, dtype: cotangent_as(g, x.dtype)),
+    holomorphic=False,
     widens=False,
 )
 
@@ -159,6 +170,7 @@ def _bitcast_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DTy
 BITCAST = define(
     "bitcast",
     "x",
+    may_alias=True,
     attrs={"dtype": DTYPE},
     dtype=_bitcast_dtype,
     shape=lambda x, dtype: x.shape,
@@ -212,7 +224,8 @@ def assignable(value: Operand, target: Tensor) -> Tensor:
     if not isinstance(value, Tensor | np.ndarray) and (
         kind_rank(kind_of(value)) <= kind_rank(target.dtype)
     ):
-        return asarray(value, dtype=target.dtype, device=target.device)
+        number = value.item() if isinstance(value, np.generic) else value
+        return asarray(number, dtype=target.dtype, device=target.device)
     tensor = value if isinstance(value, Tensor) else asarray(value, device=target.device)
     if kind_rank(tensor.dtype) > kind_rank(target.dtype):
         raise DTypeError(
@@ -234,18 +247,11 @@ def kind_of(value: Any) -> DType:
 
 def for_assignment(result: Tensor, target: Tensor) -> Tensor:
     """The `result` of `target op= value`, with the dtype and the shape that `target` must keep."""
-    if result._handle.spec is target._handle.spec:
+    if result._handle.spec is target._handle.spec and target.shape is not None:
         return result
-    if _grows(target.shape, result.shape):
+    if not sizes_agree(result, target.shape, result.shape):
         before, after = format_shape(target.shape), format_shape(result.shape)
         raise ShapeError(
             f"an in-place operator keeps the shape {before}, but the result is {after}"
         )
-    return xp.broadcast_to(assignable(result, target), target.shape)
-
-
-def _grows(before: Shape, after: Shape) -> bool:
-    pairs = zip(before, after, strict=False)
-    return len(before) != len(after) or any(
-        not same(a, b) and (same(a, 1) or same(b, 1) or type(a) is type(b) is int) for a, b in pairs
-    )
+    return reshape_symbolic(assignable(result, target), target.shape)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import define, tensor_of
+from abstract_api._array.arguments import (
+    checked_count,
+    checked_int,
+)
+from abstract_api._array.manipulation import ShapeLike
+from abstract_api._array.op import as_tensors, define, tensor_of
 from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, SCALAR, SHAPE, SIZE
@@ -20,7 +24,7 @@ from abstract_api._core.promotion import default_dtype, promote_with_scalars
 from abstract_api._core.shapes import Shape
 from abstract_api._core.specs import spec_of
 from abstract_api._dispatch.scope import as_device
-from abstract_api.errors import ArgumentError, DTypeError
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
     "arange",
@@ -29,13 +33,13 @@ __all__ = [
     "eye",
     "full",
     "full_like",
+    "linspace",
+    "meshgrid",
     "ones",
     "ones_like",
     "zeros",
     "zeros_like",
 ]
-
-ShapeLike: TypeAlias = "Size | Sequence[Size]"
 
 
 def _full_dtype(shape: Shape, fill_value: Any, dtype: DType | None) -> tuple[tuple[()], DType]:
@@ -116,6 +120,15 @@ IOTA = define(
 )
 
 
+def _number(bound: Any) -> Any:
+    """A bound as a Python number. Going through NumPy refuses a tensor that has a gradient."""
+    if not isinstance(bound, np.generic | np.ndarray | Tensor):
+        return bound
+    if bound.shape:
+        raise ShapeError(f"a bound must be a scalar, not of shape {bound.shape}")
+    return np.asarray(bound).item()
+
+
 def arange(
     start: Scalar,
     /,
@@ -127,7 +140,7 @@ def arange(
 ) -> Tensor:
     """`start, start + step, ...` up to but not including `stop`; `arange(n)` starts at 0."""
     given = (0, start, step) if stop is None else (start, stop, step)
-    bounds: list[Any] = [b.item() if isinstance(b, np.generic | Tensor) else b for b in given]
+    bounds: list[Any] = [_number(b) for b in given]
     natural = promote_with_scalars([dt.int64], map(type, bounds))
     if natural in dt.COMPLEX:
         raise DTypeError("arange: takes real numbers")
@@ -167,4 +180,46 @@ def eye(
     """A matrix with ones on the `k`-th diagonal, float32 by default."""
     rows = IOTA.create(as_device(device), size=n_rows)
     columns = IOTA.create(rows.device, size=n_rows if n_cols is None else n_cols)
-    return xp.astype(columns - rows[:, None] == k, dt.float32 if dtype is None else dtype)
+    on_diagonal = columns - rows[:, None] == checked_int("eye", "k", k)
+    return xp.astype(on_diagonal, dt.float32 if dtype is None else dtype)
+
+
+def linspace(
+    start: Scalar,
+    stop: Scalar,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: Device = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, computed in double precision."""
+    ends = [_number(start), _number(stop)]
+    natural = promote_with_scalars([dt.float32], map(type, ends))
+    count = int(checked_count("linspace", "num", num))
+    first, last = host_array(ends, promote_with_scalars([dt.float64], map(type, ends)))
+    with np.errstate(all="ignore"):
+        # Halves keep the span from overflowing.
+        scale = 1 if np.isfinite(last - first) else 2
+        values = np.linspace(first / scale, last / scale, count, endpoint=endpoint) * scale
+    values[:1] = first
+    if endpoint and count > 1:
+        values[-1] = last
+    return xp.asarray(values, dtype=natural if dtype is None else dtype, device=device)
+
+
+def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """Coordinate grids from vectors. With "xy", the first two axes are swapped."""
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError(f'meshgrid: `indexing` must be "xy" or "ij", not {indexing!r}')
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    lines = zip(as_tensors(arrays), axes, strict=True)
+    return xp.broadcast_arrays(
+        *(
+            xp.reshape(x, -1)[tuple(slice(None) if i == a else None for i in sorted(axes))]
+            for x, a in lines
+        )
+    )

@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Running sums and products, and differences."""
 
 from __future__ import annotations
 
@@ -6,8 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.manipulation import along, checked_axis, reshape_symbolic
-from abstract_api._array.op import Op, Step, define, per_input, promoting, tensor_of
+from abstract_api._array.arguments import (
+    checked_axis,
+    checked_count,
+)
+from abstract_api._array.manipulation import along, reshape_symbolic
+from abstract_api._array.op import (
+    Op,
+    Step,
+    as_tensors,
+    common_dtype,
+    define,
+    per_input,
+    promoting,
+    tensor_of,
+)
 from abstract_api._array.reductions import accumulating
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -17,7 +30,7 @@ from abstract_api._core.shapes import Shape, normalize_axis, unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
-__all__ = ["cumulative_prod", "cumulative_sum"]
+__all__ = ["cumulative_prod", "cumulative_sum", "diff"]
 
 
 def axis_params(x: TensorSpec, *others: TensorSpec, axis: int, **_: Any) -> dict[str, Any]:
@@ -132,3 +145,31 @@ def cumulative_prod(
 ) -> Tensor:
     """The running product along `axis`, which only a vector may leave out."""
     return _accumulate(CUMULATIVE_PROD, x, axis, dtype, 1 if include_initial else None)
+
+
+def diff(
+    x: Operand,
+    /,
+    *,
+    axis: int = -1,
+    n: int = 1,
+    prepend: Operand | None = None,
+    append: Operand | None = None,
+) -> Tensor:
+    """The `n`-th differences along `axis`, after `prepend` and `append` are joined to `x`."""
+    x = tensor_of(x)
+    axis = checked_axis("diff", axis, x.ndim)
+    if checked_count("diff", "n", n) == 0:
+        return x[...]
+    edge = [1 if i == axis else size for i, size in enumerate(x.shape)]
+    parts = as_tensors([part for part in (prepend, x, append) if part is not None], x.device)
+    dtype = common_dtype(parts)
+    parts = [xp.asarray(part, dtype=dtype, device=x.device) for part in parts]
+    if len(parts) > 1:
+        x = xp.concat(
+            [part if part.ndim else xp.broadcast_to(part, edge) for part in parts], axis=axis
+        )
+    for _ in range(n):
+        later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
+        x = later != earlier if dtype is dt.bool else later - earlier
+    return x

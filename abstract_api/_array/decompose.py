@@ -40,9 +40,10 @@ def decompose(
     with Scope(dyn_cast(context, TransformContext), device):
         if op.widens and any(spec.dtype in dt.HALF for spec in signature.inputs):
             return _by_float32(context, signature, inputs)
-        if op.decomposition is None:
+        rule = (signature.dtype in dt.COMPLEX and op.by_parts) or op.decomposition
+        if rule is None:
             raise UnsupportedError(f"{op.name} on {signature.dtype}: {lacking}")
-        results = op.decomposition(*map(wrap, inputs), **signature.params)
+        results = rule(*map(wrap, inputs), **signature.params)
         return tuple(x.handle for x in results) if op.multiple else (results.handle,)
 
 

@@ -10,7 +10,7 @@ from abstract_api._array.op import DTypeRule, Op, Step, define, promoting
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType, DTypes
-from abstract_api._core.shapes import broadcast
+from abstract_api._core.shapes import broadcast, stretches
 
 Derivative = Callable[..., Tensor] | None
 """`derivative(g, y, *inputs)` is `g` times the output's derivative by one input. None is zero."""
@@ -59,7 +59,11 @@ def sum_to(g: Tensor, x: Tensor) -> Tensor:
     if g._handle.spec is x._handle.spec and g._handle.spec.shape is not None:
         return g
     added = g.ndim - x.ndim
-    stretched = [i for i, n in enumerate(x.shape, added) if same(n, 1) and not same(g.shape[i], 1)]
+    stretched = [
+        i
+        for i, n in enumerate(x.shape, added)
+        if stretches(n, g.shape[i]) and not same(g.shape[i], 1)
+    ]
     if stretched:
         g = xp.sum(g, axis=stretched, keepdims=True)
     return xp.sum(g, axis=range(added)) if added else g

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api._array import namespace as xp
+from abstract_api._array import masks, namespace as xp
+from abstract_api._array.arguments import (
+    checked_axis,
+)
 from abstract_api._array.conversion import assignable
 from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
-from abstract_api._array.manipulation import along, checked_axis, inverse_permutation
+from abstract_api._array.manipulation import along, inverse_permutation
 from abstract_api._array.op import Op, as_tensors, device_of
 from abstract_api._array.slicing import KEY, SLICE, UPDATE_SLICE, Key, expand_ellipsis
 from abstract_api._array.tensor import Operand, Tensor
@@ -22,7 +25,8 @@ from abstract_api.errors import ArgumentError, IndexingError, RangeError, ShapeE
 
 __all__ = ["take", "take_along_axis"]
 
-_ARRAYS = (Tensor, np.ndarray, list, tuple, range)
+_WHOLE = (Ellipsis,)
+_ARRAYS = (Tensor, np.ndarray, list, tuple, range, bool, np.bool_)
 
 
 def _entries(key: Any) -> tuple[Key, bool]:
@@ -45,8 +49,7 @@ def _index_tensor(entry: Any, device: AbstractContext) -> Tensor:
     if isinstance(entry, list | tuple | range) and not index.size:
         return xp.astype(index, dt.int64)
     if index.dtype not in dt.INTEGRAL:
-        remedy = "; choose with ab.where" if index.dtype is dt.bool else ""
-        raise IndexingError(f"an index tensor holds integers, not {index.dtype}{remedy}")
+        raise IndexingError(f"an index tensor holds integers, not {index.dtype}")
     return index
 
 
@@ -107,17 +110,22 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 def get(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
     entries, has_arrays = _entries(key)
-    return _Selection(x, entries).get(x) if has_arrays else SLICE(x, key=entries)
+    if not has_arrays:
+        return SLICE(x, key=entries)
+    x, entries = masks.as_indices(x, entries)
+    return _Selection(x, entries).get(x)
 
 
 class At:
     """`x.at`: index it, then call `set`, `add` or `max`, for an updated copy of `x`."""
 
-    def __init__(self, x: Tensor, key: Any = Ellipsis) -> None:
+    def __init__(self, x: Tensor, key: Any = _WHOLE) -> None:
         self._x = x
         self._key = key
 
     def __getitem__(self, key: Any) -> At:
+        if self._key is not _WHOLE:
+            raise IndexingError("index x.at once: write x.at[i, j], not x.at[i][j]")
         return At(self._x, key)
 
     def set(self, value: Operand, /) -> Tensor:
@@ -137,7 +145,12 @@ class At:
         updates = assignable(value, x)
         entries, has_arrays = _entries(self._key)
         if has_arrays:
-            return _Selection(x, entries).update(x, scatter, updates)
+            if (mask := masks.aligned(x, entries, updates)) is not None:
+                updates = xp.broadcast_to(updates, x.shape)
+                return xp.where(mask, combine(x, updates) if combine else updates, x)
+            widened, entries = masks.as_indices(x, entries)
+            result = _Selection(widened, entries).update(widened, scatter, updates)
+            return result if widened is x else xp.reshape(result, x.shape)
         if combine is not None:
             updates = combine(SLICE(x, key=entries), updates)
         if updates._handle.spec.shape and x._handle.spec.shape is not None:

@@ -1,17 +1,25 @@
-"""Matrix products."""
+"""Products of matrices and tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import (
+    checked_axes,
+    checked_axis,
+    checked_count,
+    sizes_agree,
+)
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import Step, apply2, define, promoting
+from abstract_api._array.op import Step, apply2, as_tensors, define, promoting, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.shapes import Shape, broadcast, element_count, unify
 from abstract_api._core.specs import TensorSpec
-from abstract_api.errors import ShapeError
+from abstract_api.errors import ArgumentError, ShapeError
 
-__all__ = ["matmul"]
+__all__ = ["matmul", "tensordot", "vecdot"]
 
 
 def _matmul_shape(a: TensorSpec, b: TensorSpec) -> Shape:
@@ -62,3 +70,36 @@ MATMUL = define(
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 @ x2`: the product of matrices, stacks of them, or vectors."""
     return apply2(MATMUL, x1, x2)
+
+
+def tensordot(
+    x1: Operand, x2: Operand, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
+) -> Tensor:
+    """Contract the last `axes` axes of `x1` with the first of `x2`, or the two listed sets."""
+    a, b = map(tensor_of, as_tensors((x1, x2)))
+    if not isinstance(axes, tuple | list):
+        count = checked_count("tensordot", "axes", axes)
+        axes = range(-count, 0), range(count)
+    elif len(axes) != 2:
+        raise ArgumentError(f"tensordot: `axes` is an int or a pair of lists, not {axes!r}")
+    ours, theirs = (
+        checked_axes("tensordot", axes[0], a.ndim),
+        checked_axes("tensordot", axes[1], b.ndim),
+    )
+    inner, other = [a.shape[i] for i in ours], [b.shape[i] for i in theirs]
+    if not sizes_agree(a, inner, other):
+        specs = f"{a._handle.spec} and {b._handle.spec}"
+        raise ShapeError(f"tensordot: cannot contract sizes {inner} with {other} in {specs}")
+    a = xp.moveaxis(a, ours, range(-len(ours), 0))
+    b = xp.moveaxis(b, theirs, range(len(theirs)))
+    rows, columns = a.shape[: a.ndim - len(ours)], b.shape[len(theirs) :]
+    left = xp.reshape(a, (element_count(rows), element_count(inner)))
+    right = xp.reshape(b, (element_count(other), element_count(columns)))
+    return xp.reshape(left @ right, (*rows, *columns))
+
+
+def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
+    """The dot products of vectors along `axis`. The first operand is conjugated."""
+    a, b = map(tensor_of, as_tensors((x1, x2)))
+    a, b = (xp.moveaxis(x, checked_axis("vecdot", axis, x.ndim), -1) for x in (a, b))
+    return (xp.conj(a)[..., None, :] @ b[..., None])[..., 0, 0]

@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.creation import ShapeLike
+from abstract_api._array.arguments import (
+    checked_axes,
+    checked_axis,
+    sizes_agree,
+)
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import Step, as_tensors, define, per_input, promoting, tensor_of
+from abstract_api._array.op import (
+    Step,
+    as_tensors,
+    define,
+    device_of,
+    per_input,
+    promoting,
+    tensor_of,
+)
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.attributes import AXES, INT, SHAPE
 from abstract_api._core.dims import Size, same
 from abstract_api._core.shapes import (
     Shape,
+    broadcast,
     check_broadcasts_to,
+    collect_equalities,
     element_count,
     format_shape,
     normalize_axes,
@@ -26,6 +40,8 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
 __all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "concat",
     "expand_dims",
@@ -39,6 +55,9 @@ __all__ = [
     "stack",
     "unstack",
 ]
+
+
+ShapeLike: TypeAlias = "Size | Sequence[Size]"
 
 
 def _reshape_params(x: TensorSpec, *, shape: Shape) -> dict[str, Any]:
@@ -57,6 +76,7 @@ def _reshape_params(x: TensorSpec, *, shape: Shape) -> dict[str, Any]:
 RESHAPE = define(
     "reshape",
     "x",
+    may_alias=True,
     attrs={"shape": SHAPE},
     dtype=promoting(),
     normalize=_reshape_params,
@@ -86,6 +106,7 @@ def inverse_permutation(axes: Sequence[int]) -> list[int]:
 PERMUTE_DIMS = define(
     "permute_dims",
     "x",
+    may_alias=True,
     attrs={"axes": AXES},
     dtype=promoting(),
     normalize=_permute_params,
@@ -106,21 +127,6 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     if ndim < 2:
         raise ShapeError(f"matrix_transpose: needs two dimensions or more, not {x._handle.spec}")
     return PERMUTE_DIMS(x, axes=(*range(ndim - 2), ndim - 1, ndim - 2))
-
-
-def checked_axes(name: str, axes: object, ndim: int) -> tuple[int, ...]:
-    """The `axis` argument of the function `name`, counted from the front."""
-    try:
-        return normalize_axes(None if axes is None else AXES.convert(axes), ndim)
-    except ShapeError as error:
-        raise ShapeError(f"{name}: {error}") from None
-    except TypeError:
-        raise ArgumentError(f"{name}: an axis must be an int, not {axes!r}") from None
-
-
-def checked_axis(name: str, axis: object, ndim: int) -> int:
-    """Likewise, where there is exactly one."""
-    return checked_axes(name, [axis], ndim)[0]
 
 
 def moveaxis(
@@ -145,6 +151,7 @@ def _broadcast_shape(x: TensorSpec, *, shape: Shape) -> Shape:
 BROADCAST_TO = define(
     "broadcast_to",
     "x",
+    may_alias=True,
     attrs={"shape": SHAPE},
     dtype=promoting(),
     shape=_broadcast_shape,
@@ -156,6 +163,21 @@ BROADCAST_TO = define(
 def broadcast_to(x: Operand, /, shape: ShapeLike) -> Tensor:
     """`x` repeated along new leading axes, and along axes of size 1, to fill `shape`."""
     return BROADCAST_TO(x, shape=shape)
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape that these shapes broadcast to."""
+    checked = [BROADCAST_TO.check_attr("shape", shape) for shape in shapes]
+    with collect_equalities():  # The op that uses the shape records them.
+        return TensorSpec(broadcast(*checked)).shape  # type: ignore[no-any-return]
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """The tensors, broadcast to one shape."""
+    device = device_of(arrays)
+    tensors = [x if isinstance(x, Tensor) else xp.asarray(x, device=device) for x in arrays]
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(broadcast_to(x, shape) for x in tensors)
 
 
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
@@ -175,12 +197,9 @@ def squeeze(x: Operand, /, axis: int | Sequence[int]) -> Tensor:
         raise ArgumentError("squeeze: name the axes to remove")
     axes = checked_axes("squeeze", axis, x.ndim)
     for position in axes:
-        if isinstance(x.shape[position], int) and x.shape[position] != 1:
+        if not sizes_agree(x, [x.shape[position]], [1]):
             raise ShapeError(f"squeeze: axis {position} of {x._handle.spec} is not of size 1")
-    shape = [size for position, size in enumerate(x.shape) if position not in axes]
-    # Broadcasting a symbolic size to 1 records that it must be 1.
-    ones = [1 if position in axes else size for position, size in enumerate(x.shape)]
-    return reshape(x if all(map(same, ones, x.shape)) else broadcast_to(x, ones), shape)
+    return reshape(x, [size for position, size in enumerate(x.shape) if position not in axes])
 
 
 def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
@@ -253,8 +272,7 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     first, *rest = tensors = _tensors("stack", arrays)
     for x in rest:
-        pairs = zip(first.shape, x.shape, strict=False)
-        if x.ndim != first.ndim or any(type(a) is type(b) is int and a != b for a, b in pairs):
+        if not sizes_agree(x, first.shape, x.shape):
             raise ShapeError(f"stack: {first._handle.spec} and {x._handle.spec} differ in shape")
     axis = checked_axis("stack", axis, first.ndim + 1)
     return CONCAT(*(x[along(axis, None)] for x in tensors), axis=axis)

@@ -17,7 +17,7 @@ from abstract_api._core.host import host_array
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op import NO_ATTRS, OpRecord, register_op
 from abstract_api._core.promotion import SCALAR_TYPES, promote, promote_with_scalars
-from abstract_api._dispatch.scope import active, home, placement
+from abstract_api._dispatch.scope import active, dispatch, home, placement
 from abstract_api.errors import DTypeError
 
 _new = object.__new__
@@ -50,6 +50,11 @@ class Op(OpRecord):
         result = _new(Tensor)
         result._handle = (transform or handles[0].context).execute(self, handles, bound)[0]
         return result
+
+    def outputs(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
+        """Call an op that has several outputs."""
+        bound = self.bind(attrs)
+        return tuple(map(wrap, dispatch(self, operand_handles(self, operands, bound), bound)))
 
     def create(self, device: AbstractContext, **attrs: Any) -> Tensor:
         """Call an op that has no inputs, for a result on `device`."""
@@ -104,9 +109,9 @@ def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> Abstrac
     context = home(other.device) if active() else other.context
     # Zeros go by their text, as 0.0 == -0.0.
     key = op, other.spec.dtype, type(value), value or str(value)
-    handle = context.scalars.get(key)
+    handle = context._scalars.get(key)
     if handle is None:
-        handle = context.scalars.put(key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1])
+        handle = context._scalars.put(key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1])
     return handle
 
 
@@ -117,7 +122,7 @@ def scalar_handle(value: Any, dtype: DType, device: AbstractContext) -> Abstract
         return xp.full((), value, dtype=dtype, device=device)._handle
     number = value.item() if isinstance(value, np.generic) else value
     key = dtype, number if type(number) is int else repr(number)
-    return context.scalars.get(key) or context.scalars.put(
+    return context._scalars.get(key) or context._scalars.put(
         key, context.constant(host_array(number, dtype))
     )
 

@@ -19,7 +19,7 @@ from abstract_api._core.shapes import Shape, element_count, normalize_axes
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ShapeError
 
-__all__ = ["all", "any", "argmax", "argmin", "max", "min", "prod", "sum"]
+__all__ = ["all", "any", "argmax", "argmin", "count_nonzero", "max", "min", "prod", "sum"]
 
 Axis = tuple[int, ...]
 
@@ -177,3 +177,8 @@ ALL = reduction("all", _truth, decomposition=lambda x, **params: ~any(~x, **para
 def all(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether every element is non-zero."""
     return ALL(x, axis=axis, keepdims=keepdims)
+
+
+def count_nonzero(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero."""
+    return sum(xp.astype(x, dt.bool, copy=False), axis=axis, keepdims=keepdims)

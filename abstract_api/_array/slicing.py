@@ -98,6 +98,8 @@ def _slice_length(entry: slice, size: Size) -> Size:
     if isinstance(size, int) and not symbols(entry):
         return len(range(*entry.indices(size)))
     step = entry.step or 1
+    if step == 1 and entry.stop is None and entry.start is not None and bounds(entry.start)[1] < 0:
+        return smaller(size, -entry.start)
     lowest, highest = (0, size) if step > 0 else (-1, size - 1)
     low, high = (entry.start, entry.stop) if step > 0 else (entry.stop, entry.start)
     low = lowest if low is None else larger(_from_front(low, size), lowest)
@@ -121,6 +123,7 @@ def _slice_shape(x: TensorSpec, *, key: Key) -> Shape:
 SLICE: Op = define(
     "slice",
     "x",
+    may_alias=True,
     attrs={"key": KEY},
     dtype=promoting(),
     normalize=_slice_params,

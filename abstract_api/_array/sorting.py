@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import (
+    checked_axis,
+    checked_count,
+)
 from abstract_api._array.cumulative import axis_params
-from abstract_api._array.manipulation import checked_axis
+from abstract_api._array.manipulation import along
 from abstract_api._array.op import define, promoting, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING
+from abstract_api._core.dims import bounds
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
-__all__ = ["argsort", "searchsorted", "sort"]
+__all__ = ["argsort", "searchsorted", "sort", "top_k"]
 
 ARGSORT = define(
     "argsort",
@@ -41,6 +46,26 @@ def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: boo
     """`x` sorted along `axis`. Equal elements always keep their order."""
     x = tensor_of(x)
     return xp.take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def top_k(
+    x: Operand, k: int, /, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest"
+) -> TopK:
+    """The `k` largest or smallest elements along `axis`, best first. Of equals, the first wins."""
+    x = tensor_of(x)
+    axis, k = checked_axis("top_k", axis, x.ndim), checked_count("top_k", "k", k)
+    if mode not in ("largest", "smallest"):
+        raise ArgumentError(f'top_k: `mode` must be "largest" or "smallest", not {mode!r}')
+    if bounds(x.shape[axis] - k)[1] < 0:
+        raise ShapeError(f"top_k: axis {axis} of {x._handle.spec} has fewer than {k} elements")
+    best = argsort(x, axis=axis, descending=mode == "largest")[along(axis, slice(k))]
+    best = xp.broadcast_to(best, [k if i == axis else size for i, size in enumerate(x.shape)])
+    return TopK(xp.take_along_axis(x, best, axis=axis), best)
 
 
 def _search_params(haystack: TensorSpec, needles: TensorSpec, *, side: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.complex_numbers import squared_modulus
 from abstract_api._array.op import promoting
 from abstract_api._array.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor
@@ -38,14 +39,19 @@ def _var(x: Tensor, *, axis: Axis, keepdims: bool, correction: float) -> Tensor:
     centred = x - mean(x, axis=axis, keepdims=True)
     # What rounding left in the mean would give equal elements a variance above zero.
     centred = centred - mean(centred, axis=axis, keepdims=True)
-    freedom = xp.asarray(count_along(x, axis), dtype=x.dtype, device=x.device) - correction
-    squares = xp.sum(xp.square(centred), axis=axis, keepdims=keepdims)
+    freedom = xp.asarray(count_along(x, axis), dtype=dt.real_dtype(x.dtype)) - correction
+    squares = xp.sum(squared_modulus(centred), axis=axis, keepdims=keepdims)
     return squares / xp.where(freedom > 0, freedom, math.nan)
+
+
+def spread_dtype(x: dt.DType, **_: Any) -> tuple[list[dt.DType], dt.DType]:
+    operand = x if x in dt.FLOATING else dt.float32
+    return [operand], dt.real_dtype(operand)
 
 
 _CORRECTION = {"correction": FLOAT.optional(0.0)}
 
-VAR = reduction("var", promoting(dt.REAL_FLOATING), attrs=_CORRECTION, decomposition=_var)
+VAR = reduction("var", spread_dtype, attrs=_CORRECTION, decomposition=_var)
 
 
 def var(
@@ -63,7 +69,7 @@ def root(squares: Tensor) -> Tensor:
 
 STD = reduction(
     "std",
-    promoting(dt.REAL_FLOATING),
+    spread_dtype,
     attrs=_CORRECTION,
     decomposition=lambda x, **params: root(var(x, **params)),
 )

@@ -109,8 +109,10 @@ class Tensor:
         """Updates that leave this tensor as it is: `x.at[i].set(v)`, `.add(v)` and `.max(v)`."""
         return indexing.At(self)
 
-    def to_device(self, device: AbstractContext | str, /) -> Tensor:
+    def to_device(self, device: AbstractContext | str, /, *, stream: None = None) -> Tensor:
         """This value on another context. Gradients flow back through the move."""
+        if stream is not None:
+            raise ArgumentError("to_device: streams are not supported")
         return conversion.move(self, device)
 
     def astype(self, dtype: DType, /, *, copy: bool = True) -> Tensor:
@@ -186,6 +188,26 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return self.handle.__array__(dtype, copy)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return inspection.namespace_for(api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        handle = cast(self.handle.value("DLPack export", export=True), ImmediateTensorHandle)
+        return handle.context.to_dlpack(
+            handle.native, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return cast(self.handle.value("DLPack export"), ImmediateTensorHandle).context.dlpack_device
 
     def __len__(self) -> int:
         if not self.shape:
@@ -399,6 +421,7 @@ from abstract_api._array import (  # noqa: E402
     comparisons,
     conversion,
     indexing,
+    inspection,
     linear_algebra,
     manipulation,
     reductions,

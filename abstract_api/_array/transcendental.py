@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.complex_numbers import from_parts, on_each_part
 from abstract_api._array.elementwise import binary, unary
-from abstract_api._array.op import apply1, apply2
+from abstract_api._array.op import Op, apply1, apply2
 from abstract_api._array.tensor import Operand, Tensor
-from abstract_api._core.dtypes import FLOATING, REAL_FLOATING
+from abstract_api._core.dtypes import COMPLEX, FLOATING, REAL_FLOATING
 
 __all__ = [
     "acos",
@@ -29,6 +30,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
     "sin",
     "sinh",
     "sqrt",
@@ -44,7 +46,15 @@ def exp(x: Operand, /) -> Tensor:
     return apply1(EXP, x)
 
 
-EXPM1 = unary("expm1", FLOATING, lambda g, y, x: g * exp(x))
+def _complex_expm1(z: Tensor) -> Tensor:
+    a, b = xp.real(z), xp.imag(z)
+    plain = exp(z)
+    near_zero = expm1(a) * cos(b) - 2 * sin(b / 2) ** 2
+    re = xp.where(abs(a) < 1, near_zero, xp.real(plain) - 1)
+    return from_parts(xp.where(z == 0, 0, re), xp.imag(plain))
+
+
+EXPM1 = unary("expm1", FLOATING, lambda g, y, x: g * exp(x), by_parts=_complex_expm1)
 
 
 def expm1(x: Operand, /) -> Tensor:
@@ -60,7 +70,14 @@ def log(x: Operand, /) -> Tensor:
     return apply1(LOG, x)
 
 
-LOG1P = unary("log1p", FLOATING, lambda g, y, x: g / (1 + x))
+def _complex_log1p(z: Tensor) -> Tensor:
+    a, b = xp.real(z), xp.imag(z)
+    plain = log(from_parts(1 + a, b))
+    near_zero = log1p(a * (2 + a) + b * b) / 2
+    return from_parts(xp.where(abs(z) < 0.5, near_zero, xp.real(plain)), xp.imag(plain))
+
+
+LOG1P = unary("log1p", FLOATING, lambda g, y, x: g / (1 + x), by_parts=_complex_log1p)
 
 
 def log1p(x: Operand, /) -> Tensor:
@@ -68,7 +85,15 @@ def log1p(x: Operand, /) -> Tensor:
     return apply1(LOG1P, x)
 
 
-LOG2 = unary("log2", FLOATING, lambda g, y, x: g / (x * math.log(2)))
+def _logarithm(base: int) -> Op:
+    ln = math.log(base)
+    rescale = on_each_part(lambda x: x / ln)
+    return unary(
+        f"log{base}", FLOATING, lambda g, y, x: g / (x * ln), by_parts=lambda z: rescale(log(z))
+    )
+
+
+LOG2 = _logarithm(2)
 
 
 def log2(x: Operand, /) -> Tensor:
@@ -76,7 +101,7 @@ def log2(x: Operand, /) -> Tensor:
     return apply1(LOG2, x)
 
 
-LOG10 = unary("log10", FLOATING, lambda g, y, x: g / (x * math.log(10)))
+LOG10 = _logarithm(10)
 
 
 def log10(x: Operand, /) -> Tensor:
@@ -184,7 +209,9 @@ def tanh(x: Operand, /) -> Tensor:
     return apply1(TANH, x)
 
 
-ASINH = unary("asinh", FLOATING, lambda g, y, x: g / hypot(x, 1))
+ASINH = unary(
+    "asinh", FLOATING, lambda g, y, x: g / (sqrt(1 + x * x) if x.dtype in COMPLEX else hypot(x, 1))
+)
 
 
 def asinh(x: Operand, /) -> Tensor:
@@ -242,3 +269,23 @@ ATAN2 = binary(
 def atan2(x1: Operand, x2: Operand, /) -> Tensor:
     """The angle of the point `(x2, x1)`, in radians."""
     return apply2(ATAN2, x1, x2)
+
+
+def _gap(a: Tensor, b: Tensor) -> Tensor:
+    """`a - b`, and 0 for equal infinities."""
+    tied = xp.isinf(a) & (a == b)
+    return xp.where(tied, 0, a) - xp.where(tied, 0, b)
+
+
+LOGADDEXP = binary(
+    "logaddexp",
+    REAL_FLOATING,
+    lambda g, y, a, b: g * exp(-logaddexp(0, _gap(b, a))),
+    lambda g, y, a, b: g * exp(-logaddexp(0, _gap(a, b))),
+    decomposition=lambda a, b: xp.maximum(a, b) + log1p(exp(-abs(_gap(a, b)))),
+)
+
+
+def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow on the way."""
+    return apply2(LOGADDEXP, x1, x2)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -22,13 +24,28 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, order=True)
 class _Atom:
-    """A factor that cannot be expanded: a symbol, or a function of two sizes."""
+    """A factor that cannot be expanded: a symbol, or a function of two sizes.
+
+    Equal functions of equal sizes are one atom with a short key, so nesting costs linear space.
+    """
 
     key: str
     text: str = field(compare=False)
+    """A symbol's name, or a function's format."""
     bounds: _Bounds = field(compare=False, default=(0, math.inf))
     function: Callable[[Size, Size], Size] | None = field(compare=False, default=None)
-    operands: tuple[Size, ...] = field(compare=False, default=())
+    operands: tuple[Size, ...] = field(compare=False, default=(), repr=False)
+    symbols: frozenset[Dim] = field(compare=False, default=frozenset())
+
+
+_functions: WeakValueDictionary[tuple[str, str, str], _Atom] = WeakValueDictionary()
+_interning = threading.RLock()
+_DEEPEST_SHOWN = 4
+
+
+def _serial_key() -> str:
+    """A new key, which sorts after all earlier ones."""
+    return f"#{next(_serials):012}"
 
 
 _Terms = dict[tuple[_Atom, ...], int]
@@ -49,7 +66,7 @@ class Dim:
 
     def __init__(self, name: str | None = None) -> None:
         if name is None:
-            atom = _Atom(f"?{next(_serials)}", "?")
+            atom = _Atom(_serial_key(), "?")
         elif isinstance(name, str) and name:
             atom = _Atom(repr(name), name)
         else:
@@ -61,7 +78,7 @@ class Dim:
         self._key = _format(self._terms, lambda atom: atom.key)
 
     def __repr__(self) -> str:
-        return _format(self._terms, lambda atom: atom.text)
+        return _show(self, _DEEPEST_SHOWN)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -108,6 +125,9 @@ class Dim:
 
     def __neg__(self) -> Size:
         return _multiply(self, -1)
+
+    def __abs__(self) -> Size:
+        return larger(self, -self)
 
     def __pos__(self) -> Dim:
         return self
@@ -187,13 +207,23 @@ def _multiply(a: Size, b: Size) -> Size:
     return _collect((x + y, m * n) for (x, m), (y, n) in pairs)
 
 
-def _opaque(f: Callable[[Size, Size], Size], form: str, a: Size, b: Size, limits: _Bounds) -> Size:
-    def text(size: Size) -> str:
-        plain = "//" not in form or not isinstance(size, Dim) or is_symbol(size)
-        return str(size) if plain else f"({size})"
+def _show(size: Size, depth: int) -> str:
+    def show(atom: _Atom) -> str:
+        if atom.function is None:
+            return atom.text
+        if depth == 0:
+            return "..."
+        texts = [_show(operand, depth - 1) for operand in atom.operands]
+        return atom.text.format(*(f"({t})" if "//" in atom.text and " " in t else t for t in texts))
 
-    key = form.format(f"({_key_of(a)})", f"({_key_of(b)})")
-    return _collect([((_Atom(key, form.format(text(a), text(b)), limits, f, (a, b)),), 1)])
+    return _format(size._terms, show) if isinstance(size, Dim) else str(size)
+
+
+def _opaque(f: Callable[[Size, Size], Size], form: str, a: Size, b: Size, limits: _Bounds) -> Size:
+    with _interning:
+        fresh = _Atom(_serial_key(), form, limits, f, (a, b), frozenset(symbols((a, b))))
+        atom = _functions.setdefault((form, _key_of(a), _key_of(b)), fresh)
+    return _collect([((atom,), 1)])
 
 
 def _key_of(size: Size) -> str:
@@ -242,6 +272,8 @@ def _remainder(a: Size, b: Size) -> Size:
 
 
 def _extreme(pick: Any, f: Callable[[Size, Size], Size], a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return int(pick(a, b))
     low, high = bounds(a - b)
     if low >= 0 or high <= 0:
         return a if (low >= 0) == (pick is max) else b
@@ -284,19 +316,27 @@ def same(a: object, b: object) -> bool:
 
 def is_symbol(size: Size) -> bool:
     """Whether `size` is a single symbol, not a number or an expression."""
-    return isinstance(size, Dim) and any(same(size, symbol) for symbol in symbols(size))
+    if not isinstance(size, Dim):
+        return False
+    first = next(iter(size._terms))[0]
+    return first.function is None and size._key == first.key
 
 
 def symbols(value: object) -> set[Dim]:
     """The symbols in a size, or in tuples and slices of sizes."""
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, tuple):
-        return set().union(*map(symbols, value))
     found: set[Any] = set()
-    if isinstance(value, Dim):
-        for atom in itertools.chain(*value._terms):
-            found |= symbols(atom.operands) if atom.function else {_collect([((atom,), 1)])}
+    pending = [value]
+    for item in pending:
+        if isinstance(item, tuple):
+            pending += item
+        elif isinstance(item, slice):
+            pending += item.start, item.stop, item.step
+        elif isinstance(item, Dim):
+            if is_symbol(item):
+                found.add(item)
+                continue
+            for atom in itertools.chain(*item._terms):
+                found |= atom.symbols if atom.function else {_collect([((atom,), 1)])}
     return found
 
 
@@ -311,10 +351,26 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
     if value in sizes:
         return sizes[value]
 
-    def evaluate(atom: _Atom) -> Any:
-        if atom.function:
-            return atom.function(*substitute(atom.operands, sizes))
-        symbol: Any = _collect([((atom,), 1)])
-        return sizes.get(symbol, symbol)
+    def atoms_in(sizes: Iterable[Size]) -> set[_Atom]:
+        return {atom for size in sizes for atoms in _terms_of(size) for atom in atoms}
 
-    return sum(factor * math.prod(map(evaluate, atoms)) for atoms, factor in value._terms.items())
+    def evaluate(size: Size) -> Any:
+        return sum(n * math.prod(known[a] for a in atoms) for atoms, n in _terms_of(size).items())
+
+    needed, frontier = set[_Atom](), atoms_in([value])
+    while frontier:
+        needed |= frontier
+        frontier = atoms_in(size for atom in frontier for size in atom.operands) - needed
+    known: dict[_Atom, Any] = {}
+    # Symbols first, and then functions in the order in which they were made: operands come first.
+    for atom in sorted(needed, key=lambda atom: (atom.function is not None, atom)):
+        own: Any = _collect([((atom,), 1)])
+        known[atom] = (
+            atom.function(*map(evaluate, atom.operands)) if atom.function else sizes.get(own, own)
+        )
+    return evaluate(value)
+
+
+def namesake(symbol: Dim) -> Dim:
+    """A fresh symbol that prints as `symbol` does."""
+    return _collect([((_Atom(_serial_key(), repr(symbol)),), 1)])  # type: ignore[return-value]

@@ -74,7 +74,7 @@ class AbstractFunction(Kinded, ABC):
         self.input_specs = input_specs
         self.output_specs = output_specs
         # What others derive from the function, such as compiled code, lives and dies with it.
-        self.derived: BoundedCache[Hashable, Any] = BoundedCache(256)
+        self._derived: BoundedCache[Hashable, Any] = BoundedCache(1024)
 
     @property
     @abstractmethod
@@ -98,6 +98,9 @@ class AbstractFunction(Kinded, ABC):
     @abstractmethod
     def __call__(self, *args: Any) -> Any:
         """Run the function on tensors, where they live."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It is immutable.
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, s)) for s in (self.input_specs, self.output_specs))
@@ -176,7 +179,7 @@ class AbstractContext(Kinded, ABC):
         self.name = name
         self.device: AbstractContext = self
         self.closed = False
-        self.scalars: BoundedCache[object, AbstractTensorHandle] = BoundedCache(1024)
+        self._scalars: BoundedCache[object, AbstractTensorHandle] = BoundedCache(1024)
         self._functions: dict[str, tuple[AbstractFunction]] = {}
 
     @abstractmethod
@@ -286,6 +289,8 @@ def foreign_handle(subject: str, context: AbstractContext, handle: AbstractTenso
             f"{subject}: {handle.describe()} belongs to a transform that is not running here. "
             "Pass it as an argument, and keep it in the thread that made it."
         )
+    if handle.device.name == context.device.name:
+        return BackendError(f"{subject}: {handle.describe()} belongs to another {context.name}")
     return BackendError(
         f"{subject}: {handle.describe()} cannot be used on {context.device.name}. Tensors of two "
         "contexts do not mix: move one with x.to_device(...), or give a graph a parameter for it."
@@ -296,5 +301,5 @@ def escaped_handle(subject: str, handle: AbstractTensorHandle) -> TracingError:
     """The error for a handle that outlived its context."""
     return TracingError(
         f"{subject}: {handle.describe()} was used after its context was closed. Return it from "
-        "the transformed function, or make it an output of its graph."
+        "the transformed function, in a tuple, a dict or a class given to ab.tree.register."
     )

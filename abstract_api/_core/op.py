@@ -90,12 +90,18 @@ class OpRecord:
     rankless: Callable[..., Any] | None = None
     multiple: bool = False
     effect: Effect = Effect.PURE
+    may_alias: bool = False
+    """Whether a kernel may return its input or a view of it. If not, its result is new memory."""
     differentiable: bool = True
     """False if the derivative is zero wherever there is one."""
     vjp: Callable[..., Sequence[Any]] | None = None
     """`vjp(step, *cotangents)` gives a cotangent, or None, for each input."""
+    holomorphic: bool = True
+    """If so, `vjp` is written as for real numbers, and the tape conjugates around it."""
     decomposition: Callable[..., Any] | None = None
     """`decomposition(*tensors, **params)` is the op written in other ops."""
+    by_parts: Callable[..., Any] | None = None
+    """The decomposition for complex inputs, where that is different or the op is a primitive."""
     capability: str | None = None
     typed_by: int = 0
     """The input whose dtype selects the kernel."""
@@ -175,7 +181,7 @@ class OpRecord:
 
     def _subject(self, attrs: Attrs) -> str:
         """What an error is said to be about: the op, or the function that it calls."""
-        return str(attrs["function"].name) if self.name == "call" else self.name
+        return str(attrs["function"].name) if "function" in attrs else self.name
 
     def _check_arity(self, count: int) -> None:
         variadic = bool(self.inputs) and self.inputs[-1].startswith("*")

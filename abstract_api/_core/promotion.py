@@ -61,7 +61,8 @@ def default_dtype(scalar_type: type) -> DType:
         return dt.float32
     if issubclass(scalar_type, complex | np.complexfloating):
         return dt.complex64
-    raise DTypeError(f"a tensor holds numbers and bools, not {scalar_type.__name__}")
+    name = f"{scalar_type.__module__}.{scalar_type.__name__}".removeprefix("builtins.")
+    raise DTypeError(f"a tensor holds numbers and bools, not {name}")
 
 
 def promote_with_scalars(dtypes: Iterable[DType], scalar_types: Iterable[type]) -> DType:

@@ -44,11 +44,6 @@ def unify(a: Size, b: Size) -> Size | None:
     return b if isinstance(a, Dim) and not isinstance(b, Dim) else a
 
 
-def same_shape(a: Shape, b: Shape) -> bool:
-    """Whether two shapes are the same expressions. Unlike `==`, this never raises."""
-    return len(a) == len(b) and all(map(same, a, b))
-
-
 def format_shape(shape: Shape) -> str:
     """A shape as messages show it."""
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
@@ -59,25 +54,38 @@ def element_count(shape: Sequence[Any]) -> Any:
     return math.prod(shape)
 
 
+def stretches(size: Size, to: Size) -> bool:
+    """Whether `size` is repeated to fill `to`.
+
+    It is if it is 1. A symbolic size is only if it cannot exceed 1, as after `x[:1]`, and `to` can.
+    """
+    return bounds(size)[1] == 1 < bounds(to)[1] if isinstance(size, Dim) else size == 1
+
+
+def _fits(size: Size, to: Size) -> Size | None:
+    """What `size` becomes when it is broadcast to `to`, or None if it cannot be."""
+    if stretches(size, to):
+        return None if unify(size, 1) is None else to
+    return unify(to, size)
+
+
 def broadcast(*shapes: Shape) -> Shape:
-    """The shape that these broadcast to. Only a literal 1 stretches; a symbol never does."""
+    """The shape that these broadcast to."""
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if same(size, 1):
-                continue
-            joined = size if same(result[axis], 1) else unify(result[axis], size)
+            so_far = result[axis]
+            joined = _fits(so_far, size) if stretches(so_far, size) else _fits(size, so_far)
             if joined is None:
                 listed = " with ".join(map(format_shape, shapes))
-                raise ShapeError(f"cannot broadcast {listed}: {result[axis]} != {size}")
+                raise ShapeError(f"cannot broadcast {listed}: {so_far} != {size}")
             result[axis] = joined
     return tuple(result)
 
 
 def check_broadcasts_to(shape: Shape, target: Shape) -> None:
     """Raise unless `shape` broadcasts to exactly `target`."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or not all(same(a, 1) or unify(a, b) is not None for a, b in pairs):
+    if len(shape) > len(target) or None in map(_fits, reversed(shape), reversed(target)):
         raise ShapeError(f"cannot broadcast {format_shape(shape)} to {format_shape(target)}")
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
-_library_packages = {"abstract_api"}
+# Calls reach the library through these too.
+_library_packages = {"abstract_api", "contextlib", "numpy"}
 
 
 class SourceLine(NamedTuple):
@@ -14,9 +16,30 @@ class SourceLine(NamedTuple):
 
     file: str
     line: int
+    gradient_of: str | None = None
+    """The op on this line whose gradient is being computed, if that is what is going on."""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        note = f", in the gradient of {self.gradient_of}" if self.gradient_of else ""
+        return f"{self.file}:{self.line}{note}"
+
+
+_origin: ContextVar[SourceLine | None] = ContextVar("abstract_api.origin", default=None)
+
+
+class on_behalf_of:
+    """Inside `with on_behalf_of(source):`, ops are put down to that line."""
+
+    __slots__ = ("_source", "_token")
+
+    def __init__(self, source: SourceLine | None) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self._token = _origin.set(self._source)
+
+    def __exit__(self, *exception: object) -> None:
+        _origin.reset(self._token)
 
 
 def hide_frames(package: str) -> None:
@@ -24,11 +47,10 @@ def hide_frames(package: str) -> None:
     _library_packages.add(package)
 
 
-hide_frames("numpy")
-
-
 def user_line() -> SourceLine:
     """The innermost line on the stack that is not the library's."""
+    if origin := _origin.get():
+        return origin
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _library_packages:

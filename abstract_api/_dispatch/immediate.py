@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
+from weakref import WeakSet
 
 from abstract_api._core.dtypes import DTypes
 from abstract_api._core.host import HostArray, read_only
@@ -21,6 +23,8 @@ from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api.errors import BackendError
 
 Kernel = Callable[..., Any]
+CAPABILITIES = frozenset(["fft", "linalg"])
+live_contexts: WeakSet[ImmediateContext] = WeakSet()
 
 
 class ImmediateTensorHandle(AbstractTensorHandle):
@@ -65,6 +69,12 @@ class ImmediateContext(AbstractContext):
     handle_type: type[ImmediateTensorHandle] = ImmediateTensorHandle
     dtypes: DTypes
     """The dtypes that this context can hold."""
+    capabilities: frozenset[str]
+    """The optional groups of ops that it has kernels for, among `CAPABILITIES`."""
+    known_failures: Mapping[str, str] = MappingProxyType({})
+    """Patterns for the conformance checks that this context fails, each with the reason."""
+    dlpack_device: tuple[int, int] = (1, 0)
+    """The DLPack device type and number. The default is the CPU."""
 
     @abstractmethod
     def to_numpy(self, native: Any) -> HostArray:
@@ -73,6 +83,25 @@ class ImmediateContext(AbstractContext):
     def to_native(self, native: Any) -> Any:
         """A native array in the form in which users receive it."""
         return native
+
+    def to_dlpack(self, native: Any, *, copy: bool | None, **options: Any) -> Any:
+        """A DLPack capsule for a native array. `options` are the rest of those of `__dlpack__`."""
+        array = self.to_numpy(native)
+        can_say_read_only = (options["max_version"] or (0, 0))[0] >= 1
+        if min(array.strides, default=0) < 0:  # torch would abort.
+            if copy is False:
+                raise BufferError(
+                    "a reversed tensor can only be exported as a copy, but copy=False"
+                )
+            array = array.copy()
+        elif copy or (copy is None and not can_say_read_only):
+            array = array.copy()
+        elif can_say_read_only:
+            array = read_only(array)
+        return array.__dlpack__(**options)
+
+    def synchronize(self) -> None:
+        """Wait for the device, and raise any error that it has been holding."""
 
     @abstractmethod
     def kernel(self, signature: Signature) -> Kernel | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -38,6 +39,8 @@ class Backend:
     _: KW_ONLY
     adopt: Callable[[object], AbstractTensorHandle | None] | None = None
     """Wraps one of the framework's own arrays, and gives None for anything else."""
+    devices: Callable[[], Iterable[str]] | None = None
+    """Lists what `create` accepts on this machine, if there is more than the default."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,12 @@ class _Hooks:
         """A fresh tracing context, whose handles report `device` as theirs."""
 
 
+class _NameTaken(BackendError):
+    def __init__(self, name: str, owner: str) -> None:
+        super().__init__(f"the name {name!r} is taken by {owner}")
+        self.name = name
+
+
 @dataclass
 class _Plugins:
     manager: pluggy.PluginManager
@@ -73,14 +82,11 @@ class _Plugins:
         try:
             offered = self._register(entry, provider)
         except (Exception, SystemExit) as error:
-            self.refused.append(BackendInfo(entry.name, False, _reason(error), provider))
+            name = error.name if isinstance(error, _NameTaken) else entry.name
+            self.refused.append(BackendInfo(name, False, _reason(error), provider))
             return
         for backend in offered:
-            if backend.name in self.backends:
-                reason = f"the name {backend.name!r} is taken by {self.backends[backend.name][1]}"
-                self.refused.append(BackendInfo(backend.name, False, reason, provider))
-            else:
-                self.backends[backend.name] = backend, provider
+            self.backends[backend.name] = backend, provider
 
     def _register(self, entry: EntryPoint, provider: str) -> list[Backend]:
         plugin = entry.load()
@@ -97,8 +103,11 @@ class _Plugins:
         for backend in offered:
             if not isinstance(backend, Backend) or not backend.name or ":" in backend.name:
                 raise BackendError(f"expected a Backend with a name and no colon, got {backend!r}")
-        if not self.manager.is_registered(plugin):
-            self.manager.register(plugin, f"{provider}:{entry.name}")
+            if backend.name in self.backends:
+                raise _NameTaken(backend.name, self.backends[backend.name][1])
+        if not offered and not trial.hook.abstract_api_tracer.get_hookimpls():
+            raise BackendError("it provides nothing: mark abstract_api_backends with @hookimpl")
+        self.manager.register(plugin, f"{provider}:{entry.name}")
         return offered
 
 
@@ -117,17 +126,33 @@ _loading = threading.RLock()
 _started = threading.Event()
 
 
+def _entry_points() -> list[tuple[str, EntryPoint]]:
+    """Each with its distribution: ours first, and then by name."""
+    from importlib.metadata import distributions
+
+    found: dict[tuple[str, str], EntryPoint] = {}
+    for distribution in distributions():
+        # Parsing only the files that mention us is quicker, and survives others' broken ones.
+        if f"[{_GROUP}]" not in (distribution.read_text("entry_points.txt") or ""):
+            continue
+        provider = str(distribution.name)
+        try:
+            for entry in distribution.entry_points.select(group=_GROUP):
+                found.setdefault((provider, entry.name), entry)
+        except (TypeError, ValueError):
+            reason = "its entry_points.txt is malformed"
+            _found.refused.append(BackendInfo(provider, False, reason, provider))
+    order = sorted(found, key=lambda key: (key[0] != _OWN_DISTRIBUTION, key))
+    return [(provider, found[provider, name]) for provider, name in order]
+
+
 def _plugins() -> _Plugins:
     if not _found.complete:
         with _loading:
             # A plugin that asks for a context while it is imported sees those loaded before it.
             if not _started.is_set():
                 _started.set()
-                from importlib.metadata import entry_points
-
-                entries = [(e.dist.name if e.dist else "?", e) for e in entry_points(group=_GROUP)]
-                entries.sort(key=lambda pair: (pair[0] != _OWN_DISTRIBUTION, pair[0], pair[1].name))
-                for provider, entry in entries:
+                for provider, entry in _entry_points():
                     _found.load(entry, provider)
                 _found.complete = True
     return _found
@@ -179,10 +204,30 @@ def backends() -> list[BackendInfo]:
     return sorted(infos + plugins.refused, key=lambda info: info.name)
 
 
+def all_contexts() -> list[AbstractContext]:
+    """A context for each device of each backend that works."""
+    found = []
+    for backend, _ in _plugins().backends.values():
+        with contextlib.suppress(Error):
+            default = _create(backend, None)
+            found += (
+                [_create(backend, name) for name in backend.devices()]
+                if backend.devices
+                else [default]
+            )
+    return found
+
+
 def adopt(array: object) -> AbstractTensorHandle | None:
     """A handle for one of a backend's own arrays, or None if no backend knows its type."""
     for backend, _ in _plugins().backends.values():
-        if backend.adopt is not None and (handle := backend.adopt(array)) is not None:
+        try:
+            handle = backend.adopt(array) if backend.adopt else None
+        except Error:
+            raise
+        except Exception:  # One backend's fault must not keep arrays from the others.
+            continue
+        if handle is not None:
             return handle
     return None
 

@@ -13,6 +13,7 @@ from abstract_api._array.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.host import HostArray
+from abstract_api._core.promotion import promote
 from abstract_api._transforms.grad import grad
 from abstract_api._transforms.leaves import as_array, on_device
 from abstract_api.errors import ArgumentError
@@ -46,19 +47,20 @@ def check_grads(
         replaced = dict(zip(varied, xs, strict=True))
         return f(*structure.unflatten([replaced.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    xs = [xp.astype(leaves[i], dt.float64) for i in varied]
+    xs = [xp.astype(leaves[i], promote(leaves[i].dtype, dt.float64)) for i in varied]
     random = np.random.default_rng(0)
     current: _Flat = function
     for n in range(1, order + 1):
         scalar = _projection(current, xs, random)
         current = grad(scalar)
         directions = [_like(x, random) for x in xs]
-        terms = [np.asarray(g) * v for g, v in zip(current(xs), directions, strict=True)]
-        ahead, behind = (
-            float(scalar([x + v * h for x, v in zip(xs, directions, strict=True)]))
-            for h in (step, -step)
+        terms = [(np.conj(g) * v).real for g, v in zip(current(xs), directions, strict=True)]
+        far_behind, behind, ahead, far_ahead = (
+            float(scalar([x + v * (k * step) for x, v in zip(xs, directions, strict=True)]))
+            for k in (-2, -1, 1, 2)
         )
-        found, expected = sum(map(np.sum, terms)), (ahead - behind) / (2 * step)
+        found = sum(map(np.sum, terms))
+        expected = (8 * (ahead - behind) - (far_ahead - far_behind)) / (12 * step)
         rounding = 1e-14 * (1 + abs(ahead)) / step
         if not abs(found - expected) <= rtol * sum(np.abs(t).sum() for t in terms) + rounding:
             raise AssertionError(
@@ -72,7 +74,8 @@ def _is_floating(leaf: object) -> bool:
 
 
 def _like(x: Tensor, random: np.random.Generator) -> HostArray:
-    return np.asarray(random.standard_normal(x.shape))
+    real, imaginary = random.standard_normal((2, *x.shape))
+    return np.asarray(real + 1j * imaginary if x.dtype in dt.COMPLEX else real)
 
 
 def _projection(f: _Flat, xs: list[Tensor], random: np.random.Generator) -> _Flat:
@@ -83,6 +86,6 @@ def _projection(f: _Flat, xs: list[Tensor], random: np.random.Generator) -> _Fla
 
     def scalar(xs: list[Tensor]) -> Any:
         results = filter(_is_floating, tree.leaves(f(xs)))
-        return sum(xp.sum(y * w) for y, w in zip(results, weights, strict=True))
+        return sum(xp.sum(xp.real(y * w)) for y, w in zip(results, weights, strict=True))
 
     return scalar

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from abstract_api._array.calls import CALL
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
@@ -48,7 +50,7 @@ class TracedFunction(AbstractFunction):
         self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
     ) -> None:
         super().__init__(name, input_specs, output_specs)
-        self.convention: Convention | None = None
+        self._convention: Convention | None = None
         self._call_attrs = CALL.bind({"function": self})
 
     def __call__(self, *args: Any) -> Any:
@@ -56,15 +58,15 @@ class TracedFunction(AbstractFunction):
         arrays = [
             array_for(leaf, spec) for leaf, spec in zip(leaves, self.input_specs, strict=True)
         ]
-        if self.assigns_to_alias(arrays):
+        if self._assigns_to_alias(arrays):
             raise ArgumentError(
                 f"{self.name} assigns to an argument that it was given twice, and was traced "
                 "with two distinct ones. Use ab.jit, or pass a copy."
             )
-        return self.run(arrays, common_device(self.name, arrays) or placement())
+        return self._run(arrays, common_device(self.name, arrays) or placement())
 
     def _array_leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
-        convention = self.convention
+        convention = self._convention
         count = convention.arguments.num_children if convention else len(self.input_specs)
         if len(args) != count:
             raise ArgumentError(
@@ -85,14 +87,14 @@ class TracedFunction(AbstractFunction):
                 )
         return [leaf for leaf, traced in pairs if traced is TENSOR]
 
-    def assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
+    def _assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
         """Whether an input that the graph assigns to is also another of its inputs."""
-        if self.convention is None or not self.convention.written:
+        if self._convention is None or not self._convention.written:
             return False
         identities = list(map(id, arrays))
-        return any(identities.count(identities[i]) > 1 for i in self.convention.written)
+        return any(identities.count(identities[i]) > 1 for i in self._convention.written)
 
-    def run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
+    def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
         """Call the graph on its flat inputs, settle assignments, and build the result."""
         tensors = [on_device(array, device) for array in arrays]
         inputs = tuple([x.handle for x in tensors])
@@ -101,7 +103,7 @@ class TracedFunction(AbstractFunction):
         else:
             with Scope(active(), device):
                 outputs = dispatch(CALL, inputs, self._call_attrs)
-        convention = self.convention
+        convention = self._convention
         if convention is None:
             return wrap(outputs[0]) if len(outputs) == 1 else tuple(map(wrap, outputs))
 
@@ -116,7 +118,7 @@ class TracedFunction(AbstractFunction):
 
     def _static_result(self, leaf: Any, inputs: Sequence[Tensor]) -> Any:
         if not isinstance(leaf, Dim):
-            return leaf
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         with collect_equalities():  # The call has recorded them already.
             sizes = bind_dimensions(self.input_specs, [x._handle.spec for x in inputs])
         return substitute(leaf, sizes)

@@ -106,6 +106,7 @@ def _differentiate(
     tape = TapeContext(device)
     sources = tuple(tape.watch(x.handle) for x in variables)
     watched = list(map(wrap, sources))
+    tape.arguments = dict(zip(map(id, variables), zip(watched, sources, strict=True), strict=True))
     try:
         try:
             with Scope(tape, device):
@@ -117,6 +118,10 @@ def _differentiate(
             tape.close()
             for x, inner, source in zip(variables, watched, sources, strict=True):
                 if inner._handle is not source:
+                    if sum(other is x for other in variables) > 1:
+                        raise ArgumentError(
+                            f"{name} assigns to a tensor that it is differentiated by twice"
+                        )
                     x._rebind(tape.unwrap(inner._handle))
         value = wrap(tape.unwrap(output))
         with Scope(tape.parent, device):

@@ -114,10 +114,10 @@ class _Jitted:
                 self._traces.put(key, trace)
 
         inputs = [*arrays, *trace.captured]
-        if trace.function.assigns_to_alias(inputs):
+        if trace.function._assigns_to_alias(inputs):
             # The graph would treat as two tensors what is one.
             return self._call_directly(structure, leaves, specs, arrays, trace.device)
-        return trace.function.run(inputs, trace.device)
+        return trace.function._run(inputs, trace.device)
 
     def _apply(self, arguments: Any) -> Any:
         return self._f(*arguments[0], **arguments[1])

@@ -16,14 +16,13 @@ from abstract_api._core.interfaces import (
     AbstractTensorHandle,
     Handles,
     escaped_handle,
-    foreign_handle,
 )
 from abstract_api._core.op import OpRecord
 from abstract_api._dispatch.plugins import new_tracer
 from abstract_api._dispatch.scope import Scope
 from abstract_api._dispatch.tracing import TracingContext, TracingTensorHandle
 from abstract_api._dispatch.transform import TransformContext
-from abstract_api.errors import UnsupportedError
+from abstract_api.errors import BackendError, UnsupportedError
 from abstract_api.rtti import cast, isa
 
 
@@ -92,13 +91,14 @@ class StagingContext(TransformContext):
                 )
             return self.graph.constant(np.asarray(handle))
         if not self._settle(outer.device):
-            raise foreign_handle("jit", self.device, outer)
+            raise BackendError(
+                f"jit: the function runs on {self.device}, but uses {outer.describe()}. Move it "
+                "with to_device before the call."
+            )
         self.captured.append(tensor)
         return self.graph.add_parameter(outer.spec)
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         graph = self.graph
-        if "device" in attrs:
-            self.home(attrs["device"])
         inputs = tuple([h if h.context is graph else self.read_outer(wrap(h)) for h in inputs])
         return graph.execute(op, inputs, attrs)

@@ -20,7 +20,7 @@ from abstract_api._core.interfaces import (
     escaped_handle,
 )
 from abstract_api._core.op import OpRecord, Signature
-from abstract_api._core.source import user_line
+from abstract_api._core.source import SourceLine, on_behalf_of, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import Scope, dispatch, execute_in
@@ -56,8 +56,17 @@ class TapeHandle(AbstractTensorHandle):
         return f"a {self.spec} made under grad"
 
 
+_Rule = Callable[..., Sequence[Tensor | None]]
+
+
+def _conjugated(vjp: _Rule) -> _Rule:
+    """A holomorphic op multiplies a cotangent by the conjugate of its derivative."""
+    return lambda step, *gs: [g if g is None else xp.conj(g) for g in vjp(step, *map(xp.conj, gs))]
+
+
 class _Entry(NamedTuple):
-    vjp: Callable[..., Sequence[Tensor | None]]
+    source: SourceLine | None
+    vjp: _Rule
     params: Mapping[str, Any]
     inputs: Handles
     outputs: Handles
@@ -69,9 +78,23 @@ class TapeContext(TransformContext):
     def __init__(self, device: AbstractContext) -> None:
         super().__init__("grad", device)
         self._entries: list[_Entry] = []
+        self.arguments: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
+        """For the id of each differentiated tensor: its stand-in, and what that named at first."""
 
     def owns(self, handle: AbstractTensorHandle) -> bool:
         return handle.context is self
+
+    # An argument may also be reached from outside. An assignment by either name shows in both.
+
+    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
+        if id(tensor) in self.arguments:
+            stand_in, first = self.arguments[id(tensor)]
+            if (handle := self.read(stand_in)) is not first:
+                return handle
+        return super().read_outer(tensor)
+
+    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        super().write(self.arguments.get(id(tensor), (tensor,))[0], handle)
 
     def watch(self, inner: AbstractTensorHandle) -> TapeHandle:
         """A handle for a value of the parent's, whose uses will be recorded."""
@@ -98,12 +121,18 @@ class TapeContext(TransformContext):
         signature = op.resolve(specs, attrs)
         if not op.differentiable or not any(s.dtype in dt.FLOATING for s in signature.outputs):
             return execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), attrs)
+        if any(spec.shape is None for spec in specs):
+            raise TracingError(
+                f"{op.name}: a gradient needs the rank of every operand. Give the parameter a "
+                "shape, with None for each unknown size."
+            )
         if signature.inputs != specs:
             inputs = promote_inputs(self, signature, inputs)
         if op.vjp is None:
             return self._without_rule(signature, inputs)
         outputs = execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), attrs)
-        return self._record(op.vjp, signature.params, inputs, outputs)
+        vjp = _conjugated(op.vjp) if op.holomorphic and signature.dtype in dt.COMPLEX else op.vjp
+        return self._record(op.name, vjp, signature.params, inputs, outputs)
 
     def _without_rule(self, signature: Signature, inputs: Handles) -> Handles:
         below = self.home(inputs[0].device)
@@ -118,7 +147,7 @@ class TapeContext(TransformContext):
         specs = tuple(handle.spec for handle in inputs)
         wanted = tuple(map(self.owns, inputs))
         key = "halves", specs, wanted
-        forward, backward, reached = function.derived.get(key) or function.derived.put(
+        forward, backward, reached = function._derived.get(key) or function._derived.put(
             key, _halves(function, specs, wanted, inputs[0].device)
         )
         results = execute_in(self.parent, CALL, tuple(map(self.unwrap, inputs)), forward)
@@ -129,11 +158,12 @@ class TapeContext(TransformContext):
             found = iter(dispatch(CALL, given, backward))
             return [wrap(next(found)) if has_one else None for has_one in reached]
 
-        return self._record(vjp, {}, inputs, results[:count])
+        return self._record(function.name, vjp, {}, inputs, results[:count])
 
     def _record(
         self,
-        vjp: Callable[..., Sequence[Tensor | None]],
+        name: str,
+        vjp: _Rule,
         params: Mapping[str, Any],
         inputs: Handles,
         inner_outputs: Handles,
@@ -142,7 +172,9 @@ class TapeContext(TransformContext):
         outputs = tuple(
             [self.watch(h) if h.spec.dtype in dt.FLOATING else h for h in inner_outputs]
         )
-        self._entries.append(_Entry(vjp, params, inputs, outputs))
+        # Finding the line takes time, and only an enclosing transform can show it.
+        source = user_line()._replace(gradient_of=name) if self.parent else None
+        self._entries.append(_Entry(source, vjp, params, inputs, outputs))
         return outputs
 
     def close(self) -> None:
@@ -151,6 +183,7 @@ class TapeContext(TransformContext):
         for tensor, handle in self.assigned.values():
             tensor._rebind(self.unwrap(handle))
         self.assigned.clear()
+        self.arguments.clear()
 
     def discard(self) -> None:
         """Let go of the recorded values."""
@@ -171,7 +204,7 @@ class TapeContext(TransformContext):
             accumulate(output, cotangent)
         unwrap = self.unwrap
         while self._entries:
-            vjp, params, inputs, results = self._entries.pop()
+            source, vjp, params, inputs, results = self._entries.pop()
             arrived = [pending.pop(handle, None) for handle in results]
             if all(g is None for g in arrived):
                 continue
@@ -184,9 +217,10 @@ class TapeContext(TransformContext):
             if len(arrived) > 1:
                 pairs = zip(arrived, step.outputs, strict=True)
                 arrived = [xp.zeros_like(y) if g is None else g for g, y in pairs]
-            for handle, g in zip(inputs, vjp(step, *arrived), strict=True):
-                accumulate(handle, g)
-        return [pending.get(source) for source in sources]
+            with on_behalf_of(source):
+                for handle, g in zip(inputs, vjp(step, *arrived), strict=True):
+                    accumulate(handle, g)
+        return [pending.get(handle) for handle in sources]
 
 
 def _halves(

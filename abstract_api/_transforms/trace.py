@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from abstract_api import tree
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.dims import namesake, substitute, symbols
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
@@ -48,6 +49,10 @@ def record(
     specs: Sequence[TensorSpec | None],
 ) -> TracedFunction:
     """Trace `call` on the tree of `leaves`, with a parameter in place of each that has a spec."""
+    if staging.parent is not None:
+        # An enclosing trace may use the same names, and its sizes must not pass for ours.
+        fresh = {s: namesake(s) for s in symbols(tuple(spec.shape for spec in specs if spec))}
+        specs = [spec and TensorSpec(substitute(spec.shape, fresh), spec.dtype) for spec in specs]
     with staging.running():
         parameters = [staging.graph.add_parameter(spec) for spec in specs if spec is not None]
         inputs = list(map(wrap, parameters))
@@ -73,7 +78,7 @@ def record(
         function = cast(staging.graph.finalize([*outputs, *written.values()], name), TracedFunction)
 
     result_leaves = tuple(TENSOR if isinstance(x, Tensor) else x for x in results)
-    function.convention = Convention(
+    function._convention = Convention(
         structure, template, result_structure, result_leaves, tuple(written)
     )
     return function

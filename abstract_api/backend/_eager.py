@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
 from abstract_api._array.calls import CALL
@@ -18,7 +18,13 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import Handles, foreign_handle
 from abstract_api._core.op import OpRecord, Signature, Tier
 from abstract_api._core.specs import TensorSpec, spec_of
-from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.immediate import (
+    CAPABILITIES,
+    ImmediateContext,
+    ImmediateTensorHandle,
+    Kernel,
+    live_contexts,
+)
 from abstract_api.backend._kernels import KernelTable
 from abstract_api.errors import TracingError, UnsupportedError
 
@@ -34,9 +40,17 @@ class _Plan(NamedTuple):
 class EagerContext(ImmediateContext):
     """The base of eager backends. A subclass gives a `KernelTable`, `from_numpy` and `to_numpy`."""
 
-    def __init__(self, name: str, kernels: KernelTable, dtypes: DTypes = ALL_DTYPES) -> None:
+    def __init__(
+        self,
+        name: str,
+        kernels: KernelTable,
+        dtypes: DTypes = ALL_DTYPES,
+        capabilities: Iterable[str] = CAPABILITIES,
+    ) -> None:
         super().__init__(name)
         self.dtypes = frozenset(dtypes)
+        self.capabilities = frozenset(capabilities)
+        live_contexts.add(self)
         self._kernels = kernels
         self._composite_kernels = True
         self._plans: BoundedCache[Hashable, _Plan] = BoundedCache(_MAX_PLANS)
@@ -55,6 +69,9 @@ class EagerContext(ImmediateContext):
     def kernel(self, signature: Signature) -> Kernel | None:
         for spec in signature.inputs + signature.outputs:
             self._check_dtype(spec.dtype)
+        if signature.op.capability in CAPABILITIES - self.capabilities:
+            name, needed = signature.op.name, signature.op.capability
+            raise UnsupportedError(f"{name}: {self.name} does not support {needed}")
         if signature.op.tier is Tier.COMPOSITE and not self._composite_kernels:
             return None
         return self._kernels.find(signature, self)
@@ -67,7 +84,9 @@ class EagerContext(ImmediateContext):
     def decomposing(self) -> Self:
         """A separate context like this one, which decomposes every composite. It is for tests."""
         twin = copy.copy(self)
-        EagerContext.__init__(twin, f"{self.name} (decomposing)", self._kernels, self.dtypes)
+        EagerContext.__init__(
+            twin, f"{self.name} (decomposing)", self._kernels, self.dtypes, self.capabilities
+        )
         twin._composite_kernels = False
         return twin
 
@@ -117,10 +136,10 @@ class EagerContext(ImmediateContext):
     def _plan(self, op: OpRecord, specs: tuple[TensorSpec, ...], attrs: Attrs) -> _Plan:
         if op is CALL:
             function = attrs["function"]
-            plan: _Plan | None = function.derived.get((self, specs))
+            plan: _Plan | None = function._derived.get((self, specs))
             if plan is None:
                 plan = _Plan(op.resolve(specs, attrs), self.guard(function.compile(self, specs)))
-                function.derived.put((self, specs), plan)
+                function._derived.put((self, specs), plan)
             return plan
 
         key = (op, attrs.key, *specs)

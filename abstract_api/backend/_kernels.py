@@ -20,7 +20,7 @@ class KernelTable:
     """The kernels of a backend. Of several for one op and dtype, the last one added is tried first.
 
     A kernel gets native arrays whose dtypes already match, and the op's normalised attributes as
-    keywords. It must not write to its inputs, and may return one of them or a view.
+    keywords. It must not write to its inputs, nor return a view of one unless the op `may_alias`.
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,8 @@ def abstract_api_backends() -> list[Backend]:
     return [Backend("graph", _create)]
 
 
-@hookimpl
+# Asked before any other plugin's tracer, so that installing a plugin cannot change jit.
+@hookimpl(tryfirst=True)
 def abstract_api_tracer(device: AbstractContext) -> AbstractContext:
     from abstract_graph._context import GraphContext
 

@@ -10,14 +10,16 @@ from abstract_api.backend import (
     AbstractContext,
     AbstractFunction,
     AbstractTensorHandle,
-    Attrs,
-    Equality,
     Handles,
     HostArray,
     OpRecord,
     Signature,
-    SourceLine,
     TensorSpec,
+)
+from abstract_api.backend.tracing import (
+    Attrs,
+    Equality,
+    SourceLine,
     TracingContext,
     as_handles,
     foreign_handle,
@@ -28,7 +30,7 @@ from abstract_api.backend import (
     user_line,
     with_fresh_symbols,
 )
-from abstract_api.errors import ArgumentError, TracingError
+from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
 from abstract_graph._graph import Graph, GraphTensorHandle, Node
 
 hide_frames("abstract_graph")
@@ -68,6 +70,10 @@ class GraphContext(TracingContext):
             if handle.context is not self or self.closed:
                 raise foreign_handle(op.name, self, handle)
         self.check_open()
+        if op.name == "to_device":
+            raise UnsupportedError(
+                "a graph runs on one device. Move tensors before or after the call."
+            )
         if attrs:
             self.check_dimensions(op.name, tuple(attrs.values()))
         specs = tuple([handle.spec for handle in inputs])

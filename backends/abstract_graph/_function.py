@@ -6,11 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import (
-    AbstractContext,
-    Handles,
-    ImmediateContext,
-    TensorSpec,
+from abstract_api.backend import AbstractContext, Handles, ImmediateContext, TensorSpec
+from abstract_api.backend.tracing import (
     TracedFunction,
     bind_dimensions,
     collect_equalities,
@@ -46,8 +43,9 @@ class GraphFunction(TracedFunction):
         for (a, b), source in self._graph.equalities.items():
             left, right = substitute((a, b), sizes)
             if unify(left, right) is None:
+                which = "two sizes" if "?" in f"{a}{b}" else f"the sizes {a} and {b}"
                 raise ShapeError(
-                    f"the op at {source} needs the sizes {a} and {b} to be equal, but for inputs "
+                    f"the op at {source} needs {which} to be equal, but for inputs "
                     f"{', '.join(map(str, specs))} they are {left} and {right}"
                     + ". A symbolic size never broadcasts"
                     * (1 in (left, right))

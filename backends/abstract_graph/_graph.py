@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import (
+from abstract_api.backend import Handles, OpRecord, Signature
+from abstract_api.backend.tracing import (
     Attrs,
     Equality,
-    Handles,
-    OpRecord,
-    Signature,
     SourceLine,
     TracingTensorHandle,
+    on_behalf_of,
     substitute,
     symbols,
 )
+from abstract_api.errors import Error
 
 
 class GraphTensorHandle(TracingTensorHandle):
@@ -67,6 +67,11 @@ class Graph:
             op, attrs = node.signature.op, node.signature.attrs
             if sizes and symbols(tuple(attrs.values())):
                 attrs = op.bind({name: substitute(value, sizes) for name, value in attrs.items()})
-            results = execute(op, tuple([values[handle] for handle in node.inputs]), attrs)
+            try:
+                with on_behalf_of(node.source):
+                    results = execute(op, tuple([values[handle] for handle in node.inputs]), attrs)
+            except Error as error:
+                error.add_note(f"in {op.name}, traced at {node.source}")
+                raise
             values.update(zip(node.outputs, results, strict=True))
         return tuple(values[handle] for handle in self.outputs)

@@ -7,11 +7,10 @@ from abstract_api.backend import (
     Handles,
     ImmediateContext,
     Kernel,
-    Scope,
     Signature,
     TensorSpec,
-    decompose,
 )
+from abstract_api.backend.tracing import Scope, decompose
 from abstract_graph._context import GraphContext
 from abstract_graph._graph import Graph
 

@@ -12,9 +12,9 @@ from abstract_api.backend import (
     HostArray,
     ImmediateTensorHandle,
     Kernel,
-    dtypes,
     read_only,
 )
+from abstract_numpy import _linalg  # noqa: F401 - it adds kernels
 from abstract_numpy._kernels import KERNELS
 
 # NumPy keeps its error state in a context variable. Running in a copy of a prepared context
@@ -53,4 +53,4 @@ class NumpyContext(EagerContext):
         return lambda *arrays: quiet().run(function, *arrays)
 
 
-CONTEXT = NumpyContext("numpy", KERNELS, dtypes.ORDERED)
+CONTEXT = NumpyContext("numpy", KERNELS)

@@ -33,8 +33,8 @@ def _same_name(names: str) -> dict[str, Kernel]:
 KERNELS.add(_same_name("add subtract multiply divide negative where"))
 KERNELS.add(
     _same_name(
-        "abs square reciprocal sign maximum minimum floor ceil trunc floor_divide remainder pow "
-        "exp expm1 log log1p log2 log10 sqrt hypot "
+        "abs square conj maximum minimum floor ceil trunc floor_divide remainder "
+        "exp log sqrt hypot copysign nextafter signbit logaddexp "
         "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
         "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
         "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift "
@@ -42,7 +42,9 @@ KERNELS.add(
     ),
     _WIDE,
 )
-KERNELS.add({"round": np.rint}, _WIDE)
+# On complex numbers NumPy is inaccurate or departs from the standard in these; the core is not.
+KERNELS.add(_same_name("expm1 log1p log2 log10 sign pow reciprocal"), _WIDE - dt.COMPLEX)
+KERNELS.add({"round": np.rint, "real": np.real, "imag": np.imag}, _WIDE)
 KERNELS.add(dict.fromkeys(["floor", "ceil", "trunc", "round"], np.positive), dt.INTEGRAL)
 
 
@@ -77,6 +79,13 @@ def _integer_power(a: Array, b: Array) -> Array:
 
 
 # Creation and conversion
+
+
+@KERNELS.register("complex")
+def _complex(real: Array, imag: Array) -> Array:
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imag
+    return result
 
 
 @KERNELS.specialize("astype")
@@ -220,11 +229,19 @@ def _cumulative(signature: Signature, context: object) -> Kernel:
     return lambda x: accumulate(x, axis, wide).astype(dtype, copy=False)
 
 
+def _true_first(mask: Array, *, count: int) -> Array:
+    found = np.flatnonzero(mask)
+    return (found if count <= len(found) else np.concatenate([found, np.flatnonzero(~mask)]))[
+        :count
+    ]
+
+
 KERNELS.add(
     {
         "matmul": np.matmul,
         "argsort": lambda x, axis: np.argsort(x, axis, kind="stable"),
         "searchsorted": np.searchsorted,
+        "true_first": _true_first,
     },
     _WIDE,
 )

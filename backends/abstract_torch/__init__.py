@@ -10,7 +10,7 @@ ABSTRACT_API_VERSION = 1
 
 @hookimpl
 def abstract_api_backends() -> list[Backend]:
-    return [Backend("torch", _create, adopt=_adopt)]
+    return [Backend("torch", _create, adopt=_adopt, devices=_devices)]
 
 
 def _create(device: str | None) -> AbstractContext:
@@ -21,6 +21,12 @@ def _create(device: str | None) -> AbstractContext:
             raise
         raise BackendError("torch is not installed: install it with `pip install torch`") from None
     return context_for(device)
+
+
+def _devices() -> list[str]:
+    import torch
+
+    return ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
 
 
 def _adopt(array: object) -> AbstractTensorHandle | None:

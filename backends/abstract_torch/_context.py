@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import numpy as np
 import torch
 
-from abstract_api.backend import EagerContext, HostArray, ImmediateTensorHandle, TensorSpec, dtypes
+from abstract_api.backend import (
+    EagerContext,
+    HostArray,
+    ImmediateTensorHandle,
+    Kernel,
+    Signature,
+    TensorSpec,
+    dtypes,
+)
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
-from abstract_torch import _indexing, _reductions, _unsigned  # noqa: F401 - they add kernels
+from abstract_torch import _indexing, _linalg, _reductions, _unsigned  # noqa: F401 - they add kernels
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._kernels import KERNELS
 
@@ -26,9 +35,10 @@ class TorchContext(EagerContext):
     handle_type = TorchTensorHandle
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(f"torch:{device}", KERNELS, dtypes.ORDERED)
+        super().__init__(f"torch:{device}", KERNELS)
         self.torch_device = device
         self.on_host = device.type == "cpu"
+        self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
         self.bad_index: torch.Tensor | None = None
         """Off the CPU: whether an index has been out of range since the last read."""
 
@@ -48,15 +58,46 @@ class TorchContext(EagerContext):
             return native.view(torch.int16).numpy().view(dtypes.bfloat16.numpy)
         return native.numpy()
 
+    def kernel(self, signature: Signature) -> Kernel | None:
+        kernel, kind = super().kernel(signature), self.torch_device.type
+        # Inside the user's torch.autocast, these would come back in another dtype.
+        at_risk = (
+            signature.op.name == "matmul"
+            or signature.op.capability
+            or (signature.inputs and signature.dtype in dtypes.HALF)
+        )
+        if kernel is None or not at_risk or not torch.amp.is_autocast_available(kind):
+            return kernel
+
+        def without_autocast(*arrays: torch.Tensor) -> Any:
+            if not torch.is_autocast_enabled(kind):
+                return kernel(*arrays)
+            with torch.autocast(kind, enabled=False):
+                return kernel(*arrays)
+
+        return without_autocast
+
+    def synchronize(self) -> None:
+        if self.torch_device.type == "cuda":
+            torch.cuda.synchronize(self.torch_device)
+        self._raise_held_error()
+
+    def to_dlpack(self, native: torch.Tensor, *, copy: bool | None, **options: Any) -> Any:
+        given = {name: value for name, value in options.items() if value is not None}
+        return self.to_native(native).__dlpack__(copy=copy, **given)
+
     def to_native(self, native: torch.Tensor) -> torch.Tensor:
+        self._raise_held_error()
+        # A new tensor object, so that the user's requires_grad_() or resize_() leaves ours alone.
+        return native.detach().resolve_conj().resolve_neg()
+
+    def _raise_held_error(self) -> None:
         flag, self.bad_index = self.bad_index, None
         if flag is not None and flag.item():
             raise IndexingError(
                 f"an index was out of range in an earlier op on {self.name}. "
                 'Run on "torch:cpu" to find out which.'
             )
-        # A new tensor object, so that the user's requires_grad_() or resize_() leaves ours alone.
-        return native.detach().resolve_conj().resolve_neg()
 
 
 _contexts: dict[torch.device, TorchContext] = {}

@@ -90,6 +90,12 @@ def _assign(table: Tensor, rows: Tensor, updates: Tensor) -> None:
     table.index_put_((rows,), updates.index_select(0, last[rows]))
 
 
+def _add_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
+    if table.is_complex():  # torch would multiply by 1 + 0j first, which turns infinities to NaN.
+        table, updates = torch.view_as_real(table), torch.view_as_real(updates)
+    table.index_add_(0, rows, updates)
+
+
 def _raise_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
     spread = rows.reshape(-1, *[1] * (updates.ndim - 1)).expand(updates.shape)
     table.scatter_reduce_(0, spread, updates, "amax")
@@ -97,7 +103,7 @@ def _raise_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
 
 _WRITERS: dict[str, Kernel] = {
     "scatter": _assign,
-    "scatter_add": lambda table, rows, updates: table.index_add_(0, rows, updates),
+    "scatter_add": _add_to,
     "scatter_max": _raise_to,
 }
 

@@ -29,8 +29,8 @@ def _same_name(names: str) -> dict[str, Kernel]:
 
 KERNELS.add(
     _same_name(
-        "add where abs square reciprocal maximum minimum floor ceil trunc round "
-        "exp expm1 log log1p log2 log10 sqrt hypot "
+        "where maximum minimum floor ceil trunc "
+        "exp log sqrt hypot "
         "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
         "isnan isinf isfinite bitwise_and bitwise_or bitwise_xor "
         "bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor logical_not"
@@ -39,10 +39,8 @@ KERNELS.add(
 )
 KERNELS.add(
     {
-        "subtract": torch.sub,
         "multiply": torch.mul,
         "divide": torch.div,
-        "negative": torch.neg,
         "bitwise_invert": torch.bitwise_not,
         "equal": torch.eq,
         "not_equal": torch.ne,
@@ -53,7 +51,13 @@ KERNELS.add(
     },
     NATIVE,
 )
-KERNELS.add(_same_name("pow erf erfc"), NATIVE - dt.HALF)
+# On complex numbers torch mishandles infinities, zeros or small values in these; the core does not.
+KERNELS.add(
+    _same_name("add abs square reciprocal round expm1 log1p log2 log10"), NATIVE - dt.COMPLEX
+)
+KERNELS.add({"subtract": torch.sub, "negative": torch.neg}, NATIVE - dt.COMPLEX)
+KERNELS.add(_same_name("pow erf erfc copysign nextafter signbit"), NATIVE - dt.HALF - dt.COMPLEX)
+KERNELS.add({**_same_name("complex real imag"), "conj": torch.conj_physical})
 
 
 @KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)

@@ -35,6 +35,8 @@ def _reduction(signature: Signature, context: object) -> Kernel:
 @KERNELS.specialize("prod", dtypes=NATIVE - dt.HALF)
 def _prod(signature: Signature, context: object) -> Kernel:
     dtype, shape = TO_TORCH[signature.dtype], signature.outputs[0].shape
+    if not signature.params["axis"]:
+        return torch.clone
 
     def kernel(x: torch.Tensor) -> torch.Tensor:
         for axis in signature.params["axis"]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import fnmatch
 import functools
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import abstract_api as ab
@@ -18,11 +19,15 @@ from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
 from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
 
+# Shapes are inferred above the backend, and alike for all the dtypes of a kind.
+_ONE_OF_EACH_KIND = {dt.bool, dt.int32, dt.float32, dt.complex64}
+
 
 class Status(enum.Enum):
     PASSED = "passed"
     FAILED = "failed"
     UNSUPPORTED = "unsupported"
+    KNOWN = "known to fail"
 
 
 class Result(NamedTuple):
@@ -38,13 +43,24 @@ class Check:
     dtype: DType | None
     mode: str
     body: Callable[[], Result | None]
+    known_failure: str | None = None
 
     @property
     def name(self) -> str:
         return f"{self.subject}-{self.dtype or 'interface'}-{self.mode}"
 
     def run(self) -> Result:
-        """Run the check. A warning fails it."""
+        """Run the check. A warning fails it, and so does passing when it is known to fail."""
+        result = self._attempt()
+        if self.known_failure is None or result.status is Status.UNSUPPORTED:
+            return result
+        if result.status is Status.FAILED:
+            return Result(Status.KNOWN, self.known_failure)
+        return Result(
+            Status.FAILED, f"passes, but is listed as known to fail: {self.known_failure}"
+        )
+
+    def _attempt(self) -> Result:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             try:
@@ -58,14 +74,30 @@ def _describe(error: Exception) -> str:
 
 
 def collect(
-    backend: str | ab.AbstractContext, wanted: Callable[[str], bool] = lambda name: True
+    backend: str | ab.AbstractContext,
+    wanted: Callable[[str], bool] = lambda name: True,
+    known_failures: Mapping[str, str] | None = None,
 ) -> list[Check]:
     """The checks of a backend, given by name or as an eager context, whose names are `wanted`."""
     context = ab.context(backend)
     traces = isa(context, ab.TracingContext)
     host = cast(ab.context("numpy") if traces else context, ab.ImmediateContext)
     target = Target(str(backend), host, traces)
-    return [*(c for c in _interface_checks(target) if wanted(c.name)), *_op_checks(target, wanted)]
+    known = {**({} if traces else host.known_failures), **(known_failures or {})}
+    for pattern, reason in known.items():
+        if not isinstance(reason, str) or not reason.strip():
+            raise ab.errors.ArgumentError(f"the known failure {pattern!r} needs a reason")
+
+    def reason_for(name: str) -> str | None:
+        return next(
+            (known[pattern] for pattern in known if fnmatch.fnmatchcase(name, pattern)), None
+        )
+
+    checks = [
+        *(c for c in _interface_checks(target) if wanted(c.name)),
+        *_op_checks(target, wanted),
+    ]
+    return [replace(check, known_failure=reason_for(check.name)) for check in checks]
 
 
 def _interface_checks(target: Target) -> Iterator[Check]:
@@ -85,13 +117,15 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
         modes = [_modes.traced, _modes.symbolic, _modes.gradient]
         if not target.traces:
             modes.insert(0, _modes.eager)
-            if OPS[op].tier is Tier.COMPOSITE and isa(target.host, EagerContext):
+            is_primitive = op in OPS and OPS[op].tier is Tier.PRIMITIVE
+            if not is_primitive and isa(target.host, EagerContext):
                 modes.append(_modes.decomposed)
         for dtype in dtypes_of(op):
             for mode in modes:
-                if not wanted(f"{op}-{dtype}-{mode.__name__}"):
+                repeats = mode is _modes.symbolic and dtype not in _ONE_OF_EACH_KIND
+                if repeats or not wanted(f"{op}-{dtype}-{mode.__name__}"):
                     continue
-                if chosen := [s for s in samples_of(op, dtype) if _modes.applies(mode, s)]:
+                if chosen := [s for s in samples_of(op, dtype) if _modes.applies(target, mode, s)]:
                     body = functools.partial(_run_samples, target, mode, chosen)
                     yield Check(op, dtype, mode.__name__, body)
 
@@ -99,16 +133,18 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
 def _run_samples(
     target: Target, mode: Callable[[Target, Sample], None], chosen: list[Sample]
 ) -> Result | None:
-    lacking: set[DType] = set()
+    lacking: set[object] = set()
+    offered = {*target.host.dtypes, *target.host.capabilities, None}
     ran = False
     for sample in chosen:
-        used = {dt.as_dtype(x.dtype) for x in sample.inputs.values()} | {sample.dtype or dt.bool}
+        used = {sample.dtype, sample.needs, *(dt.as_dtype(x.dtype) for x in sample.inputs.values())}
         try:
-            if used <= target.host.dtypes:
+            if used <= offered:
                 mode(target, sample)
                 ran = True
-            else:
-                lacking |= used - target.host.dtypes
+                continue
+            lacking |= used - offered
+            if not sample.raises:
                 with _modes.raising(ab.errors.UnsupportedError), target.host:
                     sample.function(*map(ab.asarray, sample.inputs.values()))
         except Exception as error:

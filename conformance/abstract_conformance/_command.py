@@ -37,11 +37,13 @@ def run(backend: str, expression: str | None, report: Path | None) -> int:
         results = [(check, check.run()) for check in progress]
         counts = Counter(result.status for _, result in results)
         if file:
-            summary = {status.value: counts[status] for status in Status}
+            summary = {status.name.lower(): counts[status] for status in Status}
             json.dump({"backend": backend, **summary, "checks": _records(results)}, file, indent=1)
 
     console.print(_table(results))
-    console.print("ok: passed in every mode   n/a: not supported by the backend   FAIL: see below")
+    console.print(
+        "ok: passed in every mode   n/a: unsupported   known: known to fail   FAIL: see below"
+    )
     failures = [(check, result) for check, result in results if result.status is Status.FAILED]
     for check, result in failures[:_FAILURES_SHOWN]:
         console.print(f"\nFAILED {check.name}: {result.detail}", soft_wrap=True)
@@ -61,7 +63,7 @@ def _records(results: Results) -> list[dict[str, object]]:
             "subject": check.subject,
             "dtype": check.dtype and check.dtype.name,
             "mode": check.mode,
-            "status": result.status.value,
+            "status": result.status.name.lower(),
             "detail": result.detail,
         }
         for check, result in results
@@ -84,5 +86,10 @@ def _short(dtype: DType) -> str:
 
 
 def _cell(statuses: set[Status]) -> str:
-    marks = {Status.FAILED: "FAIL", Status.PASSED: "ok", Status.UNSUPPORTED: "n/a"}
+    marks = {
+        Status.FAILED: "FAIL",
+        Status.KNOWN: "known",
+        Status.PASSED: "ok",
+        Status.UNSUPPORTED: "n/a",
+    }
     return next((mark for status, mark in marks.items() if status in statuses), "")

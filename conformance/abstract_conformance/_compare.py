@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import abstract_api as ab
 from abstract_api.backend import DType, dtypes as dt
-from abstract_conformance._exact import exact, positions, rounded, spacing
+from abstract_conformance._exact import exact, positions, spacing
 from abstract_conformance._samples import Sample
 
 
@@ -34,9 +35,11 @@ def compare(result: ab.Tensor, sample: Sample, device: ab.AbstractContext) -> No
     require_equal(
         (array.dtype.name, array.shape), (dtype.name, expected.shape), "the computed spec"
     )
+    if array.tobytes() == expected.astype(array.dtype).tobytes():
+        return
     found = exact(array)
     for index in positions(expected.shape):
-        wanted = rounded(expected[index], dtype)
+        wanted = expected[index]
         if not _close(found[index], wanted, dtype, sample):
             where = f"at {list(index)}, " if index else ""
             allowed = f" within {sample.ulps} ULP" if sample.ulps and dtype in dt.FLOATING else ""
@@ -46,6 +49,13 @@ def compare(result: ab.Tensor, sample: Sample, device: ab.AbstractContext) -> No
 def _close(found: Any, wanted: Any, dtype: DType, sample: Sample) -> bool:
     if dtype not in dt.FLOATING:
         return bool(found == wanted)
+    if dtype in dt.COMPLEX:
+        # Each part is held to the size of the whole number.
+        parts = wanted.real, wanted.imag
+        scale = max([sample.scale, *(abs(part) for part in parts if math.isfinite(part))])
+        whole = replace(sample, scale=scale)
+        pairs = zip((found.real, found.imag), parts, strict=True)
+        return all(_close(a, b, dt.real_dtype(dtype), whole) for a, b in pairs)
     if math.isnan(wanted) or math.isnan(found):
         return math.isnan(wanted) and math.isnan(found)
     if found == wanted:

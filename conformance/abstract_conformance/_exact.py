@@ -84,7 +84,7 @@ def lane(x: HostArray, index: Index, axis: int) -> list[Any]:
 
 def spacing(value: float, dtype: DType) -> float:
     """The distance between neighbouring floats of `dtype` around `value`: one ULP."""
-    precision, lowest, _ = FORMATS[dtype]
+    precision, lowest, _ = FORMATS[dt.real_dtype(dtype)]
     exponent = max(math.frexp(value)[1] - 1, lowest) if value else lowest
     return math.ldexp(1, exponent - precision + 1)
 
@@ -102,6 +102,9 @@ def rounded(value: Any, dtype: DType) -> Any:
     if dtype in dt.INTEGRAL:
         low, high = dt.integer_range(dtype)
         return (int(value) - low) % (high - low + 1) + low
+    if dtype in dt.COMPLEX:
+        value, part = complex(value), dt.real_dtype(dtype)
+        return complex(rounded(value.real, part), rounded(value.imag, part))
     value = float(value)
     if not math.isfinite(value) or dtype is dt.float64:
         return value

@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._exact import FORMATS, build, largest, typed
+from abstract_conformance._exact import FORMATS, build, each, largest, typed
 
 
 def ordinary(
@@ -18,6 +18,12 @@ def ordinary(
     if dtype not in dt.FLOATING:
         low, high = (0, 1) if dtype is dt.bool else (0, 9) if dtype in dt.UNSIGNED else (-9, 9)
         return typed(build(shape, lambda _: source.randint(low, high)), dtype)
+    if dtype in dt.COMPLEX:
+        real, imag = (
+            ordinary(shape, dt.float64, seed, within),
+            ordinary(shape, dt.float64, ~seed, (-1, 1)),
+        )
+        return typed(each(complex)(real, imag), dtype)
     count = math.prod(shape)
     steps = [(i + source.uniform(0.2, 0.8)) / count for i in range(count)]
     source.shuffle(steps)
@@ -46,6 +52,9 @@ def awkward(dtype: DType) -> HostArray:
             high,
         ]
         return typed(near + ([-1, -2, -7, low + 1, low] if low else []), dtype)
+    if dtype in dt.COMPLEX:
+        parts = [math.nan, 0.0, -0.0, 1e-4, 0.5, -1.0, 2.5, -7.25, math.inf, -math.inf]
+        return typed([complex(a, b) for a in parts for b in parts], dtype)
     tiny = math.ldexp(1, FORMATS[dtype][1])
     sizes = [0.0, tiny, 1e-4, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 7.25, 100.0, largest(dtype), math.inf]
     return typed([math.nan, *sizes, *(-size for size in sizes)], dtype)

@@ -315,7 +315,7 @@ def a_handle_of_another_context_is_refused(w: Workbench) -> None:
     for stranger in strangers:
         with raising(errors.BackendError, stranger.context.name):
             w.run("add", own, stranger)
-        with raising(errors.BackendError, "to_device"):
+        with raising(errors.BackendError, stranger.context.name):
             ab.Tensor(own) + ab.Tensor(stranger)
     with raising(errors.ArgumentError, ".handle"):
         w.run("negative", ab.Tensor(own))  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,7 @@ def _check_value(
     sample: Sample,
     device: ab.AbstractContext,
     layout: Callable[[HostArray], HostArray] = np.copy,
+    fresh: bool = False,
 ) -> None:
     with device:
         tensors = [ab.asarray(layout(array)) for array in sample.inputs.values()]
@@ -91,7 +92,9 @@ def _check_value(
             with raising(sample.raises):
                 np.asarray(f(*tensors))
         else:
-            compare(f(*tensors), sample, device)
+            compare(result := f(*tensors), sample, device)
+            shared = any(np.shares_memory(np.asarray(result), np.asarray(x)) for x in tensors)
+            require(not (fresh and shared), "the result shares memory with an input")
     for (name, array), tensor in zip(sample.inputs.items(), tensors, strict=True):
         require(np.asarray(tensor).tobytes() == array.tobytes(), f"the input {name} was changed")
 
@@ -99,11 +102,13 @@ def _check_value(
 def eager(target: Target, sample: Sample) -> None:
     """Op by op, on contiguous, strided and reversed inputs."""
     for layout in (np.copy, _strided, _reversed):
-        _check_value(sample.function, sample, target.host, layout)
+        _check_value(sample.function, sample, target.host, layout, sample.fresh)
 
 
 def traced(target: Target, sample: Sample) -> None:
     """As a graph, traced for these shapes."""
+    if not sample.traceable and not sample.raises:
+        sample = replace(sample, reference=ab.errors.TracingError)
     _check_value(_staged(target, sample.function), sample, target.host)
 
 
@@ -123,8 +128,13 @@ def gradient(target: Target, sample: Sample) -> None:
     source = random.Random(0)
     arrays = list(sample.inputs.values())
     varied = tuple(i for i, x in enumerate(arrays) if dt.as_dtype(x.dtype) in dt.FLOATING)
-    weights = typed(build(sample.expected.shape, lambda _: source.uniform(0.5, 1.5)), sample.dtype)
-    directions = {i: build(arrays[i].shape, lambda _: source.uniform(-1, 1)) for i in varied}
+
+    def draw(shape: Sequence[int], low: float, is_complex: bool) -> HostArray:
+        real, imag = (build(shape, lambda _: source.uniform(low, low + 2)) for _ in range(2))
+        return each(complex)(real, imag) if is_complex else real
+
+    weights = typed(draw(sample.expected.shape, 0.5, sample.dtype in dt.COMPLEX), sample.dtype)
+    directions = {i: draw(arrays[i].shape, -1, arrays[i].dtype.kind == "c") for i in varied}
 
     def reference_at(step: float) -> Any:
         shift = each(lambda x, v: x + step * v)
@@ -136,12 +146,12 @@ def gradient(target: Target, sample: Sample) -> None:
 
     expected = (reference_at(1e-6) - reference_at(-1e-6)) / 2e-6
     dtypes = [sample.dtype, *(dt.as_dtype(arrays[i].dtype) for i in varied)]
-    tolerance = max(1e-6, *(8 * spacing(1, dtype) for dtype in dtypes))
+    tolerance = max(1e-6, *(max(8, sample.ulps) * spacing(1, dtype) for dtype in dtypes))
 
-    f = ab.grad(lambda *xs: ab.sum(sample.function(*xs) * weights), varied)
+    f = ab.grad(lambda *xs: ab.sum(ab.real(sample.function(*xs) * ab.conj(weights))), varied)
     with target.host:
         tensors = [ab.asarray(array.copy()) for array in arrays]
-        ways = [_staged(target, f, sample.symbolic)] + [f] * (not target.traces)
+        ways = [_staged(target, f, sample.symbolic)] * sample.traceable + [f] * (not target.traces)
         for way in ways:
             found = size = 0.0
             for i, g in zip(varied, ab.tree.leaves(way(*tensors)), strict=True):
@@ -153,17 +163,19 @@ def gradient(target: Target, sample: Sample) -> None:
                 abs(found - expected) <= tolerance * size + 1e-7,
                 f"the slope along a random direction is {found}, not {expected}",
             )
-        if all(dtype is dt.float64 for dtype in dtypes) and not target.traces:
+        if all(dt.real_dtype(dtype) is dt.float64 for dtype in dtypes) and not target.traces:
             ab.check_grads(sample.function, tensors, order=2)
 
 
 def _dot(a: HostArray, b: HostArray) -> Any:
-    return sum(x * y for x, y in zip(elements(a), elements(b), strict=True))
+    """The inner product in which a complex number is two real ones."""
+    return sum((x * y.conjugate()).real for x, y in zip(elements(a), elements(b), strict=True))
 
 
-def applies(mode: Function, sample: Sample) -> bool:
+def applies(target: Target, mode: Function, sample: Sample) -> bool:
     """Whether it makes sense to run this sample in this mode."""
     if mode is gradient:
         has_floats = any(dt.as_dtype(x.dtype) in dt.FLOATING for x in sample.inputs.values())
-        return sample.smooth and has_floats and sample.dtype in dt.FLOATING
-    return mode is not symbolic or sample.symbolic
+        runs = sample.traceable or not target.traces
+        return runs and sample.smooth and has_floats and sample.dtype in dt.FLOATING
+    return mode is not symbolic or (sample.symbolic and sample.traceable)

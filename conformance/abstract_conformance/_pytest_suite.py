@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 from abstract_conformance._checks import Check, Status, collect
@@ -15,10 +16,12 @@ class BackendSuite:
 
     backend: ClassVar[str]
     """What `ab.context` takes."""
+    known_failures: ClassVar[Mapping[str, str]] = {}
+    """Patterns such as "erf-float16-*", each with its reason, besides those of the context."""
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "check" in metafunc.fixturenames:
-            checks = collect(self.backend)
+            checks = collect(self.backend, known_failures=self.known_failures)
             metafunc.parametrize("check", checks, ids=[check.name for check in checks])
 
     def test_conforms(self, check: Check) -> None:
@@ -27,5 +30,7 @@ class BackendSuite:
         result = check.run()
         if result.status is Status.UNSUPPORTED:
             pytest.skip(result.detail)
+        if result.status is Status.KNOWN:
+            pytest.xfail(result.detail)
         if result.status is Status.FAILED:
             pytest.fail(result.detail, pytrace=False)

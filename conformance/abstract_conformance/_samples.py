@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import abstract_api as ab
-from abstract_api.backend import OPS, DType, HostArray, dtypes as dt
-from abstract_conformance._exact import exact
+from abstract_api.backend import OPS, DType, HostArray, Tier, dtypes as dt
+from abstract_conformance._exact import exact, typed
+
+_PRELUDE = """from math import inf, nan
+import numpy as np
+import abstract_api as ab
+from abstract_conformance.shorthand import *"""
 
 
-def run(name: str, *inputs: ab.Tensor, **attrs: Any) -> ab.Tensor:
-    """Run an op by its name. Samples use this for ops that have no function of their own."""
-    operation = (inputs[0].device if inputs else ab.zeros(()).device).create_operation(name)
-    operation.add_input_list([x.handle for x in inputs])
-    for key, value in attrs.items():
-        operation.set_attr(key, value)
-    return ab.Tensor(operation.execute()[0])
+def literal(value: Any) -> str:
+    """Source code for a number or a list of them. The repr of a complex number loses its zeros."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    return f"complex({value.real}, {value.imag})" if isinstance(value, complex) else repr(value)
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One case. `code` is an expression in `ab`, `run`, `inf`, `nan` and the inputs' names."""
+    """One case. `code` is an expression in the names of the inputs and of the prelude."""
 
     code: str
     inputs: Mapping[str, HostArray]
@@ -41,6 +44,12 @@ class Sample:
     """Whether the expression is differentiable around these inputs."""
     symbolic: bool = True
     """Whether it can be traced without knowing the sizes."""
+    traceable: bool = True
+    """If not, tracing it must raise `TracingError`."""
+    fresh: bool = False
+    """Whether the result must not share memory with an input."""
+    needs: str | None = None
+    """The capability that it takes."""
 
     @property
     def raises(self) -> type[Exception] | None:
@@ -50,22 +59,24 @@ class Sample:
     @functools.cached_property
     def function(self) -> Callable[..., ab.Tensor]:
         """The expression, as a function of the inputs."""
-        scope = {"ab": ab, "run": run, "inf": ab.inf, "nan": ab.nan}
+        scope: dict[str, Any] = {}
+        exec(_PRELUDE, scope)
         return eval(f"lambda {', '.join(self.inputs)}: {self.code}", scope)  # type: ignore[no-any-return]
 
     @functools.cached_property
     def expected(self) -> HostArray:
-        """The exact result."""
-        return exact(self.reference(*map(exact, self.inputs.values())))
+        """The exact result, rounded to its dtype."""
+        assert self.dtype is not None
+        result = exact(self.reference(*map(exact, self.inputs.values())))
+        return exact(typed(result, self.dtype))
 
     def snippet(self, backend: str) -> str:
         """A program that evaluates the expression."""
-        lines = ["from math import inf, nan", "import abstract_api as ab"]
-        if "run(" in self.code:
-            lines.append("from abstract_conformance._samples import run")
-        lines.append(f"with ab.context({backend!r}):")
+        lines = [_PRELUDE, f"with ab.context({backend!r}):"]
         for name, array in self.inputs.items():
-            data = f"ab.asarray({exact(array).ravel().tolist()}, dtype=ab.{array.dtype.name})"
+            data = (
+                f"ab.asarray({literal(exact(array).ravel().tolist())}, dtype=ab.{array.dtype.name})"
+            )
             lines.append(f"    {name} = {data}.reshape({array.shape})")
         return "\n".join([*lines, f"    print({self.code})"])
 
@@ -74,11 +85,13 @@ Generator = Callable[[DType], Iterable[Sample]]
 GENERATORS: dict[str, list[tuple[frozenset[DType], Generator]]] = {}
 
 
-def samples(op: str, dtypes: frozenset[DType] = dt.ALL_DTYPES) -> Callable[[Generator], Generator]:
-    """A decorator that registers a source of samples for an op. It is called for each dtype."""
+def samples(
+    subject: str, dtypes: frozenset[DType] = dt.ALL_DTYPES
+) -> Callable[[Generator], Generator]:
+    """A decorator that registers a source of samples for an op or a function, by dtype."""
 
     def register(generator: Generator) -> Generator:
-        GENERATORS.setdefault(OPS[op].name, []).append((dtypes, generator))
+        GENERATORS.setdefault(subject, []).append((dtypes, generator))
         return generator
 
     return register
@@ -92,4 +105,6 @@ def dtypes_of(op: str) -> list[DType]:
 @functools.lru_cache(maxsize=64)
 def samples_of(op: str, dtype: DType) -> list[Sample]:
     """The samples of an op for one dtype."""
-    return [s for dtypes, generate in GENERATORS[op] if dtype in dtypes for s in generate(dtype)]
+    found = [s for dtypes, generate in GENERATORS[op] if dtype in dtypes for s in generate(dtype)]
+    fresh = op in OPS and OPS[op].tier is not Tier.COMPOSITE and not OPS[op].may_alias
+    return [replace(sample, fresh=True) for sample in found] if fresh else found

@@ -1,11 +1,17 @@
 """The samples of every op, a module for each family. Importing this package registers them."""
 
 from abstract_conformance._ops import (  # noqa: F401
+    complex_functions,
     conversion,
     elementwise,
+    fourier,
     indexing,
+    linalg,
     manipulation,
     products,
+    rearranging,
     reductions,
+    semantics,
+    sets,
     sorting,
 )

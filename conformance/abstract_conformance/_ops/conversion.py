@@ -12,7 +12,7 @@ from abstract_api import errors
 from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance._exact import build, each, elements, exact, rounded, typed
 from abstract_conformance._inputs import awkward, ordinary
-from abstract_conformance._samples import Sample, samples
+from abstract_conformance._samples import Sample, literal, samples
 
 
 def _cast(target: DType, x: Any) -> Any:
@@ -22,7 +22,7 @@ def _cast(target: DType, x: Any) -> Any:
     return x
 
 
-@samples("astype", dt.ORDERED)
+@samples("astype")
 def _astype(dtype: DType) -> Iterator[Sample]:
     edges = [
         sign * (2.0**bits + d)
@@ -31,7 +31,10 @@ def _astype(dtype: DType) -> Iterator[Sample]:
         for sign in (1, -1)
     ]
     values = typed(elements(exact(awkward(dtype))) + edges * (dtype in dt.FLOATING), dtype)
-    for target in dt.in_order(dt.ORDERED - {dtype}):
+    for target in dt.in_order(dt.ALL_DTYPES - {dtype}):
+        if dtype in dt.COMPLEX and target in dt.REAL:
+            yield Sample(f"ab.astype(x, ab.{target})", {"x": values}, errors.DTypeError)
+            continue
         code, reference = f"ab.astype(x, ab.{target})", each(partial(_cast, target))
         yield Sample(code, {"x": values}, reference, target)
         yield Sample(code, {"x": ordinary((), dtype)}, reference, target, smooth=True)
@@ -69,7 +72,7 @@ def _bitcast(dtype: DType) -> Iterator[Sample]:
 
 
 def _identity(op: str, code: str, smooth: bool = True) -> None:
-    @samples(op, dt.ORDERED)
+    @samples(op)
     def generate(dtype: DType) -> Iterator[Sample]:
         yield Sample(code, {"x": awkward(dtype)}, lambda x: x, dtype)
         for shape in [(), (0, 2), (2, 3)]:
@@ -77,6 +80,7 @@ def _identity(op: str, code: str, smooth: bool = True) -> None:
 
 
 _identity("copy", "ab.asarray(x, copy=True)")
+_identity("from_dlpack", "ab.from_dlpack(x, copy=True)")
 _identity("stop_gradient", "ab.stop_gradient(x)", smooth=False)
 _identity("call", "ab.trace(lambda y: y[...], ab.TensorSpec(None, x.dtype))(x)")
 
@@ -85,19 +89,21 @@ def _constant(value: Any) -> Any:
     return lambda *inputs: value
 
 
-@samples("constant", dt.ORDERED)
+@samples("constant")
 def _constants(dtype: DType) -> Iterator[Sample]:
     values = elements(exact(awkward(dtype)))
     cases: list[Any] = [values, values[-1], [[], []]]
     for data in cases:
-        yield Sample(f"ab.asarray({data}, dtype=ab.{dtype})", {}, _constant(data), dtype)
+        yield Sample(f"ab.asarray({literal(data)}, dtype=ab.{dtype})", {}, _constant(data), dtype)
     yield Sample(f"ab.asarray([[1], [1, 0]], dtype=ab.{dtype})", {}, errors.ShapeError)
 
 
-@samples("full", dt.ORDERED)
+@samples("full")
 def _full(dtype: DType) -> Iterator[Sample]:
-    for value in elements(exact(awkward(dtype))):
-        yield Sample(f"ab.full(2, {value}, dtype=ab.{dtype})", {}, _constant([value] * 2), dtype)
+    for value in elements(exact(awkward(dtype)))[:: 7 if dtype in dt.COMPLEX else 1]:
+        yield Sample(
+            f"ab.full(2, {literal(value)}, dtype=ab.{dtype})", {}, _constant([value] * 2), dtype
+        )
     for name, value in [("zeros", 0), ("ones", 1), ("empty", 0)]:
         for shape in [(), (0, 2), (2, 3)]:
             expected = _constant(build(shape, _constant(value)))

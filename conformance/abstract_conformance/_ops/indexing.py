@@ -97,7 +97,7 @@ moving(
 )
 
 
-@samples("gather", dt.ORDERED)
+@samples("gather")
 def _take(dtype: DType) -> Iterator[Sample]:
     x = ordinary((2, 3), dtype)
     for index_dtype in dt.in_order(dt.INTEGRAL) if dtype is dt.float32 else [dt.int64]:
@@ -154,5 +154,5 @@ def _accumulating(
         yield Sample(f"x.at[[3]].{method}(1)", {"x": x}, errors.IndexingError)
 
 
-_accumulating("add", dt.REAL, operator.add)
+_accumulating("add", dt.NUMERIC, operator.add)
 _accumulating("max", dt.REAL, numbers.extreme(max))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from abstract_api import errors
-from abstract_api.backend import DType, HostArray, dtypes as dt
+from abstract_api.backend import DType, HostArray
 from abstract_conformance._exact import Index, build, elements, replaced, stretched
 from abstract_conformance._inputs import awkward, ordinary
 from abstract_conformance._samples import Sample, samples
@@ -19,7 +19,7 @@ Case = tuple[str, Sequence[Sequence[int]], Any]
 def moving(op: str, *cases: Case, symbolic: bool = True) -> None:
     """Register an op that only moves elements. A case is `(code, shapes of x y z, reference)`."""
 
-    @samples(op, dt.ORDERED)
+    @samples(op)
     def generate(dtype: DType) -> Iterator[Sample]:
         for code, shapes, reference in cases:
             inputs = {"xyz"[i]: ordinary(shape, dtype, i) for i, shape in enumerate(shapes)}

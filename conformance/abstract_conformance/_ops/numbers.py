@@ -9,18 +9,21 @@ from typing import Any
 
 import mpmath
 
-_mp = mpmath.mp.clone()
-_mp.prec = 120
+from abstract_api.backend import DType
+from abstract_conformance._exact import largest, rounded, spacing
+
+mp = mpmath.mp.clone()
+mp.prec = 120
 _BEYOND_DOUBLES = 2000
 
 
 def _to_float(value: Any) -> float:
-    return float(value) if isinstance(value, _mp.mpf) else math.nan
+    return float(value) if isinstance(value, mp.mpf) else math.nan
 
 
 def real_function(name: str, poles: Mapping[float, float] | None = None) -> Callable[[Any], float]:
     """The function of this name. It is NaN outside its domain, and `poles` gives its infinities."""
-    precise = (lambda x: _mp.log(x, 2)) if name == "log2" else getattr(_mp, name)
+    precise = (lambda x: mp.log(x, 2)) if name == "log2" else getattr(mp, name)
     saturates = name in ("exp", "expm1", "sinh", "cosh", "tanh", "erf", "erfc")
 
     def function(x: Any) -> float:
@@ -75,14 +78,14 @@ def power(a: Any, b: Any) -> Any:
         return math.pow(a, b)
     if a < 0 and b != int(b):
         return math.nan
-    exponent = max(-_BEYOND_DOUBLES, min(b * _mp.log(abs(a)), _BEYOND_DOUBLES))
-    return math.copysign(float(_mp.exp(exponent)), a if odd else 1)
+    exponent = max(-_BEYOND_DOUBLES, min(b * mp.log(abs(a)), _BEYOND_DOUBLES))
+    return math.copysign(float(mp.exp(exponent)), a if odd else 1)
 
 
 def _of_two(name: str) -> Callable[[Any, Any], float]:
     def function(a: Any, b: Any) -> float:
         ordinary = a and b and math.isfinite(a) and math.isfinite(b)
-        return float(getattr(_mp if ordinary else math, name)(float(a), float(b)))
+        return float(getattr(mp if ordinary else math, name)(float(a), float(b)))
 
     return function
 
@@ -93,7 +96,13 @@ hypot = _of_two("hypot")
 
 def to_whole(f: Callable[[float], int]) -> Callable[[Any], Any]:
     """A rounding function that keeps NaN, infinities and the sign of zero."""
-    return lambda x: math.copysign(f(x), x) if isinstance(x, float) and math.isfinite(x) else x
+
+    def whole(x: Any) -> Any:
+        if isinstance(x, complex):
+            return complex(whole(x.real), whole(x.imag))
+        return math.copysign(f(x), x) if isinstance(x, float) and math.isfinite(x) else x
+
+    return whole
 
 
 def is_nan(x: Any) -> bool:
@@ -115,3 +124,20 @@ def shift_left(a: int, count: int) -> int:
 
 def shift_right(a: int, count: int) -> int:
     return a >> (count if 0 <= count < 64 else 64)
+
+
+def logaddexp(a: Any, b: Any) -> float:
+    peak = extreme(max)(float(a), float(b))
+    if not math.isfinite(peak):
+        return float(peak)
+    return float(peak + mp.log1p(mp.exp(max(min(a, b) - peak, -_BEYOND_DOUBLES))))
+
+
+def nextafter(dtype: DType, a: float, b: float) -> Any:
+    if is_nan(a) or is_nan(b) or a == b:
+        return a + b if a != b else b
+    if math.isinf(a):
+        return math.copysign(largest(dtype), a)
+    # The spacing on the side of `b`, which halves below a power of two.
+    step = spacing(a if (a < b) == (a > 0) else math.nextafter(a, 0), dtype)
+    return math.copysign(rounded(a + step if a < b else a - step, dtype), a or b)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -34,6 +35,8 @@ def _reduce(f: Reducer, axis: Any, keepdims: bool, x: HostArray) -> HostArray:
 
 
 def _special_rows(dtype: DType) -> HostArray:
+    if dtype in dt.COMPLEX:
+        return typed([[1j, complex(math.nan, math.nan), 2], [0, 0, 0], [1j, 1j, 1j]], dtype)
     if dtype not in dt.FLOATING:
         values = awkward(dtype).tolist()
         return typed([[a, b, a] for a in values[-3:] for b in values], dtype)
@@ -52,16 +55,20 @@ def define(
     needs_elements: bool = False,
     one_axis: bool = False,
     extra: str = "",
+    subject: str | None = None,
 ) -> None:
     """Register a reduction that means `f` on each group of elements."""
 
-    @samples(name, dt.ORDERED)
+    @samples(subject or name)
     def generate(dtype: DType) -> Iterator[Sample]:
+        if dtype in dt.COMPLEX and (needs_elements or name == "logsumexp"):
+            yield Sample(f"ab.{name}(x)", {"x": ordinary((2,), dtype)}, errors.DTypeError)
+            return
         out = result(dtype)
         # Integers that are taken as floats are rounded first.
         meaning = (
             f
-            if out not in dt.FLOATING or out is dtype
+            if out not in dt.FLOATING or dtype in dt.FLOATING
             else lambda xs: f([rounded(x, out) for x in xs])
         )
 
@@ -90,13 +97,13 @@ def define(
         yield sample(empty, 1)
         if needs_elements:
             yield Sample(f"ab.{name}(x, axis=0)", {"x": empty}, errors.ShapeError)
-        else:
+        elif not (name == "mean" and dtype in dt.COMPLEX):  # Which parts are NaN is not specified.
             yield sample(empty, 0)
         yield Sample(f"ab.{name}(x, axis=3)", {"x": x}, errors.ShapeError)
 
 
 def _finite(values: list[Any]) -> bool:
-    return all(map(math.isfinite, values))
+    return all(map(cmath.isfinite, values))
 
 
 def total(values: list[Any]) -> Any:
@@ -111,6 +118,11 @@ def total(values: list[Any]) -> Any:
 def _variance(correction: float, values: list[Any]) -> float:
     if len(values) <= max(correction, 0) or not _finite(values):
         return math.nan
+    if isinstance(values[0], complex):
+        return sum(
+            _variance(correction, part)
+            for part in ([z.real for z in values], [z.imag for z in values])
+        )
     mean = sum(map(Fraction, values)) / len(values)
     return float(
         sum((Fraction(x) - mean) ** 2 for x in values) / Fraction(len(values) - correction)
@@ -135,6 +147,25 @@ def _deviation(values: list[Any]) -> float:
     return math.sqrt(_variance(0, values))
 
 
+def _real(dtype: DType) -> DType:
+    return dt.real_dtype(floating(dtype))
+
+
+def _norm(order: float, values: list[Any]) -> Any:
+    sizes = [float(abs(x)) for x in values]
+    if order == 0:
+        return sum(size != 0 for size in sizes)
+    if order == math.inf or not _finite(sizes):
+        return numbers.extreme(max)(0, *sizes)
+    return float(
+        sum(numbers.mp.mpf(size) ** order for size in sizes) ** (1 / numbers.mp.mpf(order))
+    )
+
+
+for _order in (0, 1, 2, 3, math.inf):
+    _meaning, _extra = partial(_norm, _order), f", ord={_order}"
+    define("linalg.vector_norm", _meaning, _real, ulps=8, extra=_extra, subject="vector_norm")
+define("count_nonzero", lambda xs: sum(map(bool, xs)), lambda d: dt.int64)
 define("sum", total, accumulated, ulps=4, scale=4)
 define("prod", math.prod, accumulated, ulps=8)
 define("max", lambda xs: numbers.extreme(max)(*xs), lambda d: d, needs_elements=True)
@@ -143,10 +174,10 @@ define("argmax", partial(_first, max), lambda d: dt.int64, needs_elements=True, 
 define("argmin", partial(_first, min), lambda d: dt.int64, needs_elements=True, one_axis=True)
 define("any", any, lambda d: dt.bool)
 define("all", all, lambda d: dt.bool)
-define("mean", lambda xs: numbers.divide(total(xs), len(xs)), floating, ulps=4, scale=1)
-define("var", partial(_variance, 0), floating, ulps=8)
-define("var", partial(_variance, 1), floating, ulps=8, extra=", correction=1")
-define("std", _deviation, floating, ulps=8)
+define("mean", lambda xs: total(xs) / len(xs) if xs else math.nan, floating, ulps=4, scale=1)
+define("var", partial(_variance, 0), _real, ulps=8)
+define("var", partial(_variance, 1), _real, ulps=8, extra=", correction=1")
+define("std", _deviation, _real, ulps=8)
 define("logsumexp", _logsumexp, floating, ulps=4, scale=1)
 
 
@@ -179,7 +210,7 @@ def _running(f: Reducer, axis: int, initial: bool, x: HostArray) -> HostArray:
 
 
 def _cumulative(name: str, f: Reducer, scale: float) -> None:
-    @samples(name, dt.ORDERED)
+    @samples(name)
     def generate(dtype: DType) -> Iterator[Sample]:
         x, zeros = ordinary((3, 5), dtype), typed([1, 0, 1, 0, 1], dtype)
         cases = [
@@ -217,7 +248,7 @@ def _recurrence(a: HostArray, b: HostArray) -> HostArray:
     return build(b.shape, element)
 
 
-@samples("linear_recurrence", dt.REAL_FLOATING)
+@samples("linear_recurrence", dt.FLOATING)
 def _linear_recurrence(dtype: DType) -> Iterator[Sample]:
     for shape in [(2, 0), (2, 1), (2, 7)]:
         inputs = {"a": ordinary(shape, dtype, 0, (-1, 1)), "b": ordinary(shape, dtype, 1)}

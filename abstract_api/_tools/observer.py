@@ -1,0 +1,58 @@
+"""A transform that changes nothing, and shows each op's values to a callback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from abstract_api._array.calls import CALL
+from abstract_api._array.decompose import decompose
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.host import HostArray
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
+from abstract_api._core.op import OpRecord
+from abstract_api._dispatch.scope import Scope, execute_in, home
+from abstract_api._dispatch.tracing import TracingContext
+from abstract_api._dispatch.transform import TransformContext
+from abstract_api.errors import UnsupportedError
+from abstract_api.rtti import isa
+
+Callback = Callable[[OpRecord, Handles, Handles], None]
+
+
+class ObserverContext(TransformContext):
+    """Calls `callback(op, inputs, outputs)` after each op, also for those inside functions."""
+
+    def __init__(self, name: str, device: AbstractContext, callback: Callback) -> None:
+        super().__init__(name, device)
+        if isa(home(device), TracingContext):
+            raise UnsupportedError(
+                f"{name} needs values: put it around the traced call, not inside"
+            )
+        self._callback = callback
+
+    def owns(self, handle: AbstractTensorHandle) -> bool:
+        return False
+
+    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        with Scope(self.parent, self.device):
+            tensor._rebind(handle)
+
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        if any(isa(handle.device, TracingContext) for handle in inputs):
+            return execute_in(self.parent, op, inputs, attrs)
+        if op is CALL:
+            signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)
+            return decompose(self, signature, inputs, "")
+        outputs = execute_in(self.parent, op, inputs, attrs)
+        self._callback(op, inputs, outputs)
+        return outputs
+
+
+def values_of(handle: AbstractTensorHandle) -> HostArray:
+    """A handle's values, in a dtype that NumPy can compute with."""
+    array = np.asarray(handle.value("observing"))
+    return array.astype(np.float32) if handle.dtype in dt.HALF else array

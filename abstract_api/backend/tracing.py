@@ -1,0 +1,38 @@
+"""What a tracing backend needs besides `abstract_api.backend`."""
+
+from abstract_api._array.decompose import decompose, promote_inputs
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.dims import is_symbol, substitute, symbols
+from abstract_api._core.interfaces import as_handles, foreign_handle
+from abstract_api._core.shapes import Equality, collect_equalities, unify
+from abstract_api._core.source import SourceLine, hide_frames, on_behalf_of, user_line
+from abstract_api._core.specs import bind_dimensions, with_fresh_symbols
+from abstract_api._dispatch.scope import Scope, dispatch
+from abstract_api._dispatch.tracing import TracingContext, TracingOperation, TracingTensorHandle
+from abstract_api._transforms.function import TracedFunction
+
+__all__ = [
+    "Attrs",
+    "Equality",
+    "Scope",
+    "SourceLine",
+    "TracedFunction",
+    "TracingContext",
+    "TracingOperation",
+    "TracingTensorHandle",
+    "as_handles",
+    "bind_dimensions",
+    "collect_equalities",
+    "decompose",
+    "dispatch",
+    "foreign_handle",
+    "hide_frames",
+    "is_symbol",
+    "on_behalf_of",
+    "promote_inputs",
+    "substitute",
+    "symbols",
+    "unify",
+    "user_line",
+    "with_fresh_symbols",
+]

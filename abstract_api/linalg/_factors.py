@@ -1,0 +1,203 @@
+"""Factorisations and solutions, with the choices that LAPACK leaves open settled."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from abstract_api._array import factorizations as ops, namespace as xp
+from abstract_api._array.arguments import (
+    check_matrices,
+    checked_int,
+)
+from abstract_api._array.factorizations import adjoint, identity_like
+from abstract_api._array.op import as_tensors, tensor_of
+from abstract_api._array.sets import lexical_order
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import larger, smaller
+from abstract_api.errors import ArgumentError
+from abstract_api.linalg._products import diagonal
+
+# An entry counts as large above this share of the largest. It is no round number, so that the
+# entries of textbook matrices do not fall on it.
+_LARGE = 0.6180339
+
+
+class Eig(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QR(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SVD(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+class Slogdet(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class _Matrices:
+    """A stack of matrices, with those that are not finite set aside: LAPACK may hang on them."""
+
+    def __init__(self, name: str, x: Operand, square: bool = True) -> None:
+        x = tensor_of(x)
+        check_matrices(name, x, square=square)
+        self._half = x.dtype if x.dtype in dt.HALF else None
+        x = x if x.dtype in dt.FLOATING - dt.HALF else xp.astype(x, dt.float32)
+        self._finite = xp.all(xp.isfinite(x), axis=(-2, -1), keepdims=True)
+        self.x = xp.where(self._finite, x, 0)
+
+    @property
+    def hermitian(self) -> Tensor:
+        return self.x / 2 + adjoint(self.x) / 2
+
+    def finish(self, result: Tensor, own_axes: int = 2) -> Tensor:
+        """`result`, with NaN for the matrices that were set aside."""
+        result = xp.where(self._finite[(..., *[0] * (2 - own_axes))], result, math.nan)
+        narrows = self._half is not None and result.dtype not in dt.COMPLEX
+        return xp.astype(result, self._half) if self._half and narrows else result
+
+
+def _phases(columns: Tensor) -> Tensor:
+    """For each column, the factor that makes its first large entry real and positive."""
+    size = abs(xp.stop_gradient(columns))
+    peak = xp.max(
+        xp.pad(size, [(0, 0)] * (size.ndim - 2) + [(0, 1), (0, 0)]), axis=-2, keepdims=True
+    )
+    large = size > _LARGE * peak
+    first = large & (xp.cumulative_sum(large, axis=-2) == 1)
+    return xp.conj(xp.sign(xp.sum(xp.where(first, columns, 0), axis=-2, keepdims=True)))
+
+
+def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
+    """The Cholesky factor of the Hermitian part of `x`."""
+    stack = _Matrices("cholesky", x)
+    lower = stack.finish(ops.CHOLESKY(stack.hermitian))
+    return adjoint(lower) if upper else lower
+
+
+def det(x: Operand, /) -> Tensor:
+    """The determinant."""
+    stack = _Matrices("det", x)
+    return stack.finish(ops.DET(stack.x), 0)
+
+
+def slogdet(x: Operand, /) -> Slogdet:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    stack = _Matrices("slogdet", x)
+    return Slogdet(*(stack.finish(part, 0) for part in ops.SLOGDET.outputs(stack.x)))
+
+
+def eigh(x: Operand, /) -> Eig:
+    """The ascending eigenvalues of the Hermitian part of `x`, and their unit eigenvectors."""
+    stack = _Matrices("eigh", x)
+    w, v = ops.EIGH.outputs(stack.hermitian)
+    return Eig(stack.finish(w, 1), stack.finish(v * _phases(v)))
+
+
+def eigvalsh(x: Operand, /) -> Tensor:
+    """The ascending eigenvalues of the Hermitian part of `x`."""
+    stack = _Matrices("eigvalsh", x)
+    return stack.finish(ops.EIGVALSH(stack.hermitian), 1)
+
+
+def eig(x: Operand, /) -> Eig:
+    """The complex eigenvalues, by real and then imaginary part, and their unit eigenvectors."""
+    stack = _Matrices("eig", x)
+    w, v = ops.EIG.outputs(stack.x)
+    order = lexical_order(w)
+    w, v = xp.take_along_axis(w, order), xp.take_along_axis(v, order[..., None, :])
+    v = v * _phases(v) / xp.sqrt(xp.real(xp.vecdot(v, v, axis=-2)))[..., None, :]
+    return Eig(stack.finish(w, 1), stack.finish(v))
+
+
+def eigvals(x: Operand, /) -> Tensor:
+    """The complex eigenvalues, by real and then imaginary part."""
+    stack = _Matrices("eigvals", x)
+    w = ops.EIG.outputs(stack.x)[0]
+    return stack.finish(xp.take_along_axis(w, lexical_order(w)), 1)
+
+
+def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
+    """`x = Q @ R`, where the diagonal of R is real and not negative."""
+    if mode not in ("reduced", "complete"):
+        raise ArgumentError(f'qr: `mode` must be "reduced" or "complete", not {mode!r}')
+    stack = _Matrices("qr", x, square=False)
+    q, r = ops.QR.outputs(stack.x, full=mode == "complete")
+    flips = xp.where(xp.real(diagonal(r)) < 0, -1, 1)
+    flips = xp.ones_like(r[..., :, :0].sum(axis=-1)).at[..., : flips.shape[-1]].set(flips)
+    return QR(stack.finish(q * flips[..., None, :]), stack.finish(xp.triu(r * flips[..., None])))
+
+
+def svd(x: Operand, /, *, full_matrices: bool = True) -> SVD:
+    """`x = U @ diag(S) @ Vh`, with the singular values descending."""
+    stack = _Matrices("svd", x, square=False)
+    u, s, vh = ops.SVD.outputs(stack.x, full=full_matrices)
+    k = smaller(*stack.x.shape[-2:])
+    left = _phases(u)
+    right = _phases(adjoint(vh)).at[..., :k].set(left[..., :k])
+    return SVD(stack.finish(u * left), stack.finish(s, 1), stack.finish(vh * adjoint(right)))
+
+
+def svdvals(x: Operand, /) -> Tensor:
+    """The singular values, descending."""
+    stack = _Matrices("svdvals", x, square=False)
+    return stack.finish(ops.SVDVALS(stack.x), 1)
+
+
+def solve(x1: Operand, x2: Operand, /) -> Tensor:
+    """The solution of `x1 @ y = x2`. `x2` is one vector, or else a stack of matrices."""
+    a, b = map(tensor_of, as_tensors((x1, x2)))
+    dtype = xp.result_type(a, b, 1.0)
+    stack = _Matrices("solve", xp.astype(a, dtype, copy=False))
+    columns = xp.astype(b[:, None] if b.ndim == 1 else b, stack.x.dtype, copy=False)
+    solution = stack.finish(ops.SOLVE(stack.x, columns))
+    return solution[..., 0] if b.ndim == 1 else solution
+
+
+def inv(x: Operand, /) -> Tensor:
+    """The inverse."""
+    stack = _Matrices("inv", x)
+    return stack.finish(ops.SOLVE(stack.x, identity_like(stack.x)))
+
+
+def _tolerance(x: Tensor, rtol: Any) -> Tensor:
+    dtype = dt.real_dtype(x.dtype)
+    if rtol is None:
+        size = xp.asarray(larger(*x.shape[-2:]), dtype=dtype, device=x.device)
+        return size * xp.finfo(dtype).eps
+    return xp.asarray(rtol, dtype=dtype, device=None if isinstance(rtol, Tensor) else x.device)
+
+
+def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
+    stack = _Matrices("pinv", x, square=False)
+    return stack.finish(ops.PINV(stack.x, _tolerance(stack.x, rtol)))
+
+
+def matrix_rank(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
+    """How many singular values exceed `rtol` times the largest. It is 0 if `x` is not finite."""
+    stack = _Matrices("matrix_rank", x, square=False)
+    s = ops.SVDVALS(xp.stop_gradient(stack.x))
+    return xp.count_nonzero(s > _tolerance(stack.x, rtol)[..., None] * s[..., :1], axis=-1)
+
+
+def matrix_power(x: Operand, n: int, /) -> Tensor:
+    """Each square matrix to an integer power."""
+    x, n = tensor_of(x), int(checked_int("matrix_power", "n", n))
+    check_matrices("matrix_power", x, square=True)
+    if n == 0:
+        return xp.broadcast_to(identity_like(x), x.shape)
+    result = base = inv(x) if n < 0 else x[...]
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result

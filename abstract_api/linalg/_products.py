@@ -1,0 +1,51 @@
+"""Diagonals and products, which need no factorisation."""
+
+from __future__ import annotations
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import (
+    check_matrices,
+    checked_axis,
+    checked_int,
+    sizes_agree,
+)
+from abstract_api._array.op import as_tensors, tensor_of
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core.dims import larger, smaller
+from abstract_api._core.dtypes import DType
+from abstract_api.errors import ShapeError
+
+
+def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
+    """A diagonal of each matrix. A positive `offset` is above the main one."""
+    x, offset = tensor_of(x), checked_int("diagonal", "offset", offset)
+    check_matrices("diagonal", x)
+    x = x[..., larger(-offset, 0) :, larger(offset, 0) :]
+    steps = xp.arange(smaller(*x.shape[-2:]), device=x.device)
+    return x[..., steps, steps]
+
+
+def trace(x: Operand, /, *, offset: int = 0, dtype: DType | None = None) -> Tensor:
+    """The sum of a diagonal of each matrix."""
+    return xp.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+
+
+def outer(x1: Operand, x2: Operand, /) -> Tensor:
+    """The matrix of products of two vectors' elements."""
+    a, b = map(tensor_of, as_tensors((x1, x2)))
+    if a.ndim != 1 or b.ndim != 1:
+        raise ShapeError(f"outer: takes vectors, not {a._handle.spec} and {b._handle.spec}")
+    return a[:, None] * b
+
+
+def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
+    """The cross products of vectors of three elements along `axis`."""
+
+    def components(x: Tensor) -> tuple[Tensor, ...]:
+        moved = xp.moveaxis(x, checked_axis("cross", axis, x.ndim), 0)
+        if not sizes_agree(x, moved.shape[:1], [3]):
+            raise ShapeError(f"cross: axis {axis} of {x._handle.spec} is not of size 3")
+        return moved[0], moved[1], moved[2]
+
+    a, b = (components(tensor_of(x)) for x in as_tensors((x1, x2)))
+    return xp.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis=axis)

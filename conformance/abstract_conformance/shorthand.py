@@ -1,0 +1,58 @@
+"""The short names that samples are written with, and that a failure's program imports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import abstract_api as ab
+
+__all__ = [
+    "b",
+    "c64",
+    "d",
+    "f16",
+    "f32",
+    "f64",
+    "i8",
+    "i32",
+    "i64",
+    "put",
+    "run",
+    "u8",
+    "u32",
+    "u64",
+]
+
+b = partial(ab.asarray, dtype=ab.bool)
+i8 = partial(ab.asarray, dtype=ab.int8)
+i32 = partial(ab.asarray, dtype=ab.int32)
+i64 = partial(ab.asarray, dtype=ab.int64)
+u8 = partial(ab.asarray, dtype=ab.uint8)
+u32 = partial(ab.asarray, dtype=ab.uint32)
+u64 = partial(ab.asarray, dtype=ab.uint64)
+f16 = partial(ab.asarray, dtype=ab.float16)
+f32 = partial(ab.asarray, dtype=ab.float32)
+f64 = partial(ab.asarray, dtype=ab.float64)
+c64 = partial(ab.asarray, dtype=ab.complex64)
+
+
+def d(f: Callable[[ab.Tensor], ab.Tensor], x: ab.Tensor) -> Any:
+    """The gradient of `sum(f(x))`."""
+    return ab.grad(lambda y: ab.sum(f(y)))(x)
+
+
+def put(x: ab.Tensor, key: Any, value: Any) -> ab.Tensor:
+    """Do `x[key] = value`, and return `x`."""
+    x[key] = value
+    return x
+
+
+def run(name: str, *inputs: ab.Tensor, **attrs: Any) -> ab.Tensor:
+    """Run an op by its name, for ops that have no function of their own."""
+    operation = inputs[0].device.create_operation(name)
+    operation.add_input_list([x.handle for x in inputs])
+    for key, value in attrs.items():
+        operation.set_attr(key, value)
+    return ab.Tensor(operation.execute()[0])
