@@ -2,6 +2,7 @@
 
 __all__ = [
     "ArgumentError",
+    "AxisError",
     "BackendError",
     "DTypeError",
     "Error",
@@ -33,6 +34,10 @@ class DTypeError(Error, TypeError):
 
 class IndexingError(Error, IndexError):
     """An index is malformed or out of range."""
+
+
+class AxisError(ShapeError, IndexingError):
+    """An axis is out of range."""
 
 
 class RangeError(Error, OverflowError):

@@ -20,7 +20,7 @@ def checked_axes(name: str, axes: object, ndim: int) -> tuple[int, ...]:
     try:
         return normalize_axes(None if axes is None else AXES.convert(axes), ndim)
     except ShapeError as error:
-        raise ShapeError(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from None
     except TypeError:
         raise ArgumentError(f"{name}: an axis must be an int, not {axes!r}") from None
 

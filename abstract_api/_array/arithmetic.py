@@ -119,6 +119,15 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative power truncates: it is 0 unless the base is 1 or -1."""
     if type(x2) is int and x2 == 2 and isinstance(x1, Tensor) and x1.dtype in NUMERIC:
         return square(x1)
+    if type(x2) is int and 0 < x2 <= 64 and isinstance(x1, Tensor) and x1.dtype in dt.COMPLEX:
+        # Multiplying keeps 1j ** 3 exact, which the logarithm would not.
+        return (
+            positive(x1)
+            if x2 == 1
+            else pow(x1, x2 - 1) * x1
+            if x2 % 2
+            else square(pow(x1, x2 // 2))
+        )
     return apply2(POW, x1, x2)
 
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from abstract_api._core.dims import Dim, Size, bounds, same
-from abstract_api.errors import ShapeError
+from abstract_api.errors import AxisError, ShapeError
 
 Shape = tuple[Any, ...]
 """Sizes: ints, and under tracing `Dim`s too. Typed loosely so that eager code sees plain ints."""
@@ -92,7 +92,7 @@ def check_broadcasts_to(shape: Shape, target: Shape) -> None:
 def normalize_axis(axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
     if not -ndim <= axis < ndim:
-        raise ShapeError(f"axis {axis} is out of range for {ndim} dimension{'s' * (ndim != 1)}")
+        raise AxisError(f"axis {axis} is out of range for {ndim} dimension{'s' * (ndim != 1)}")
     return axis % ndim
 
 

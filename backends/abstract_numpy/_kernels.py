@@ -55,6 +55,17 @@ def _special_function(signature: Signature, context: object) -> Kernel:
     return getattr(scipy.special, signature.op.name)  # type: ignore[no-any-return]
 
 
+@KERNELS.register("erfc", dtypes=frozenset([dt.float64]))
+def _double_erfc(x: Array) -> Array:
+    from scipy.special import erfc, erfcx
+
+    # SciPy rounds x * x before it takes the exponential. The square of `head` is exact.
+    tail = np.clip(x, 1, 30)
+    head = np.floor(tail * 2**20) / 2**20
+    precise = erfcx(tail) * np.exp((head - tail) * (head + tail)) * np.exp(-head * head)
+    return np.where(x > 1, precise, erfc(x))
+
+
 @KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)
 def _floor_divide(a: Array, b: Array) -> Array:
     # At infinities NumPy follows Python, and the standard follows true division.
@@ -69,6 +80,13 @@ def _float_power(a: Array, b: Array) -> Any:
         return result
     # NumPy may take a square root for this, which differs at -inf and -0.0.
     return np.where(half & ((a == -np.inf) | (a == 0)), np.abs(a), result)
+
+
+@KERNELS.register("tanh", dtypes=dt.COMPLEX)
+def _complex_tanh(z: Array) -> Array:
+    # At infinity, the sign of the imaginary zero is that of `z` in the standard, but not in C.
+    w = np.tanh(z)
+    return _complex(w.real, np.where(np.isinf(z.real), np.copysign(w.imag, z.imag), w.imag))
 
 
 @KERNELS.register("pow", dtypes=dt.SIGNED)

@@ -31,7 +31,7 @@ KERNELS.add(
     _same_name(
         "where maximum minimum floor ceil trunc "
         "exp log sqrt hypot "
-        "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
+        "sin cos tan asin acos atan atan2 tanh asinh acosh atanh "
         "isnan isinf isfinite bitwise_and bitwise_or bitwise_xor "
         "bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor logical_not"
     ),
@@ -57,6 +57,7 @@ KERNELS.add(
 )
 KERNELS.add({"subtract": torch.sub, "negative": torch.neg}, NATIVE - dt.COMPLEX)
 KERNELS.add(_same_name("pow erf erfc copysign nextafter signbit"), NATIVE - dt.HALF - dt.COMPLEX)
+KERNELS.add(_same_name("sinh cosh"), dt.COMPLEX)
 KERNELS.add({**_same_name("complex real imag"), "conj": torch.conj_physical})
 
 
@@ -74,6 +75,33 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
         wide_a = wide_a.fmod(wide_b * 2.0**700 * 2.0**700).fmod(wide_b * 2.0**700)
     # It also gives a zero the sign of `a`.
     return torch.copysign(torch.remainder(wide_a, wide_b), wide_b).to(a.dtype)
+
+
+@KERNELS.specialize("sinh", "cosh", dtypes=_WIDE_REAL_FLOATS)
+def _hyperbolic(signature: Signature, context: TorchContext) -> Kernel:
+    plain, odd = getattr(torch, signature.op.name), signature.op.name == "sinh"
+
+    def kernel(x: Tensor) -> Tensor:
+        # torch overflows where exp does, which is a little too soon.
+        root = torch.exp(x.abs() / 2)
+        large = root / 2 * root
+        return torch.where(x.abs() > 80, large.copysign(x) if odd else large, plain(x))
+
+    return kernel
+
+
+@KERNELS.register("tanh", dtypes=dt.COMPLEX)
+def _complex_tanh(z: Tensor) -> Tensor:
+    # At infinity, the sign of the imaginary zero is that of `z` in the standard, but not in C.
+    w = torch.tanh(z)
+    return torch.complex(w.real, torch.where(z.real.isinf(), w.imag.copysign(z.imag), w.imag))
+
+
+@KERNELS.register("acos", dtypes=dt.COMPLEX)
+def _complex_acos(z: Tensor) -> Tensor:
+    # torch subtracts asin from pi / 2, which cancels near 1 and loses the sign of a zero.
+    w = torch.acosh(z)
+    return torch.complex(w.imag.abs(), w.real.copysign(-z.imag))
 
 
 @KERNELS.register("floor_divide", dtypes=_INTEGERS)

@@ -136,3 +136,16 @@ def _complex(dtype: DType) -> Iterator[Sample]:
         yield Sample(
             "run('complex', x, y)", {"x": x, "y": y}, each(complex), out, smooth=x.ndim == 1
         )
+
+
+def _signed_zero(name: str, z: complex, expected: complex) -> None:
+    @samples(name, dt.COMPLEX)
+    def generate(dtype: DType) -> Iterator[Sample]:
+        inputs = {"x": typed([z, z.conjugate()], dtype)}
+        yield Sample(
+            f"ab.{name}(x)", inputs, lambda x: [expected, expected.conjugate()], dtype, ulps=1
+        )
+
+
+_signed_zero("acos", 0j, complex(math.pi / 2, -0.0))
+_signed_zero("tanh", complex(math.inf, 2), 1 + 0j)

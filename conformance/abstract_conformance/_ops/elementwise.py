@@ -11,7 +11,7 @@ from typing import Any
 
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._exact import each, elements, exact, rounded, typed
+from abstract_conformance._exact import each, elements, exact, largest, rounded, typed
 from abstract_conformance._inputs import awkward, floating, ordinary, unless_half
 from abstract_conformance._ops import numbers
 from abstract_conformance._ops.promotion import promoted
@@ -83,6 +83,10 @@ def define(
         values = awkward(dtype)
         if arity == 1:
             yield sample(values)
+            if dtype in dt.REAL_FLOATING:
+                # Far out on the tails, and just past where exp overflows.
+                edge = math.log(largest(dtype)) + 0.3
+                yield sample(typed([edge, -edge, 8.7249, 10.671, 25.3] * 8, dtype))
             return
         values = values[::7] if dtype in dt.COMPLEX else values
         yield sample(values[:, None], values)

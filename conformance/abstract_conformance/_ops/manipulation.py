@@ -59,6 +59,7 @@ moving(
     ("ab.reshape(x, (-1, -1))", [(2, 3)], errors.ShapeError),
     ("ab.reshape(x, (-2, -3))", [(2, 3)], errors.ShapeError),
     ("ab.reshape(x, (0, -1))", [(0, 3)], errors.ShapeError),
+    ("ab.expand_dims(x, axis=-2)", [()], errors.AxisError),
     ("ab.squeeze(x, axis=0)", [(2, 0)], errors.ShapeError),
 )
 

@@ -99,7 +99,7 @@ def define(
             yield Sample(f"ab.{name}(x, axis=0)", {"x": empty}, errors.ShapeError)
         elif not (name == "mean" and dtype in dt.COMPLEX):  # Which parts are NaN is not specified.
             yield sample(empty, 0)
-        yield Sample(f"ab.{name}(x, axis=3)", {"x": x}, errors.ShapeError)
+        yield Sample(f"ab.{name}(x, axis=3)", {"x": x}, errors.AxisError)
 
 
 def _finite(values: list[Any]) -> bool:
