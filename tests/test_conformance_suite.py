@@ -133,6 +133,8 @@ FAULTS = {
     "shift count masked": ("bitwise_left_shift-int32", lambda a, b: a << (b & 31)),
     "strides ignored": ("reshape-int32", lambda x, shape: x.ravel("K").reshape(shape)),
     "input returned": ("floor-int32", lambda x: x),
+    "16-bit running sum": ("cumulative_sum-float16", np.cumsum),
+    "early overflow": ("cosh-float32", lambda x: (np.exp(x) + np.exp(-x)) / 2),
     "a warning": ("log-float32", warn),
 }
 

@@ -73,3 +73,13 @@ def test_torchs_global_settings_change_nothing_and_are_not_changed(mode):
     finally:
         torch.set_default_dtype(torch.float32)
     np.testing.assert_array_equal(np.asarray(product), np.asarray(x), strict=True)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_the_choice_of_tf32_is_left_to_the_user(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        ab.jit(ab.matmul)(ab.eye(2), ab.eye(2))
+        assert torch.get_float32_matmul_precision() == precision
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -221,3 +221,20 @@ def test_a_gradient_needs_the_rank():
 def test_a_bound_of_arange_does_not_lose_its_gradient_silently():
     with pytest.raises(ab.errors.TracingError, match="stop_gradient"):
         ab.grad(lambda x: ab.sum(ab.arange(x, 5.0)))(1.0)
+
+
+def test_check_grads_adapts_to_small_inputs_and_small_results():
+    ab.check_grads(ab.log, (ab.asarray([1e-4, 1.0]),))
+    with pytest.raises(AssertionError, match="order 1"):
+        ab.check_grads(lambda x: 1e-12 * x * ab.stop_gradient(x), (ab.ones(2),))
+
+
+@pytest.mark.parametrize("f", [ab.logsumexp, ab.linalg.vector_norm])
+def test_a_traced_gradient_takes_an_empty_input(f):
+    assert ab.trace(ab.grad(f), ab.TensorSpec((None,)))(ab.zeros(0)).tolist() == []
+
+
+def test_the_gradient_of_singular_vectors_does_not_depend_on_the_scale():
+    x = ab.asarray([[2.0, 1], [0, 1]])
+    plain, tiny = (ab.grad(lambda x, s=s: ab.linalg.svd(x * s).U[0, 1])(x) for s in (1, 1e-25))
+    np.testing.assert_allclose(tiny, plain, atol=1e-6)

@@ -192,6 +192,7 @@ def test_random_keys_select_and_assign_as_in_numpy():
 def test_python_numbers_are_read_from_one_element():
     x = ab.asarray([[2.5]])
     assert (float(x), int(x), bool(x), x.item(), f"{x:.2f}") == (2.5, 2, True, 2.5, "2.50")
+    assert [y.item() for y in (round(x), *divmod(x, 2))] == [2, 1, 0.5]
     assert [10, 20][ab.asarray(1)] == 20
     with pytest.raises(ab.errors.ShapeError, match=r"float32\[2\]"):
         bool(ab.ones(2))

@@ -82,3 +82,24 @@ def test_debug_nans_changes_nothing_else(device, mode):
     with ab.debug_nans():
         x += mode(ab.grad(ab.std))(x) + mode(ab.grad(ab.logsumexp))(x)
     assert x.tolist() == [1.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        ab.linalg.eig,
+        ab.linalg.eigh,
+        ab.linalg.svd,
+        ab.linalg.qr,
+        lambda x: 2 * ab.sum(x - ab.mean(x)),
+    ],
+)
+def test_compare_raises_no_alarm_over_signs_or_cancellation(f):
+    result = ab.compare(f, np.random.default_rng(0).normal(size=(30, 30)).astype("float32"))
+    assert result, str(result)
+
+
+def test_compare_sees_plain_results_and_other_paths():
+    assert ab.compare(lambda x: len(x.device.name), ab.ones(1)).op == "the result"
+    result = ab.compare(lambda x: x + 1 if x.device.name == "numpy" else x * 2, ab.ones(1))
+    assert "different paths, at multiply" in str(result)

@@ -169,7 +169,7 @@ def diff(
         x = xp.concat(
             [part if part.ndim else xp.broadcast_to(part, edge) for part in parts], axis=axis
         )
-    for _ in range(n):
+    for _ in range(min(n, x.shape[axis]) if isinstance(x.shape[axis], int) else n):
         later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
         x = later != earlier if dtype is dt.bool else later - earlier
     return x

@@ -13,6 +13,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import cotangent_as
 from abstract_api._array.elementwise import sum_to
 from abstract_api._array.op import Op, Step, check_dtype, define, promoting
+from abstract_api._array.statistics import finite_peak
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL
@@ -65,6 +66,7 @@ def _factorization(
     vjp: Callable[..., Tensor],
     *,
     square: bool = True,
+    holomorphic: bool = False,
     **record: Any,
 ) -> Op:
     """Define an op on a stack of `m` by `n` matrices. `vjp(x, *outputs, *cotangents)`."""
@@ -89,7 +91,7 @@ def _factorization(
         shape=shape,
         multiple=multiple,
         vjp=lambda step, *gs: [vjp(*step.inputs, *step.outputs, *gs)],
-        holomorphic=False,
+        holomorphic=holomorphic,
         **record,
     )
 
@@ -136,18 +138,51 @@ def _cholesky_vjp(x: Tensor, lower: Tensor, g: Tensor) -> Tensor:
 CHOLESKY = _factorization("cholesky", [_same], lambda m, n: [(n, n)], _cholesky_vjp)
 
 
-def _det_vjp(x: Tensor, det: Tensor, g: Tensor) -> Tensor:
-    # A singular matrix has no inverse, so its cofactors come from its singular values instead.
-    singular = (det == 0)[..., None, None]
-    harmless = identity_like(x) * xp.arange(1, x.shape[-1] + 1, device=x.device)
-    u, s, vh = SVD.outputs(xp.where(singular, x, harmless), full=False)
-    others = xp.prod(xp.where(identity_like(x) == 1, 1, s[..., None, :]), axis=-1)
-    by_values = xp.conj(DET(u) * DET(vh))[..., None, None] * (u * others[..., None, :]) @ vh
-    by_inverse = xp.conj(det)[..., None, None] * adjoint(inverse(xp.where(singular, harmless, x)))
-    return g[..., None, None] * xp.where(singular, by_values, by_inverse)
+# The derivatives of a determinant are polynomials, and exist where the inverse does not. So they
+# are taken in the basis of the SVD, where the matrix is diagonal and nothing needs dividing.
 
 
-DET: Op = _factorization("det", [_same], lambda m, n: [()], _det_vjp)
+def _in_singular_basis(x: Tensor, f: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    u, s, vh = SVD.outputs(x, full=False)
+    return (DET(u) * DET(vh))[..., None, None] * xp.conj(u) @ f(u, s, vh) @ xp.conj(vh)
+
+
+def _without_each(s: Tensor) -> Tensor:
+    """A row for each element, holding `s` with a 1 in its place."""
+    return xp.where(xp.eye(s.shape[-1], dtype=dt.bool, device=s.device), 1, s[..., None, :])
+
+
+def _cofactors(x: Tensor) -> Tensor:
+    return _in_singular_basis(
+        x, lambda u, s, vh: _diagonal_matrix(xp.prod(_without_each(s), axis=-1))
+    )
+
+
+def _cofactors_vjp(x: Tensor, y: Tensor, g: Tensor) -> Tensor:
+    def change(u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
+        m, eye = adjoint(u) @ g @ adjoint(vh), identity_like(x)
+        minors = xp.prod(_without_each(_without_each(s)), axis=-1) * (1 - eye)
+        return eye * (minors @ xp.sum(m * eye, axis=-1, keepdims=True)) - minors * m.mT
+
+    return _in_singular_basis(x, change)
+
+
+COFACTORS = _factorization(
+    "cofactors",
+    [_same],
+    lambda m, n: [(n, n)],
+    _cofactors_vjp,
+    holomorphic=True,
+    decomposition=_cofactors,
+)
+
+DET: Op = _factorization(
+    "det",
+    [_same],
+    lambda m, n: [()],
+    lambda x, y, g: g[..., None, None] * COFACTORS(x),
+    holomorphic=True,
+)
 
 
 def _slogdet_vjp(x: Tensor, sign: Tensor, log: Tensor, g_sign: Tensor, g_log: Tensor) -> Tensor:
@@ -205,11 +240,24 @@ def _svd_vjp(
     columns, rows = s[..., None, :], s[..., :, None]
     in_u, in_v = adjoint(u) @ gu, adjoint(v) @ gv
     turn_u, turn_v = in_u - adjoint(in_u), in_v - adjoint(in_v)
-    middle = _diagonal_matrix(gs) + _over(turn_u * columns + rows * turn_v, _gaps(s * s))
+    middle = _diagonal_matrix(gs) + _over(
+        _over(turn_u * columns + rows * turn_v, columns + rows), _gaps(s)
+    )
     if x.dtype in dt.COMPLEX:
         middle = middle + _over(turn_u * identity_like(turn_u), 2 * columns)
-    out_of_u, out_of_v = _over(gu - u @ in_u, columns), _over(gv - v @ in_v, columns)
-    return (u @ middle + out_of_u) @ adjoint(v) + u @ adjoint(out_of_v)
+    total = u @ middle @ adjoint(v)
+    # Nothing lies outside a square factor but rounding, which a small singular value would magnify.
+    if not same(u.shape[-2], s.shape[-1]):
+        total = total + _outside(u, gu, columns) @ adjoint(v)
+    if not same(v.shape[-2], s.shape[-1]):
+        total = total + u @ adjoint(_outside(v, gv, columns))
+    return total
+
+
+def _outside(q: Tensor, g: Tensor, s: Tensor) -> Tensor:
+    """The part of `g` outside the span of `q`, over `s`. A symbolic `q` may yet be square."""
+    is_tall = xp.asarray(q.shape[-2] - q.shape[-1], device=q.device) > 0
+    return xp.where(is_tall, _over(g - q @ (adjoint(q) @ g), s), 0)
 
 
 def _svd_shapes(m: Any, n: Any, *, full: bool) -> list[Shape]:
@@ -272,7 +320,7 @@ def _pinv_shape(x: TensorSpec, rtol: TensorSpec) -> Shape:
 
 def _pinv(x: Tensor, rtol: Tensor) -> Tensor:
     u, s, vh = SVD.outputs(x, full=False)
-    kept = xp.where(s > rtol[..., None] * s[..., :1], s, 0)
+    kept = xp.where(s > rtol[..., None] * finite_peak(s, -1), s, 0)
     return _over(adjoint(vh), kept[..., None, :]) @ adjoint(u)
 
 

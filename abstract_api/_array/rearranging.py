@@ -23,6 +23,7 @@ from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, larger, same
 from abstract_api._core.host import SEQUENCE_TYPES, host_array
+from abstract_api._core.specs import spec_of
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = ["pad", "repeat", "roll", "tile", "tril", "triu"]
@@ -75,6 +76,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
         raise ShapeError(
             f"repeat: {counts.shape} counts do not fit axis {axis} of {x._handle.spec}"
         )
+    spec_of((sum(counts.tolist()),), dt.int64)  # Refuses a total that would overflow in NumPy.
     return xp.take(x, np.repeat(np.arange(counts.size), counts.astype(np.int64)), axis=axis)
 
 

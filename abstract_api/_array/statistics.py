@@ -12,7 +12,6 @@ from abstract_api._array.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import FLOAT
-from abstract_api._core.dims import same
 
 __all__ = ["logsumexp", "mean", "std", "var"]
 
@@ -82,11 +81,26 @@ def std(
     return STD(x, axis=axis, keepdims=keepdims, correction=correction)
 
 
+def _finite_peak(x: Tensor, **params: Any) -> Tensor:
+    if count_along(x, params["axis"]) == 0:
+        return xp.sum(x, **params)
+    peak = xp.max(x, **params)
+    return xp.where(xp.isfinite(peak), peak, 0)
+
+
+# An op of its own, so that an axis of symbolic size is found empty only at the call.
+FINITE_PEAK = reduction(
+    "finite_peak", promoting(dt.REAL_FLOATING), differentiable=False, decomposition=_finite_peak
+)
+
+
+def finite_peak(x: Tensor, axis: Axes) -> Tensor:
+    """A constant to scale by: the maximum if there is a finite one, or else 0. Axes are kept."""
+    return FINITE_PEAK(x, axis=axis, keepdims=True)
+
+
 def _logsumexp(x: Tensor, **params: Any) -> Tensor:
-    if same(count_along(x, params["axis"]), 0):
-        return xp.log(xp.sum(x, **params))
-    peak = xp.max(xp.stop_gradient(x), axis=params["axis"], keepdims=True)
-    peak = xp.where(xp.isfinite(peak), peak, 0)
+    peak = finite_peak(x, params["axis"])
     shifted = xp.log(xp.sum(xp.exp(x - peak), **params))
     return shifted + xp.reshape(peak, shifted.shape)
 

@@ -255,6 +255,14 @@ class Tensor:
     def __abs__(self) -> Tensor:
         return apply1(arithmetic.ABS, self)
 
+    def __round__(self, ndigits: None = None) -> Tensor:
+        if ndigits is not None:
+            raise ArgumentError("a tensor is rounded only to whole numbers; use round(x.item(), n)")
+        return arithmetic.round(self)
+
+    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
     def __invert__(self) -> Tensor:
         return apply1(bitwise.BITWISE_INVERT, self)
 

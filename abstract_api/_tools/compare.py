@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,17 +11,20 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, is_operand
 from abstract_api._core import dtypes as dt
-from abstract_api._core.host import HostArray
+from abstract_api._core.host import HostArray, cast_array
 from abstract_api._core.interfaces import AbstractContext, Handles
-from abstract_api._core.op import OpRecord
 from abstract_api._core.source import SourceLine, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.plugins import context
 from abstract_api._dispatch.scope import Scope
 from abstract_api._tools.observer import ObserverContext, values_of
 from abstract_api.errors import ArgumentError
+
+_SUMS = {"add", "subtract", "sum", "mean", "cumulative_sum", "scatter_add", "matmul"}
+_UNIQUE_OUTPUT = {"eig": 0, "eigh": 0, "svd": 1, "qr": 1}
+"""For each op with outputs of arbitrary sign or order, the one whose sizes are not arbitrary."""
 
 
 @dataclass(frozen=True)
@@ -58,59 +61,109 @@ def compare(
 ) -> Comparison:
     """Run `f(*args)` on each backend, and find the first op whose result differs from the first's.
 
-    Floats may differ by `rtol` times the largest magnitude in the result: by default 1e-4 in single
-    precision, 1e-10 in double, and 4 epsilons for 16 bits. Every intermediate value is kept.
+    Floats may differ by `rtol` times the largest magnitude in the result, or in a sum's terms: by
+    default 1e-4 in single precision, 1e-10 in double, and 4 epsilons for 16 bits.
     """
     devices = [] if isinstance(on, str) else list(map(context, on))
     if len(devices) < 2:
         raise ArgumentError(f"compare: `on` must list two backends or more, not {on!r}")
-    expected = _run(f, args, devices[0])
+    expected: list[_Value] = []
+    _run(f, args, devices[0], lambda op, inputs, outputs: expected.extend(_values(op, outputs)))
     for device in devices[1:]:
-        pair = f"{devices[0]} and {device}"
-        for a, b in itertools.zip_longest(expected, _run(f, args, device)):
-            first = a or b
-            if a is None or b is None or (a.op, a.spec) != (b.op, b.spec):
-                summary = f"{pair} take different paths, at {first.op} on {first.source}"
-                return Comparison(summary, first.op, first.source, float("inf"))
-            if (found := _difference(a, b, rtol)) is not None:
-                size, index = found
-                summary = (
-                    f"{pair} first differ in {a.op} at {a.source}: by {size:.3g} at {list(index)} "
-                    f"of a {a.spec}, {a.array[index]} against {b.array[index]}"
-                )
-                return Comparison(summary, a.op, a.source, size)
+        follower = _Follower(f"{devices[0]} and {device}", expected, rtol)
+        _run(f, args, device, follower.check)
+        if (difference := follower.first_difference()) is not None:
+            return difference
     return Comparison(f"{', '.join(map(str, devices))} agree on all {len(expected)} values")
 
 
-def _run(f: Callable[..., Any], args: tuple[Any, ...], device: AbstractContext) -> list[_Value]:
-    values: list[_Value] = []
+def _values(op: str, outputs: Handles) -> list[_Value]:
+    return [_Value(op, user_line(), h.spec, values_of(h).copy()) for h in outputs]
 
-    def keep(name: str, handles: Handles) -> None:
-        values.extend(_Value(name, user_line(), h.spec, values_of(h).copy()) for h in handles)
 
-    def after(op: OpRecord, inputs: Handles, outputs: Handles) -> None:
-        keep(op.name, outputs)
-
+def _run(
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    device: AbstractContext,
+    visit: Callable[[str, Handles, Handles], Handles | None],
+) -> None:
     moved = xp.to_device(args, device)
-    with Scope(ObserverContext("compare", device, after), device):
+    observer = ObserverContext("compare", device, lambda op, *handles: visit(op.name, *handles))
+    with Scope(observer, device):
         results = tree.leaves(f(*moved))
-    keep("the result", tuple(x.handle for x in results if isinstance(x, Tensor)))
-    return values
+    arrays = [
+        x if isinstance(x, Tensor) else xp.asarray(x, device=device)
+        for x in results
+        if is_operand(x)
+    ]
+    visit("the result", (), tuple(x.handle for x in arrays))
 
 
-def _difference(a: _Value, b: _Value, rtol: float | None) -> tuple[float, tuple[int, ...]] | None:
-    """The size and the place of the largest difference, if it is beyond the tolerance."""
-    x, y, dtype = a.array, b.array, dt.real_dtype(a.spec.dtype)
-    with np.errstate(all="ignore"):
-        if dtype in dt.FLOATING:
-            if rtol is None:
-                rtol = {dt.float32: 1e-4, dt.float64: 1e-10}.get(dtype) or 4 * xp.finfo(dtype).eps
-            tied = (x == y) | (np.isnan(x) & np.isnan(y))
-            gaps = np.where(tied, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
-            allowed = rtol * np.abs(x[np.isfinite(x)]).max(initial=0)
+class _Follower:
+    """Holds one run against the values of another.
+
+    Some differences mean nothing: the sign of a singular vector, or the rounding that is left when
+    terms cancel. There the run goes on with the other's values, so that nothing later is blamed.
+    """
+
+    def __init__(self, pair: str, expected: list[_Value], rtol: float | None) -> None:
+        self._pair = pair
+        self._expected = iter(expected)
+        self._rtol = rtol
+        self._found: Comparison | None = None
+
+    def check(self, op: str, inputs: Handles, outputs: Handles) -> Handles | None:
+        if self._found is not None:
+            return None
+        pairs = [(next(self._expected, None), value) for value in _values(op, outputs)]
+        matched = [(a, b) for a, b in pairs if a and (a.op, a.spec) == (b.op, b.spec)]
+        if len(matched) < len(pairs):
+            self._found = self._other_path(pairs[0][1])
+            return None
+        if op in _UNIQUE_OUTPUT:
+            a, b = (v._replace(array=np.sort(abs(v.array))) for v in matched[_UNIQUE_OUTPUT[op]])
+            self._found = self._difference(a, b)
         else:
-            gaps, allowed = np.asarray(np.abs(x.astype(object) - y.astype(object)), float), 0
-    if not (gaps > allowed).any():
-        return None
-    index = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
-    return float(gaps[index]), index
+            differences = (self._difference(a, b) for a, b in matched)
+            self._found = next((found for found in differences if found is not None), None)
+            if self._found is None or op not in _SUMS:
+                return None
+            sizes = [_magnitude(values_of(h)) for h in inputs if h.dtype in dt.FLOATING]
+            scale = math.prod(sizes) if op == "matmul" else max(sizes, default=0)
+            self._found = self._difference(*matched[0], scale)
+        device = outputs[0].device
+        return tuple(device.constant(cast_array(a.array, a.spec.dtype)) for a, _ in matched)
+
+    def first_difference(self) -> Comparison | None:
+        if self._found is None and (left_over := next(self._expected, None)):
+            return self._other_path(left_over)
+        return self._found
+
+    def _other_path(self, value: _Value) -> Comparison:
+        summary = f"{self._pair} take different paths, at {value.op} on {value.source}"
+        return Comparison(summary, value.op, value.source, math.inf)
+
+    def _difference(self, a: _Value, b: _Value, scale: float = 0) -> Comparison | None:
+        x, y, dtype = a.array, b.array, dt.real_dtype(a.spec.dtype)
+        with np.errstate(all="ignore"):
+            if dtype in dt.FLOATING:
+                default = {dt.float32: 1e-4, dt.float64: 1e-10}.get(dtype, 4 * xp.finfo(dtype).eps)
+                allowed = (default if self._rtol is None else self._rtol) * max(
+                    _magnitude(x), scale
+                )
+                tied = (x == y) | (np.isnan(x) & np.isnan(y))
+                gaps = np.where(tied, 0, np.nan_to_num(abs(x - y), nan=np.inf, posinf=np.inf))
+            else:
+                gaps, allowed = np.asarray(abs(x.astype(object) - y.astype(object)), float), 0
+        if not (gaps > allowed).any():
+            return None
+        at = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
+        summary = (
+            f"{self._pair} first differ in {a.op} at {a.source}: by {gaps[at]:.3g} at {list(at)} "
+            f"of a {a.spec}, {x[at]} against {y[at]}"
+        )
+        return Comparison(summary, a.op, a.source, float(gaps[at]))
+
+
+def _magnitude(array: HostArray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))

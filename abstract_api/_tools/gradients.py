@@ -50,10 +50,13 @@ def check_grads(
     xs = [xp.astype(leaves[i], promote(leaves[i].dtype, dt.float64)) for i in varied]
     random = np.random.default_rng(0)
     current: _Flat = function
+    magnitude = 0.0
     for n in range(1, order + 1):
-        scalar = _projection(current, xs, random)
+        results = list(filter(_is_floating, tree.leaves(current(xs))))
+        magnitude = max(magnitude, sum(float(xp.sum(abs(y))) for y in results))
+        scalar = _projection(current, [_like(y, random) for y in results])
         current = grad(scalar)
-        directions = [_like(x, random) for x in xs]
+        directions = [_like(x, random) * _reach(x) for x in xs]
         terms = [(np.conj(g) * v).real for g, v in zip(current(xs), directions, strict=True)]
         far_behind, behind, ahead, far_ahead = (
             float(scalar([x + v * (k * step) for x, v in zip(xs, directions, strict=True)]))
@@ -61,11 +64,11 @@ def check_grads(
         )
         found = sum(map(np.sum, terms))
         expected = (8 * (ahead - behind) - (far_ahead - far_behind)) / (12 * step)
-        rounding = 1e-14 * (1 + abs(ahead)) / step
+        rounding = 1e-14 * magnitude / step
         if not abs(found - expected) <= rtol * sum(np.abs(t).sum() for t in terms) + rounding:
             raise AssertionError(
                 f"the derivative of order {n} along a random direction is {found}, but finite "
-                f"differences give {expected}"
+                f"differences give {expected}. These need the function to stay in double precision."
             )
 
 
@@ -78,9 +81,14 @@ def _like(x: Tensor, random: np.random.Generator) -> HostArray:
     return np.asarray(real + 1j * imaginary if x.dtype in dt.COMPLEX else real)
 
 
-def _projection(f: _Flat, xs: list[Tensor], random: np.random.Generator) -> _Flat:
-    """A scalar function that mixes all floating results of `f`, with fixed random weights."""
-    weights = [_like(y, random) for y in tree.leaves(f(xs)) if _is_floating(y)]
+def _reach(x: Tensor) -> HostArray:
+    """How far each element may be moved: a small one less, so that it keeps its sign."""
+    size = np.abs(np.asarray(x))
+    return np.where(size == 0, 1, np.minimum(100 * size, 1))
+
+
+def _projection(f: _Flat, weights: list[HostArray]) -> _Flat:
+    """A scalar function that mixes all floating results of `f`, with these weights."""
     if not weights:
         raise ArgumentError("check_grads: the function returns no floating tensor")
 

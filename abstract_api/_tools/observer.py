@@ -1,4 +1,4 @@
-"""A transform that changes nothing, and shows each op's values to a callback."""
+"""A transform that shows each op's values to a callback."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ from abstract_api._dispatch.transform import TransformContext
 from abstract_api.errors import UnsupportedError
 from abstract_api.rtti import isa
 
-Callback = Callable[[OpRecord, Handles, Handles], None]
+Callback = Callable[[OpRecord, Handles, Handles], "Handles | None"]
 
 
 class ObserverContext(TransformContext):
-    """Calls `callback(op, inputs, outputs)` after each op, also for those inside functions."""
+    """Calls `callback(op, inputs, outputs)` after each op, also for those inside functions.
+
+    The callback may return other outputs to go on with.
+    """
 
     def __init__(self, name: str, device: AbstractContext, callback: Callback) -> None:
         super().__init__(name, device)
@@ -48,8 +51,7 @@ class ObserverContext(TransformContext):
             signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)
             return decompose(self, signature, inputs, "")
         outputs = execute_in(self.parent, op, inputs, attrs)
-        self._callback(op, inputs, outputs)
-        return outputs
+        return self._callback(op, inputs, outputs) or outputs
 
 
 def values_of(handle: AbstractTensorHandle) -> HostArray:

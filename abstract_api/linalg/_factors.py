@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from abstract_api._array import factorizations as ops, namespace as xp
 from abstract_api._array.arguments import (
@@ -13,6 +13,7 @@ from abstract_api._array.arguments import (
 from abstract_api._array.factorizations import adjoint, identity_like
 from abstract_api._array.op import as_tensors, tensor_of
 from abstract_api._array.sets import lexical_order
+from abstract_api._array.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import larger, smaller
@@ -55,14 +56,26 @@ class _Matrices:
         x = x if x.dtype in dt.FLOATING - dt.HALF else xp.astype(x, dt.float32)
         self._finite = xp.all(xp.isfinite(x), axis=(-2, -1), keepdims=True)
         self.x = xp.where(self._finite, x, 0)
+        # Made from `x`, so that the gradient is NaN where the result is.
+        self._nan = xp.sum(x * xp.where(self._finite, 0, math.nan), axis=(-2, -1), keepdims=True)
 
     @property
     def hermitian(self) -> Tensor:
         return self.x / 2 + adjoint(self.x) / 2
 
+    def tolerance(self, rtol: Operand | None) -> Tensor:
+        """`rtol`, or by default what rounding to the given dtype could account for."""
+        dtype, device = dt.real_dtype(self.x.dtype), self.x.device
+        if rtol is None:
+            size = xp.asarray(larger(*self.x.shape[-2:]), dtype=dtype, device=device)
+            return size * xp.finfo(self._half or dtype).eps
+        return xp.asarray(rtol, dtype=dtype, device=None if isinstance(rtol, Tensor) else device)
+
     def finish(self, result: Tensor, own_axes: int = 2) -> Tensor:
         """`result`, with NaN for the matrices that were set aside."""
-        result = xp.where(self._finite[(..., *[0] * (2 - own_axes))], result, math.nan)
+        key = (..., *[0] * (2 - own_axes))
+        nan = self._nan if result.dtype in dt.COMPLEX else xp.real(self._nan)
+        result = xp.where(self._finite[key], result, nan[key])
         narrows = self._half is not None and result.dtype not in dt.COMPLEX
         return xp.astype(result, self._half) if self._half and narrows else result
 
@@ -170,25 +183,17 @@ def inv(x: Operand, /) -> Tensor:
     return stack.finish(ops.SOLVE(stack.x, identity_like(stack.x)))
 
 
-def _tolerance(x: Tensor, rtol: Any) -> Tensor:
-    dtype = dt.real_dtype(x.dtype)
-    if rtol is None:
-        size = xp.asarray(larger(*x.shape[-2:]), dtype=dtype, device=x.device)
-        return size * xp.finfo(dtype).eps
-    return xp.asarray(rtol, dtype=dtype, device=None if isinstance(rtol, Tensor) else x.device)
-
-
 def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     stack = _Matrices("pinv", x, square=False)
-    return stack.finish(ops.PINV(stack.x, _tolerance(stack.x, rtol)))
+    return stack.finish(ops.PINV(stack.x, stack.tolerance(rtol)))
 
 
 def matrix_rank(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. It is 0 if `x` is not finite."""
     stack = _Matrices("matrix_rank", x, square=False)
     s = ops.SVDVALS(xp.stop_gradient(stack.x))
-    return xp.count_nonzero(s > _tolerance(stack.x, rtol)[..., None] * s[..., :1], axis=-1)
+    return xp.count_nonzero(s > stack.tolerance(rtol)[..., None] * finite_peak(s, -1), axis=-1)
 
 
 def matrix_power(x: Operand, n: int, /) -> Tensor:

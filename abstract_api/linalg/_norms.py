@@ -12,7 +12,7 @@ from abstract_api._array.arguments import (
 from abstract_api._array.complex_numbers import on_each_part, squared_modulus
 from abstract_api._array.op import tensor_of
 from abstract_api._array.reductions import Axis, count_along, reduction
-from abstract_api._array.statistics import root, spread_dtype
+from abstract_api._array.statistics import finite_peak, root, spread_dtype
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.attributes import FLOAT
 from abstract_api._core.dims import same
@@ -26,12 +26,11 @@ def _vector_norm(x: Tensor, *, axis: Axis, keepdims: bool, ord: float) -> Tensor
         return xp.sum(size != 0, axis=axis, keepdims=keepdims, dtype=size.dtype)
     if ord == 1 or (ord > 0 and same(count_along(x, axis), 0)):
         return xp.sum(size, axis=axis, keepdims=keepdims)
-    extreme = xp.max if ord > 0 else xp.min
     if math.isinf(ord):
-        return extreme(size, axis=axis, keepdims=keepdims)
+        return (xp.max if ord > 0 else xp.min)(size, axis=axis, keepdims=keepdims)
     # Dividing by the dominant element keeps the powers from overflowing.
-    scale = extreme(xp.stop_gradient(size), axis=axis, keepdims=True)
-    scale = xp.where((scale > 0) & (scale < math.inf), scale, 1)
+    scale = finite_peak(size, axis) if ord > 0 else -finite_peak(-size, axis)
+    scale = xp.where(scale > 0, scale, 1)
     if ord == 2:
         parts = (
             on_each_part(lambda part: part / scale)(x) if x.dtype is not size.dtype else x / scale

@@ -12,7 +12,7 @@ from abstract_api._array.arguments import (
 from abstract_api._array.op import as_tensors, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dims import larger, smaller
-from abstract_api._core.dtypes import DType
+from abstract_api._core.dtypes import HALF, DType, float32
 from abstract_api.errors import ShapeError
 
 
@@ -47,5 +47,10 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
             raise ShapeError(f"cross: axis {axis} of {x._handle.spec} is not of size 3")
         return moved[0], moved[1], moved[2]
 
-    a, b = (components(tensor_of(x)) for x in as_tensors((x1, x2)))
-    return xp.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis=axis)
+    tensors = list(map(tensor_of, as_tensors((x1, x2))))
+    dtype = xp.result_type(*tensors)
+    a, b = (
+        components(xp.astype(x, float32 if dtype in HALF else dtype, copy=False)) for x in tensors
+    )
+    product = xp.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis=axis)
+    return xp.astype(product, dtype, copy=False)

@@ -65,7 +65,7 @@ class Graph:
         values: dict[Any, Any] = dict(zip(self.parameters, inputs, strict=True))
         for node in self.nodes:
             op, attrs = node.signature.op, node.signature.attrs
-            if sizes and symbols(tuple(attrs.values())):
+            if sizes and attrs and symbols(tuple(attrs.values())):
                 attrs = op.bind({name: substitute(value, sizes) for name, value in attrs.items()})
             try:
                 with on_behalf_of(node.source):

@@ -56,7 +56,7 @@ def _special_function(signature: Signature, context: object) -> Kernel:
 
 
 @KERNELS.register("erfc", dtypes=frozenset([dt.float64]))
-def _double_erfc(x: Array) -> Array:
+def _double_erfc(x: Array) -> Any:
     from scipy.special import erfc, erfcx
 
     # SciPy rounds x * x before it takes the exponential. The square of `head` is exact.
@@ -83,7 +83,7 @@ def _float_power(a: Array, b: Array) -> Any:
 
 
 @KERNELS.register("tanh", dtypes=dt.COMPLEX)
-def _complex_tanh(z: Array) -> Array:
+def _complex_tanh(z: Array) -> Any:
     # At infinity, the sign of the imaginary zero is that of `z` in the standard, but not in C.
     w = np.tanh(z)
     return _complex(w.real, np.where(np.isinf(z.real), np.copysign(w.imag, z.imag), w.imag))

@@ -37,7 +37,7 @@ def _lapack(signature: Signature, context: object) -> Kernel:
         # NumPy gives up on the whole stack when one matrix fails.
         batch = np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
         stacks = [np.broadcast_to(x, batch + x.shape[-2:]) for x in arrays]
-        results = [np.full(spec.shape, np.nan, spec.dtype.numpy) for spec in specs]
+        results = [np.array(np.ones(spec.shape, spec.dtype.numpy) * np.nan) for spec in specs]
         for index in np.ndindex(batch):
             with contextlib.suppress(np.linalg.LinAlgError):
                 for result, part in zip(results, run(*(x[index] for x in stacks)), strict=True):

@@ -173,19 +173,34 @@ KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 # Products and order
 
 
+_LONGEST_PLAIN_PRODUCT = 32768
+
+
 @KERNELS.specialize("matmul", dtypes=NATIVE)
-def _matmul(signature: Signature, context: TorchContext) -> Kernel:
-    if signature.dtype in dt.INTEGRAL and not context.on_host:
-        return lambda a, b: _integer_matmul(a, b).reshape(signature.outputs[0].shape)
+def _matmul(signature: Signature, context: TorchContext) -> Kernel | None:
+    a, shape = signature.inputs[0], signature.outputs[0].shape
+    if a.dtype in dt.INTEGRAL and not context.on_host:
+        # CUDA has no integer product. Small blocks bound the memory of this one.
+        return lambda a, b: _in_blocks(_by_broadcasting, 16, a, b).reshape(shape)
+    if a.dtype in dt.FLOATING and context.on_host and a.shape[-1] > _LONGEST_PLAIN_PRODUCT:
+        # MKL may add all the terms in a row, and then loses digits.
+        return (
+            None
+            if a.dtype in dt.HALF
+            else lambda a, b: _in_blocks(torch.matmul, 4096, a, b).reshape(shape)
+        )
     return torch.matmul
 
 
-def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """CUDA has no integer product. This one takes the inner axis in blocks, to bound its memory."""
+def _by_broadcasting(a: Tensor, b: Tensor) -> Tensor:
+    return (a[..., None] * b[..., None, :, :]).sum(-2, dtype=a.dtype)
+
+
+def _in_blocks(multiply: Kernel, size: int, a: Tensor, b: Tensor) -> Any:
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    blocks = zip(a.split(16, -1), b.split(16, -2), strict=True)  # type: ignore[no-untyped-call]
-    parts = ((x[..., None] * y[..., None, :, :]).sum(-2, dtype=a.dtype) for x, y in blocks)
-    return functools.reduce(torch.add, parts)  # type: ignore[no-any-return]
+    return functools.reduce(
+        torch.add, map(multiply, torch.split(a, size, -1), torch.split(b, size, -2))
+    )
 
 
 @KERNELS.register("argsort", dtypes=NATIVE)

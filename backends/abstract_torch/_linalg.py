@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _nan_where_failed(result: Tensor, info: Tensor) -> Tensor:
-    return result.masked_fill((info != 0)[..., None, None], torch.nan)
+    return torch.where((info != 0)[..., None, None], result * torch.nan, result)
 
 
 def _solve(a: Tensor, b: Tensor) -> Tensor:
@@ -24,6 +24,12 @@ def _solve(a: Tensor, b: Tensor) -> Tensor:
     missing = (None,) * abs(a.ndim - b.ndim)
     a, b = (a[missing], b) if a.ndim < b.ndim else (a, b[missing])
     return _nan_where_failed(*torch.linalg.solve_ex(a, b))
+
+
+def _det(x: Tensor) -> Tensor:
+    # The running product of the pivots may leave the range, although the whole does not.
+    product, (sign, log) = torch.linalg.det(x), torch.linalg.slogdet(x)
+    return torch.where(product.isfinite() & (product != 0), product, sign * log.exp())
 
 
 def _svd(x: Tensor, *, full: bool) -> tuple[Tensor, ...]:
@@ -34,7 +40,7 @@ KERNELS.add(
     {
         "solve": _solve,
         "cholesky": lambda x: _nan_where_failed(*torch.linalg.cholesky_ex(x)),
-        "det": torch.linalg.det,
+        "det": _det,
         "slogdet": torch.linalg.slogdet,
         "eigh": torch.linalg.eigh,
         "eigvalsh": torch.linalg.eigvalsh,

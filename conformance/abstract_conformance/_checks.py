@@ -19,9 +19,6 @@ from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
 from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
 
-# Shapes are inferred above the backend, and alike for all the dtypes of a kind.
-_ONE_OF_EACH_KIND = {dt.bool, dt.int32, dt.float32, dt.complex64}
-
 
 class Status(enum.Enum):
     PASSED = "passed"
@@ -122,7 +119,8 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
                 modes.append(_modes.decomposed)
         for dtype in dtypes_of(op):
             for mode in modes:
-                repeats = mode is _modes.symbolic and dtype not in _ONE_OF_EACH_KIND
+                # Shapes are inferred above the backend, and alike for all dtypes of a kind.
+                repeats = mode is _modes.symbolic and dtype not in _modes.ONE_OF_EACH_KIND
                 if repeats or not wanted(f"{op}-{dtype}-{mode.__name__}"):
                     continue
                 if chosen := [s for s in samples_of(op, dtype) if _modes.applies(target, mode, s)]:
@@ -146,7 +144,7 @@ def _run_samples(
             lacking |= used - offered
             if not sample.raises:
                 with _modes.raising(ab.errors.UnsupportedError), target.host:
-                    sample.function(*map(ab.asarray, sample.inputs.values()))
+                    sample.function(*(ab.asarray(x, copy=True) for x in sample.inputs.values()))
         except Exception as error:
             snippet = textwrap.indent(sample.snippet(target.host.name), "    ")
             return Result(Status.FAILED, f"{sample.code}: {_describe(error)}\n\n{snippet}")

@@ -1,17 +1,21 @@
-"""Inputs for samples: ordinary seeded values, and the awkward ones of each dtype."""
+"""Inputs for samples: ordinary seeded values, and the awkward ones of each dtype.
+
+Samples share these arrays, so backends get only copies of them.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 import random
-from collections.abc import Sequence
 
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_conformance._exact import FORMATS, build, each, largest, typed
 
 
+@functools.lru_cache(maxsize=4096)
 def ordinary(
-    shape: Sequence[int], dtype: DType, seed: int = 0, within: tuple[float, float] = (-2, 2)
+    shape: tuple[int, ...], dtype: DType, seed: int = 0, within: tuple[float, float] = (-2, 2)
 ) -> HostArray:
     """Unremarkable values. Floats lie apart, so that max and sort are smooth around them."""
     source = random.Random(f"{tuple(shape)} {seed}")
@@ -30,6 +34,7 @@ def ordinary(
     return typed(build(shape, lambda _: within[0] + (within[1] - within[0]) * steps.pop()), dtype)
 
 
+@functools.lru_cache(maxsize=32)
 def awkward(dtype: DType) -> HostArray:
     """A vector of the values that go wrong: NaN, infinities, zeros, halves and extremes."""
     if dtype is dt.bool:

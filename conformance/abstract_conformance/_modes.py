@@ -17,6 +17,7 @@ from abstract_conformance._exact import build, each, elements, exact, spacing, t
 from abstract_conformance._samples import Sample
 
 Function = Callable[..., Any]
+ONE_OF_EACH_KIND = {dt.bool, dt.int32, dt.float32, dt.complex64}
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ def _check_value(
 
 def eager(target: Target, sample: Sample) -> None:
     """Op by op, on contiguous, strided and reversed inputs."""
-    for layout in (np.copy, _strided, _reversed):
+    has_layout = not sample.raises and any(x.ndim for x in sample.inputs.values())
+    for layout in (np.copy, _strided, _reversed) if has_layout else (np.copy,):
         _check_value(sample.function, sample, target.host, layout, sample.fresh)
 
 
@@ -151,7 +153,10 @@ def gradient(target: Target, sample: Sample) -> None:
     f = ab.grad(lambda *xs: ab.sum(ab.real(sample.function(*xs) * ab.conj(weights))), varied)
     with target.host:
         tensors = [ab.asarray(array.copy()) for array in arrays]
-        ways = [_staged(target, f, sample.symbolic)] * sample.traceable + [f] * (not target.traces)
+        ways = [] if target.traces else [f]
+        # Rules trace alike for all dtypes of a kind, and the kernels have been run eagerly.
+        if sample.traceable and (target.traces or dtypes[-1] in ONE_OF_EACH_KIND):
+            ways.append(_staged(target, f, sample.symbolic))
         for way in ways:
             found = size = 0.0
             for i, g in zip(varied, ab.tree.leaves(way(*tensors)), strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -90,6 +91,13 @@ def _define(name: str) -> None:
             ordinary((0, 3), dtype),
             partial(_transform, name, None, 1, "backward"),
         )
+        if dtype in (dt.float32, dt.complex128):
+            for size in (64, 67):
+                long = ordinary((size,), dtype)
+                reference = partial(_transform, name, None, 0, "ortho")
+                yield replace(
+                    sample(f"ab.fft.{name}(x, norm='ortho')", long, reference), smooth=False
+                )
         if "h" not in name:
             yield sample(f"ab.fft.{name}n(x)", x, partial(_over_two_axes, name, (None, None)))
             yield sample(

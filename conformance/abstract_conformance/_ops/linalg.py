@@ -9,7 +9,7 @@ from typing import Any
 
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._exact import build, exact, typed
+from abstract_conformance._exact import build, each, exact, typed
 from abstract_conformance._inputs import floating, ordinary, unless_half
 from abstract_conformance._ops.numbers import mp
 from abstract_conformance._samples import Sample, samples
@@ -42,7 +42,7 @@ def _stacked(f: Callable[..., Any], real: bool) -> Callable[..., HostArray]:
     return reference
 
 
-def _dominant(shape: Sequence[int], dtype: DType) -> HostArray:
+def _dominant(shape: tuple[int, ...], dtype: DType) -> HostArray:
     """Matrices that are far from singular, and whose eigenvalues and singular values lie apart."""
     noise = exact(ordinary(shape, dtype, within=(-0.5, 0.5)))
     return typed(build(shape, lambda i: noise[i] / 2 + (i[-1] == i[-2]) * (2 + 2 * i[-1])), dtype)
@@ -130,6 +130,14 @@ def _outside_columns(a: Any) -> Any:
     return mp.eye(a.rows) - a * _pinv(a)
 
 
+def _by_minors(a: Any) -> Any:
+    rows = a.tolist()
+    if len(rows) == 1:
+        return rows[0][0]
+    minors = (mp.matrix([row[:j] + row[j + 1 :] for row in rows[1:]]) for j in range(len(rows)))
+    return sum((-1) ** j * rows[0][j] * _by_minors(minor) for j, minor in enumerate(minors))
+
+
 _real = dt.real_dtype
 _define("cholesky", "cholesky(x)", lambda a: mp.cholesky(_hermitian(a)))
 _define("cholesky", "cholesky(x, upper=True)", lambda a: mp.cholesky(_hermitian(a)).H)
@@ -214,6 +222,31 @@ _special(
     True,
 )
 _special("det", "d(ab.linalg.det, x)", _SINGULAR, [[4, -2], [-2, 1]])
+_RANK_TWO = [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]]
+_COFACTORS = each(lambda k: 0.03 * k)(exact([[-1, 2, -1], [2, -4, 2], [-1, 2, -1]]))
+_special("det", "d(ab.linalg.det, x)", _RANK_TWO, _COFACTORS)
+_special("det", "ab.linalg.det(x)", _RANK_TWO, _stacked(_by_minors, True), True)
+_special("det", "ab.linalg.det(x)", [[1, 0], [0, 1]], _stacked(_by_minors, True), True)
+_special(
+    "det",
+    "ab.log(ab.linalg.det(x * ab.eye(4, dtype=x.dtype))) / 100",
+    [2.0**70] * 2 + [2.0**-70] * 2,
+    0,
+)
+_special("det", "d(ab.linalg.det, x)", _INFINITE, _NAN)
+_special(
+    "cofactors",
+    "run('cofactors', x)",
+    _SINGULAR,
+    lambda x: [[x[1, 1], -x[1, 0]], [-x[0, 1], x[0, 0]]],
+    True,
+)
+_special(
+    "solve",
+    "ab.linalg.inv(x)",
+    exact(_dominant((12, 12), dt.float32)),
+    _stacked(lambda a: a**-1, True),
+)
 _special("det", "ab.linalg.det(x[:0, :0])", _GOOD, 1)
 _special("slogdet", "ab.stack(ab.linalg.slogdet(x))", _SINGULAR, [0, -math.inf])
 _special("pinv", "ab.linalg.pinv(x)", _SINGULAR, [[0.04, 0.08], [0.08, 0.16]])
@@ -226,3 +259,9 @@ for _subject, _full in [
 ]:
     _code = f"(lambda q: q @ q.T)({_full}[:, 2:])"
     _special(_subject, _code, _TALL, _stacked(_outside_columns, True), True)
+
+
+@samples("matrix_rank", dt.HALF)
+def _rank_at_low_precision(dtype: DType) -> Iterator[Sample]:
+    x = {"x": typed([[1, 1 / 3], [3, 1]], dtype)}
+    yield Sample("ab.linalg.matrix_rank(x)", x, lambda x: 1, dt.int64, needs="linalg")

@@ -13,7 +13,7 @@ from abstract_conformance._exact import Index, build, elements, replaced, stretc
 from abstract_conformance._inputs import awkward, ordinary
 from abstract_conformance._samples import Sample, samples
 
-Case = tuple[str, Sequence[Sequence[int]], Any]
+Case = tuple[str, Sequence[Index], Any]
 
 
 def moving(op: str, *cases: Case, symbolic: bool = True) -> None:

@@ -68,6 +68,11 @@ def _matmul(dtype: DType) -> Iterator[Sample]:
         yield sample(ordinary(a, dtype), ordinary(b, dtype, 1), smooth=True)
     # The sum of these ones is beyond what a 16-bit float can count to.
     yield sample(typed([[1] * 2400], dtype), typed([[1, 1]] * 2400, dtype))
+    if dtype is dt.float32:
+        code = "ab.ones((2, 500_000)) @ (ab.zeros((500_000, 2)) + x)"
+        yield Sample(
+            code, {"x": typed(0.1, dtype)}, lambda x: [[500_000 * x[()]] * 2] * 2, dtype, ulps=1024
+        )
     if dtype in dt.REAL_FLOATING:
         yield sample(typed([[math.inf, 1], [math.nan, 0]], dtype), typed([[0, 1], [1, 1]], dtype))
     elif dtype in dt.INTEGRAL:

@@ -29,6 +29,7 @@ moving(
     ("ab.repeat(x, [2, 0, 1], axis=0)", [(3, 2)], _rows(0, 0, 2)),
     ("ab.repeat(x, 3)", [(1, 2)], lambda x: [x[0, 0]] * 3 + [x[0, 1]] * 3),
     ("ab.repeat(x, [1, 2])", [(3,)], errors.ShapeError),
+    ("ab.repeat(x, [2**62] * 4)", [(4,)], errors.ShapeError),
     ("ab.repeat(x, [1, -2])", [(2,)], errors.ArgumentError),
 )
 moving(
@@ -96,6 +97,7 @@ def _diff(dtype: DType) -> Iterator[Sample]:
         lambda x: [x[0, 0], x[0, 1] - x[0, 0], x[1, 0] - x[0, 1]],
         dtype,
     )
+    yield Sample("ab.diff(x, n=10**12)", x, lambda x: [[], []], dtype, symbolic=False)
     yield Sample("ab.diff(x, n=-1)", x, errors.ArgumentError)
 
 

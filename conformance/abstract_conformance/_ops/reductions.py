@@ -9,6 +9,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_conformance._exact import Index, build, lane, positions, replaced, rounded, typed
@@ -91,6 +93,10 @@ def define(
         if not one_axis:
             yield sample(x, ())
             yield Sample(f"ab.{name}(x, axis=(0, -3))", {"x": x}, errors.ShapeError)
+        if name in ("max", "min", "argmax", "argmin", "any", "all"):
+            # Long enough for the vectorised loops, in either direction.
+            wide = np.resize(awkward(dtype)[1:], (70, 3))
+            yield from (sample(wide, 0), sample(wide.T.copy(), 1))
         yield sample(ordinary((), dtype), None)
         yield sample(_special_rows(dtype), 1)
         empty = ordinary((0, 2), dtype)
@@ -231,6 +237,23 @@ def _cumulative(name: str, f: Reducer, scale: float) -> None:
                 smooth=i < len(cases),
             )
         yield Sample(f"ab.{name}(x)", {"x": x}, errors.ArgumentError)
+
+
+@samples("cumulative_sum", dt.REAL_FLOATING)
+def _long_running_sum(dtype: DType) -> Iterator[Sample]:
+    code = "ab.cumulative_sum(ab.broadcast_to(x, (5000,)))[999::1000]"
+    yield Sample(code, {"x": typed(1, dtype)}, lambda x: [1000, 2000, 3000, 4000, 5000], dtype)
+
+
+@samples("finite_peak", dt.REAL_FLOATING)
+def _finite_peak(dtype: DType) -> Iterator[Sample]:
+    for rows, peaks in [([[-3, -1], [1, math.inf], [math.nan, 2]], [-1, 0, 0]), ([[], []], [0, 0])]:
+        yield Sample(
+            "run('finite_peak', x, axis=1)",
+            {"x": typed(rows, dtype)},
+            partial(lambda peaks, x: peaks, peaks),
+            dtype,
+        )
 
 
 _cumulative("cumulative_sum", total, 4)

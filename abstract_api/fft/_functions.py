@@ -1,8 +1,4 @@
-"""Discrete Fourier transforms: the standard's `fft` extension.
-
-`n`, or `s` for several axes, is the number of points: the input is cut or padded with zeros to fit.
-`norm` says which direction is divided by it, and "ortho" divides both by its root.
-"""
+"""The functions of `ab.fft`, written with transforms along one axis."""
 
 from __future__ import annotations
 
@@ -22,23 +18,6 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType
 from abstract_api.errors import ArgumentError, ShapeError
-
-__all__ = [
-    "fft",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifft",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfft",
-    "irfftn",
-    "rfft",
-    "rfftfreq",
-    "rfftn",
-]
 
 _Norm = Literal["backward", "ortho", "forward"]
 
