@@ -18,7 +18,7 @@ import abstract_api as ab
 ROUNDS, CALLS = 41, 2000
 LIMITS = {"numpy": 5.0, "torch:cpu": 2.5}
 ARITHMETIC = ["x + y", "xp.multiply(x, y)", "x * 2.0", "x < y", "xp.tanh(x)", "x @ y", "x.sum()"]
-# These compute nothing, so their ratios show the bare cost of dispatch. They have no limit.
+# NumPy makes a view faster than Python can wrap one. A miss on these is shown, but does not fail.
 VIEWS = ["x.reshape(4, 4)", "x[1:5]"]
 
 
@@ -51,9 +51,9 @@ def main() -> int:
         for code in ARITHMETIC + VIEWS:
             timing = measure(code, raw, ours)
             low, median, high = timing.ratios
-            over = code in ARITHMETIC and median > LIMITS[backend]
-            missed |= over
-            limit = f"{LIMITS[backend]} {'MISSED' if over else 'ok'}" if code in ARITHMETIC else ""
+            over = median > LIMITS[backend]
+            missed |= over and code in ARITHMETIC
+            limit = f"{LIMITS[backend]} {'MISSED' if over else 'ok'}"
             times = f"{timing.raw * 1e9:.0f}", f"{timing.ours * 1e9:.0f}"
             table.add_row(backend, code, *times, f"{median:.2f}", f"{low:.2f}-{high:.2f}", limit)
     Console(markup=False, width=100).print(table)

@@ -124,6 +124,11 @@ def test_cached_scalars_and_attributes_compare_exactly():
         "0",
         "False",
     ]
+    x[0], x[0:1], x.reshape(1, 1)
+    assert x[True].shape == (1, 1)
+    for mistyped in (lambda: x[0.0], lambda: x[0:1.0], lambda: x.reshape(1.0, 1)):
+        with pytest.raises(ab.errors.Error):
+            mistyped()
     for good, bad in [(0, False), ((0,), (0.0,))]:
         ab.sum(x, axis=good)
         with pytest.raises(ab.errors.ArgumentError):

@@ -14,8 +14,15 @@ from abstract_api._array.arguments import (
 from abstract_api._array.conversion import assignable
 from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
 from abstract_api._array.manipulation import along, inverse_permutation
-from abstract_api._array.op import Op, as_tensors, device_of
-from abstract_api._array.slicing import KEY, SLICE, UPDATE_SLICE, Key, expand_ellipsis
+from abstract_api._array.op import Op, apply1, as_tensors, device_of
+from abstract_api._array.slicing import (
+    KEY,
+    SLICE,
+    UPDATE_SLICE,
+    Key,
+    expand_ellipsis,
+    plain_key_attrs,
+)
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
@@ -109,6 +116,8 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 
 def get(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
+    if (attrs := plain_key_attrs(key)) is not None:
+        return apply1(SLICE, x, attrs)
     entries, has_arrays = _entries(key)
     if not has_arrays:
         return SLICE(x, key=entries)

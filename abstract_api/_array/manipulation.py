@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from abstract_api._array.arguments import (
 from abstract_api._array.elementwise import sum_to
 from abstract_api._array.op import (
     Step,
+    apply1,
     as_tensors,
     define,
     device_of,
@@ -86,9 +88,16 @@ RESHAPE = define(
 )
 
 
+_INT = frozenset([int])
+_reshape_attrs = functools.lru_cache(1024)(lambda shape: RESHAPE.bind({"shape": shape}))
+
+
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements, in row-major order, in another shape. One size may be -1."""
-    result = RESHAPE(x, shape=shape)
+    if type(shape) is tuple and _INT.issuperset(map(type, shape)):
+        result = apply1(RESHAPE, x, _reshape_attrs(shape))
+    else:
+        result = RESHAPE(x, shape=shape)
     return xp.asarray(result, copy=True) if copy else result
 
 

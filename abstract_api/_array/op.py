@@ -11,6 +11,7 @@ import numpy as np
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, DTypes
 from abstract_api._core.host import host_array
@@ -75,18 +76,18 @@ def wrap(handle: AbstractTensorHandle) -> Tensor:
     return tensor
 
 
-def apply1(op: Op, x: Any) -> Tensor:
-    """`op(x)` for an op with no attributes, spelled out because small ops live or die by it."""
+def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
+    """`op(x, **attrs)` for checked attributes, spelled out because small ops live or die by it."""
     if type(x) is Tensor and active() is None:
         a = x._handle
         result = _new(Tensor)
-        result._handle = a.context.execute(op, (a,), NO_ATTRS)[0]
+        result._handle = a.context.execute(op, (a,), attrs)[0]
         return result
-    return op(x)
+    return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
 
 
 def apply2(op: Op, x: Any, y: Any) -> Tensor:
-    """`op(x, y)`, likewise."""
+    """`op(x, y)` for an op with no attributes, likewise."""
     transform = active()
     if type(x) is Tensor and type(y) is Tensor:
         if transform is None:

@@ -8,7 +8,8 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.elementwise import sum_to
 from abstract_api._array.op import Op, define, per_input, promoting
-from abstract_api._core.attributes import SIZE, AttrType
+from abstract_api._core.attributes import SIZE, Attrs, AttrType
+from abstract_api._core.cache import BoundedCache
 from abstract_api._core.dims import Dim, Size, bounds, larger, smaller, symbols
 from abstract_api._core.shapes import Shape, check_broadcasts_to
 from abstract_api._core.specs import TensorSpec
@@ -130,6 +131,25 @@ SLICE: Op = define(
     shape=_slice_shape,
     vjp=per_input(lambda g, y, x, key: UPDATE_SLICE(xp.zeros_like(x), g, key=key)),
 )
+
+
+_PLAIN = frozenset([int, type(None), type(Ellipsis)])
+_plain_keys: BoundedCache[Hashable, Attrs] = BoundedCache(4096)
+
+
+def plain_key_attrs(key: Any) -> Attrs | None:
+    """The attributes of `slice` for a key made of nothing but Python ints, checked only once."""
+    parts: list[object] = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            entry = entry.start, entry.stop, entry.step
+            if not _PLAIN.issuperset(map(type, entry)):
+                return None
+        elif type(entry) not in _PLAIN:
+            return None
+        parts.append(entry)
+    frozen = tuple(parts)
+    return _plain_keys.get(frozen) or _plain_keys.put(frozen, SLICE.bind({"key": key}))
 
 
 def _update_slice_shape(x: TensorSpec, updates: TensorSpec, *, key: Key) -> Shape:

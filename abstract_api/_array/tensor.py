@@ -121,7 +121,7 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """See `ab.reshape`. The sizes may also be given one by one."""
-        return manipulation.RESHAPE(self, shape=shape[0] if len(shape) == 1 else shape)
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     # NumPy's functions of the same names call these methods, with `out=None`.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -128,13 +129,13 @@ KERNELS.add(
         "copy": np.array,
         "positive": np.array,
         "stop_gradient": lambda x: x,
-        "reshape": lambda x, shape: x.reshape(shape),
         "permute_dims": lambda x, axes: x.transpose(axes),
         "broadcast_to": np.broadcast_to,
         "concat": lambda *xs, axis: np.concatenate(xs, axis),
-        "slice": lambda x, key: x[key],
     }
 )
+KERNELS.specialize("reshape")(lambda use, _: operator.methodcaller("reshape", use.params["shape"]))
+KERNELS.specialize("slice")(lambda use, _: operator.itemgetter(use.params["key"]))
 
 
 # Indexing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,8 @@ def _ascending(signature: Signature) -> tuple[tuple[Any, ...], list[int]]:
 @KERNELS.specialize("slice", dtypes=NATIVE)
 def _slice(signature: Signature, context: TorchContext) -> Kernel:
     key, flips = _ascending(signature)
-    return (lambda x: x[key].flip(flips)) if flips else (lambda x: x[key])
+    select = operator.itemgetter(key[0] if len(key) == 1 else key)
+    return (lambda x: select(x).flip(flips)) if flips else select
 
 
 @KERNELS.specialize("update_slice", dtypes=NATIVE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -162,10 +163,13 @@ KERNELS.add(
         "copy": torch.clone,
         "positive": torch.clone,
         "stop_gradient": lambda x: x,
-        "reshape": lambda x, shape: x.reshape(shape),
         "permute_dims": lambda x, axes: x.permute(axes),
         "broadcast_to": lambda x, shape: x.expand(shape),
     }
+)
+KERNELS.specialize("reshape")(
+    # Sizes given one by one are parsed faster than a tuple.
+    lambda signature, _: operator.methodcaller("reshape", *(signature.params["shape"] or [()]))
 )
 KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 
