@@ -50,7 +50,7 @@ class Kinded:
     @classmethod
     def classof(cls, obj: object) -> bool:
         """Whether `obj` is an instance whose kind is this class's, or lies below it."""
-        return isinstance(obj, Kinded) and cls.kind in obj.kind._lineage
+        return isinstance(obj, Kinded) and obj.kind.is_a(cls.kind)
 
 
 _T = TypeVar("_T", bound=Kinded)

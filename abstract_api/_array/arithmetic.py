@@ -275,5 +275,9 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
             if limit < low if beyond is xp.less else limit > high:
                 continue
         result = xp.where(beyond(result, limit) | (limit != limit), limit, result)
-    # Limits of the same kind do not widen the result.
-    return xp.astype(result, x.dtype) if kind_rank(result.dtype) == kind_rank(x.dtype) else result
+    if kind_rank(result.dtype) > kind_rank(x.dtype):
+        return result
+    # Limits of the same kind do not widen the result. One beyond its range saturates.
+    if result.dtype is not x.dtype and x.dtype in dt.INTEGRAL:
+        result = clip(result, *dt.integer_range(x.dtype))
+    return xp.astype(result, x.dtype)

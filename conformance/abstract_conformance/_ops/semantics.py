@@ -84,6 +84,7 @@ _RULES = {
     "d(lambda x: x * 2, i64([1]))": "DTypeError",
     "c64([1 + 2j]) ** 7": "c64([29 + 278j])",
     "ab.linalg.cross(f16([300] * 3), f16([300] * 3))": "f16([0, 0, 0])",
+    "ab.clip(i8([1, 5]), i64([300, 0]))": "i8([127, 5])",
     "f32([1]) + 1j": "c64([1 + 1j])",
     "d(lambda z: ab.abs(z) ** 2, c64([3 + 4j]))": "c64([6 + 8j])",
     "ab.sort(f32([1, nan, 2]), descending=True)": "f32([nan, 2, 1])",
