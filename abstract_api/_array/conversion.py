@@ -247,11 +247,12 @@ def kind_of(value: Any) -> DType:
 
 def for_assignment(result: Tensor, target: Tensor) -> Tensor:
     """The `result` of `target op= value`, with the dtype and the shape that `target` must keep."""
-    if result._handle.spec is target._handle.spec and target.shape is not None:
+    shape = target.shape  # Raises if the rank is unknown: equal specs then prove nothing.
+    if result._handle.spec is target._handle.spec:
         return result
-    if not sizes_agree(result, target.shape, result.shape):
-        before, after = format_shape(target.shape), format_shape(result.shape)
+    if not sizes_agree(result, shape, result.shape):
+        before, after = format_shape(shape), format_shape(result.shape)
         raise ShapeError(
             f"an in-place operator keeps the shape {before}, but the result is {after}"
         )
-    return reshape_symbolic(assignable(result, target), target.shape)
+    return reshape_symbolic(assignable(result, target), shape)

@@ -19,7 +19,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL
 from abstract_api._core.dims import same, smaller
 from abstract_api._core.dtypes import DType
-from abstract_api._core.promotion import promote
+from abstract_api._core.promotion import floating_dtype, promote
 from abstract_api._core.shapes import Shape, broadcast, unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ShapeError
@@ -73,7 +73,7 @@ def _factorization(
     multiple = len(dtypes) > 1
 
     def dtype(x: DType, **_: Any) -> tuple[Sequence[DType], Any]:
-        operand = x if x in dt.FLOATING else dt.float32
+        operand = floating_dtype(x)
         results = [rule(operand) for rule in dtypes]
         return [operand], results if multiple else results[0]
 
@@ -308,7 +308,7 @@ QR = _factorization("qr", [_same, _same], _qr_shapes, _qr_vjp, square=False, att
 
 
 def _pinv_dtype(x: DType, rtol: DType) -> tuple[Sequence[DType], DType]:
-    operand = x if x in dt.FLOATING else dt.float32
+    operand = floating_dtype(x)
     check_dtype(rtol, dt.REAL)
     return [operand, dt.real_dtype(operand)], operand
 

@@ -17,7 +17,7 @@ from abstract_api._core.dtypes import DType, DTypes
 from abstract_api._core.host import host_array
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op import NO_ATTRS, OpRecord, register_op
-from abstract_api._core.promotion import SCALAR_TYPES, promote, promote_with_scalars
+from abstract_api._core.promotion import SCALAR_TYPES, floating_dtype, promote, promote_with_scalars
 from abstract_api._dispatch.scope import active, dispatch, home, placement
 from abstract_api.errors import DTypeError
 
@@ -215,8 +215,8 @@ def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> 
 
     def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], DType]:
         common = promote(*dtypes)
-        if floats_only and common not in dt.FLOATING:
-            common = dt.float32
+        if floats_only:
+            common = floating_dtype(common)
         return [check_dtype(common, accepted)] * len(dtypes), result or common
 
     return rule

@@ -12,6 +12,7 @@ from abstract_api._array.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import FLOAT
+from abstract_api._core.promotion import floating_dtype
 
 __all__ = ["logsumexp", "mean", "std", "var"]
 
@@ -44,7 +45,7 @@ def _var(x: Tensor, *, axis: Axis, keepdims: bool, correction: float) -> Tensor:
 
 
 def spread_dtype(x: dt.DType, **_: Any) -> tuple[list[dt.DType], dt.DType]:
-    operand = x if x in dt.FLOATING else dt.float32
+    operand = floating_dtype(x)
     return [operand], dt.real_dtype(operand)
 
 

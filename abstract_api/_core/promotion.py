@@ -51,6 +51,11 @@ def promote(*dtypes: DType) -> DType:
     return functools.reduce(_promote_pair, sorted(dtypes, key=kind_rank, reverse=True))
 
 
+def floating_dtype(dtype: DType) -> DType:
+    """The dtype in which an op on floats takes this one: integers and bools as float32."""
+    return dtype if dtype in dt.FLOATING else dt.float32
+
+
 def default_dtype(scalar_type: type) -> DType:
     """The default dtype for the kind of number that this Python or NumPy type holds."""
     if issubclass(scalar_type, bool | np.bool_):

@@ -88,13 +88,10 @@ class ImmediateContext(AbstractContext):
         """A DLPack capsule for a native array. `options` are the rest of those of `__dlpack__`."""
         array = self.to_numpy(native)
         can_say_read_only = (options["max_version"] or (0, 0))[0] >= 1
-        if min(array.strides, default=0) < 0:  # torch would abort.
-            if copy is False:
-                raise BufferError(
-                    "a reversed tensor can only be exported as a copy, but copy=False"
-                )
-            array = array.copy()
-        elif copy or (copy is None and not can_say_read_only):
+        backwards = min(array.strides, default=0) < 0  # torch would abort on it.
+        if backwards and copy is False:
+            raise BufferError("a reversed tensor can only be exported as a copy, but copy=False")
+        if backwards or copy or (copy is None and not can_say_read_only):
             array = array.copy()
         elif can_say_read_only:
             array = read_only(array)

@@ -70,6 +70,11 @@ def floating(dtype: DType) -> DType:
     return dtype if dtype in dt.FLOATING else dt.float32
 
 
+def complex_of(dtype: DType) -> DType:
+    """The dtype of a complex result made from this one."""
+    return dt.complex128 if dt.real_dtype(dtype) is dt.float64 else dt.complex64
+
+
 def accumulated(dtype: DType) -> DType:
     """The dtype of a sum or a product of this one."""
     return dtype if dtype in dt.FLOATING else dt.uint64 if dtype in dt.UNSIGNED else dt.int64

@@ -17,6 +17,11 @@ import abstract_api as ab
 from abstract_conformance.shorthand import *"""
 
 
+def returning(value: Any) -> Callable[..., Any]:
+    """The reference that gives `value`, whatever the inputs."""
+    return lambda *inputs: value
+
+
 def literal(value: Any) -> str:
     """Source code for a number or a list of them. The repr of a complex number loses its zeros."""
     if isinstance(value, list):

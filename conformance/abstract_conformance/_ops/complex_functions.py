@@ -14,7 +14,7 @@ from typing import Any
 
 from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance._exact import each, elements, exact, largest, typed
-from abstract_conformance._inputs import awkward, ordinary
+from abstract_conformance._inputs import awkward, complex_of, ordinary
 from abstract_conformance._ops.numbers import mp
 from abstract_conformance._samples import Sample, samples
 
@@ -128,7 +128,7 @@ _of_parts("conj", lambda z: z.conjugate(), real=False)
 
 @samples("complex", dt.REAL_FLOATING - dt.HALF)
 def _complex(dtype: DType) -> Iterator[Sample]:
-    out = dt.complex64 if dtype is dt.float32 else dt.complex128
+    out = complex_of(dtype)
     for x, y in [
         (awkward(dtype)[:, None], awkward(dtype)),
         (ordinary((3,), dtype), ordinary((), dtype)),

@@ -12,7 +12,7 @@ from abstract_api import errors
 from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance._exact import build, each, elements, exact, rounded, typed
 from abstract_conformance._inputs import awkward, ordinary
-from abstract_conformance._samples import Sample, literal, samples
+from abstract_conformance._samples import Sample, literal, returning, samples
 
 
 def _cast(target: DType, x: Any) -> Any:
@@ -85,16 +85,12 @@ _identity("stop_gradient", "ab.stop_gradient(x)", smooth=False)
 _identity("call", "ab.trace(lambda y: y[...], ab.TensorSpec(None, x.dtype))(x)")
 
 
-def _constant(value: Any) -> Any:
-    return lambda *inputs: value
-
-
 @samples("constant")
 def _constants(dtype: DType) -> Iterator[Sample]:
     values = elements(exact(awkward(dtype)))
     cases: list[Any] = [values, values[-1], [[], []]]
     for data in cases:
-        yield Sample(f"ab.asarray({literal(data)}, dtype=ab.{dtype})", {}, _constant(data), dtype)
+        yield Sample(f"ab.asarray({literal(data)}, dtype=ab.{dtype})", {}, returning(data), dtype)
     yield Sample(f"ab.asarray([[1], [1, 0]], dtype=ab.{dtype})", {}, errors.ShapeError)
 
 
@@ -102,15 +98,15 @@ def _constants(dtype: DType) -> Iterator[Sample]:
 def _full(dtype: DType) -> Iterator[Sample]:
     for value in elements(exact(awkward(dtype)))[:: 7 if dtype in dt.COMPLEX else 1]:
         yield Sample(
-            f"ab.full(2, {literal(value)}, dtype=ab.{dtype})", {}, _constant([value] * 2), dtype
+            f"ab.full(2, {literal(value)}, dtype=ab.{dtype})", {}, returning([value] * 2), dtype
         )
     for name, value in [("zeros", 0), ("ones", 1), ("empty", 0)]:
         for shape in [(), (0, 2), (2, 3)]:
-            expected = _constant(build(shape, _constant(value)))
+            expected = returning(build(shape, returning(value)))
             yield Sample(f"ab.{name}({shape}, dtype=ab.{dtype})", {}, expected, dtype)
             yield Sample(f"ab.{name}_like(x)", {"x": ordinary(shape, dtype)}, expected, dtype)
     x = ordinary((3,), dtype)
-    yield Sample("ab.full_like(x, x.shape[0])", {"x": x}, _constant([rounded(3, dtype)] * 3), dtype)
+    yield Sample("ab.full_like(x, x.shape[0])", {"x": x}, returning([rounded(3, dtype)] * 3), dtype)
     yield Sample(f"ab.zeros((2, -1), dtype=ab.{dtype})", {}, errors.ShapeError, dtype)
     if dtype in dt.INTEGRAL:
         beyond = dt.integer_range(dtype)[1] + 1
@@ -121,8 +117,8 @@ def _full(dtype: DType) -> Iterator[Sample]:
 def _iota(dtype: DType) -> Iterator[Sample]:
     for bounds in [(5,), (0,), (3, 1), (2, 11, 3), (9, 2, -2)]:
         code = f"ab.arange({', '.join(map(str, bounds))}, dtype=ab.{dtype})"
-        yield Sample(code, {}, _constant(list(range(*bounds))), dtype)
+        yield Sample(code, {}, returning(list(range(*bounds))), dtype)
     x = {"x": ordinary((5,), dtype)}
-    yield Sample("ab.arange(1, 2 * x.shape[0], 4, dtype=x.dtype)", x, _constant([1, 5, 9]), dtype)
+    yield Sample("ab.arange(1, 2 * x.shape[0], 4, dtype=x.dtype)", x, returning([1, 5, 9]), dtype)
     diagonal = build((2, 5), lambda i: i[1] - i[0] == 1)
-    yield Sample("ab.eye(2, x.shape[0], k=1, dtype=x.dtype)", x, _constant(diagonal), dtype)
+    yield Sample("ab.eye(2, x.shape[0], k=1, dtype=x.dtype)", x, returning(diagonal), dtype)

@@ -12,9 +12,9 @@ from typing import Any
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_conformance._exact import Index, build, lane, replaced
-from abstract_conformance._inputs import ordinary
+from abstract_conformance._inputs import complex_of, ordinary
 from abstract_conformance._ops.manipulation import moving
-from abstract_conformance._samples import Sample, samples
+from abstract_conformance._samples import Sample, returning, samples
 
 # The sign of the exponent, and whether the input and the output are halves of Hermitian sequences.
 _KINDS = {
@@ -61,7 +61,7 @@ def _define(name: str) -> None:
         if half_out and dtype in dt.COMPLEX:
             yield Sample(f"ab.fft.{name}(x)", {"x": x}, errors.DTypeError)
             return
-        out = dt.complex128 if dt.real_dtype(dtype) is dt.float64 else dt.complex64
+        out = complex_of(dtype)
         out = dt.real_dtype(out) if half_in else out
 
         def sample(code: str, x: HostArray, reference: Callable[..., Any]) -> Sample:
@@ -117,7 +117,7 @@ for _name in _KINDS:
 def _frequencies(dtype: DType) -> Iterator[Sample]:
     for name, cycles in [("fftfreq", [0, 1, 2, -2, -1]), ("rfftfreq", [0, 1, 2])]:
         code = f"ab.fft.{name}(x.shape[0], d=0.5, dtype=x.dtype)"
-        expected = partial(lambda cycles, x: [k / 2.5 for k in cycles], cycles)
+        expected = returning([k / 2.5 for k in cycles])
         yield Sample(code, {"x": ordinary((5,), dtype)}, expected, dtype, ulps=1)
 
 

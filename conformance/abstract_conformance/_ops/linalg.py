@@ -10,9 +10,9 @@ from typing import Any
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_conformance._exact import build, each, exact, typed
-from abstract_conformance._inputs import floating, ordinary, unless_half
+from abstract_conformance._inputs import complex_of, floating, ordinary, unless_half
 from abstract_conformance._ops.numbers import mp
-from abstract_conformance._samples import Sample, samples
+from abstract_conformance._samples import Sample, returning, samples
 
 _DTYPES = dt.FLOATING - {dt.bfloat16}
 _SQUARE: list[tuple[int, ...]] = [(3, 3), (2, 2, 2)]
@@ -46,10 +46,6 @@ def _dominant(shape: tuple[int, ...], dtype: DType) -> HostArray:
     """Matrices that are far from singular, and whose eigenvalues and singular values lie apart."""
     noise = exact(ordinary(shape, dtype, within=(-0.5, 0.5)))
     return typed(build(shape, lambda i: noise[i] / 2 + (i[-1] == i[-2]) * (2 + 2 * i[-1])), dtype)
-
-
-def _complex(dtype: DType) -> DType:
-    return dt.complex128 if dt.real_dtype(dtype) is dt.float64 else dt.complex64
 
 
 def _define(
@@ -148,9 +144,9 @@ _define("solve", "inv(x)", lambda a: a**-1, scale=1)
 _define("eigh", "eigh(x).eigenvalues", lambda a: _eig(_hermitian(a))[0], _real)
 _define("eigh", "eigh(x).eigenvectors", lambda a: _eig(_hermitian(a))[1])
 _define("eigvalsh", "eigvalsh(x)", lambda a: _eig(_hermitian(a))[0], _real)
-_define("eig", "eigvals(x)", lambda a: _eig(a)[0], _complex)
-_define("eig", "eig(x).eigenvalues", lambda a: _eig(a)[0], _complex)
-_define("eig", "eig(x).eigenvectors", lambda a: _eig(a)[1], _complex)
+_define("eig", "eigvals(x)", lambda a: _eig(a)[0], complex_of)
+_define("eig", "eig(x).eigenvalues", lambda a: _eig(a)[0], complex_of)
+_define("eig", "eig(x).eigenvectors", lambda a: _eig(a)[1], complex_of)
 _define("svd", "svd(x, full_matrices=False).U", lambda a: _svd(a)[0], shapes=_ANY_SHAPE)
 _define("svd", "svd(x).S", lambda a: _svd(a)[1], _real, _ANY_SHAPE)
 _define("svd", "svd(x).Vh[..., :2, :]", lambda a: _svd(a)[2], shapes=_ANY_SHAPE)
@@ -180,7 +176,7 @@ def _special(
     @samples(subject, frozenset([dt.float32, dt.float64]))
     def generate(dtype: DType) -> Iterator[Sample]:
         inputs = {name: typed(value, dtype) for name, value in {"x": x, **more}.items()}
-        expected = reference if callable(reference) else lambda *_: reference
+        expected = reference if callable(reference) else returning(reference)
         yield Sample(
             code,
             inputs,

@@ -16,7 +16,7 @@ from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_conformance._exact import Index, build, lane, positions, replaced, rounded, typed
 from abstract_conformance._inputs import accumulated, awkward, floating, ordinary, unless_half
 from abstract_conformance._ops import numbers
-from abstract_conformance._samples import Sample, samples
+from abstract_conformance._samples import Sample, returning, samples
 
 Reducer = Callable[[list[Any]], Any]
 
@@ -251,7 +251,7 @@ def _finite_peak(dtype: DType) -> Iterator[Sample]:
         yield Sample(
             "run('finite_peak', x, axis=1)",
             {"x": typed(rows, dtype)},
-            partial(lambda peaks, x: peaks, peaks),
+            returning(peaks),
             dtype,
         )
 

@@ -11,7 +11,7 @@ from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_conformance._exact import build, each, elements, exact, positions, typed
 from abstract_conformance._inputs import awkward, ordinary
 from abstract_conformance._ops.numbers import is_nan
-from abstract_conformance._samples import Sample, samples
+from abstract_conformance._samples import Sample, returning, samples
 
 _MASK = typed([[1, 0, 1], [0, 0, 1]], dt.bool)
 
@@ -19,11 +19,7 @@ _MASK = typed([[1, 0, 1], [0, 0, 1]], dt.bool)
 @samples("true_first", dt.BOOLEAN | {dt.int32})
 def _true_first(dtype: DType) -> Iterator[Sample]:
     for count, expected in [(0, []), (2, [0, 2]), (5, [0, 2, 1])]:
-        reference = (
-            partial(lambda expected, x: expected, expected)
-            if dtype is dt.bool
-            else errors.DTypeError
-        )
+        reference = returning(expected) if dtype is dt.bool else errors.DTypeError
         yield Sample(
             f"run('true_first', x, count={count})",
             {"x": typed([1, 0, 1], dtype)},
