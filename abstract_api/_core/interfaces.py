@@ -78,6 +78,16 @@ class AbstractFunction(Kinded, ABC):
 
     @property
     @abstractmethod
+    def input_names(self) -> tuple[str, ...]:
+        """A name for each of `input_specs`, such as `x` or `params.w`. No two are equal."""
+
+    @property
+    @abstractmethod
+    def output_names(self) -> tuple[str, ...]:
+        """A name for each of `output_specs`. No two are equal, and none is an input's."""
+
+    @property
+    @abstractmethod
     def operations(self) -> Sequence[Any]:
         """The operations, in the order in which they were traced."""
 

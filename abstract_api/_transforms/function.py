@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement
 from abstract_api._transforms.leaves import Array, array_for, common_device, on_device
+from abstract_api._transforms.naming import distinct, leaf_names
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -38,6 +39,15 @@ class Convention:
     written: tuple[int, ...]
     """The inputs that the function assigns to. Their new values are its last outputs."""
 
+    def names(self, arguments: Sequence[str]) -> list[str]:
+        """Names for the flat inputs and then the outputs, given those of the arguments."""
+        trees = zip(arguments, self.arguments.children(), strict=True)
+        paths = [path for root, structure in trees for path in leaf_names(root, structure)]
+        inputs = [p for p, x in zip(paths, self.argument_leaves, strict=True) if x is TENSOR]
+        paths = leaf_names("output", self.results)
+        outputs = [p for p, x in zip(paths, self.result_leaves, strict=True) if x is TENSOR]
+        return [*inputs, *outputs, *(f"{inputs[i]}.assigned" for i in self.written)]
+
 
 class TracedFunction(AbstractFunction):
     """A function that can be called from Python.
@@ -51,7 +61,29 @@ class TracedFunction(AbstractFunction):
     ) -> None:
         super().__init__(name, input_specs, output_specs)
         self._convention: Convention | None = None
+        self._names: tuple[str, ...] | None = None
         self._call_attrs = CALL.bind({"function": self})
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._all_names()[: len(self.input_specs)]
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._all_names()[len(self.input_specs) :]
+
+    def _all_names(self) -> tuple[str, ...]:
+        if self._names is None:
+            count = len(self.output_specs)
+            self._names = (
+                *(f"input.{i}" for i in range(len(self.input_specs))),
+                *(["output"] if count == 1 else (f"output.{i}" for i in range(count))),
+            )
+        return self._names
+
+    def _set_names(self, names: Iterable[str]) -> None:
+        """Name the inputs, and then the outputs. Repeats are told apart."""
+        self._names = tuple(distinct(names))
 
     def __call__(self, *args: Any) -> Any:
         leaves = self._array_leaves(args)

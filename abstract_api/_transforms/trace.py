@@ -15,6 +15,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement
 from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
 from abstract_api._transforms.leaves import as_array, common_device, function_name, spec_of_array
+from abstract_api._transforms.naming import argument_names
 from abstract_api._transforms.staging import StagingContext
 from abstract_api.errors import TracingError
 from abstract_api.rtti import cast
@@ -37,7 +38,10 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
     ]
     device = common_device("trace", arrays)
     staging = StagingContext(device or placement(), settled=device is not None, snapshot=True)
-    return record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
+    function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
+    assert function._convention is not None
+    function._set_names(function._convention.names(argument_names(f, len(specs_or_examples))))
+    return function
 
 
 def record(

@@ -1,0 +1,47 @@
+"""Names for the flat inputs and outputs of a function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+    """What `f` calls its first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(f).parameters.values())
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
+    return (names + [f"{rest}.{i}" for i in range(count - len(names))])[:count]
+
+
+def leaf_names(root: str, structure: PyTreeSpec) -> list[str]:
+    """The path from `root` to each leaf, as in `params.layers.0.w`."""
+    from optree import NamedTupleEntry
+
+    def step(entry: Any) -> str:
+        return str(entry.field if isinstance(entry, NamedTupleEntry) else entry.entry)
+
+    return [".".join([root, *map(step, accessor)]) for accessor in structure.accessors()]
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """`names`, with a number added to each repeat."""
+    result = list(names)
+    taken = set(result)
+    repeats: dict[str, int] = {}
+    for position, name in enumerate(result):
+        if name in repeats:
+            while result[position] in taken:
+                repeats[name] += 1
+                result[position] = f"{name}_{repeats[name]}"
+            taken.add(result[position])
+        else:
+            repeats[name] = 0
+    return result
