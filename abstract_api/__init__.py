@@ -46,9 +46,25 @@ from abstract_api._dispatch.tracing import (
 from abstract_api._tools.compare import compare as compare
 from abstract_api._tools.gradients import check_grads as check_grads
 from abstract_api._tools.nans import debug_nans as debug_nans
-from abstract_api._transforms.grad import grad as grad, value_and_grad as value_and_grad
+from abstract_api._transforms.cond import cond as cond
+from abstract_api._transforms.custom_vjp import custom_vjp as custom_vjp
+from abstract_api._transforms.disable import disable_jit as disable_jit
+from abstract_api._transforms.grad import (
+    grad as grad,
+    hessian as hessian,
+    jacobian as jacobian,
+    jvp as jvp,
+    value_and_grad as value_and_grad,
+    vjp as vjp,
+)
 from abstract_api._transforms.jit import jit as jit
+from abstract_api._transforms.printing import debug_print as debug_print
+from abstract_api._transforms.remat import remat as remat
+from abstract_api._transforms.scan import scan as scan
+from abstract_api._transforms.shapes import infer_shapes as infer_shapes
 from abstract_api._transforms.trace import trace as trace
+from abstract_api._transforms.vmap import vmap as vmap
+from abstract_api._transforms.while_loop import while_loop as while_loop
 
 __version__ = "0.1.0"
 

@@ -44,6 +44,13 @@ def _flatten_as_written(tree: Any) -> tuple[list[Any], PyTreeSpec]:
     return _optree().tree_flatten(tree, namespace=_AS_WRITTEN)  # type: ignore[no-any-return]
 
 
+def _spread(prefix: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, the leaf or None that stands over it in `prefix`."""
+    values, outline = _optree().tree_flatten(prefix, none_is_leaf=True, namespace=_SORTED)
+    parts = zip(values, outline.flatten_up_to(tree), strict=True)
+    return [value for value, part in parts for _ in leaves(part)]
+
+
 def unflatten(structure: PyTreeSpec, leaves: Iterable[Any]) -> Any:
     """The tree with this structure and these leaves."""
     leaves = list(leaves)

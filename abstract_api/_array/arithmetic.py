@@ -9,6 +9,9 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.complex_numbers import from_parts, on_each_part
 from abstract_api._array.elementwise import binary, elementwise, unary
 from abstract_api._array.op import apply1, apply2, as_tensors, check_dtype, tensor_of
+from abstract_api._array.rules import (
+    summed,
+)
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import ALL_DTYPES, FLOATING, NUMERIC, ORDERED, REAL
@@ -170,6 +173,7 @@ ABS = elementwise(
     "x",
     lambda x: ([check_dtype(x, NUMERIC)], dt.real_dtype(x)),
     lambda g, y, x: g * sign(x),
+    jvp=summed(lambda t, y, x: xp.real(t * xp.conj(sign(x)))),
     holomorphic=False,
     by_parts=lambda z: xp.hypot(xp.real(z), xp.imag(z)),
 )
@@ -195,6 +199,7 @@ def _direction(z: Tensor) -> Tensor:
 
 
 def _sign_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """It keeps the part of `g` across the direction `y`, and so is its own transpose."""
     if x.dtype not in dt.COMPLEX:
         return xp.zeros_like(g)
     return 1j * y * xp.imag(xp.conj(y) * g) / xp.where(x == 0, 1, abs(x))

@@ -10,6 +10,9 @@ from collections.abc import Callable, Sequence
 from abstract_api._array import namespace as xp
 from abstract_api._array.elementwise import elementwise, unary
 from abstract_api._array.op import Op, apply1, apply2, check_dtype, tensor_of
+from abstract_api._array.rules import (
+    linear,
+)
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
@@ -30,6 +33,7 @@ COMPLEX = elementwise(
     _complex_dtype,
     lambda g, y, a, b: real(g),
     lambda g, y, a, b: imag(g),
+    jvp=linear,
     holomorphic=False,
     capability="complex",
 )
@@ -45,7 +49,14 @@ def _part(name: str, derivative: Callable[..., Tensor]) -> Op:
         return [check_dtype(x, dt.COMPLEX)], dt.real_dtype(x)
 
     return elementwise(
-        name, "x", dtype, derivative, may_alias=True, holomorphic=False, capability="complex"
+        name,
+        "x",
+        dtype,
+        derivative,
+        jvp=linear,
+        may_alias=True,
+        holomorphic=False,
+        capability="complex",
     )
 
 

@@ -12,13 +12,11 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.elementwise import unary
 from abstract_api._array.manipulation import reshape_symbolic
-from abstract_api._array.op import (
-    as_tensors,
-    common_dtype,
-    define,
+from abstract_api._array.op import as_tensors, common_dtype, define, tensor_of, wrap
+from abstract_api._array.rules import (
+    broadcasting,
+    linear,
     per_input,
-    tensor_of,
-    wrap,
 )
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -151,6 +149,8 @@ ASTYPE = define(
     dtype=_astype_dtype,
     shape=lambda x, dtype: x.shape,
     vjp=per_input(lambda g, y, x, dtype: cotangent_as(g, x.dtype)),
+    jvp=linear,
+    batch=broadcasting(),
     holomorphic=False,
     widens=False,
 )
@@ -175,6 +175,7 @@ BITCAST = define(
     dtype=_bitcast_dtype,
     shape=lambda x, dtype: x.shape,
     vjp=per_input(lambda g, y, x, dtype: g if dtype is x.dtype else None),
+    batch=broadcasting(),
     widens=False,
 )
 
@@ -190,6 +191,8 @@ TO_DEVICE = define(
     dtype=lambda x, device: ((x,), x),
     shape=lambda x, device: x.shape,
     vjp=per_input(lambda g, y, x, device: move(g, x.device)),
+    jvp=linear,
+    batch=broadcasting(),
     decomposition=_transfer,
     widens=False,
 )

@@ -11,17 +11,15 @@ from abstract_api._array.arguments import (
     checked_count,
 )
 from abstract_api._array.manipulation import along, reshape_symbolic
-from abstract_api._array.op import (
-    Op,
-    Step,
-    as_tensors,
-    common_dtype,
-    define,
-    per_input,
-    promoting,
-    tensor_of,
-)
+from abstract_api._array.op import Op, as_tensors, common_dtype, define, promoting, tensor_of
 from abstract_api._array.reductions import accumulating
+from abstract_api._array.rules import (
+    Step,
+    linear,
+    next_axis,
+    per_input,
+    summed,
+)
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, INT
@@ -77,7 +75,7 @@ def _recurrence_vjp(step: Step, g: Tensor) -> list[Tensor]:
 
 
 # y[i] = a[i] * y[i - 1] + b[i], with y[0] = b[0]. It gives products exact gradients at zeros.
-LINEAR_RECURRENCE = define(
+LINEAR_RECURRENCE: Op = define(
     "linear_recurrence",
     "a b",
     attrs={"axis": INT},
@@ -85,11 +83,16 @@ LINEAR_RECURRENCE = define(
     normalize=axis_params,
     shape=_recurrence_shape,
     vjp=_recurrence_vjp,
+    jvp=summed(
+        lambda t, y, a, b, axis: LINEAR_RECURRENCE(a, t * _delay(y, 0, axis), axis=axis),
+        lambda t, y, a, b, axis: LINEAR_RECURRENCE(a, t, axis=axis),
+    ),
+    batch=next_axis,
     decomposition=_recurrence,
 )
 
 
-def _cumulative(name: str, gradient: Callable[..., Tensor]) -> Op:
+def _cumulative(name: str, gradient: Callable[..., Tensor], jvp: Callable[..., Any]) -> Op:
     return define(
         name,
         "x",
@@ -98,6 +101,8 @@ def _cumulative(name: str, gradient: Callable[..., Tensor]) -> Op:
         normalize=axis_params,
         shape=lambda x, axis: x.shape,
         vjp=per_input(gradient),
+        jvp=jvp,
+        batch=next_axis,
     )
 
 
@@ -115,6 +120,7 @@ def _accumulate(op: Op, x: Operand, axis: int | None, dtype: Any, initial: int |
 CUMULATIVE_SUM = _cumulative(
     "cumulative_sum",
     lambda g, y, x, axis: xp.flip(cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis),
+    linear,
 )
 
 
@@ -131,7 +137,9 @@ def cumulative_sum(
 
 
 CUMULATIVE_PROD = _cumulative(
-    "cumulative_prod", lambda g, y, x, axis: _carry_back(x, g, axis) * _delay(y, 1, axis)
+    "cumulative_prod",
+    lambda g, y, x, axis: _carry_back(x, g, axis) * _delay(y, 1, axis),
+    summed(lambda t, y, x, axis: LINEAR_RECURRENCE(x, t * _delay(y, 1, axis), axis=axis)),
 )
 
 

@@ -40,7 +40,7 @@ def decompose(
     with Scope(dyn_cast(context, TransformContext), device):
         if op.widens and any(spec.dtype in dt.HALF for spec in signature.inputs):
             return _by_float32(context, signature, inputs)
-        rule = (signature.dtype in dt.COMPLEX and op.by_parts) or op.decomposition
+        rule = op.by_parts if op.by_parts and signature.dtype in dt.COMPLEX else op.decomposition
         if rule is None:
             raise UnsupportedError(f"{op.name} on {signature.dtype}: {lacking}")
         results = rule(*map(wrap, inputs), **signature.params)

@@ -6,7 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import DTypeRule, Op, Step, define, promoting
+from abstract_api._array.op import DTypeRule, Op, define, promoting
+from abstract_api._array.rules import (
+    Step,
+    broadcasting,
+    summed,
+)
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType, DTypes
@@ -19,7 +24,10 @@ Derivative = Callable[..., Tensor] | None
 def elementwise(
     name: str, inputs: str, dtype: DTypeRule, *derivatives: Derivative, **record: Any
 ) -> Op:
-    """Define an op that broadcasts its inputs."""
+    """Define an op that broadcasts its inputs.
+
+    The derivatives serve in both directions, unless `record` has a `jvp` for complex numbers.
+    """
 
     def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
         return [
@@ -29,12 +37,14 @@ def elementwise(
             for derivative, x, wanted in zip(derivatives, step.inputs, step.wanted, strict=True)
         ]
 
+    if any(derivatives):
+        record = {"vjp": vjp, "jvp": summed(*derivatives), **record}
     return define(
         name,
         inputs,
         dtype=dtype,
         shape=lambda *specs: broadcast(*(spec.shape for spec in specs)),
-        vjp=vjp if any(derivatives) else None,
+        batch=broadcasting(),
         differentiable=not derivatives or any(derivatives),
         **record,
     )

@@ -1,7 +1,8 @@
 """The ops of the `linalg` capability, and their gradients.
 
 Kernels get finite matrices, and may return vectors of any sign or phase; `ab.linalg` settles both.
-So the rules here may assume that what follows does not depend on that choice.
+So the rules here may assume that what follows does not depend on that choice. Forward
+derivatives are their transposes.
 """
 
 from __future__ import annotations
@@ -12,7 +13,13 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import cotangent_as
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import Op, Step, check_dtype, define, promoting
+from abstract_api._array.op import Op, check_dtype, define, promoting
+from abstract_api._array.rules import (
+    Step,
+    broadcasting,
+    or_zeros,
+    summed,
+)
 from abstract_api._array.statistics import finite_peak
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -90,7 +97,8 @@ def _factorization(
         dtype=dtype,
         shape=shape,
         multiple=multiple,
-        vjp=lambda step, *gs: [vjp(*step.inputs, *step.outputs, *gs)],
+        vjp=lambda step, *gs: [vjp(*step.inputs, *step.outputs, *map(or_zeros, gs, step.outputs))],
+        batch=broadcasting(2),
         holomorphic=holomorphic,
         **record,
     )
@@ -124,6 +132,8 @@ SOLVE: Op = define(
     dtype=promoting(dt.FLOATING),
     shape=_solve_shape,
     vjp=_solve_vjp,
+    jvp=summed(lambda t, y, a, b: -SOLVE(a, t @ y), lambda t, y, a, b: SOLVE(a, t)),
+    batch=broadcasting(2, 2),
     capability="linalg",
 )
 
@@ -338,6 +348,7 @@ PINV = define(
     dtype=_pinv_dtype,
     shape=_pinv_shape,
     vjp=_pinv_vjp,
+    batch=broadcasting(2, 0),
     holomorphic=False,
     decomposition=_pinv,
 )

@@ -7,7 +7,12 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.manipulation import along
-from abstract_api._array.op import Op, check_dtype, define, per_input
+from abstract_api._array.op import Op, check_dtype, define
+from abstract_api._array.rules import (
+    linear,
+    next_axis,
+    per_input,
+)
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, SIZE, STRING
@@ -64,6 +69,8 @@ def _transform(
         normalize=normalize,
         shape=shape,
         vjp=per_input(lambda g, y, x, n, axis, norm: vjp(g, n=n, axis=axis, norm=OPPOSITE[norm])),
+        jvp=linear,
+        batch=next_axis,
         holomorphic=False,
         capability="fft",
         widens=False,

@@ -7,11 +7,17 @@ Each takes `k` int64 index tensors, which broadcast together and select along th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import Op, define, per_input
+from abstract_api._array.op import Op, define
+from abstract_api._array.rules import (
+    Lanes,
+    linear,
+    per_input,
+)
 from abstract_api._array.slicing import out_of_range
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -50,13 +56,27 @@ def selection_shape(x: TensorSpec, *indices: TensorSpec) -> Shape:
         raise IndexingError(f"the indices do not fit together: {error}") from None
 
 
-GATHER = define(
+def _lane_indices(lanes: Lanes, first: int) -> list[Tensor]:
+    """The lanes' numbers and then the inputs from `first` on, as indices that fit together."""
+    ndim = max(len(spec.shape) for spec in lanes.signature.inputs[first:])
+    numbers = xp.arange(lanes.size, device=lanes.inputs[0].device)[(..., *[None] * ndim)]
+    return [numbers, *(lanes.padded(i, ndim) for i in range(first, len(lanes.inputs)))]
+
+
+def _gather_batch(lanes: Lanes) -> Tensor:
+    x, indices = lanes.inputs[0], _lane_indices(lanes, 1)
+    return GATHER(x, *(indices if lanes.batched[0] else indices[1:]))
+
+
+GATHER: Op = define(
     "gather",
     "x index *indices",
     dtype=lambda x, *indices: ([x, *_index_dtypes(indices)], x),
     shape=selection_shape,
     effect=Effect.MAY_RAISE,
     vjp=per_input(lambda g, y, x, *indices: SCATTER_ADD(xp.zeros_like(x), g, *indices)),
+    jvp=linear,
+    batch=_gather_batch,
 )
 
 
@@ -67,7 +87,7 @@ def _scatter_shape(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> 
     return tuple(x.shape)
 
 
-def _scatter(name: str, accepted: DTypes, *rules: Callable[..., Tensor]) -> Op:
+def _scatter(name: str, accepted: DTypes, *rules: Callable[..., Tensor], jvp: Any = linear) -> Op:
     def dtype(x: DType, updates: DType, *indices: DType) -> tuple[Sequence[DType], DType]:
         common = promote(x, updates)
         if common not in accepted:
@@ -81,6 +101,8 @@ def _scatter(name: str, accepted: DTypes, *rules: Callable[..., Tensor]) -> Op:
         shape=_scatter_shape,
         effect=Effect.MAY_RAISE,
         vjp=per_input(*rules),
+        jvp=jvp,
+        batch=lambda lanes: lanes.again(lanes.spread(0), lanes.spread(1), *_lane_indices(lanes, 2)),
     )
 
 
@@ -117,5 +139,9 @@ def _shares(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) 
 
 
 SCATTER_MAX = _scatter(
-    "scatter_max", dt.REAL, lambda *args: _shares(*args)[0], lambda *args: _shares(*args)[1]
+    "scatter_max",
+    dt.REAL,
+    lambda *args: _shares(*args)[0],
+    lambda *args: _shares(*args)[1],
+    jvp=None,
 )

@@ -12,7 +12,12 @@ from abstract_api._array.arguments import (
     sizes_agree,
 )
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import Step, apply2, as_tensors, define, promoting, tensor_of
+from abstract_api._array.op import apply2, as_tensors, define, promoting, tensor_of
+from abstract_api._array.rules import (
+    Lanes,
+    Step,
+    summed,
+)
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.shapes import Shape, broadcast, element_count, unify
@@ -62,8 +67,28 @@ def _rows(x: Tensor) -> int:
     return element_count(x.shape[:-1])  # type: ignore[no-any-return]
 
 
+def _matmul_batch(lanes: Lanes) -> Tensor:
+    a, b = lanes.inputs
+    left, right = (len(spec.shape) for spec in lanes.signature.inputs)
+    # Against a matrix that they share, the lanes are just more rows.
+    if not lanes.batched[1] and right <= 2:
+        return a @ b
+    if not lanes.batched[0] and left <= 2 and right == 1:
+        return b @ (a.mT if left == 2 else a)
+    matrices = [a[..., None, :] if left == 1 else a, b[..., None] if right == 1 else b]
+    lanes, ndim = lanes._replace(inputs=matrices), max(left, right, 2)
+    product = lanes.padded(0, ndim) @ lanes.padded(1, ndim)
+    return product[..., 0 if left == 1 else slice(None), 0 if right == 1 else slice(None)]
+
+
 MATMUL = define(
-    "matmul", "x1 x2", dtype=promoting(dt.NUMERIC), shape=_matmul_shape, vjp=_matmul_vjp
+    "matmul",
+    "x1 x2",
+    dtype=promoting(dt.NUMERIC),
+    shape=_matmul_shape,
+    vjp=_matmul_vjp,
+    jvp=summed(lambda t, y, a, b: t @ b, lambda t, y, a, b: a @ t),
+    batch=_matmul_batch,
 )
 
 

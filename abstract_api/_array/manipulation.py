@@ -14,15 +14,13 @@ from abstract_api._array.arguments import (
     sizes_agree,
 )
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import (
+from abstract_api._array.op import apply1, as_tensors, define, device_of, promoting, tensor_of
+from abstract_api._array.rules import (
+    Lanes,
     Step,
-    apply1,
-    as_tensors,
-    define,
-    device_of,
+    linear,
+    next_axis,
     per_input,
-    promoting,
-    tensor_of,
 )
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.attributes import AXES, INT, SHAPE
@@ -85,6 +83,8 @@ RESHAPE = define(
     shape=lambda x, shape: shape,
     rankless=lambda x, shape: None if any(same(size, -1) for size in shape) else shape,
     vjp=per_input(lambda g, y, x, shape: reshape(g, x.shape)),
+    jvp=linear,
+    batch=lambda lanes: reshape(lanes.inputs[0], (lanes.size, *lanes.params["shape"])),
 )
 
 
@@ -121,6 +121,10 @@ PERMUTE_DIMS = define(
     normalize=_permute_params,
     shape=lambda x, axes: tuple(x.shape[axis] for axis in axes),
     vjp=per_input(lambda g, y, x, axes: permute_dims(g, inverse_permutation(axes))),
+    jvp=linear,
+    batch=lambda lanes: lanes.again(
+        *lanes.inputs, axes=[0, *(i + 1 for i in lanes.params["axes"])]
+    ),
 )
 
 
@@ -157,6 +161,11 @@ def _broadcast_shape(x: TensorSpec, *, shape: Shape) -> Shape:
     return shape
 
 
+def _broadcast_batch(lanes: Lanes) -> Tensor:
+    shape = lanes.params["shape"]
+    return broadcast_to(lanes.padded(0, len(shape)), (lanes.size, *shape))
+
+
 BROADCAST_TO = define(
     "broadcast_to",
     "x",
@@ -166,6 +175,8 @@ BROADCAST_TO = define(
     shape=_broadcast_shape,
     rankless=lambda x, shape: shape,
     vjp=per_input(lambda g, y, x, shape: sum_to(g, x)),
+    jvp=linear,
+    batch=_broadcast_batch,
 )
 
 
@@ -257,6 +268,8 @@ CONCAT = define(
     normalize=lambda first, *rest, axis: {"axis": normalize_axis(axis, len(first.shape))},
     shape=_concat_shape,
     vjp=_concat_vjp,
+    jvp=linear,
+    batch=next_axis,
 )
 
 

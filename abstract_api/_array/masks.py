@@ -36,8 +36,9 @@ def data_dependent(what: str, remedy: str) -> Iterator[None]:
         yield
     except TracingError as error:
         raise TracingError(
-            f"{user_line()}: {what} has a shape that depends on the data, so it cannot be traced. "
-            f"{remedy}, or do this outside the traced function."
+            f"{user_line()}: {what} has a shape that depends on the data, so it cannot be traced "
+            f"or batched. "
+            f"{remedy}, or do this outside the transform."
         ) from error
 
 

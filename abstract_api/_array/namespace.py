@@ -5,7 +5,6 @@
 from abstract_api._array.tensor import Tensor as Tensor, to_native as to_native
 from abstract_api._array.arithmetic import *
 from abstract_api._array.bitwise import *
-from abstract_api._array.calls import *
 from abstract_api._array.comparisons import *
 from abstract_api._array.complex_numbers import *
 from abstract_api._array.conversion import *
@@ -23,4 +22,5 @@ from abstract_api._array.reductions import *
 from abstract_api._array.sets import *
 from abstract_api._array.sorting import *
 from abstract_api._array.statistics import *
+from abstract_api._array.stop_gradient import *
 from abstract_api._array.transcendental import *

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class Op(OpRecord):
             handles = operand_handles(self, operands, bound)
         result = _new(Tensor)
         result._handle = (transform or handles[0].context).execute(self, handles, bound)[0]
+        if transform is not None:
+            result._born = transform.serial
         return result
 
     def outputs(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
@@ -73,6 +75,8 @@ def wrap(handle: AbstractTensorHandle) -> Tensor:
     """`Tensor(handle)`, without the check."""
     tensor = _new(Tensor)
     tensor._handle = handle
+    if (transform := active()) is not None:
+        tensor._born = transform.serial
     return tensor
 
 
@@ -102,6 +106,8 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
         return op(x, y)
     result = _new(Tensor)
     result._handle = (transform or handles[0].context).execute(op, handles, NO_ATTRS)[0]
+    if transform is not None:
+        result._born = transform.serial
     return result
 
 
@@ -220,29 +226,3 @@ def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> 
         return [check_dtype(common, accepted)] * len(dtypes), result or common
 
     return rule
-
-
-# Gradient rules
-
-
-class Step(NamedTuple):
-    """One executed op, as its gradient rule sees it."""
-
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    params: Mapping[str, Any]
-    wanted: Sequence[bool]
-    """Which inputs need a cotangent."""
-
-
-def per_input(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list[Tensor | None]]:
-    """A vjp made of one `rule(g, output, *inputs, **params)` per input. Only wanted ones run."""
-
-    def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
-        cotangents: list[Tensor | None] = [None] * len(step.inputs)
-        for i, rule in enumerate(rules):
-            if rule is not None and step.wanted[i]:
-                cotangents[i] = rule(g, step.outputs[0], *step.inputs, **step.params)
-        return cotangents
-
-    return vjp

@@ -8,7 +8,13 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.manipulation import inverse_permutation
-from abstract_api._array.op import DTypeRule, Op, check_dtype, define, per_input, promoting
+from abstract_api._array.op import DTypeRule, Op, check_dtype, define, promoting
+from abstract_api._array.rules import (
+    Lanes,
+    linear,
+    per_input,
+    summed,
+)
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES, BOOL, DTYPE, INT, AttrType
@@ -28,6 +34,10 @@ def _reduced(shape: Shape, axis: Axis, keepdims: bool) -> Shape:
     return tuple(1 if i in axis else n for i, n in enumerate(shape) if keepdims or i not in axis)
 
 
+def _reduction_batch(lanes: Lanes) -> Any:
+    return lanes.again(*lanes.inputs, axis=[i + 1 for i in lanes.params["axis"]])
+
+
 def reduction(
     name: str,
     dtype: DTypeRule,
@@ -39,7 +49,8 @@ def reduction(
 ) -> Op:
     """Define a reduction. Its kernel gets `axis` as a sorted tuple, and no `dtype`.
 
-    `gradient(g, y, x, axis)` gets `g` and `y` with the reduced axes kept.
+    `gradient(g, y, x, axis)` gets `g` and `y` with the reduced axes kept. It scales `g` element
+    by element, and so serves a tangent of `x` too.
     """
 
     def normalize(x: TensorSpec, *, axis: Any, dtype: object = None, **rest: Any) -> dict[str, Any]:
@@ -55,6 +66,14 @@ def reduction(
             g, y = xp.reshape(g, kept), xp.reshape(y, kept)
         return gradient(g, y, x, axis)
 
+    def jvp(t: Tensor, y: Tensor, x: Tensor, *, axis: Axis, keepdims: bool) -> Tensor:
+        assert gradient is not None
+        terms = gradient(t, xp.reshape(y, _reduced(x.shape, axis, True)), x, axis)
+        return sum(terms, axis=axis, keepdims=keepdims)
+
+    if gradient:
+        record = {"vjp": per_input(vjp), "jvp": summed(jvp), **record}
+    record.setdefault("batch", _reduction_batch)
     return define(
         name,
         "x",
@@ -63,7 +82,6 @@ def reduction(
         normalize=normalize,
         shape=lambda x, axis, keepdims, **_: _reduced(x.shape, axis, keepdims),
         rankless=lambda x, axis, keepdims, **_: () if axis is None and not keepdims else None,
-        vjp=per_input(vjp) if gradient else None,
         **record,
     )
 
@@ -86,6 +104,7 @@ SUM = reduction(
     accumulating,
     lambda g, y, x, axis: xp.broadcast_to(g, x.shape),
     attrs={"dtype": DTYPE.optional()},
+    jvp=linear,
 )
 
 
@@ -137,10 +156,20 @@ def min(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return MIN(x, axis=axis, keepdims=keepdims)
 
 
+def _position_batch(lanes: Lanes) -> Any:
+    (x,), axis = lanes.inputs, lanes.params["axis"]
+    if len(axis) == 1:
+        return lanes.again(x, axis=axis[0] + 1)
+    found = lanes.again(xp.reshape(x, (lanes.size, element_count(x.shape[1:]))), axis=1)
+    return xp.reshape(found, (lanes.size, *lanes.signature.outputs[0].shape))
+
+
 def _position(name: str) -> Op:
     """The kernel's `axis` holds one axis or all of them."""
     rule = promoting(dt.ORDERED, dt.int64)
-    return reduction(name, rule, attrs={"axis": INT.optional()}, needs_elements=True)
+    return reduction(
+        name, rule, attrs={"axis": INT.optional()}, needs_elements=True, batch=_position_batch
+    )
 
 
 ARGMAX = _position("argmax")

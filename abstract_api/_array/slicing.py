@@ -7,7 +7,12 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import Op, define, per_input, promoting
+from abstract_api._array.op import Op, define, promoting
+from abstract_api._array.rules import (
+    Lanes,
+    linear,
+    per_input,
+)
 from abstract_api._core.attributes import SIZE, Attrs, AttrType
 from abstract_api._core.cache import BoundedCache
 from abstract_api._core.dims import Dim, Size, bounds, larger, smaller, symbols
@@ -130,6 +135,8 @@ SLICE: Op = define(
     normalize=_slice_params,
     shape=_slice_shape,
     vjp=per_input(lambda g, y, x, key: UPDATE_SLICE(xp.zeros_like(x), g, key=key)),
+    jvp=linear,
+    batch=lambda lanes: lanes.again(*lanes.inputs, key=(slice(None), *lanes.params["key"])),
 )
 
 
@@ -157,6 +164,12 @@ def _update_slice_shape(x: TensorSpec, updates: TensorSpec, *, key: Key) -> Shap
     return tuple(x.shape)
 
 
+def _update_slice_batch(lanes: Lanes) -> Any:
+    key = lanes.params["key"]
+    ndim = sum(entry is None or isinstance(entry, slice) for entry in key)
+    return lanes.again(lanes.spread(0), lanes.padded(1, ndim), key=(slice(None), *key))
+
+
 UPDATE_SLICE: Op = define(
     "update_slice",
     "x updates",
@@ -168,4 +181,6 @@ UPDATE_SLICE: Op = define(
         lambda g, y, x, updates, key: UPDATE_SLICE(g, 0, key=key),
         lambda g, y, x, updates, key: sum_to(SLICE(g, key=key), updates),
     ),
+    jvp=linear,
+    batch=_update_slice_batch,
 )

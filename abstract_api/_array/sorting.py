@@ -12,10 +12,15 @@ from abstract_api._array.arguments import (
 from abstract_api._array.cumulative import axis_params
 from abstract_api._array.manipulation import along
 from abstract_api._array.op import define, promoting, tensor_of
+from abstract_api._array.rules import (
+    Lanes,
+    next_axis,
+)
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING
 from abstract_api._core.dims import bounds
+from abstract_api._core.shapes import element_count
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
@@ -28,6 +33,7 @@ ARGSORT = define(
     dtype=promoting(dt.ORDERED, dt.int64),
     normalize=axis_params,
     shape=lambda x, axis: x.shape,
+    batch=next_axis,
 )
 
 
@@ -76,6 +82,20 @@ def _search_params(haystack: TensorSpec, needles: TensorSpec, *, side: str) -> d
     return {"side": side}
 
 
+def _search_batch(lanes: Lanes) -> Any:
+    if not lanes.batched[0]:
+        return lanes.again(*lanes.inputs)
+    # Each lane has its own vector. Sorted in among it, a needle counts the elements before it.
+    haystack, needles = lanes.inputs[0], lanes.spread(1)
+    size, count = haystack.shape[1], element_count(needles.shape[1:])
+    flat = xp.reshape(needles, (lanes.size, count))
+    left = lanes.params["side"] == "left"
+    order = argsort(xp.concat([flat, haystack] if left else [haystack, flat], axis=1))
+    passed = xp.cumulative_sum(order >= count if left else order < size, axis=1)
+    places = argsort(order)[:, :count] if left else argsort(order)[:, size:]
+    return xp.reshape(xp.take_along_axis(passed, places), needles.shape)
+
+
 SEARCHSORTED = define(
     "searchsorted",
     "x1 x2",
@@ -83,6 +103,7 @@ SEARCHSORTED = define(
     dtype=promoting(dt.ORDERED, dt.int64),
     normalize=_search_params,
     shape=lambda haystack, needles, side: needles.shape,
+    batch=_search_batch,
 )
 
 

@@ -9,6 +9,9 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.complex_numbers import squared_modulus
 from abstract_api._array.op import promoting
 from abstract_api._array.reductions import Axis, count_along, reduction
+from abstract_api._array.rules import (
+    linear,
+)
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import FLOAT
@@ -27,7 +30,7 @@ def _mean_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axis) -> Tensor:
     return xp.broadcast_to(xp.astype(wide / count_along(x, axis), g.dtype, copy=False), x.shape)
 
 
-MEAN = reduction("mean", promoting(dt.FLOATING), _mean_gradient, decomposition=_mean)
+MEAN = reduction("mean", promoting(dt.FLOATING), _mean_gradient, jvp=linear, decomposition=_mean)
 
 
 def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:

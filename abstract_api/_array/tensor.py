@@ -37,7 +37,9 @@ class Tensor:
     ever changes, so `x[i][j] = v` does not change `x`: write `x[i, j] = v`.
     """
 
-    __slots__ = ("__weakref__", "_handle")
+    __slots__ = ("__weakref__", "_born", "_handle")
+    _born: int
+    """The serial number of the transform under which it was made. Unset if there was none."""
     # NumPy's operators give way to ours, so `array + tensor` is a tensor.
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
@@ -47,6 +49,8 @@ class Tensor:
             kind = type(handle).__name__
             raise ArgumentError(f"Tensor wraps a handle, not a {kind}; use ab.asarray for data")
         self._handle = handle
+        if (transform := active()) is not None:
+            self._born = transform.serial
 
     @property
     def handle(self) -> AbstractTensorHandle:

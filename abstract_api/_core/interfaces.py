@@ -91,6 +91,11 @@ class AbstractFunction(Kinded, ABC):
     def operations(self) -> Sequence[Any]:
         """The operations, in the order in which they were traced."""
 
+    @property
+    @abstractmethod
+    def op_types(self) -> frozenset[str]:
+        """The names of the ops that it uses, also inside its subgraphs."""
+
     @abstractmethod
     def infer(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
         """The specs of the outputs for these inputs. Raises if they contradict `input_specs`."""
@@ -108,6 +113,12 @@ class AbstractFunction(Kinded, ABC):
     @abstractmethod
     def __call__(self, *args: Any) -> Any:
         """Run the function on tensors, where they live."""
+
+    def _compiled(
+        self, context: AbstractContext, specs: tuple[TensorSpec, ...]
+    ) -> Callable[..., tuple[Any, ...]]:
+        key = "compiled", context, specs
+        return self._derived.get(key) or self._derived.put(key, self.compile(context, specs))  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It is immutable.

@@ -59,6 +59,18 @@ class Signature:
         """The dtype that the op works in, which selects its kernel."""
         return (self.inputs[self.op.typed_by] if self.inputs else self.outputs[0]).dtype
 
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The attributes that hold a function, by name."""
+        return {name: value for name, value in self.attrs.items() if hasattr(value, "op_types")}
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the op, and every op in its functions, may be dropped if its result is unused."""
+        return self.op.effect is Effect.PURE and all(
+            OPS[name].effect is Effect.PURE for f in self.functions.values() for name in f.op_types
+        )
+
 
 _signatures: BoundedCache[Hashable, Signature] = BoundedCache(16384)
 NO_ATTRS = Attrs()
@@ -95,13 +107,19 @@ class OpRecord:
     differentiable: bool = True
     """False if the derivative is zero wherever there is one."""
     vjp: Callable[..., Sequence[Any]] | None = None
-    """`vjp(step, *cotangents)` gives a cotangent, or None, for each input."""
+    """`vjp(step, *cotangents)` gives a cotangent for each input. Here and there, None is zero."""
+    jvp: Callable[..., Sequence[Any]] | None = None
+    """`jvp(step, *tangents)` gives a tangent for each output. Without it, `vjp` is transposed."""
+    batch: Callable[..., Any] | None = None
+    """`batch(lanes)` gives the result for every lane of a `vmap`, along a new first axis."""
     holomorphic: bool = True
     """If so, `vjp` is written as for real numbers, and the tape conjugates around it."""
     decomposition: Callable[..., Any] | None = None
     """`decomposition(*tensors, **params)` is the op written in other ops."""
     by_parts: Callable[..., Any] | None = None
     """The decomposition for complex inputs, where that is different or the op is a primitive."""
+    driver: Callable[[Signature, Any], Callable[..., Any]] | None = None
+    """`driver(signature, context)` makes a kernel for any eager context that has none."""
     capability: str | None = None
     typed_by: int = 0
     """The input whose dtype selects the kernel."""
@@ -114,7 +132,7 @@ class OpRecord:
     @property
     def tier(self) -> Tier:
         """Whether this is a primitive, a composite or part of a capability."""
-        if self.decomposition is not None:
+        if self.decomposition or self.driver:
             return Tier.COMPOSITE
         return Tier.PRIMITIVE if self.capability is None else Tier.CAPABILITY
 
@@ -181,7 +199,7 @@ class OpRecord:
 
     def _subject(self, attrs: Attrs) -> str:
         """What an error is said to be about: the op, or the function that it calls."""
-        return str(attrs["function"].name) if "function" in attrs else self.name
+        return str(attrs["function"].name) if self.name == "call" else self.name
 
     def _check_arity(self, count: int) -> None:
         variadic = bool(self.inputs) and self.inputs[-1].startswith("*")

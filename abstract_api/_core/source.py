@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from contextvars import ContextVar
 from types import FrameType
@@ -45,6 +46,13 @@ class on_behalf_of:
 def hide_frames(package: str) -> None:
     """Treat the top-level `package` as part of the library when naming the user's line."""
     _library_packages.add(package)
+    is_library.cache_clear()
+
+
+@functools.lru_cache(4096)
+def is_library(module: object) -> bool:
+    """Whether the module of this name is part of the library."""
+    return str(module).partition(".")[0] in _library_packages
 
 
 def user_line() -> SourceLine:
@@ -53,7 +61,7 @@ def user_line() -> SourceLine:
         return origin
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _library_packages:
+        if not is_library(frame.f_globals.get("__name__")):
             return SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return SourceLine("<unknown>", 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakSet
@@ -21,6 +21,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch import plugins
 from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api.errors import BackendError
+from abstract_api.rtti import cast
 
 Kernel = Callable[..., Any]
 CAPABILITIES = frozenset(["fft", "linalg"])
@@ -103,6 +104,12 @@ class ImmediateContext(AbstractContext):
     @abstractmethod
     def kernel(self, signature: Signature) -> Kernel | None:
         """The function from native arrays to this op's result, or None if there is none."""
+
+    def unstack(self, native: Any, spec: TensorSpec) -> Sequence[Any]:
+        """The slices of a native array along its first axis. A backend may know a quicker way."""
+        op, whole = find_op("slice"), (self.wrap(native, spec),)
+        rows = [self.execute(op, whole, op.bind({"key": i}))[0] for i in range(spec.shape[0])]
+        return [cast(row, ImmediateTensorHandle).native for row in rows]
 
     def guard(self, function: Kernel) -> Kernel:
         """Wrap a kernel, or a whole compiled graph, in whatever settings kernels run under."""

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
+from abstract_api._core.dims import Dim
 from abstract_api._core.interfaces import (
     AbstractContext,
     AbstractFunction,
@@ -34,7 +35,7 @@ class TracingTensorHandle(AbstractTensorHandle):
             raise escaped_handle(f"{user_line()}: {purpose}", self)
         raise TracingError(
             f"{user_line()}: {purpose} needs the value of {self.describe()}, and it has none until "
-            "the graph runs. Choose with ab.where, or return the tensor and read it outside."
+            "the graph runs. Choose with ab.cond or ab.where, or look with ab.debug_print."
         )
 
     def describe(self) -> str:
@@ -61,6 +62,9 @@ class TracingOperation(AbstractOperation):
 
 class TracingContext(AbstractContext):
     """A context that records ops into a graph."""
+
+    borrowed: set[Dim] | None = None
+    """For a subgraph, a set. It gathers the symbols that ops use although no parameter has them."""
 
     @abstractmethod
     def add_parameter(self, spec: TensorSpec) -> TracingTensorHandle:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractOperation, AbstractTensorHandle
 from abstract_api._core.op import OpRecord
+from abstract_api._core.source import user_line
 from abstract_api._dispatch.scope import active
+from abstract_api.errors import TracingError
 
 if TYPE_CHECKING:
     from abstract_api._array.tensor import Tensor
+
+_serials = itertools.count(1)
 
 
 class TransformContext(AbstractContext):
@@ -25,6 +30,7 @@ class TransformContext(AbstractContext):
         super().__init__(name)
         self.device = device
         self.parent = active()
+        self.serial = next(_serials)
         self.assigned: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
 
     @abstractmethod
@@ -53,6 +59,16 @@ class TransformContext(AbstractContext):
             tensor._handle = handle
         else:
             self.assigned[id(tensor)] = tensor, handle
+
+    def write_local(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        """`write`, for a transform that cannot hand assignments on to its caller."""
+        if getattr(tensor, "_born", 0) < self.serial:
+            raise TracingError(
+                f"{user_line()}: under {self.name}, an argument or an outer tensor cannot be "
+                "assigned to. Make a new tensor, as in x = x + 1 or x = x.at[i].set(v), and "
+                "return it."
+            )
+        tensor._handle = handle
 
     def constant(self, array: HostArray) -> AbstractTensorHandle:
         return self.home(self.device).constant(array)

@@ -6,17 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from abstract_api._array.calls import CALL
-from abstract_api._array.decompose import decompose
+from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op import OpRecord
-from abstract_api._dispatch.scope import Scope, execute_in, home
+from abstract_api._dispatch.scope import Scope, execute_in, home, placement
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._dispatch.transform import TransformContext
+from abstract_api._transforms.higher_order import HigherOrderOp
+from abstract_api._transforms.wrapping import innermost
 from abstract_api.errors import UnsupportedError
 from abstract_api.rtti import isa
 
@@ -47,14 +48,16 @@ class ObserverContext(TransformContext):
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         if any(isa(handle.device, TracingContext) for handle in inputs):
             return execute_in(self.parent, op, inputs, attrs)
-        if op is CALL:
-            signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)
-            return decompose(self, signature, inputs, "")
+        if isinstance(op, HigherOrderOp) and (run := op.unrolled or op.decomposition):
+            op.resolve(tuple(handle.spec for handle in inputs), attrs)
+            with Scope(self, inputs[0].device if inputs else placement()):
+                if (results := run(*map(wrap, inputs), **attrs)) is not None:
+                    return tuple(x.handle for x in results)
         outputs = execute_in(self.parent, op, inputs, attrs)
         return self._callback(op, inputs, outputs) or outputs
 
 
 def values_of(handle: AbstractTensorHandle) -> HostArray:
-    """A handle's values, in a dtype that NumPy can compute with."""
-    array = np.asarray(handle.value("observing"))
+    """A handle's values, of all lanes, in a dtype that NumPy can compute with."""
+    array = np.asarray(innermost(handle).value("observing"))
     return array.astype(np.float32) if handle.dtype in dt.HALF else array

@@ -1,1 +1,1 @@
-"""Transforms: contexts that wrap a parent to differentiate or to trace a function."""
+"""Transforms: contexts that wrap a parent to differentiate, batch or trace, and control flow."""

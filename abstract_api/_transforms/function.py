@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from abstract_api._array.calls import CALL
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
@@ -17,6 +16,7 @@ from abstract_api._core.interfaces import AbstractContext, AbstractFunction
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement
+from abstract_api._transforms.call import CALL
 from abstract_api._transforms.leaves import Array, array_for, common_device, on_device
 from abstract_api._transforms.naming import distinct, leaf_names
 from abstract_api.errors import ArgumentError

@@ -1,4 +1,4 @@
-"""`grad` and `value_and_grad`."""
+"""The derivatives that users call: `grad`, `vjp`, `jvp` and those made from them."""
 
 from __future__ import annotations
 
@@ -8,22 +8,26 @@ from typing import Any
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import device_of, wrap
+from abstract_api._array.rules import or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
-from abstract_api._dispatch.scope import Scope
-from abstract_api._transforms.leaves import as_array, function_name, on_device
-from abstract_api._transforms.tape import TapeContext
+from abstract_api._dispatch.scope import Scope, active
+from abstract_api._transforms.forward import push_forward
+from abstract_api._transforms.higher_order import Derivatives, Tensors
+from abstract_api._transforms.leaves import as_array, function_name, on_device, positions_of
+from abstract_api._transforms.skeleton import Skeleton, shaped_like
+from abstract_api._transforms.tape import Linearized
+from abstract_api._transforms.vmap import vmap
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
+_Numbers = int | Sequence[int]
 
-def grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+
+def grad(f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of `f`, which returns a real scalar.
 
     The gradient is by the argument at `argnums`, a tensor or a tree of them, and has its structure,
@@ -41,44 +45,154 @@ def grad(
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+    f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`."""
-    name = function_name(f)
-    try:
-        numbers = AXES.convert(argnums)
-    except TypeError:
-        raise ArgumentError(f"argnums must be an int or a tuple of ints, not {argnums!r}") from None
+    _check_argnums(f, argnums)
 
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions = _positions(name, numbers, len(args))
-        leaves, structure = tree.flatten([args[i] for i in positions])
-        leaves = [leaf if (array := as_array(leaf)) is None else array for leaf in leaves]
-        on_host = not any(isinstance(leaf, Tensor) for leaf in leaves)
-        device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
-        variables = [_variable(leaf, device) for leaf in leaves]
-
-        def call(*watched: Tensor) -> Any:
-            replaced = dict(zip(positions, structure.unflatten(watched), strict=True))
-            return f(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-
-        result, gradients = _differentiate(name, call, variables, device, has_aux)
-        found = structure.unflatten(gradients)
-        return result, tuple(found) if isinstance(argnums, Sequence) else found[0]
+        call = _Call(f, args, kwargs, argnums, has_aux, scalar=True)
+        run = call.linearize()
+        found = call.gradients(run, [xp.ones_like(run.outputs[0])], keep=False)
+        return (run.outputs[0], call.aux(run.outputs)) if has_aux else run.outputs[0], found
 
     return value_and_gradient
 
 
-def _positions(name: str, numbers: Sequence[int], count: int) -> list[int]:
-    if not all(-count <= number < count for number in numbers):
-        raise ArgumentError(
-            f"grad of {name}: argnums is {numbers}, but the call has {count} positional arguments"
-        )
-    positions = [number % count for number in numbers]
-    if len(set(positions)) < len(positions):
-        raise ArgumentError(f"grad of {name}: argnums {numbers} names an argument twice")
-    return positions
+def vjp(f: Callable[..., Any], /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(f(*primals), pullback)`, and with `has_aux` the aux after them.
+
+    `pullback(cotangent)` takes a tree like the result, and gives a tuple with the cotangent of each
+    primal. It can be called any number of times.
+    """
+    call = _Call(f, primals, {}, range(len(primals)), has_aux)
+    run = call.linearize()
+    outputs = run.outputs[: call.count]
+
+    def pullback(cotangent: Any) -> Any:
+        subject = f"vjp of {call.name}: the cotangents"
+        given = shaped_like(subject, call.results.tensors_in(subject, cotangent), outputs)
+        return call.gradients(run, given)
+
+    result = call.results.filled([wrap(y._handle) for y in outputs])
+    return (result, pullback, call.aux(run.outputs)) if has_aux else (result, pullback)
+
+
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`f(*primals)` and its derivative along `tangents`, and with `has_aux` the aux after them.
+
+    `tangents` has the structure, shapes and dtypes of `primals`.
+    """
+    subject = f"jvp of {function_name(f)}: the tangents"
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise ArgumentError(f"{subject} and the primals must be tuples, with one for each argument")
+    call = _Call(f, tuple(primals), {}, range(len(primals)), has_aux)
+    given = shaped_like(subject, call.arguments.tensors_in(subject, tuple(tangents)), call.inputs)
+    outputs, found = push_forward(call, call.inputs, given, call.device)
+    derivatives = list(map(or_zeros, found[: call.count], outputs))
+    results = call.results.filled(outputs), call.results.filled(derivatives)
+    return (*results, call.aux(outputs)) if has_aux else results
+
+
+def jacobian(
+    f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The function that gives every first derivative of `f`, in reverse mode.
+
+    It returns a tree like the result of `f`. In place of each tensor `y` stands a tree like what
+    `grad` gives, and there for each `x` a tensor of shape `y.shape + x.shape`.
+    """
+    _check_argnums(f, argnums)
+
+    @functools.wraps(f, updated=())
+    def derivatives(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(f, args, kwargs, argnums, has_aux)
+        run = call.linearize()
+
+        def rows(i: int) -> Any:
+            y = run.outputs[i]
+            if y.dtype not in dt.REAL_FLOATING:
+                raise DTypeError(f"jacobian needs {call.name} to return real floats, not {y.dtype}")
+            basis = xp.reshape(xp.eye(y.size, dtype=y.dtype, device=y.device), (y.size, *y.shape))
+            found = vmap(lambda g: call.gradients(run, [*[None] * i, g]))(basis)
+            return tree.map(lambda block: xp.reshape(block, y.shape + block.shape[1:]), found)
+
+        blocks = call.results.filled(list(map(rows, range(call.count))))
+        return (blocks, call.aux(run.outputs)) if has_aux else blocks
+
+    return derivatives
+
+
+def hessian(
+    f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The function that gives every second derivative of `f`: the `jacobian` of its `jacobian`."""
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
+
+
+def _check_argnums(f: object, argnums: object) -> None:
+    function_name(f)
+    try:
+        AXES.convert(argnums)
+    except TypeError:
+        raise ArgumentError(f"argnums must be an int or a tuple of ints, not {argnums!r}") from None
+
+
+class _Call:
+    """One call of `f`, as a function from the tensors at `argnums` to a flat list of tensors.
+
+    The first `count` of those are the result, and the rest are the aux.
+    """
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        argnums: _Numbers,
+        has_aux: bool,
+        scalar: bool = False,
+    ) -> None:
+        self.name = function_name(f)
+        self._f, self._args, self._kwargs = f, args, kwargs
+        self._has_aux, self._scalar, self._several = has_aux, scalar, isinstance(argnums, Sequence)
+        self._positions = positions_of(self.name, "argnums", argnums, len(args))
+        leaves, structure = tree.flatten(tuple([args[i] for i in self._positions]))
+        leaves = [leaf if (array := as_array(leaf)) is None else array for leaf in leaves]
+        on_host = not any(isinstance(leaf, Tensor) for leaf in leaves)
+        self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
+        self.inputs = [_variable(leaf, self.device) for leaf in leaves]
+        self.arguments = Skeleton(structure, self.inputs)
+
+    def __call__(self, *inputs: Tensor) -> Tensors:
+        given = dict(zip(self._positions, self.arguments.filled(inputs), strict=True))
+        result = self._f(*(given.get(*pair) for pair in enumerate(self._args)), **self._kwargs)
+        if self._has_aux and not _is_pair(result):
+            raise ArgumentError(f"with has_aux=True, {self.name} must return a pair (value, aux)")
+        value, aux = result if self._has_aux else (result, None)
+        if self._scalar:
+            _check_scalar(self.name, value)
+        self.results, outputs = Skeleton.of(value, self.device, numbers=True)
+        leaves, structure = tree.flatten(aux)
+        self._aux, self.count = Skeleton(structure, leaves), len(outputs)
+        return [*outputs, *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
+
+    def aux(self, outputs: Tensors) -> Any:
+        return self._aux.filled(outputs[self.count :])
+
+    def linearize(self) -> Linearized:
+        return Linearized(self, self.inputs, [True] * len(self.inputs), self.device)
+
+    def gradients(self, run: Linearized, cotangents: Derivatives, keep: bool = True) -> Any:
+        """What `grad` gives, for these cotangents of the first outputs."""
+        found = run.pull([*cotangents, *[None] * (len(run.outputs) - len(cotangents))], keep=keep)
+        with Scope(active(), self.device):
+            fresh = [wrap(or_zeros(g, x).handle) for g, x in zip(found, self.inputs, strict=True)]
+        gradients = self.arguments.filled(fresh)
+        return gradients if self._several else gradients[0]
 
 
 def _variable(leaf: Any, device: AbstractContext) -> Tensor:
@@ -91,69 +205,26 @@ def _variable(leaf: Any, device: AbstractContext) -> Tensor:
     if x.dtype not in dt.FLOATING:
         raise DTypeError(
             f"cannot differentiate by a {x._handle.spec}: only floating tensors have gradients. "
-            "Cast it, or leave it out of argnums."
+            "Cast it, or leave it out of what is differentiated."
         )
     return x
 
 
-def _differentiate(
-    name: str,
-    f: Callable[..., Any],
-    variables: list[Tensor],
-    device: AbstractContext,
-    has_aux: bool,
-) -> tuple[Any, list[Tensor]]:
-    tape = TapeContext(device)
-    sources = tuple(tape.watch(x.handle) for x in variables)
-    watched = list(map(wrap, sources))
-    tape.arguments = dict(zip(map(id, variables), zip(watched, sources, strict=True), strict=True))
-    try:
-        try:
-            with Scope(tape, device):
-                result = f(*watched)
-                value, aux = _split_result(name, result, has_aux)
-                output = value.handle
-                aux = tree.map(lambda leaf: _released(tape, leaf), aux) if has_aux else None
-        finally:
-            tape.close()
-            for x, inner, source in zip(variables, watched, sources, strict=True):
-                if inner._handle is not source:
-                    if sum(other is x for other in variables) > 1:
-                        raise ArgumentError(
-                            f"{name} assigns to a tensor that it is differentiated by twice"
-                        )
-                    x._rebind(tape.unwrap(inner._handle))
-        value = wrap(tape.unwrap(output))
-        with Scope(tape.parent, device):
-            found = tape.backward((output,), [xp.ones_like(value)], sources)
-            gradients = [
-                xp.zeros_like(x) if g is None else wrap(reshape_symbolic(g, x.shape).handle)
-                for g, x in zip(found, variables, strict=True)
-            ]
-    finally:
-        tape.discard()
-    return (value, aux) if has_aux else value, gradients
+def _is_pair(result: object) -> bool:
+    return isinstance(result, tuple | list) and len(result) == 2
 
 
-def _released(tape: TapeContext, leaf: Any) -> Any:
-    return wrap(tape.unwrap(leaf.handle)) if isinstance(leaf, Tensor) else leaf
-
-
-def _split_result(name: str, result: Any, has_aux: bool) -> tuple[Tensor, Any]:
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if has_aux and not is_pair:
-        raise ArgumentError(f"with has_aux=True, {name} must return a pair (value, aux)")
-    value, aux = result if has_aux else (result, None)
+def _check_scalar(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
-        remedy = "Pass has_aux=True to return more." if is_pair else "Numbers have no gradient."
+        pair = _is_pair(value)
+        remedy = "Pass has_aux=True to return more." if pair else "Numbers have no gradient."
         raise DTypeError(
             f"grad needs {name} to return a tensor, not a {type(value).__name__}. {remedy}"
         )
     if value.shape:
         raise ShapeError(
             f"grad needs {name} to return a scalar, not a {value._handle.spec}. "
-            "Reduce it with ab.sum or ab.mean."
+            "Reduce it with ab.sum or ab.mean, or use ab.jacobian."
         )
     if value.dtype not in dt.REAL_FLOATING:
         raise DTypeError(f"grad needs {name} to return a real float, not {value.dtype}")
-    return value, aux

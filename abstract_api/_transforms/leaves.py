@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import kind_of
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.attributes import AXES
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import as_dtype
 from abstract_api._core.host import HostArray, host_array
@@ -52,9 +54,27 @@ def spec_of_array(array: Array) -> TensorSpec:
     return spec_of(array.shape, as_dtype(array.dtype))
 
 
-def on_device(array: Array, device: AbstractContext) -> Tensor:
-    """`array` as a tensor. A host array goes to `device`, and a tensor stays as it is."""
-    return array if isinstance(array, Tensor) else xp.asarray(array, device=device)
+def on_device(value: Any, device: AbstractContext) -> Tensor:
+    """`value` as a tensor. An array or a number goes to `device`; a tensor stays as it is."""
+    return value if isinstance(value, Tensor) else xp.asarray(value, device=device)
+
+
+def with_tensors(value: Any, device: AbstractContext) -> Any:
+    """The tree `value`, with a tensor in place of each array."""
+    return tree.map(lambda x: x if (a := as_array(x)) is None else on_device(a, device), value)
+
+
+def positions_of(name: str, argument: str, numbers: object, count: int) -> list[int]:
+    """`numbers`, which say which of the `count` arguments of `name` are meant, from the front."""
+    listed = AXES.convert(numbers)
+    if not all(-count <= number < count for number in listed):
+        raise ArgumentError(
+            f"{name}: {argument} is {listed}, but the call has {count} positional arguments"
+        )
+    positions = [number % count for number in listed]
+    if len(set(positions)) < len(positions):
+        raise ArgumentError(f"{name}: {argument} {listed} names an argument twice")
+    return positions
 
 
 def common_device(subject: str, leaves: Iterable[object]) -> AbstractContext | None:

@@ -1,251 +1,170 @@
-"""The tape: a context that records ops so that their gradient rules can be run in reverse."""
+"""Reverse mode: a context that records ops so that their gradient rules can be run backwards."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.calls import CALL
-from abstract_api._array.decompose import decompose, promote_inputs
-from abstract_api._array.op import Step, wrap
+from abstract_api._array.decompose import decompose
+from abstract_api._array.manipulation import reshape_symbolic
+from abstract_api._array.op import wrap
+from abstract_api._array.rules import Step
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.attributes import Attrs
-from abstract_api._core.interfaces import (
-    AbstractContext,
-    AbstractFunction,
-    AbstractTensorHandle,
-    Handles,
-    escaped_handle,
-)
-from abstract_api._core.op import OpRecord, Signature
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
+from abstract_api._core.op import Signature
 from abstract_api._core.source import SourceLine, on_behalf_of, user_line
-from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.immediate import ImmediateContext
-from abstract_api._dispatch.scope import Scope, dispatch, execute_in
-from abstract_api._dispatch.tracing import TracingContext
-from abstract_api._dispatch.transform import TransformContext
-from abstract_api._transforms.staging import StagingContext
-from abstract_api.errors import TracingError
-from abstract_api.rtti import dyn_cast, isa
+from abstract_api._dispatch.scope import Scope, active, execute_in
+from abstract_api._transforms.higher_order import Derivatives, HigherOrderOp, Pullback, Tensors
+from abstract_api._transforms.sources import reached_by
+from abstract_api._transforms.wrapping import DerivativeContext, DerivativeHandle
 
 
-class TapeHandle(AbstractTensorHandle):
-    """A value that depends on what is being differentiated. `inner` is the parent's handle."""
-
-    __slots__ = ("inner",)
-    inner: AbstractTensorHandle
-
-    @property
-    def device(self) -> AbstractContext:
-        return self.inner.device
-
-    def value(self, purpose: str, *, export: bool = False) -> AbstractTensorHandle:
-        if self.context.closed:
-            raise escaped_handle(f"{user_line()}: {purpose}", self)
-        value = self.inner.value(purpose, export=export)
-        if export:
-            raise TracingError(
-                f"{user_line()}: {purpose} would cut {self.describe()} off from its gradient. "
-                "If that is meant, pass it through ab.stop_gradient first."
-            )
-        return value
-
-    def describe(self) -> str:
-        return f"a {self.spec} made under grad"
+def run_vjp(step: Step, cotangents: Derivatives) -> Derivatives:
+    """An op's gradient rule. A holomorphic op multiplies by the conjugate of its derivative."""
+    op: Any = step.signature.op
+    if not op.holomorphic or step.signature.dtype not in dt.COMPLEX:
+        return op.vjp(step, *cotangents)  # type: ignore[no-any-return]
+    return _conjugates(op.vjp(step, *_conjugates(cotangents)))
 
 
-_Rule = Callable[..., Sequence[Tensor | None]]
-
-
-def _conjugated(vjp: _Rule) -> _Rule:
-    """A holomorphic op multiplies a cotangent by the conjugate of its derivative."""
-    return lambda step, *gs: [g if g is None else xp.conj(g) for g in vjp(step, *map(xp.conj, gs))]
+def _conjugates(values: Derivatives) -> Derivatives:
+    return [None if g is None else xp.conj(g) for g in values]
 
 
 class _Entry(NamedTuple):
-    source: SourceLine | None
-    vjp: _Rule
-    params: Mapping[str, Any]
+    name: str
+    source: SourceLine
+    rule: Signature | Pullback
     inputs: Handles
     outputs: Handles
 
 
-class TapeContext(TransformContext):
+class TapeContext(DerivativeContext):
     """Runs each op in its parent, and remembers those that depend on a watched value."""
 
     def __init__(self, device: AbstractContext) -> None:
         super().__init__("grad", device)
         self._entries: list[_Entry] = []
-        self.arguments: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
-        """For the id of each differentiated tensor: its stand-in, and what that named at first."""
 
-    def owns(self, handle: AbstractTensorHandle) -> bool:
-        return handle.context is self
-
-    # An argument may also be reached from outside. An assignment by either name shows in both.
-
-    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
-        if id(tensor) in self.arguments:
-            stand_in, first = self.arguments[id(tensor)]
-            if (handle := self.read(stand_in)) is not first:
-                return handle
-        return super().read_outer(tensor)
-
-    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
-        super().write(self.arguments.get(id(tensor), (tensor,))[0], handle)
-
-    def watch(self, inner: AbstractTensorHandle) -> TapeHandle:
+    def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> DerivativeHandle:
         """A handle for a value of the parent's, whose uses will be recorded."""
-        handle = TapeHandle()
+        handle = DerivativeHandle()
         handle.context = self
         handle.spec = inner.spec
         handle.inner = inner
+        handle.source = source
         return handle
 
-    def unwrap(self, handle: Any) -> AbstractTensorHandle:
-        """The parent's handle for this value."""
-        return handle.inner if handle.context is self else handle  # type: ignore[no-any-return]
-
-    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
-        for handle in inputs:
-            if handle.context is self:
-                break
-        else:
-            return execute_in(self.parent, op, inputs, attrs)
-        if self.closed:
-            raise escaped_handle(op.name, handle)
-
-        specs = tuple([handle.spec for handle in inputs])
-        signature = op.resolve(specs, attrs)
-        if not op.differentiable or not any(s.dtype in dt.FLOATING for s in signature.outputs):
-            return execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), attrs)
-        if any(spec.shape is None for spec in specs):
-            raise TracingError(
-                f"{op.name}: a gradient needs the rank of every operand. Give the parameter a "
-                "shape, with None for each unknown size."
-            )
-        if signature.inputs != specs:
-            inputs = promote_inputs(self, signature, inputs)
+    def apply(self, signature: Signature, inputs: Handles) -> Handles:
+        op = signature.op
+        if isinstance(op, HigherOrderOp):
+            return self._apply_higher_order(op, signature, inputs)
         if op.vjp is None:
-            return self._without_rule(signature, inputs)
-        outputs = execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), attrs)
-        vjp = _conjugated(op.vjp) if op.holomorphic and signature.dtype in dt.COMPLEX else op.vjp
-        return self._record(op.name, vjp, signature.params, inputs, outputs)
+            return decompose(self, signature, inputs, "it has no gradient")
+        outputs = execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), signature.attrs)
+        return self.record(op.name, signature, inputs, outputs)
 
-    def _without_rule(self, signature: Signature, inputs: Handles) -> Handles:
-        below = self.home(inputs[0].device)
-        if signature.op is CALL and isa(below, ImmediateContext):
-            return self._call_in_halves(signature.attrs["function"], inputs)
-        if tracer := dyn_cast(below, TracingContext):
-            tracer.assume(signature.equalities)
-        return decompose(self, signature, inputs, "it has no gradient")
-
-    def _call_in_halves(self, function: AbstractFunction, inputs: Handles) -> Handles:
-        """Run a function as two compiled graphs, one now and one on the way back."""
-        specs = tuple(handle.spec for handle in inputs)
-        wanted = tuple(map(self.owns, inputs))
-        key = "halves", specs, wanted
-        forward, backward, reached = function._derived.get(key) or function._derived.put(
-            key, _halves(function, specs, wanted, inputs[0].device)
-        )
-        results = execute_in(self.parent, CALL, tuple(map(self.unwrap, inputs)), forward)
-        count = len(function.output_specs)
-
-        def vjp(step: Step, *cotangents: Tensor) -> list[Tensor | None]:
-            given = (*(g.handle for g in cotangents), *results[count:])
-            found = iter(dispatch(CALL, given, backward))
-            return [wrap(next(found)) if has_one else None for has_one in reached]
-
-        return self._record(function.name, vjp, {}, inputs, results[:count])
-
-    def _record(
-        self,
-        name: str,
-        vjp: _Rule,
-        params: Mapping[str, Any],
-        inputs: Handles,
-        inner_outputs: Handles,
+    def _apply_higher_order(
+        self, op: HigherOrderOp, signature: Signature, inputs: Handles
     ) -> Handles:
-        """Note that `vjp` leads from these outputs back to `inputs`. Returns them, watched."""
+        device = inputs[0].device
+        used = {op.name}.union(*(f.op_types for f in signature.functions.values()))
+        if "while_loop" in used and op.unrolled and not self.tracer(inputs):
+            # Only a tape can hold the steps of a loop whose length is not known beforehand.
+            with Scope(self, device):
+                if (results := op.unrolled(*map(wrap, inputs), **signature.params)) is not None:
+                    return tuple(x.handle for x in results)
+        wanted = tuple(map(self.owns, inputs))
+        with Scope(self.parent, device):
+            primals = [wrap(self.unwrap(handle)) for handle in inputs]
+            results, pullback = op.linearize(primals, wanted, **signature.params)
+            outputs = tuple(x.handle for x in results)
+        watched = self.record(op.name, pullback, inputs, outputs)
+        reached = reached_by(op.sources(True, **signature.params), wanted)
+        return tuple(w if r else h for w, h, r in zip(watched, outputs, reached, strict=True))
+
+    def record(
+        self, name: str, rule: Signature | Pullback, inputs: Handles, outputs: Handles
+    ) -> Handles:
+        """Note that `rule` leads from the parent's `outputs` to `inputs`. Returns them, watched."""
+        source = user_line()
         outputs = tuple(
-            [self.watch(h) if h.spec.dtype in dt.FLOATING else h for h in inner_outputs]
+            [self.watch(h, source) if h.spec.dtype in dt.FLOATING else h for h in outputs]
         )
-        # Finding the line takes time, and only an enclosing transform can show it.
-        source = user_line()._replace(gradient_of=name) if self.parent else None
-        self._entries.append(_Entry(source, vjp, params, inputs, outputs))
+        self._entries.append(_Entry(name, source, rule, inputs, outputs))
         return outputs
 
-    def close(self) -> None:
-        """Stop recording, and hand assignments to outer tensors on. The parent must be current."""
-        self.closed = True
-        for tensor, handle in self.assigned.values():
-            tensor._rebind(self.unwrap(handle))
-        self.assigned.clear()
-        self.arguments.clear()
-
     def discard(self) -> None:
-        """Let go of the recorded values."""
+        """Let go of the recorded values, which a tensor that escaped would keep alive."""
         self._entries.clear()
 
     def backward(
-        self, outputs: Handles, cotangents: Sequence[Tensor], sources: Handles
-    ) -> list[Tensor | None]:
-        """The cotangent of each source, or None where it is zero. This uses the tape up."""
+        self, outputs: Handles, cotangents: Derivatives, sources: Handles, *, keep: bool = False
+    ) -> Derivatives:
+        """The cotangent of each source. Without `keep`, this frees the tape as it goes."""
         pending: dict[AbstractTensorHandle, Tensor] = {}
 
-        def accumulate(handle: AbstractTensorHandle, g: Tensor | None) -> None:
-            if g is not None and handle.context is self:
-                earlier = pending.get(handle)
-                pending[handle] = g if earlier is None else earlier + g
+        def accumulate(handles: Handles, found: Derivatives) -> None:
+            for handle, g in zip(handles, found, strict=True):
+                if g is not None and handle.context is self:
+                    earlier = pending.get(handle)
+                    pending[handle] = g if earlier is None else earlier + g
 
-        for output, cotangent in zip(outputs, cotangents, strict=True):
-            accumulate(output, cotangent)
+        accumulate(outputs, cotangents)
         unwrap = self.unwrap
-        while self._entries:
-            source, vjp, params, inputs, results = self._entries.pop()
+        entries = self._entries.copy() if keep else self._entries
+        while entries:
+            name, (file, line, _), rule, inputs, results = entries.pop()
             arrived = [pending.pop(handle, None) for handle in results]
             if all(g is None for g in arrived):
                 continue
-            step = Step(
-                [wrap(unwrap(handle)) for handle in inputs],
-                [wrap(unwrap(handle)) for handle in results],
-                params,
-                [handle.context is self for handle in inputs],
+            with on_behalf_of(SourceLine(file, line, name)):
+                if isinstance(rule, Signature):
+                    step = Step(
+                        rule,
+                        [wrap(unwrap(handle)) for handle in inputs],
+                        [wrap(unwrap(handle)) for handle in results],
+                        [handle.context is self for handle in inputs],
+                    )
+                    accumulate(inputs, run_vjp(step, arrived))
+                else:
+                    accumulate(inputs, rule(arrived))
+        return [
+            reshape_symbolic(pending[handle], handle.shape) if handle in pending else None
+            for handle in sources
+        ]
+
+
+class Linearized:
+    """One run of `f(*inputs)`, which gives a list of tensors, recorded for the way back."""
+
+    def __init__(
+        self,
+        f: Callable[..., Tensors],
+        inputs: Tensors,
+        wanted: Sequence[bool],
+        device: AbstractContext,
+    ) -> None:
+        self.tape = tape = TapeContext(device)
+        source = user_line()
+        pairs = zip(inputs, wanted, strict=True)
+        self._sources = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)
+        try:
+            self._results = tape.run(
+                lambda *xs: tuple(y.handle for y in f(*xs)), inputs, self._sources
             )
-            if len(arrived) > 1:
-                pairs = zip(arrived, step.outputs, strict=True)
-                arrived = [xp.zeros_like(y) if g is None else g for g, y in pairs]
-            with on_behalf_of(source):
-                for handle, g in zip(inputs, vjp(step, *arrived), strict=True):
-                    accumulate(handle, g)
-        return [pending.get(handle) for handle in sources]
+        except BaseException:
+            tape.discard()
+            raise
+        self.outputs = [wrap(tape.unwrap(handle)) for handle in self._results]
 
-
-def _halves(
-    function: AbstractFunction,
-    specs: tuple[TensorSpec, ...],
-    wanted: tuple[bool, ...],
-    device: AbstractContext,
-) -> tuple[Attrs, Attrs, list[bool]]:
-    """The attributes that call the forward and the backward half, and which inputs are reached.
-
-    The backward half is traced inside the forward one. What it captures is exactly what it needs,
-    and the forward half returns that after its own outputs.
-    """
-    with Scope(None, device), StagingContext(device).running() as outer:
-        parameters = map(outer.graph.add_parameter, specs)
-        tape = TapeContext(device)
-        inputs = tuple(tape.watch(h) if w else h for h, w in zip(parameters, wanted, strict=True))
-        with Scope(tape, device):
-            outputs = function.inline(inputs)
-        with StagingContext(device).running() as inner:
-            cotangents = [wrap(inner.graph.add_parameter(output.spec)) for output in outputs]
-            gradients = tape.backward(outputs, cotangents, inputs)
-            found = [g.handle for g in gradients if g is not None]
-            backward = inner.graph.finalize(found, f"{function.name}.backward")
-        kept = [*map(tape.unwrap, outputs), *(tensor.handle for tensor in inner.captured)]
-        forward = outer.graph.finalize(kept, f"{function.name}.forward")
-    reached = [g is not None for g in gradients]
-    return CALL.bind({"function": forward}), CALL.bind({"function": backward}), reached
+    def pull(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
+        """The cotangents of the inputs. Only after a call with `keep` can there be another."""
+        try:
+            with Scope(active(), self.tape.device):
+                return self.tape.backward(self._results, cotangents, self._sources, keep=keep)
+        finally:
+            if not keep:
+                self.tape.discard()

@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
-from abstract_api._array.calls import CALL
 from abstract_api._array.conversion import ASTYPE
 from abstract_api._array.decompose import decompose, promote_inputs
 from abstract_api._core.attributes import Attrs
@@ -25,6 +24,7 @@ from abstract_api._dispatch.immediate import (
     Kernel,
     live_contexts,
 )
+from abstract_api._transforms.call import CALL
 from abstract_api.backend._kernels import KernelTable
 from abstract_api.errors import TracingError, UnsupportedError
 
@@ -72,9 +72,10 @@ class EagerContext(ImmediateContext):
         if signature.op.capability in CAPABILITIES - self.capabilities:
             name, needed = signature.op.name, signature.op.capability
             raise UnsupportedError(f"{name}: {self.name} does not support {needed}")
-        if signature.op.tier is Tier.COMPOSITE and not self._composite_kernels:
-            return None
-        return self._kernels.find(signature, self)
+        op = signature.op
+        switched_off = op.tier is Tier.COMPOSITE and not self._composite_kernels
+        kernel = None if switched_off else self._kernels.find(signature, self)
+        return op.driver(signature, self) if kernel is None and op.driver else kernel
 
     def _check_dtype(self, dtype: DType) -> DType:
         if dtype not in self.dtypes:

@@ -51,7 +51,9 @@ def generate(
             names[handle] = dead.pop() if dead else free.pop() if free else next(fresh)
         temporaries.update(node.outputs)
         results = "".join(f"{names[h]}, " for h in node.outputs)
-        lines.append(f"    {results if node.signature.op.multiple else results[:-2]} = {call}")
+        lines.append(
+            f"    {f'({results})' if node.signature.op.multiple else results[:-2]} = {call}"
+        )
         dead += [names[handle] for handle in node.outputs if last_use.get(handle) is node]
         if dead:
             lines.append(f"    del {', '.join(dead)}")

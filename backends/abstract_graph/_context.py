@@ -62,7 +62,7 @@ class GraphContext(TracingContext):
     def assume(self, equalities: Iterable[Equality]) -> None:
         for equality in equalities:
             # A callee's parameter of unknown rank has sizes that this graph cannot name.
-            if symbols(equality) <= self.dimensions:
+            if not self._lacks(equality):
                 self.graph.equalities.setdefault(equality, user_line())
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
@@ -85,8 +85,15 @@ class GraphContext(TracingContext):
 
     def check_dimensions(self, subject: str, sizes: object) -> None:
         """Raise if a call could not tell the size of every symbol in `sizes`."""
-        for symbol in symbols(sizes) - self.dimensions:
+        for symbol in self._lacks(sizes):
             raise TracingError(f"{subject}: no parameter of this graph has the dimension {symbol}")
+
+    def _lacks(self, sizes: object) -> set[Dim]:
+        unknown = symbols(sizes) - self.dimensions
+        if self.borrowed is None:
+            return unknown
+        self.borrowed |= unknown
+        return set()
 
     def add_node(self, signature: Signature, inputs: Handles) -> Handles:
         """Append a node whose inputs have been checked and promoted."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from abstract_api.backend import Effect
 from abstract_graph._graph import Graph
 
 
@@ -11,7 +10,7 @@ def remove_dead_code(graph: Graph) -> Graph:
     needed = set(graph.outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if node.signature.op.effect is not Effect.PURE or not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or not node.signature.is_pure:
             kept.append(node)
             needed.update(node.inputs)
     return replace(graph, nodes=kept[::-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ class GraphFunction(TracedFunction):
     @property
     def operations(self) -> Sequence[Node]:
         return tuple(self._graph.nodes)
+
+    @functools.cached_property
+    def op_types(self) -> frozenset[str]:
+        signatures = {node.signature for node in self._graph.nodes}
+        inner = [f.op_types for signature in signatures for f in signature.functions.values()]
+        return frozenset(signature.op.name for signature in signatures).union(*inner)
 
     def _sizes(self, specs: Sequence[TensorSpec]) -> dict[Dim, Any]:
         """The size of each symbol for these inputs, which must satisfy what the nodes assume."""

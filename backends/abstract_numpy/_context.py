@@ -12,6 +12,7 @@ from abstract_api.backend import (
     HostArray,
     ImmediateTensorHandle,
     Kernel,
+    TensorSpec,
     read_only,
 )
 from abstract_numpy import _linalg  # noqa: F401 - it adds kernels
@@ -43,6 +44,9 @@ class NumpyContext(EagerContext):
 
     def to_native(self, native: Any) -> HostArray:
         return read_only(np.asarray(native))
+
+    def unstack(self, native: Any, spec: TensorSpec) -> list[Any]:
+        return list(native)
 
     def guard(self, function: Kernel) -> Kernel:
         quiet = _quiet.copy

@@ -77,6 +77,9 @@ class TorchContext(EagerContext):
 
         return without_autocast
 
+    def unstack(self, native: torch.Tensor, spec: TensorSpec) -> tuple[torch.Tensor, ...]:
+        return native.unbind()
+
     def synchronize(self) -> None:
         if self.torch_device.type == "cuda":
             torch.cuda.synchronize(self.torch_device)

@@ -1,0 +1,150 @@
+"""The op that calls a function. Outside a trace, each transform of it is compiled and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from abstract_api import tree
+from abstract_api._array.op import wrap
+from abstract_api._array.rules import Lanes
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.interfaces import FUNCTION, AbstractContext, AbstractFunction
+from abstract_api._core.op import Effect
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope
+from abstract_api._transforms.derived import derive, lift, present, pull, push
+from abstract_api._transforms.higher_order import (
+    Derivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.sources import leading_to, reached_by, sources_of
+from abstract_api._transforms.staging import StagingContext
+from abstract_api._transforms.tape import Linearized
+
+
+def _call_derived(
+    function: AbstractFunction, key: Hashable, f: Callable[..., Any], *args: Any
+) -> Tensors:
+    """The tensors in the tree `f(*args)`, by way of a compiled function."""
+    tensors, structure = tree.flatten(args)
+    specs = [x._handle.spec for x in tensors]
+    derived = derive(
+        function, (key, structure), specs, lambda *xs: tree.leaves(f(*structure.unflatten(xs)))
+    )
+    return CALL.outputs(*tensors, function=derived)
+
+
+def _scattered(flags: Sequence[bool], values: Tensors) -> Derivatives:
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def _push(
+    inputs: Tensors, tangents: Derivatives, *, function: AbstractFunction
+) -> tuple[Tensors, Derivatives]:
+    needed = reached_by(sources_of(True, function=function), present(tangents))
+    results = _call_derived(
+        function, "jvp", lambda xs, ts: push(function, xs, ts, needed), inputs, tangents
+    )
+    return results[: len(needed)], _scattered(needed, results[len(needed) :])
+
+
+def _batch(lanes: Lanes) -> Tensors:
+    function = lanes.params["function"]
+    needed = reached_by(sources_of(False, function=function), lanes.batched)
+
+    def batched(inputs: Tensors, active: Tensor | None) -> Tensors:
+        return lift(function, lanes._replace(inputs=inputs, active=active), needed)
+
+    key = "vmap", tuple(lanes.batched)
+    return _call_derived(function, key, batched, lanes.inputs, lanes.active)
+
+
+class _Halves(NamedTuple):
+    forward: AbstractFunction
+    """Gives the outputs, and then what `backward` needs."""
+    backward: AbstractFunction
+    """Takes the cotangents of the outputs that have a gradient, and then those values."""
+    reached: list[bool]
+    """Which inputs get a cotangent."""
+
+
+def _halves(
+    function: AbstractFunction,
+    specs: tuple[TensorSpec, ...],
+    wanted: Sequence[bool],
+    has_gradient: Sequence[bool],
+    device: AbstractContext,
+) -> _Halves:
+    """The backward half is traced inside the forward one, so it captures just what it needs."""
+    with Scope(None, device), StagingContext(device).running() as outer:
+        inputs = [wrap(outer.graph.add_parameter(spec)) for spec in specs]
+        run = Linearized(lambda *xs: inline(*xs, function=function), inputs, wanted, device)
+        with StagingContext(device).running() as inner:
+            gradients = run.pull(
+                [
+                    wrap(inner.graph.add_parameter(y._handle.spec)) if flag else None
+                    for y, flag in zip(run.outputs, has_gradient, strict=True)
+                ]
+            )
+            found = [g.handle for g in gradients if g is not None]
+            backward = inner.graph.finalize(found, f"{function.name}.backward")
+        kept = [x.handle for x in (*run.outputs, *inner.captured)]
+        return _Halves(
+            outer.graph.finalize(kept, f"{function.name}.forward"), backward, present(gradients)
+        )
+
+
+def _linearize(
+    inputs: Tensors, wanted: tuple[bool, ...], *, function: AbstractFunction
+) -> tuple[Tensors, Pullback]:
+    sources = sources_of(True, function=function)
+    has_gradient = reached_by(sources, wanted)
+    specs = tuple(x._handle.spec for x in inputs)
+    key = "halves", specs, wanted
+    halves = function._derived.get(key) or function._derived.put(
+        key, _halves(function, specs, wanted, has_gradient, inputs[0].device)
+    )
+    results = CALL.outputs(*inputs, function=halves.forward)
+    outputs, kept = results[: len(sources)], results[len(sources) :]
+
+    def pullback(cotangents: Derivatives) -> Derivatives:
+        if present(cotangents) == has_gradient:
+            given = [g for g in cotangents if g is not None]
+            return _scattered(halves.reached, CALL.outputs(*given, *kept, function=halves.backward))
+        # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
+        used = leading_to(sources, present(cotangents), len(inputs))
+        needed = [a and b for a, b in zip(wanted, used, strict=True)]
+        found = _call_derived(
+            function,
+            ("vjp", wanted),
+            lambda xs, gs: pull(function, xs, gs, needed),
+            inputs,
+            cotangents,
+        )
+        return _scattered(needed, found)
+
+    return outputs, pullback
+
+
+CALL: HigherOrderOp = higher_order(
+    "call",
+    "*inputs",
+    {"function": FUNCTION},
+    lambda function: function.output_specs,
+    lambda *specs, function: results_of(function, specs),
+    effect=Effect.MAY_RAISE,
+    decomposition=inline,
+    unrolled=inline,
+    transparent=True,
+    push=_push,
+    linearize=_linearize,
+    batch=_batch,
+    sources=sources_of,
+)

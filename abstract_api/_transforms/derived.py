@@ -1,0 +1,124 @@
+"""Running a finished function under a transform, for the rules of the ops that hold one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import device_of, wrap
+from abstract_api._array.rules import Lanes, or_zeros
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractFunction,
+    Handles,
+)
+from abstract_api._core.op import OpRecord
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, placement
+from abstract_api._transforms.batching import run_batched
+from abstract_api._transforms.forward import push_forward
+from abstract_api._transforms.higher_order import Derivatives, Tensors, inline
+from abstract_api._transforms.staging import StagingContext
+from abstract_api._transforms.tape import Linearized
+
+
+def present(values: Derivatives) -> list[bool]:
+    """Which of these are not None."""
+    return [value is not None for value in values]
+
+
+def _exactly(needed: Sequence[bool], found: Derivatives, like: Tensors) -> Derivatives:
+    triples = zip(needed, found, like, strict=True)
+    return [or_zeros(t, x) if is_needed else None for is_needed, t, x in triples]
+
+
+def push(
+    function: AbstractFunction, inputs: Tensors, tangents: Derivatives, needed: Sequence[bool]
+) -> tuple[Tensors, Derivatives]:
+    """The outputs, and a tangent for just the `needed` ones."""
+    f = functools.partial(inline, function=function)
+    outputs, found = push_forward(f, inputs, tangents, device_of(inputs))
+    return outputs, _exactly(needed, found, outputs)
+
+
+def pull(
+    function: AbstractFunction, inputs: Tensors, cotangents: Derivatives, wanted: Sequence[bool]
+) -> Derivatives:
+    """Run a function a second time, to find a cotangent for just the `wanted` inputs."""
+    f = functools.partial(inline, function=_muted(function))
+    return _exactly(
+        wanted, Linearized(f, inputs, wanted, device_of(inputs)).pull(cotangents), inputs
+    )
+
+
+def lift(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> list[Tensor]:
+    """The outputs for all lanes. The `needed` ones, which include all that vary, are batched."""
+    f = functools.partial(inline, function=function)
+    device = device_of(lanes.inputs)
+    outputs, batched = run_batched(f, lanes.inputs, lanes.batched, lanes.size, device, lanes.active)
+    results = lanes._replace(inputs=outputs, batched=batched)
+    return [results.spread(i) if needed[i] else y for i, y in enumerate(outputs)]
+
+
+def confined(lanes: Lanes, mask: Tensor) -> Lanes:
+    """`lanes`, with the inputs of the first lane in `mask` given to every lane outside it.
+
+    Those then raise, loop or overflow only if that one does, and pass no gradient back.
+    """
+    numbers = xp.arange(lanes.size, device=mask.device)
+    chosen = xp.where(mask, numbers, xp.count_nonzero(xp.cumulative_sum(mask) == 0))
+    inputs = [
+        by_lane(mask, x, xp.stop_gradient(x)[chosen]) if batched else x
+        for x, batched in zip(lanes.inputs, lanes.batched, strict=True)
+    ]
+    return lanes._replace(
+        inputs=inputs, active=mask if lanes.active is None else mask & lanes.active
+    )
+
+
+def by_lane(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The lanes of `a` that are in `mask`, and the others of `b`."""
+    return xp.where(mask[(..., *[None] * (a.ndim - 1))], a, b)
+
+
+def derive(
+    function: AbstractFunction,
+    key: Hashable,
+    specs: Sequence[TensorSpec],
+    f: Callable[..., Tensors],
+    staging: Callable[[AbstractContext], StagingContext] = StagingContext,
+) -> AbstractFunction:
+    """`f` traced for `specs`. It is kept with `function`, which with `key` must determine it."""
+    key = key, tuple(specs)
+    found: AbstractFunction | None = function._derived.get(key)
+    if found is None:
+        device = placement()
+        with Scope(None, device), staging(device).running() as context:
+            results = f(*(wrap(context.graph.add_parameter(spec)) for spec in specs))
+            found = context.graph.finalize([y.handle for y in results], function.name)
+        function._derived.put(key, found)
+    return found
+
+
+class _Muting(StagingContext):
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        if op.name == "debug_print":
+            return ()
+        # A custom backward pass has not run yet, and so keeps its prints.
+        held = {
+            name: _muted(value)
+            for name, value in attrs.items()
+            if isinstance(value, AbstractFunction) and name != "backward"
+        }
+        return super().execute(op, inputs, op.bind({**attrs, **held}) if held else attrs)
+
+
+def _muted(function: AbstractFunction) -> AbstractFunction:
+    """`function` without its prints, which were seen the first time that it ran."""
+    if "debug_print" not in function.op_types:
+        return function
+    f = functools.partial(inline, function=function)
+    return derive(function, "muted", function.input_specs, f, _Muting)

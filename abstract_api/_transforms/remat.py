@@ -1,0 +1,93 @@
+"""`remat`: computing a function again on the way back, instead of keeping its values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from abstract_api import tree
+from abstract_api._array.op import device_of
+from abstract_api._array.rules import Lanes
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._transforms.derived import lift, present, pull, push
+from abstract_api._transforms.disable import runs_in_python
+from abstract_api._transforms.higher_order import (
+    Derivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.leaves import function_name, with_tensors
+from abstract_api._transforms.skeleton import Skeleton
+from abstract_api._transforms.sources import leading_to, reached_by, sources_of
+from abstract_api._transforms.subgraphs import Subgraphs
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def remat(f: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`f`, of which `grad` keeps only the inputs: it runs again in the backward pass.
+
+    That trades time for memory. `f` is traced at each call; leaves other than arrays are static.
+    """
+    name = function_name(f)
+
+    @functools.wraps(f, updated=())
+    def rematerialized(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        def call(device: Any) -> Any:
+            positional, named = with_tensors((args, kwargs), device)
+            return f(*positional, **named)
+
+        if runs_in_python(device := device_of(tree.leaves((args, kwargs)))):
+            with device:
+                return call(device)
+        with Subgraphs("remat", (args, kwargs)) as subgraphs:
+            with subgraphs.trace() as (subgraph, _):
+                skeleton, results = Skeleton.of(call(subgraph.device), subgraph.device)
+            (function,), inputs = subgraphs.finish((subgraph, name, results))
+        return skeleton.filled(REMAT.run(subgraphs.device, *inputs, function=function))
+
+    return rematerialized
+
+
+def _push(inputs: Tensors, tangents: Derivatives, *, function: AbstractFunction) -> Any:
+    needed = reached_by(sources_of(True, function=function), present(tangents))
+    return remat(push)(function, inputs, tangents, needed)
+
+
+def _linearize(
+    inputs: Tensors, wanted: Sequence[bool], *, function: AbstractFunction
+) -> tuple[Tensors, Pullback]:
+    def pullback(cotangents: Derivatives) -> Derivatives:
+        used = leading_to(sources_of(True, function=function), present(cotangents), len(inputs))
+        needed = [a and b for a, b in zip(wanted, used, strict=True)]
+        return pull(function, inputs, cotangents, needed)
+
+    return REMAT.outputs(*inputs, function=function), pullback
+
+
+def _batch(lanes: Lanes) -> Tensors:
+    function = lanes.params["function"]
+    return remat(lift)(
+        function, lanes, reached_by(sources_of(False, function=function), lanes.batched)
+    )
+
+
+REMAT: HigherOrderOp = higher_order(
+    "remat",
+    "*inputs",
+    {"function": FUNCTION},
+    lambda function: function.output_specs,
+    lambda *specs, function: results_of(function, specs),
+    decomposition=inline,
+    unrolled=inline,
+    push=_push,
+    linearize=_linearize,
+    batch=_batch,
+    sources=sources_of,
+)

@@ -1,0 +1,167 @@
+"""The base of the transforms whose handles wrap their parent's: grad, jvp and vmap."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from abstract_api._array.decompose import decompose, promote_inputs
+from abstract_api._array.op import wrap
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractTensorHandle,
+    Handles,
+    escaped_handle,
+)
+from abstract_api._core.op import OpRecord, Signature
+from abstract_api._core.source import SourceLine, user_line
+from abstract_api._dispatch.scope import Scope, execute_in
+from abstract_api._dispatch.tracing import TracingContext
+from abstract_api._dispatch.transform import TransformContext
+from abstract_api._transforms.higher_order import HigherOrderOp
+from abstract_api.errors import ArgumentError, TracingError
+from abstract_api.rtti import dyn_cast
+
+_T = TypeVar("_T")
+
+
+class WrappingHandle(AbstractTensorHandle):
+    """A value that depends on a transform's arguments. `inner` is the parent's handle."""
+
+    __slots__ = ("inner", "source")
+    inner: AbstractTensorHandle
+    source: SourceLine
+
+    @property
+    def device(self) -> AbstractContext:
+        return self.inner.device
+
+    def value(self, purpose: str, *, export: bool = False) -> AbstractTensorHandle:
+        if self.context.closed:
+            raise escaped_handle(f"{user_line()}: {purpose}", self)
+        return self.inner.value(purpose, export=export)
+
+    def describe(self) -> str:
+        return f"a {self.spec} made under {self.context.name} at {self.source}"
+
+
+def innermost(handle: AbstractTensorHandle) -> AbstractTensorHandle:
+    """The handle under all wrappings. It has an extra axis for each `vmap` among them."""
+    while isinstance(handle, WrappingHandle):
+        handle = handle.inner
+    return handle
+
+
+class WrappingContext(TransformContext):
+    """Applies its rules to the ops that have one of its handles as an input."""
+
+    def owns(self, handle: AbstractTensorHandle) -> bool:
+        return handle.context is self
+
+    def unwrap(self, handle: Any) -> AbstractTensorHandle:
+        """The parent's handle for this value."""
+        return handle.inner if handle.context is self else handle  # type: ignore[no-any-return]
+
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        for handle in inputs:
+            if handle.context is self:
+                break
+        else:
+            return execute_in(self.parent, op, inputs, attrs)
+        if self.closed:
+            raise escaped_handle(op.name, handle)
+
+        specs = tuple([handle.spec for handle in inputs])
+        signature = op.resolve(specs, attrs)
+        if self.ignores(signature):
+            return execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), attrs)
+        if any(spec.shape is None for spec in specs):
+            raise TracingError(
+                f"{op.name}: {self.name} needs the rank of every operand. Give the parameter a "
+                "shape, with None for each unknown size."
+            )
+        if signature.equalities and (tracer := self.tracer(inputs)):
+            tracer.assume(signature.equalities)
+        if signature.inputs != specs:
+            inputs = promote_inputs(self, signature, inputs)
+        if isinstance(op, HigherOrderOp) and op.transparent and self.tracer(inputs):
+            return decompose(self, signature, inputs, "")
+        return self.apply(signature, inputs)
+
+    def tracer(self, inputs: Handles) -> TracingContext | None:
+        """The graph in which an op on these inputs would end up, if there is one."""
+        return dyn_cast(self.home(inputs[0].device), TracingContext)
+
+    def ignores(self, signature: Signature) -> bool:
+        """Whether the op's outputs are none of this transform's business."""
+        return False
+
+    @abstractmethod
+    def apply(self, signature: Signature, inputs: Handles) -> Handles:
+        """Run an op on promoted inputs, of which this context owns at least one."""
+
+
+class DerivativeHandle(WrappingHandle):
+    """A value that depends on what is being differentiated."""
+
+    __slots__ = ()
+
+    def value(self, purpose: str, *, export: bool = False) -> AbstractTensorHandle:
+        value = super().value(purpose, export=export)
+        if export:
+            raise TracingError(
+                f"{user_line()}: {purpose} would cut {self.describe()} off from its gradient. "
+                "If that is meant, pass it through ab.stop_gradient first."
+            )
+        return value
+
+
+class DerivativeContext(WrappingContext):
+    """What the two modes of differentiation share."""
+
+    def __init__(self, name: str, device: AbstractContext) -> None:
+        super().__init__(name, device)
+        # For the id of each differentiated tensor: its stand-in, and what that named at first.
+        self._arguments: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
+
+    def ignores(self, signature: Signature) -> bool:
+        return not signature.op.differentiable or not any(
+            spec.dtype in dt.FLOATING for spec in signature.outputs
+        )
+
+    # An argument may also be reached from outside. An assignment by either name shows in both.
+
+    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
+        if id(tensor) in self._arguments:
+            stand_in, first = self._arguments[id(tensor)]
+            if (handle := self.read(stand_in)) is not first:
+                return handle
+        return super().read_outer(tensor)
+
+    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        super().write(self._arguments.get(id(tensor), (tensor,))[0], handle)
+
+    def run(self, f: Callable[..., _T], arguments: Sequence[Tensor], handles: Handles) -> _T:
+        """Call `f` on `handles`, which stand in for `arguments`. Then close, and assign back."""
+        stand_ins = list(map(wrap, handles))
+        triples = list(zip(arguments, stand_ins, handles, strict=True))
+        self._arguments = {id(x): (stand_in, handle) for x, stand_in, handle in triples}
+        try:
+            with Scope(self, self.device):
+                return f(*stand_ins)
+        finally:
+            self.closed = True
+            assigned, self.assigned, self._arguments = self.assigned, {}, {}
+            for tensor, handle in assigned.values():
+                tensor._rebind(self.unwrap(handle))
+            for x, stand_in, handle in triples:
+                if stand_in._handle is not handle:
+                    if sum(other is x for other in arguments) > 1:
+                        raise ArgumentError(
+                            "the function assigns to a tensor that it is differentiated by twice"
+                        )
+                    x._rebind(self.unwrap(stand_in._handle))
