@@ -371,6 +371,11 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
     return evaluate(value)
 
 
-def namesake(symbol: Dim) -> Dim:
-    """A fresh symbol that prints as `symbol` does."""
-    return _collect([((_Atom(_serial_key(), repr(symbol)),), 1)])  # type: ignore[return-value]
+def fresh_symbol(text: str) -> Dim:
+    """A symbol that prints as `text`, and equals no other."""
+    return _collect([((_Atom(_serial_key(), text),), 1)])  # type: ignore[return-value]
+
+
+def namesake(dim: Dim) -> Dim:
+    """A fresh symbol that prints as `dim` does."""
+    return fresh_symbol(f"({dim})" if len(dim._terms) > 1 else repr(dim))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Self, TypeAlias
 
@@ -88,8 +88,22 @@ class AbstractFunction(Kinded, ABC):
 
     @property
     @abstractmethod
+    def inputs(self) -> Sequence[Any]:
+        """The value that each input is, with a `name`, a `spec`, a `producer` and `consumers`."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> Sequence[Any]:
+        """The value that each output is."""
+
+    @property
+    @abstractmethod
     def operations(self) -> Sequence[Any]:
-        """The operations, in the order in which they were traced."""
+        """The operations, in the order in which they were traced.
+
+        Each has a `type`, a `name`, `inputs`, `outputs`, `consumers`, `output_specs`, `attrs` and
+        a `source`, all read-only.
+        """
 
     @property
     @abstractmethod
@@ -109,6 +123,24 @@ class AbstractFunction(Kinded, ABC):
         self, context: AbstractContext, specs: tuple[TensorSpec, ...]
     ) -> Callable[..., tuple[Any, ...]]:
         """A function from native arrays of these specs to a tuple of native arrays."""
+
+    @abstractmethod
+    def subfunction(self, feeds: Any, fetches: Any) -> AbstractFunction:
+        """The function that takes a tensor for each of `feeds`, and computes only `fetches`.
+
+        Each is a value, an operation (for all its outputs) or a name, or a list of those.
+        """
+
+    @abstractmethod
+    def partial_run(self) -> Callable[[Mapping[Any, Any], Any], Any]:
+        """Start a run in steps. `run(feeds, fetches)` takes one, and computes nothing twice.
+
+        `feeds` maps values or their names to tensors. One fetch gives a tensor, a list a tuple.
+        """
+
+    @abstractmethod
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language, with a cluster for each subgraph."""
 
     @abstractmethod
     def __call__(self, *args: Any) -> Any:

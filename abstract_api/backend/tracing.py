@@ -2,14 +2,17 @@
 
 from abstract_api._array.decompose import decompose, promote_inputs
 from abstract_api._core.attributes import Attrs
-from abstract_api._core.dims import is_symbol, substitute, symbols
+from abstract_api._core.dims import is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.interfaces import as_handles, foreign_handle
+from abstract_api._core.printable import printable
 from abstract_api._core.shapes import Equality, collect_equalities, unify
 from abstract_api._core.source import SourceLine, hide_frames, on_behalf_of, user_line
 from abstract_api._core.specs import bind_dimensions, with_fresh_symbols
-from abstract_api._dispatch.scope import Scope, dispatch
+from abstract_api._core.suggest import suggest
+from abstract_api._dispatch.scope import Scope, active, dispatch, placement
 from abstract_api._dispatch.tracing import TracingContext, TracingOperation, TracingTensorHandle
 from abstract_api._transforms.function import TracedFunction
+from abstract_api._transforms.leaves import array_for
 
 __all__ = [
     "Attrs",
@@ -20,6 +23,8 @@ __all__ = [
     "TracingContext",
     "TracingOperation",
     "TracingTensorHandle",
+    "active",
+    "array_for",
     "as_handles",
     "bind_dimensions",
     "collect_equalities",
@@ -28,9 +33,14 @@ __all__ = [
     "foreign_handle",
     "hide_frames",
     "is_symbol",
+    "namesake",
     "on_behalf_of",
+    "placement",
+    "printable",
     "promote_inputs",
+    "same",
     "substitute",
+    "suggest",
     "symbols",
     "unify",
     "user_line",

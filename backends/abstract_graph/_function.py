@@ -21,9 +21,15 @@ from abstract_api.errors import ShapeError
 from abstract_api.rtti import cast
 from abstract_graph._codegen import generate
 from abstract_graph._context import GraphContext
+from abstract_graph._cutting import subfunction
 from abstract_graph._dead_code import remove_dead_code
-from abstract_graph._graph import Graph, Node
+from abstract_graph._display import notebook
+from abstract_graph._display.dot import to_dot
+from abstract_graph._display.text import text_lines
+from abstract_graph._graph import Graph
 from abstract_graph._lowering import lower
+from abstract_graph._partial_run import PartialRun
+from abstract_graph._view import Operation, Value, View
 
 
 class GraphFunction(TracedFunction):
@@ -34,9 +40,21 @@ class GraphFunction(TracedFunction):
         super().__init__(name, inputs, outputs)
         self._graph = graph
 
+    @functools.cached_property
+    def _view(self) -> View:
+        return View(self._graph, self.input_names, self.output_names)
+
     @property
-    def operations(self) -> Sequence[Node]:
-        return tuple(self._graph.nodes)
+    def inputs(self) -> Sequence[Value]:
+        return self._view.inputs
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return self._view.outputs
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        return self._view.operations
 
     @functools.cached_property
     def op_types(self) -> frozenset[str]:
@@ -94,3 +112,21 @@ class GraphFunction(TracedFunction):
         target = cast(context, ImmediateContext)
         graph, kernels = lower(self, specs, target)
         return generate(self.name, remove_dead_code(graph), kernels, target)
+
+    def subfunction(self, feeds: Any, fetches: Any) -> GraphFunction:
+        return subfunction(self, feeds, fetches)
+
+    def partial_run(self) -> PartialRun:
+        return PartialRun(self)
+
+    def to_dot(self) -> str:
+        return to_dot(self)
+
+    def __str__(self) -> str:
+        return "\n".join(text_lines(self))
+
+    def _repr_svg_(self) -> str | None:
+        return notebook.picture(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(notebook.excerpt(self))

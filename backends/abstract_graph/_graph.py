@@ -54,6 +54,8 @@ class Graph:
     outputs: Handles = ()
     equalities: dict[Equality, SourceLine] = field(default_factory=dict)
     """What the nodes assume about symbolic dimensions, and where."""
+    names: dict[Node, str] = field(default_factory=dict)
+    """The names that nodes had in the file or the function that they come from."""
 
     def replay(
         self,

@@ -1,0 +1,1 @@
+"""Showing a function: as text, as DOT, and as a picture."""
