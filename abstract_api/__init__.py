@@ -58,6 +58,7 @@ from abstract_api._transforms.grad import (
     vjp as vjp,
 )
 from abstract_api._transforms.jit import jit as jit
+from abstract_api._transforms.loading import load_function as load_function
 from abstract_api._transforms.printing import debug_print as debug_print
 from abstract_api._transforms.remat import remat as remat
 from abstract_api._transforms.scan import scan as scan

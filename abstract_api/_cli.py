@@ -7,7 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from abstract_api._dispatch.plugins import backends
+from abstract_api._core.printable import printable
+from abstract_api._dispatch.plugins import backends, read_function
+from abstract_api._tools.describe import describe_function
 from abstract_api.errors import Error, UnsupportedError
 
 
@@ -29,6 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     suite.add_argument("--json", metavar="FILE", type=Path, help="also write each result to FILE")
     suite.set_defaults(run=_conformance)
 
+    inspection = commands.add_parser("inspect", help="describe a graph file")
+    inspection.add_argument("file", metavar="FILE", help="a file that a function's save wrote")
+    inspection.add_argument("--graph", action="store_true", help="also print every operation")
+    inspection.set_defaults(run=_inspect)
+
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
@@ -46,6 +53,19 @@ def _backends(arguments: argparse.Namespace) -> int:
     for info in backends():
         table.add_row(info.name, "yes" if info.available else "no", info.provider, info.reason)
     Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 400).print(table)
+    return 0
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    function, version = read_function(arguments.file)
+    size = Path(arguments.file).stat().st_size
+    lines = [f"{arguments.file}: a graph file of version {version}, {size:,} bytes"]
+    lines += describe_function(function)
+    if arguments.graph:
+        lines += ["", *str(function).split("\n")]
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 

@@ -225,3 +225,30 @@ def test_a_partial_run_refuses_symbolic_feeds():
     fn = ab.trace(ab.negative, N)
     with pytest.raises(TracingError, match="needs exact sizes"):
         ab.trace(lambda x: fn.partial_run()({"x": x}, "output"), M)
+
+
+def test_control_flow_is_cut_and_run_as_one_operation(device):
+    def f(x, y):
+        total, sums = ab.scan(lambda c, v: (c + v, c / x.shape[0]), ab.sum(y), ab.concat([x, x]))
+        return ab.cond(total > 0, lambda: sums, lambda: -sums)
+
+    fn = ab.trace(f, N, M)
+    assert fn.subfunction(["sum_0", "concat_0"], "output")(2, [2, 4, 6, 8]).tolist() == [1, 2, 4, 7]
+    run = fn.partial_run()
+    assert run({"sum_0": -30, "concat_0": [2, 4, 6, 8]}, "scan_0.0").item() == -10
+    assert run({}, "output").tolist() == [15, 14, 12, 9]
+
+
+def test_a_print_runs_only_if_it_is_fetched_and_then_once(capsys):
+    def f(x):
+        ab.debug_print("x is {}", x)
+        return -x
+
+    fn = ab.trace(f, SCALAR)
+    assert fn.subfunction("x", "output")(1).item() == -1
+    assert fn.subfunction("x", ["debug_print_0", "output"])(2).item() == -2
+    run = fn.partial_run()
+    run({"x": 3}, "output")
+    assert capsys.readouterr().out == "x is 2.0\n"
+    assert run({}, "debug_print_0") == run({}, "debug_print_0") == ()
+    assert capsys.readouterr().out == "x is 3.0\n"

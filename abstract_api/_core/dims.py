@@ -7,7 +7,7 @@ import math
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
@@ -36,11 +36,17 @@ class _Atom:
     function: Callable[[Size, Size], Size] | None = field(compare=False, default=None)
     operands: tuple[Size, ...] = field(compare=False, default=(), repr=False)
     symbols: frozenset[Dim] = field(compare=False, default=frozenset())
+    degree: int = field(compare=False, default=1)
+    depth: int = field(compare=False, default=0)
 
 
 _functions: WeakValueDictionary[tuple[str, str, str], _Atom] = WeakValueDictionary()
 _interning = threading.RLock()
 _DEEPEST_SHOWN = 4
+_MOST_SHOWN = 32
+# Products and quotients of sums grow exponentially, and no model needs them to get this far.
+_MOST_TERMS = 1024
+_LONGEST_DIVISION = 64
 
 
 def _serial_key() -> str:
@@ -78,7 +84,7 @@ class Dim:
         self._key = _format(self._terms, lambda atom: atom.key)
 
     def __repr__(self) -> str:
-        return _show(self, _DEEPEST_SHOWN)
+        return _show(self, _DEEPEST_SHOWN, itertools.count())
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -203,27 +209,43 @@ def _subtract(a: Size, b: Size) -> Size:
 
 
 def _multiply(a: Size, b: Size) -> Size:
+    counts = len(_terms_of(a)), len(_terms_of(b))
+    if min(counts) > 1 and math.prod(counts) > _MOST_TERMS:
+        raise ShapeError(
+            f"a product of symbolic sizes would have {math.prod(counts):,} terms, and the limit is "
+            f"{_MOST_TERMS:,}. Give some of the dimensions a fixed size."
+        )
     pairs = itertools.product(_terms_of(a).items(), _terms_of(b).items())
     return _collect((x + y, m * n) for (x, m), (y, n) in pairs)
 
 
-def _show(size: Size, depth: int) -> str:
+def _show(size: Size, depth: int, shown: Iterator[int]) -> str:
     def show(atom: _Atom) -> str:
         if atom.function is None:
             return atom.text
-        if depth == 0:
+        if depth == 0 or next(shown) >= _MOST_SHOWN:
             return "..."
-        texts = [_show(operand, depth - 1) for operand in atom.operands]
+        texts = [_show(operand, depth - 1, shown) for operand in atom.operands]
         return atom.text.format(*(f"({t})" if "//" in atom.text and " " in t else t for t in texts))
 
     return _format(size._terms, show) if isinstance(size, Dim) else str(size)
 
 
 def _opaque(f: Callable[[Size, Size], Size], form: str, a: Size, b: Size, limits: _Bounds) -> Size:
+    degree, depth = max(_degree(a), _degree(b)), max(_depth(a), _depth(b)) + 1
+    inside = frozenset(symbols((a, b)))
     with _interning:
-        fresh = _Atom(_serial_key(), form, limits, f, (a, b), frozenset(symbols((a, b))))
+        fresh = _Atom(_serial_key(), form, limits, f, (a, b), inside, degree, depth)
         atom = _functions.setdefault((form, _key_of(a), _key_of(b)), fresh)
     return _collect([((atom,), 1)])
+
+
+def _degree(size: Size) -> int:
+    return max(sum(atom.degree for atom in atoms) for atoms in _terms_of(size))
+
+
+def _depth(size: Size) -> int:
+    return max((atom.depth for atoms in _terms_of(size) for atom in atoms), default=0)
 
 
 def _key_of(size: Size) -> str:
@@ -231,17 +253,21 @@ def _key_of(size: Size) -> str:
 
 
 def _exact_quotient(a: Size, b: Size) -> Size | None:
-    """`a / b` by long division of polynomials, or None if that leaves a remainder."""
+    """`a / b` by long division of polynomials, or None if that does not soon come out even."""
     lead, lead_factor = next(iter(_terms_of(b).items()))
     quotient: Size = 0
-    while not same(a, 0):
+    for _ in range(_LONGEST_DIVISION):
+        if same(a, 0):
+            return quotient
         atoms, factor = next(iter(_terms_of(a).items()))
         if factor % lead_factor or Counter(lead) - Counter(atoms):
             return None
         rest = tuple((Counter(atoms) - Counter(lead)).elements())
         term = _collect([(rest, factor // lead_factor)])
         quotient, a = quotient + term, a - term * b
-    return quotient
+        if len(_terms_of(a)) > _MOST_TERMS:
+            break
+    return None
 
 
 def _floor_divide(a: Size, b: Size) -> Size:

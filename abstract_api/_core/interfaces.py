@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -136,6 +137,13 @@ class AbstractFunction(Kinded, ABC):
         """Start a run in steps. `run(feeds, fetches)` takes one, and computes nothing twice.
 
         `feeds` maps values or their names to tensors. One fetch gives a tensor, a list a tuple.
+        """
+
+    @abstractmethod
+    def save(self, path: str | os.PathLike[str], /) -> None:
+        """Write the graph and its constants to one file, which `ab.load_function` reads.
+
+        The file is replaced all at once, or not at all. What it cannot hold raises `FormatError`.
         """
 
     @abstractmethod

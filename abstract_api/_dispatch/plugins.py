@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.suggest import suggest
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 API_VERSION = 1
 """What a plugin's module must give as `ABSTRACT_API_VERSION`."""
 
+_Path = str | os.PathLike[str]
 _GROUP = "abstract_api"
 _OWN_DISTRIBUTION = "abstract-tensor-api"
 
@@ -62,6 +64,10 @@ class _Hooks:
     @_hookspec(firstresult=True)
     def abstract_api_tracer(self, device: AbstractContext) -> AbstractContext:  # type: ignore[empty-body]
         """A fresh tracing context, whose handles report `device` as theirs."""
+
+    @_hookspec(firstresult=True)
+    def abstract_api_load_function(self, path: _Path) -> tuple[AbstractFunction, int]:  # type: ignore[empty-body]
+        """The function in a graph file, and the version of the file's format."""
 
 
 class _NameTaken(BackendError):
@@ -238,3 +244,13 @@ def new_tracer(device: AbstractContext) -> Any:
     if tracer is None:
         raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
     return tracer
+
+
+def read_function(path: _Path) -> tuple[AbstractFunction, int]:
+    """The function in a graph file, and the version of the file's format."""
+    found = _plugins().manager.hook.abstract_api_load_function(path=path)
+    if found is None:
+        raise BackendError(
+            "no plugin reads graph files; see `abstract-api backends` for the graph backend"
+        )
+    return found  # type: ignore[no-any-return]

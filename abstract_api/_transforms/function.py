@@ -18,7 +18,8 @@ from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement
 from abstract_api._transforms.call import CALL
 from abstract_api._transforms.leaves import Array, array_for, common_device, on_device
-from abstract_api._transforms.naming import distinct, leaf_names
+from abstract_api._transforms.naming import distinct
+from abstract_api._transforms.outline import Outline
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -32,21 +33,12 @@ TENSOR: Any = type("Placeholder", (), {"__repr__": lambda self: "<tensor>"})()
 class Convention:
     """How Python arguments and results map to a graph's flat inputs and outputs."""
 
-    arguments: PyTreeSpec
+    arguments: PyTreeSpec | Outline
     argument_leaves: tuple[Any, ...]
-    results: PyTreeSpec
+    results: PyTreeSpec | Outline
     result_leaves: tuple[Any, ...]
     written: tuple[int, ...]
     """The inputs that the function assigns to. Their new values are its last outputs."""
-
-    def names(self, arguments: Sequence[str]) -> list[str]:
-        """Names for the flat inputs and then the outputs, given those of the arguments."""
-        trees = zip(arguments, self.arguments.children(), strict=True)
-        paths = [path for root, structure in trees for path in leaf_names(root, structure)]
-        inputs = [p for p, x in zip(paths, self.argument_leaves, strict=True) if x is TENSOR]
-        paths = leaf_names("output", self.results)
-        outputs = [p for p, x in zip(paths, self.result_leaves, strict=True) if x is TENSOR]
-        return [*inputs, *outputs, *(f"{inputs[i]}.assigned" for i in self.written)]
 
 
 class TracedFunction(AbstractFunction):

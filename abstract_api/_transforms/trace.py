@@ -15,7 +15,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement
 from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
 from abstract_api._transforms.leaves import as_array, common_device, function_name, spec_of_array
-from abstract_api._transforms.naming import argument_names
+from abstract_api._transforms.naming import argument_names, leaf_names
 from abstract_api._transforms.staging import StagingContext
 from abstract_api.errors import TracingError
 from abstract_api.rtti import cast
@@ -39,9 +39,19 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
     device = common_device("trace", arrays)
     staging = StagingContext(device or placement(), settled=device is not None, snapshot=True)
     function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
-    assert function._convention is not None
-    function._set_names(function._convention.names(argument_names(f, len(specs_or_examples))))
+    function._set_names(_names(f, function._convention))
     return function
+
+
+def _names(f: Callable[..., Any], convention: Any) -> list[str]:
+    """Names for the flat inputs and then the outputs of `f`, which has just been recorded."""
+    arguments = convention.arguments.children()
+    trees = zip(argument_names(f, len(arguments)), arguments, strict=True)
+    paths = [path for root, structure in trees for path in leaf_names(root, structure)]
+    inputs = [p for p, x in zip(paths, convention.argument_leaves, strict=True) if x is TENSOR]
+    paths = leaf_names("output", convention.results)
+    outputs = [p for p, x in zip(paths, convention.result_leaves, strict=True) if x is TENSOR]
+    return [*inputs, *outputs, *(f"{inputs[i]}.assigned" for i in convention.written)]
 
 
 def record(

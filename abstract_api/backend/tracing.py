@@ -3,6 +3,7 @@
 from abstract_api._array.decompose import decompose, promote_inputs
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import is_symbol, namesake, same, substitute, symbols
+from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
 from abstract_api._core.printable import printable
 from abstract_api._core.shapes import Equality, collect_equalities, unify
@@ -11,12 +12,17 @@ from abstract_api._core.specs import bind_dimensions, with_fresh_symbols
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement
 from abstract_api._dispatch.tracing import TracingContext, TracingOperation, TracingTensorHandle
-from abstract_api._transforms.function import TracedFunction
+from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
 from abstract_api._transforms.leaves import array_for
+from abstract_api._transforms.outline import Outline
 
 __all__ = [
+    "TENSOR",
     "Attrs",
+    "Convention",
     "Equality",
+    "Expression",
+    "Outline",
     "Scope",
     "SourceLine",
     "TracedFunction",
@@ -28,6 +34,7 @@ __all__ = [
     "as_handles",
     "bind_dimensions",
     "collect_equalities",
+    "complexity",
     "decompose",
     "dispatch",
     "foreign_handle",

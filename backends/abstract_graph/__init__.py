@@ -1,6 +1,8 @@
 """The graph backend: tracing, and turning graphs into straight-line Python."""
 
-from abstract_api.backend import AbstractContext, Backend, hookimpl
+import os
+
+from abstract_api.backend import AbstractContext, AbstractFunction, Backend, hookimpl
 from abstract_api.errors import BackendError
 
 ABSTRACT_API_VERSION = 1
@@ -17,6 +19,13 @@ def abstract_api_tracer(device: AbstractContext) -> AbstractContext:
     from abstract_graph._context import GraphContext
 
     return GraphContext(device)
+
+
+@hookimpl(tryfirst=True)
+def abstract_api_load_function(path: str | os.PathLike[str]) -> tuple[AbstractFunction, int]:
+    from abstract_graph._files.saving import load
+
+    return load(path)
 
 
 def _create(device: str | None) -> AbstractContext:

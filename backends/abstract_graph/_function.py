@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,6 +119,12 @@ class GraphFunction(TracedFunction):
 
     def partial_run(self) -> PartialRun:
         return PartialRun(self)
+
+    def save(self, path: str | os.PathLike[str], /) -> None:
+        # The reader builds functions, so its module imports this one.
+        from abstract_graph._files.saving import save
+
+        save(self, path)
 
     def to_dot(self) -> str:
         return to_dot(self)

@@ -57,11 +57,8 @@ def show_attrs(operation: Operation) -> list[str]:
     """`name=value` for each attribute that is neither a subgraph nor at its default."""
     kinds = operation._node.signature.op.attrs
     nested = dict(subgraphs(operation))
-    return [
-        f"{name}={_show(value)}"
-        for name, value in operation.attrs.items()
-        if name not in nested and value is not kinds[name].default
-    ]
+    shown = {name: _show(value) for name, value in operation.attrs.items() if name not in nested}
+    return [f"{name}={text}" for name, text in shown.items() if text != _show(kinds[name].default)]
 
 
 def _show(value: object) -> str:

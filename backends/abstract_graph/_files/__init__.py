@@ -1,0 +1,1 @@
+"""Graph files. docs/graphs.md defines the format."""

@@ -1,0 +1,47 @@
+"""Replacing a file all at once."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from typing import IO
+
+from abstract_api.errors import ArgumentError
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` if the block succeeds, and else is removed.
+
+    As with `open`, a link is followed, and an existing file keeps its permissions.
+    """
+    target = os.path.realpath(path)
+    folder = os.path.dirname(target)
+    old = os.stat(target) if os.path.exists(target) else None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise ArgumentError(f"cannot save to {path!r}: it exists, and is not a regular file")
+    temporary = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            if old:
+                os.chmod(temporary, stat.S_IMODE(old.st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        if isinstance(error, OSError) and error.filename == temporary:
+            error.filename = path
+        raise
+    # The new name lasts only once the folder is on disk. Not every system can be asked for that.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

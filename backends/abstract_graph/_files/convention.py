@@ -1,0 +1,102 @@
+"""A function's calling convention as JSON: the trees that it takes and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api.backend import TensorSpec
+from abstract_api.backend.tracing import TENSOR, Convention, Outline, collect_equalities, unify
+from abstract_api.errors import Error, FormatError
+from abstract_graph._files import limits
+from abstract_graph._files.schema import brief, entry, fields, tagged
+from abstract_graph._files.values import Decoder, Encoder
+
+_REMEDY = "Trace a function that neither takes nor returns it, such as a lambda around this one."
+
+
+def encode_convention(convention: Convention, encoder: Encoder) -> Any:
+    """`convention` as JSON."""
+
+    def static(value: object, side: str) -> Any:
+        try:
+            return encoder.encode(value)
+        except Error as error:
+            raise FormatError(f"in the {side}: {error}. {_REMEDY}") from None
+
+    def encode(tree: Outline, leaves: Iterator[Any], side: str) -> Any:
+        if tree.kind == "leaf":
+            leaf = next(leaves)
+            return "tensor" if leaf is TENSOR else {"static": static(leaf, side)}
+        children = [encode(child, leaves, side) for child in tree.children]
+        if tree.kind in ("tuple", "list"):
+            return {tree.kind: children}
+        body = {"name": tree.name, "static": static(tree.static, side), "children": children}
+        return None if tree.kind == "none" else {tree.kind: body}
+
+    sides = {
+        "arguments": (convention.arguments, convention.argument_leaves),
+        "results": (convention.results, convention.result_leaves),
+    }
+    trees = {side: encode(Outline.of(s), iter(leaves), side) for side, (s, leaves) in sides.items()}
+    return {**trees, "assigned": list(convention.written)}
+
+
+def decode_convention(
+    raw: Any, decoder: Decoder, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> Convention:
+    """The convention that `raw` stands for, which must fit these inputs and outputs."""
+    arguments, results, assigned = fields(raw, "it", arguments=dict, results=object, assigned=list)
+    taken: list[Any] = []
+    returned: list[Any] = []
+    # The tuple that holds the arguments is not the user's, and does not count as a level.
+    takes, returns = _tree(arguments, decoder, taken, -1), _tree(results, decoder, returned, 0)
+    if takes.kind != "tuple" or any(isinstance(leaf, np.ndarray) for leaf in taken):
+        raise FormatError("the arguments must be a tuple, with no static array")
+    counts = [sum(leaf is TENSOR for leaf in leaves) for leaves in (taken, returned)]
+    if counts != [len(inputs), len(outputs) - len(assigned)]:
+        raise FormatError(
+            f"it takes {counts[0]} tensors, returns {counts[1]} and assigns {len(assigned)}, but "
+            f"the graph has {len(inputs)} inputs and {len(outputs)} outputs"
+        )
+    for position, new in zip(assigned, outputs[counts[1] :], strict=True):
+        old = entry(inputs, position, "the assigned input")
+        if not _may_be_equal(old, new):
+            raise FormatError(f"it assigns a {new} to input {position}, which is a {old}")
+    if len(set(assigned)) < len(assigned):
+        raise FormatError(f"it assigns to an input twice: {brief(assigned)}")
+    return Convention(takes, tuple(taken), returns, tuple(returned), tuple(assigned))
+
+
+def _may_be_equal(a: TensorSpec, b: TensorSpec) -> bool:
+    if a.dtype is not b.dtype or a.shape is None or b.shape is None:
+        return a.dtype is b.dtype
+    with collect_equalities():
+        return len(a.shape) == len(b.shape) and all(
+            size is not None for size in map(unify, a.shape, b.shape)
+        )
+
+
+def _tree(raw: Any, decoder: Decoder, leaves: list[Any], depth: int) -> Outline:
+    limits.check(depth, limits.TREE_DEPTH, "the nesting of a tree")
+    if raw is None:
+        return Outline("none")
+    if raw == "tensor":
+        leaves.append(TENSOR)
+        return Outline("leaf")
+    match tagged(raw, "a tree"):
+        case "static", value:
+            leaves.append(decoder.decode(value))
+            return Outline("leaf")
+        case ("tuple" | "list") as kind, list(children):
+            name, static = "", None
+        case ("dict" | "namedtuple" | "class") as kind, body:
+            name, static, children = fields(
+                body, f"a {kind}", name=str, static=object, children=list
+            )
+        case _:
+            raise FormatError(f"{brief(raw)} is not a tree")
+    subtrees = tuple(_tree(child, decoder, leaves, depth + 1) for child in children)
+    return Outline(kind, subtrees, name, decoder.decode(static))

@@ -1,0 +1,50 @@
+"""Saving a function to a path, and loading one."""
+
+from __future__ import annotations
+
+import os
+
+from abstract_api.backend.tracing import printable
+from abstract_api.errors import ArgumentError, Error, FormatError
+from abstract_graph._files import container
+from abstract_graph._files.atomic import replacing
+from abstract_graph._files.reader import read_document, version_of
+from abstract_graph._files.writer import write_document
+from abstract_graph._function import GraphFunction
+
+
+def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
+    """Write `function` to `path`, or else leave what is there."""
+    name = _file_name(path)
+    refusal = f"cannot save {function.name!r} to {name!r}"
+    try:
+        document, arrays = write_document(function)
+        data = container.to_json(document)
+        del document  # It is ten times the size of its text.
+        # Reading it back is the one sure way to refuse what `load` would.
+        read_document(container.from_json(data), lambda specs: arrays)
+    except Error as error:
+        raise FormatError(printable(f"{refusal}: {error}")) from None
+    except RecursionError:
+        raise FormatError(f"{refusal}: its trees nest far deeper than the limit") from None
+    with replacing(name) as file:
+        container.write(file, data, arrays)
+
+
+def load(path: str | os.PathLike[str]) -> tuple[GraphFunction, int]:
+    """The function in a file, and the version of the file's format."""
+    name = _file_name(path)
+    with open(name, "rb") as file:
+        try:
+            archive = container.Archive(file)
+            document = archive.document()
+            version = version_of(document)
+            return read_document(document, archive.arrays), version
+        except FormatError as error:
+            raise FormatError(printable(f"cannot load {name!r}: {error}")) from None
+
+
+def _file_name(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"a path is a str or an os.PathLike, not {path!r:.80}")
+    return os.fsdecode(path)
