@@ -151,6 +151,10 @@ class AbstractFunction(Kinded, ABC):
         """The graph in Graphviz's DOT language, with a cluster for each subgraph."""
 
     @abstractmethod
+    def to_onnx(self) -> Any:
+        """The function as an `onnx.ModelProto`. Raises `UnsupportedError` for what ONNX lacks."""
+
+    @abstractmethod
     def __call__(self, *args: Any) -> Any:
         """Run the function on tensors, where they live."""
 

@@ -2,7 +2,7 @@
 
 from abstract_api._array.decompose import decompose, promote_inputs
 from abstract_api._core.attributes import Attrs
-from abstract_api._core.dims import is_symbol, namesake, same, substitute, symbols
+from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
 from abstract_api._core.printable import printable
@@ -33,6 +33,7 @@ __all__ = [
     "array_for",
     "as_handles",
     "bind_dimensions",
+    "bounds",
     "collect_equalities",
     "complexity",
     "decompose",

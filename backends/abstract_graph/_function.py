@@ -18,7 +18,7 @@ from abstract_api.backend.tracing import (
     symbols,
     unify,
 )
-from abstract_api.errors import ShapeError
+from abstract_api.errors import ShapeError, UnsupportedError
 from abstract_api.rtti import cast
 from abstract_graph._codegen import generate
 from abstract_graph._context import GraphContext
@@ -125,6 +125,17 @@ class GraphFunction(TracedFunction):
         from abstract_graph._files.saving import save
 
         save(self, path)
+
+    def to_onnx(self) -> Any:
+        try:
+            import onnx  # noqa: F401
+        except ImportError as error:
+            raise UnsupportedError(
+                "to_onnx needs the package onnx: pip install 'abstract-tensor-api[onnx]'"
+            ) from error
+        from abstract_graph._onnx import export
+
+        return export(self, self._graph.equalities)
 
     def to_dot(self) -> str:
         return to_dot(self)

@@ -1,0 +1,156 @@
+"""Runs the conformance samples through `to_onnx` and onnxruntime, and prints the coverage.
+
+The samples are judged by the suite's own modes, for which an exported model stands in for a graph.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import random
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import abstract_api as ab
+from abstract_api.backend import OPS, AbstractTensorHandle, DType, HostArray
+from abstract_api.rtti import cast
+from abstract_conformance import _modes, _ops  # noqa: F401 - _ops registers the samples
+from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
+from abstract_graph._context import GraphContext
+
+MODES = {"concrete": _modes.traced, "symbolic": _modes.symbolic, "gradient": _modes.gradient}
+AGREES, RAISES, REFUSED, WRONG = OUTCOMES = "agrees", "raises as it must", "refused", "wrong"
+COMPLEX = "complex numbers"
+
+
+class ModelFailed(ab.errors.IndexingError, ab.errors.ShapeError):
+    """A running model failed. A runtime's errors do not tell a bad index from a bad size."""
+
+
+def load(model: onnx.ModelProto) -> Callable[..., list[HostArray]]:
+    """A checked model as a function of arrays, on one thread with the default optimisations."""
+    onnx.checker.check_model(model, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+    # Values go in and out as bytes, as onnxruntime converts no bfloat16 array.
+    def run(*arrays: HostArray) -> list[HostArray]:
+        copies = [np.array(array, order="C") for array in arrays]
+        feeds = {
+            declared.name: onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+                array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            )
+            for declared, array in zip(model.graph.input, copies, strict=True)
+        }
+        try:
+            return list(map(_array_of, session.run_with_ort_values(None, feeds)))
+        except Exception as error:
+            raise ModelFailed(str(error)) from None
+
+    return run
+
+
+def _array_of(value: Any) -> HostArray:
+    result = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
+    if result.size:
+        ctypes.memmove(result.ctypes.data, value.data_ptr(), result.nbytes)
+    return result
+
+
+class _ExportingGraph(GraphContext):
+    def finalize(self, outputs: Sequence[AbstractTensorHandle], name: str = "function") -> Any:
+        run = load(super().finalize(outputs, name).to_onnx())
+
+        def call(*tensors: ab.Tensor) -> Any:
+            results = [ab.asarray(array) for array in run(*map(np.asarray, tensors))]
+            return results[0] if len(results) == 1 else results
+
+        return call
+
+
+class _Exporting(_modes.Target):
+    def new_graph(self) -> ab.AbstractContext:
+        return _ExportingGraph()
+
+
+TARGET = _Exporting("graph", cast(ab.context("numpy"), ab.ImmediateContext), traces=True)
+
+
+@dataclass
+class Report:
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The number of samples, by mode and outcome."""
+    refused: Counter[str] = field(default_factory=Counter)
+    """The number of refusals, by the op that was named or else by `COMPLEX`."""
+    wrong: list[str] = field(default_factory=list)
+
+    def run(self, subject: str, dtype: DType, mode: str, sample: Sample) -> None:
+        outcome = RAISES if sample.raises or not sample.traceable else AGREES
+        try:
+            MODES[mode](TARGET, sample)
+        except Exception as error:
+            if cause := _cause_of_refusal(error):
+                outcome = REFUSED
+                self.refused[cause] += 1
+            else:
+                outcome = WRONG
+                shapes = [x.shape for x in sample.inputs.values()]
+                self.wrong.append(f"{subject}-{dtype}-{mode}: {sample.code} on {shapes}: {error}")
+        self.counts[mode, outcome] += 1
+
+
+def _cause_of_refusal(error: Exception) -> str | None:
+    if not isinstance(error, ab.errors.UnsupportedError) or "to_onnx" not in str(error):
+        return None
+    named = re.search(r"export (\w+) on \w+(?:, a part of (\w+))?", str(error))
+    if named and (OPS[named[1]].capability in ("linalg", "fft") or "complex" not in str(error)):
+        return named[2] or named[1]
+    return COMPLEX if "no complex arithmetic" in str(error) else None
+
+
+def cases(subject: str) -> Iterator[tuple[DType, str, Sample]]:
+    """Each sample of an op or a function, in each mode that applies to it."""
+    for dtype in dtypes_of(subject):
+        for sample in samples_of(subject, dtype):
+            for name, mode in MODES.items():
+                if _modes.applies(TARGET, mode, sample):
+                    yield dtype, name, sample
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subjects", nargs="*", help="ops and functions; by default all")
+    parser.add_argument("--share", type=float, default=1, help="run a seeded share of the samples")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.subjects) - set(GENERATORS):
+        parser.error(f"there are no samples of {', '.join(sorted(unknown))}")
+
+    report, source = Report(), random.Random(0)
+    for subject in arguments.subjects or sorted(GENERATORS):
+        for case in cases(subject):
+            if source.random() < arguments.share:
+                report.run(subject, *case)
+
+    print(*report.wrong, sep="\n")
+    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}\n")
+    print(f"| Mode | {' | '.join(map(str.capitalize, OUTCOMES))} |\n|---{'|--:' * len(OUTCOMES)}|")
+    for mode in MODES:
+        counts = (f"{report.counts[mode, outcome]:,}" for outcome in OUTCOMES)
+        print(f"| {mode.capitalize()} | {' | '.join(counts)} |")
+    print("\nRefused:", ", ".join(f"{cause} {n:,}" for cause, n in report.refused.most_common()))
+    return 1 if report.wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,89 @@
+"""The conformance samples in onnxruntime. benchmarks/onnx_coverage.py runs all of them."""
+
+import random
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import mpmath
+import numpy as np
+import pytest
+from onnx_coverage import AGREES, COMPLEX, Report, cases, load
+
+import abstract_api as ab
+from abstract_api.backend import dtypes as dt
+from abstract_conformance._samples import GENERATORS
+
+PAGE = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")
+
+
+def rows(heading):
+    section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")][2:]
+
+
+REFUSED = {name for row in rows("What is refused") for name in re.findall(r"`(\w+)`", row[1])}
+
+
+def some_cases(subject):
+    """One case of each real dtype, the largest of three dtypes, and one that must raise."""
+    source, by_dtype, failing = random.Random(subject), defaultdict(list), []
+    for dtype, mode, sample in cases(subject):
+        (failing if sample.raises else by_dtype[dtype]).append((dtype, mode, sample))
+    for dtype, found in by_dtype.items():
+        if dtype is not dt.complex128:
+            yield source.choice(found)
+        if dtype in (dt.float32, dt.float64, dt.int64):
+            yield max(found, key=lambda case: sum(x.size for x in case[2].inputs.values()))
+    yield from source.sample(failing, min(len(failing), 1))
+
+
+@pytest.mark.parametrize("subject", sorted(GENERATORS))
+def test_samples_agree_or_are_refused_as_the_manual_says(subject):
+    report = Report()
+    for case in some_cases(subject):
+        report.run(subject, *case)
+    assert not report.wrong
+    assert set(report.refused) <= {*REFUSED, COMPLEX}
+    if subject in REFUSED:
+        assert subject in report.refused
+        assert all(outcome != AGREES for _, outcome in report.counts)
+
+
+def test_the_manual_refuses_only_ops_that_have_samples():
+    assert set(GENERATORS) >= REFUSED
+
+
+def spread(dtype, count):
+    """Numbers around every change of formula, next to the zeros of sin and cos, and of any size."""
+    source, limits = np.random.default_rng(0), np.finfo(dtype)
+    logs = np.log([float(limits.smallest_subnormal), float(limits.max)])
+    parts = [source.uniform(-reach, reach, count) for reach in (1, 3, 30, 1.1 * logs[1])]
+    parts += [np.exp(source.uniform(*logs, count)) * source.choice([-1, 1], count)]
+    parts += [np.arange(count) * np.pi / 2, 1 + source.normal(0, 1e-4, count)]
+    return np.concatenate(parts).astype(dtype)
+
+
+BOUNDS = [
+    (name, dtype, float(cell))
+    for names, *cells in rows("Accuracy")
+    for name in re.findall(r"`(\w+)`", names)
+    for dtype, cell in zip(["float32", "float64"], cells, strict=True)
+]
+
+
+@pytest.mark.parametrize(("name", "dtype", "ulps"), BOUNDS)
+def test_functions_are_as_accurate_as_the_manual_says(name, dtype, ulps):
+    x = spread(dtype, 40)
+    arrays = [x, np.random.default_rng(1).permutation(x)] if name in ("atan2", "hypot") else [x]
+    (found,) = load(ab.trace(getattr(ab, name), *arrays).to_onnx())(*arrays)
+    precise = (lambda x: mpmath.log(x, 2)) if name == "log2" else getattr(mpmath, name)
+    # Far beyond where these overflow or level off, mpmath takes for ever.
+    reach = 800 if name in ("exp", "expm1", "sinh", "cosh", "tanh", "erf", "erfc") else np.inf
+    with mpmath.workprec(100), np.errstate(over="ignore"):
+        for y, *xs in zip(found.tolist(), *(a.tolist() for a in arrays), strict=True):
+            exact = precise(*(max(-reach, min(x, reach)) for x in xs))
+            if not isinstance(exact, mpmath.mpf):
+                assert np.isnan(y), xs
+            elif y != (nearest := np.dtype(dtype).type(float(exact))):
+                assert abs(y - exact) <= ulps * float(np.spacing(abs(nearest))), xs
