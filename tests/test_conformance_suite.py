@@ -26,8 +26,8 @@ def results(context, expression):
 
 
 def test_every_op_has_samples():
-    # A move involves two backends, so the interface checks cover it.
-    assert set(OPS) - set(GENERATORS) == {"to_device"}
+    # A move involves two backends and a print has no result, so the interface checks cover them.
+    assert set(OPS) - set(GENERATORS) == {"to_device", "debug_print"}
 
 
 def test_every_array_function_has_samples():
@@ -156,6 +156,22 @@ def test_a_wrong_gradient_is_caught(monkeypatch):
     assert {r.status for r in results("numpy", "sin-float32-gradient and not asin")} == {
         Status.FAILED
     }
+
+
+@pytest.mark.parametrize(
+    ("op", "rule", "wrong"),
+    [
+        ("sin", "jvp", lambda step, t: [t * ab.cos(step.inputs[0]) * 1.001]),
+        ("sin", "batch", lambda lanes: ab.sin(ab.flip(lanes.inputs[0], axis=0))),
+        ("subtract", "batch", lambda lanes: ab.subtract(*lanes.inputs)),
+        ("cumulative_sum", "batch", lambda lanes: lanes.again(*lanes.inputs)),
+    ],
+)
+def test_a_wrong_forward_or_batching_rule_is_caught(monkeypatch, op, rule, wrong):
+    (check,) = collect("numpy", f"{op}-float32-{rule.replace('batch', 'vmap')}".__eq__)
+    assert check.run().status is Status.PASSED
+    monkeypatch.setattr(OPS[op], rule, wrong)
+    assert check.run().status is Status.FAILED
 
 
 def test_a_failure_prints_a_program_that_reproduces_it(python):

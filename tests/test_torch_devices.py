@@ -12,9 +12,11 @@ from abstract_torch._context import TorchContext
 META = TorchContext(torch.device("meta"))
 
 
-@pytest.mark.parametrize("op", sorted(GENERATORS.keys() - {"nonzero", "unique"}))
+@pytest.mark.parametrize(
+    "op", sorted(GENERATORS.keys() - {"nonzero", "unique", "cond", "while_loop"})
+)
 def test_kernels_stay_on_their_device_and_never_read_from_it(op):
-    # A tensor on the meta device has no data, so a host read raises. Those two need one.
+    # A tensor on the meta device has no data, so a host read raises. Those four need one.
     checked = 0
     for dtype in {ab.bool, ab.float32, ab.int32, ab.uint64, ab.complex64} & set(dtypes_of(op)):
         for sample in samples_of(op, dtype):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import abstract_api as ab
 from abstract_api.backend import OPS, DType, EagerContext, Tier, dtypes as dt
 from abstract_api.rtti import cast, isa
-from abstract_conformance import _modes, _ops  # noqa: F401 - _ops registers the samples
+from abstract_conformance import _derivatives, _modes, _ops  # noqa: F401 - _ops registers the samples
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
 from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
@@ -109,9 +109,30 @@ def _interface_checks(target: Target) -> Iterator[Check]:
                 )
 
 
+# What these add to the other modes happens above the backend.
+_ALIKE_WITHIN_A_KIND = _modes.symbolic, _modes.vmap
+
+
+def _applies(target: Target, mode: _modes.Function, sample: Sample) -> bool:
+    """Whether it makes sense to run this sample in this mode."""
+    if mode in (_derivatives.gradient, _derivatives.jvp):
+        has_floats = any(dt.as_dtype(x.dtype) in dt.FLOATING for x in sample.inputs.values())
+        runs = sample.traceable or not target.traces
+        return runs and sample.smooth and has_floats and sample.dtype in dt.FLOATING
+    if mode is _modes.vmap:
+        return bool(sample.inputs)
+    return mode is not _modes.symbolic or (sample.symbolic and sample.traceable)
+
+
 def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
     for op in sorted(GENERATORS):
-        modes = [_modes.traced, _modes.symbolic, _modes.gradient]
+        modes = [
+            _modes.traced,
+            _modes.symbolic,
+            _modes.vmap,
+            _derivatives.gradient,
+            _derivatives.jvp,
+        ]
         if not target.traces:
             modes.insert(0, _modes.eager)
             is_primitive = op in OPS and OPS[op].tier is Tier.PRIMITIVE
@@ -119,11 +140,10 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
                 modes.append(_modes.decomposed)
         for dtype in dtypes_of(op):
             for mode in modes:
-                # Shapes are inferred above the backend, and alike for all dtypes of a kind.
-                repeats = mode is _modes.symbolic and dtype not in _modes.ONE_OF_EACH_KIND
+                repeats = mode in _ALIKE_WITHIN_A_KIND and dtype not in _modes.ONE_OF_EACH_KIND
                 if repeats or not wanted(f"{op}-{dtype}-{mode.__name__}"):
                     continue
-                if chosen := [s for s in samples_of(op, dtype) if _modes.applies(target, mode, s)]:
+                if chosen := [s for s in samples_of(op, dtype) if _applies(target, mode, s)]:
                     body = functools.partial(_run_samples, target, mode, chosen)
                     yield Check(op, dtype, mode.__name__, body)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -405,3 +407,17 @@ def a_call_is_differentiated(w: Workbench) -> None:
     x = ab.Tensor(w.input([1.0, 2.0]))
     curvature = ab.grad(lambda x: ab.sum(slope(x)))
     require_equal(w.read(slope(x).handle, curvature(x).handle), [[1.5, 6], [3, 6]])
+
+
+@rule()
+def prints_come_in_order(w: Workbench) -> None:
+    def step(total: ab.Tensor, x: ab.Tensor) -> tuple[ab.Tensor, None]:
+        ab.debug_print("{} + {x:.1f}", total, x=x)
+        return total + x, None
+
+    x = ab.Tensor(w.input([1.0, 2.0]))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        total = ab.scan(step, 0.0, x)[0]
+        ab.debug_print("{}", x > 1)
+        require_equal(w.read(total.handle), [3])
+    require_equal(printed.getvalue(), "0.0 + 1.0\n1.0 + 2.0\n[False  True]\n")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +12,7 @@ import numpy as np
 
 import abstract_api as ab
 from abstract_api.backend import HostArray, dtypes as dt
-from abstract_conformance._compare import compare, require, require_equal
-from abstract_conformance._exact import build, each, elements, exact, spacing, typed
+from abstract_conformance._compare import compare, require
 from abstract_conformance._samples import Sample
 
 Function = Callable[..., Any]
@@ -59,7 +58,9 @@ def _specs(tensors: Sequence[ab.Tensor], symbolic: bool) -> list[ab.TensorSpec]:
     ]
 
 
-def _staged(target: Target, f: Function, symbolic: bool = False) -> Function:
+def staged(target: Target, f: Function, symbolic: bool = False) -> Function:
+    """`f`, run as a graph."""
+
     def call(*tensors: ab.Tensor) -> Any:
         specs = _specs(tensors, symbolic)
         if target.traces:
@@ -86,9 +87,11 @@ def _check_value(
     device: ab.AbstractContext,
     layout: Callable[[HostArray], HostArray] = np.copy,
     fresh: bool = False,
+    inputs: Mapping[str, HostArray] | None = None,
 ) -> None:
+    inputs = inputs or sample.inputs
     with device:
-        tensors = [ab.asarray(layout(array)) for array in sample.inputs.values()]
+        tensors = [ab.asarray(layout(array)) for array in inputs.values()]
         if sample.raises:
             with raising(sample.raises):
                 np.asarray(f(*tensors))
@@ -96,7 +99,7 @@ def _check_value(
             compare(result := f(*tensors), sample, device)
             shared = any(np.shares_memory(np.asarray(result), np.asarray(x)) for x in tensors)
             require(not (fresh and shared), "the result shares memory with an input")
-    for (name, array), tensor in zip(sample.inputs.items(), tensors, strict=True):
+    for (name, array), tensor in zip(inputs.items(), tensors, strict=True):
         require(np.asarray(tensor).tobytes() == array.tobytes(), f"the input {name} was changed")
 
 
@@ -111,12 +114,12 @@ def traced(target: Target, sample: Sample) -> None:
     """As a graph, traced for these shapes."""
     if not sample.traceable and not sample.raises:
         sample = replace(sample, reference=ab.errors.TracingError)
-    _check_value(_staged(target, sample.function), sample, target.host)
+    _check_value(staged(target, sample.function), sample, target.host)
 
 
 def symbolic(target: Target, sample: Sample) -> None:
     """As a graph, traced with named dimensions."""
-    _check_value(_staged(target, sample.function, symbolic=True), sample, target.host)
+    _check_value(staged(target, sample.function, symbolic=True), sample, target.host)
 
 
 def decomposed(target: Target, sample: Sample) -> None:
@@ -124,63 +127,25 @@ def decomposed(target: Target, sample: Sample) -> None:
     _check_value(sample.function, sample, target.host.decomposing())  # type: ignore[attr-defined]
 
 
-def gradient(target: Target, sample: Sample) -> None:
-    """The gradient against differences of the reference, and in float64 to second order."""
-    assert sample.dtype is not None
-    source = random.Random(0)
-    arrays = list(sample.inputs.values())
-    varied = tuple(i for i, x in enumerate(arrays) if dt.as_dtype(x.dtype) in dt.FLOATING)
-
-    def draw(shape: Sequence[int], low: float, is_complex: bool) -> HostArray:
-        real, imag = (build(shape, lambda _: source.uniform(low, low + 2)) for _ in range(2))
-        return each(complex)(real, imag) if is_complex else real
-
-    weights = typed(draw(sample.expected.shape, 0.5, sample.dtype in dt.COMPLEX), sample.dtype)
-    directions = {i: draw(arrays[i].shape, -1, arrays[i].dtype.kind == "c") for i in varied}
-
-    def reference_at(step: float) -> Any:
-        shift = each(lambda x, v: x + step * v)
-        moved = [
-            shift(exact(x), directions[i]) if i in varied else exact(x)
-            for i, x in enumerate(arrays)
-        ]
-        return _dot(exact(sample.reference(*moved)), exact(weights))
-
-    expected = (reference_at(1e-6) - reference_at(-1e-6)) / 2e-6
-    dtypes = [sample.dtype, *(dt.as_dtype(arrays[i].dtype) for i in varied)]
-    tolerance = max(1e-6, *(max(8, sample.ulps) * spacing(1, dtype) for dtype in dtypes))
-
-    f = ab.grad(lambda *xs: ab.sum(ab.real(sample.function(*xs) * ab.conj(weights))), varied)
-    with target.host:
-        tensors = [ab.asarray(array.copy()) for array in arrays]
-        ways = [] if target.traces else [f]
-        # Rules trace alike for all dtypes of a kind, and the kernels have been run eagerly.
-        if sample.traceable and (target.traces or dtypes[-1] in ONE_OF_EACH_KIND):
-            ways.append(_staged(target, f, sample.symbolic))
-        for way in ways:
-            found = size = 0.0
-            for i, g in zip(varied, ab.tree.leaves(way(*tensors)), strict=True):
-                array = np.asarray(g)
-                require_equal((array.shape, array.dtype), (arrays[i].shape, arrays[i].dtype))
-                found += _dot(exact(array), directions[i])
-                size += sum(map(abs, elements(exact(array))))
-            require(
-                abs(found - expected) <= tolerance * size + 1e-7,
-                f"the slope along a random direction is {found}, not {expected}",
-            )
-        if all(dt.real_dtype(dtype) is dt.float64 for dtype in dtypes) and not target.traces:
-            ab.check_grads(sample.function, tensors, order=2)
+def _among_others(array: HostArray) -> HostArray:
+    """Four lanes, of which the second is `array`. The others hold its values in another order."""
+    other = np.roll(array, 1) if array.size > 1 else np.zeros_like(array)
+    return np.stack([other, array, other, other])
 
 
-def _dot(a: HostArray, b: HostArray) -> Any:
-    """The inner product in which a complex number is two real ones."""
-    return sum((x * y.conjugate()).real for x, y in zip(elements(a), elements(b), strict=True))
-
-
-def applies(target: Target, mode: Function, sample: Sample) -> bool:
-    """Whether it makes sense to run this sample in this mode."""
-    if mode is gradient:
-        has_floats = any(dt.as_dtype(x.dtype) in dt.FLOATING for x in sample.inputs.values())
-        runs = sample.traceable or not target.traces
-        return runs and sample.smooth and has_floats and sample.dtype in dt.FLOATING
-    return mode is not symbolic or (sample.symbolic and sample.traceable)
+def vmap(target: Target, sample: Sample) -> None:
+    """As one lane among others, with all inputs batched, and with each alone."""
+    if not sample.traceable and not sample.raises:
+        sample = replace(sample, reference=ab.errors.TracingError)
+    names = list(sample.inputs)
+    alone = [[name] for name in names] if len(names) > 1 and not sample.raises else []
+    for batched in [names, *alone]:
+        lanes = {n: _among_others(x) if n in batched else x for n, x in sample.inputs.items()}
+        # A sample may assign to its inputs, which vmap allows only for a copy.
+        f = ab.vmap(
+            lambda *xs: sample.function(*map(copy.copy, xs)),
+            tuple(0 if name in batched else None for name in names),
+        )
+        if target.traces:
+            f = staged(target, f, sample.symbolic and not sample.raises)
+        _check_value(lambda *xs, f=f: f(*xs)[1], sample, target.host, inputs=lanes)

@@ -53,6 +53,8 @@ class Sample:
     """If not, tracing it must raise `TracingError`."""
     fresh: bool = False
     """Whether the result must not share memory with an input."""
+    refuses: str | None = None
+    """The derivative that must raise `UnsupportedError`: "jvp" or "traced gradient"."""
     needs: str | None = None
     """The capability that it takes."""
 

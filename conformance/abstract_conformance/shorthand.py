@@ -11,6 +11,7 @@ import abstract_api as ab
 __all__ = [
     "b",
     "c64",
+    "cube",
     "d",
     "f16",
     "f32",
@@ -47,6 +48,15 @@ def put(x: ab.Tensor, key: Any, value: Any) -> ab.Tensor:
     """Do `x[key] = value`, and return `x`."""
     x[key] = value
     return x
+
+
+@ab.custom_vjp
+def cube(x: ab.Tensor) -> ab.Tensor:
+    """`x ** 3`, whose gradient can come only from its rule."""
+    return ab.asarray(ab.stop_gradient(x * x * x))
+
+
+cube.defvjp(lambda x: (cube(x), x), lambda x, g: (g * ab.conj(3 * x * x),))
 
 
 def run(name: str, *inputs: ab.Tensor, **attrs: Any) -> ab.Tensor:

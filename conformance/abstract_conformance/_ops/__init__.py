@@ -2,6 +2,7 @@
 
 from abstract_conformance._ops import (  # noqa: F401
     complex_functions,
+    control_flow,
     conversion,
     elementwise,
     fourier,
