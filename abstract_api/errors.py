@@ -10,6 +10,7 @@ __all__ = [
     "IndexingError",
     "NaNError",
     "RangeError",
+    "RetraceWarning",
     "ShapeError",
     "TracingError",
     "UnsupportedError",
@@ -17,7 +18,7 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of every error below."""
+    """The base of every error of the library."""
 
 
 class ArgumentError(Error, TypeError, ValueError):
@@ -62,3 +63,7 @@ class NaNError(Error, FloatingPointError):
 
 class FormatError(Error):
     """A file is not what it should be."""
+
+
+class RetraceWarning(UserWarning):
+    """A jitted function keeps being traced again, which costs far more than running it."""

@@ -34,8 +34,8 @@ def test_a_new_shape_dtype_device_or_static_value_traces_again():
     jitted, traces = counted(lambda x, s: x * s)
     calls = [(ab.ones(2), 1), (ab.ones(3), 1), (ab.ones(2, dtype=ab.int8), 1)]
     calls += [(ab.ones(2), s) for s in (1.0, True, 0.0, -0.0, ab.nan)]
-    for x, s in calls * 2:
-        assert repr(jitted(x, s)) == repr(x * s)
+    with pytest.warns(ab.errors.RetraceWarning):
+        assert [repr(jitted(x, s)) for x, s in calls * 2] == [repr(x * s) for x, s in calls * 2]
     assert len(traces) == len(calls)
     for name in ("numpy", "torch:cpu"):
         assert jitted(ab.ones(2, device=name), 1).device.name == name

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,6 +35,8 @@ class BoundedCache(dict[_K, _V]):
 
 def exact_key(value: object) -> Any:
     """A key that tells 1, 1.0 and True apart, and 0.0 from -0.0, and finds NaN equal to itself."""
+    if type(value) in (int, str, bool):
+        return type(value), value
     if isinstance(value, float | complex | np.generic):
         return type(value), np.asarray(value).tobytes()
     if isinstance(value, tuple):
@@ -41,4 +45,9 @@ def exact_key(value: object) -> Any:
         return type(value), frozenset(map(exact_key, value))
     if isinstance(value, slice | range):
         return type(value), exact_key((value.start, value.stop, value.step))
+    if dataclasses.is_dataclass(value) and type(value).__hash__ not in (None, object.__hash__):
+        fields = [
+            getattr(value, field.name) for field in dataclasses.fields(value) if field.compare
+        ]
+        return type(value), value, tuple(exact_key(x) for x in fields if isinstance(x, Hashable))
     return type(value), value

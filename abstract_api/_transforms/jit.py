@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import threading
+import warnings
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from abstract_api import tree
@@ -12,10 +14,13 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import BoundedCache, exact_key
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.shapes import collect_equalities
+from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, active, home, placement
 from abstract_api._dispatch.tracing import TracingContext
+from abstract_api._transforms.bindings import Bindings
+from abstract_api._transforms.disable import DISABLED
 from abstract_api._transforms.function import TracedFunction
 from abstract_api._transforms.leaves import (
     Array,
@@ -26,9 +31,11 @@ from abstract_api._transforms.leaves import (
     on_device,
     spec_of_array,
 )
+from abstract_api._transforms.naming import argument_names
 from abstract_api._transforms.staging import StagingContext
 from abstract_api._transforms.trace import record
-from abstract_api.errors import ArgumentError
+from abstract_api._transforms.trace_key import TraceKey, difference, labels_of
+from abstract_api.errors import ArgumentError, RetraceWarning
 from abstract_api.rtti import dyn_cast, isa
 
 if TYPE_CHECKING:
@@ -37,14 +44,17 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _MAX_TRACES = 256
+_TRACES_BEFORE_WARNING = 8
 
 
 def jit(f: Callable[_P, _R], specs: Sequence[Any] | None = None) -> Callable[_P, _R]:
     """`f`, traced at its first call and then run as straight-line code on its arguments' backend.
 
     Arguments and results are trees. A leaf that is not an array is static: a new value of it, like
-    a new shape, dtype or device, means a new trace. `specs` has an entry for each leading
-    positional argument: a `TensorSpec`, a tree of them, or None. One trace serves all that fits.
+    a new shape, dtype or device, means a new trace. So does rebinding a variable that `f` names.
+
+    `specs` has an entry for each leading positional argument: a `TensorSpec`, a tree of them, or
+    None. One trace serves all that fits.
     """
     jitted = _Jitted(f, specs)
 
@@ -59,13 +69,17 @@ class _Trace(NamedTuple):
     function: TracedFunction
     captured: list[Tensor]
     device: AbstractContext
+    bindings: Bindings
 
 
 class _Jitted:
     def __init__(self, f: Callable[..., Any], specs: Sequence[Any] | None) -> None:
         self._f = f
         self._name = function_name(f)
-        self._traces: BoundedCache[Hashable, _Trace] = BoundedCache(_MAX_TRACES)
+        self._traces: BoundedCache[TraceKey, _Trace] = BoundedCache(_MAX_TRACES)
+        self._tracing = threading.RLock()
+        self._trace_count = 0
+        self._latest: TraceKey | None = None
         self._declared: dict[tuple[Any, ...], TensorSpec] = {}
         if specs is not None:
             listed = specs if isinstance(specs, tuple | list) else [specs]
@@ -88,36 +102,64 @@ class _Jitted:
         given = common_device(self._name, arrays)
         device = given or placement()
 
-        if tracer := dyn_cast(home(device), TracingContext):
-            # The enclosing graph can record `f` itself.
+        tracer = dyn_cast(home(device), TracingContext)
+        if tracer or DISABLED.get():
+            # An enclosing graph can record `f` itself.
             with collect_equalities() as equalities:
                 wanted = [spec for spec in specs if spec is not None]
                 bind_dimensions(wanted, list(map(spec_of_array, arrays)))
-            tracer.assume(equalities)
+            if tracer:
+                tracer.assume(equalities)
             return self._call_directly(structure, leaves, specs, arrays, device)
 
         parts = tuple([spec or exact_key(leaf) for leaf, spec in zip(leaves, specs, strict=True)])
-        key = structure, parts, device, given is None
         try:
+            key = TraceKey(structure, labels_of(structure), parts, device, given is None)
             trace = self._traces.get(key)
         except TypeError as error:
             raise ArgumentError(
                 f"jit of {self._name}: an argument that is not an array is static, and must be "
                 f"hashable ({error}). Make its class a tree with ab.tree.register."
             ) from None
-        if trace is None:
-            staging = StagingContext(device, settled=given is not None)
-            function = record(staging, self._name, self._apply, structure, leaves, specs)
-            trace = _Trace(function, staging.captured, staging.device)
-            # What an enclosing grad made is gone by the next call.
-            if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
-                self._traces.put(key, trace)
+        if trace is None or trace.bindings.rebound():
+            with self._tracing:
+                trace = self._trace(key, leaves, specs)
 
         inputs = [*arrays, *trace.captured]
         if trace.function._assigns_to_alias(inputs):
             # The graph would treat as two tensors what is one.
             return self._call_directly(structure, leaves, specs, arrays, trace.device)
         return trace.function._run(inputs, trace.device)
+
+    def _trace(self, key: TraceKey, leaves: list[Any], specs: list[TensorSpec | None]) -> _Trace:
+        earlier = self._traces.get(key)
+        rebound = earlier and earlier.bindings.rebound()
+        if earlier and not rebound:
+            return earlier  # Another thread was first.
+        bindings = Bindings([self._f, *leaves])
+        staging = StagingContext(key.device, settled=not key.by_default)
+        function = record(staging, self._name, self._apply, key.structure, leaves, specs)
+        bindings.settle(f"jit of {self._name}")
+        trace = _Trace(function, staging.captured, staging.device, bindings)
+        # What an enclosing transform made is gone by the next call.
+        if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
+            self._traces.put(key, trace)
+            self._count(key, rebound)
+        return trace
+
+    def _count(self, key: TraceKey, rebound: str | None) -> None:
+        previous, self._latest = self._latest or key, key
+        self._trace_count += 1
+        if self._trace_count != _TRACES_BEFORE_WARNING:
+            return
+        if rebound:
+            cause = f"the variable `{rebound}` was rebound. Pass it as an argument"
+        else:
+            count = max(k.structure.child(0).num_children for k in (previous, key))
+            cause = difference(previous, key, argument_names(self._f, count))
+            cause += ". Pass changing numbers as tensors, and name changing sizes in `specs`"
+        message = f"{self._name} has been traced {self._trace_count} times, now because {cause}."
+        warnings.warn_explicit(message, RetraceWarning, *user_line()[:2])
 
     def _apply(self, arguments: Any) -> Any:
         return self._f(*arguments[0], **arguments[1])

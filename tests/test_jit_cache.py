@@ -1,0 +1,208 @@
+"""When jit traces again, and when it does not."""
+
+import collections
+import dataclasses
+import functools
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import abstract_api as ab
+
+SCALE = 2.0
+CALLS = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    value: object
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+    def __repr__(self):
+        return f"Box({self.value!r})"
+
+
+ab.tree.register(Box, lambda box: ((), box.value), lambda value, _: Box(value))
+Pair = collections.namedtuple("Pair", "first second")
+CONTAINERS = {
+    "list": lambda v: [(v,)],
+    "named tuple": lambda v: Pair(v, None),
+    "dict value": lambda v: {"a": v},
+    "dict key": lambda v: {v: None},
+    "tuple as a key": lambda v: {(v,): "a"},
+    "frozenset": lambda v: frozenset([v]),
+    "dataclass": lambda v: Config(Config((v,))),
+    "static data of a tree": Box,
+    "dataclass in a tree": lambda v: Box(Config(v)),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_equal_numbers_are_told_apart_inside_containers(container):
+    traces = []
+    f = ab.jit(lambda value: traces.append(1) or repr(value))
+    for v in [1, 1.0, True, 0.0, -0.0] * 2:
+        assert f(CONTAINERS[container](v)) == repr(CONTAINERS[container](v))
+    assert len(traces) == 5
+
+
+def scaled(x, unused=None):
+    return x * SCALE
+
+
+def through_a_helper(x):
+    return (lambda: scaled(x))()
+
+
+class Model:
+    def __call__(self, x):
+        return x * SCALE
+
+
+def decorated(f):
+    return lambda *args: f(*args)
+
+
+def with_rule():
+    f = ab.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (g * SCALE,))
+    return ab.grad(f)
+
+
+ROUTES = {
+    "directly": scaled,
+    "helper": through_a_helper,
+    "grad": ab.grad(scaled),
+    "partial": functools.partial(scaled, unused=0),
+    "function in a partial": functools.partial(lambda f, x: f(x), scaled),
+    "default": lambda x, f=scaled: f(x),
+    "deep": ab.jacobian(ab.remat(ab.jit(functools.partial(decorated(scaled))))),
+    "vmap": lambda x: ab.vmap(scaled)(x[None])[0],
+    "branch": lambda x: ab.cond(x > 0, scaled, ab.sin, x),
+    "callable": Model(),
+    "method": Model().__call__,
+    "custom rule": with_rule(),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_rebound_global_is_noticed(route, monkeypatch):
+    f = ab.jit(ROUTES[route])
+    assert f(ab.asarray(1.0)).item() == 2
+    monkeypatch.setitem(globals(), "SCALE", 5.0)
+    assert f(ab.asarray(1.0)).item() == 5
+
+
+def test_a_global_of_a_function_that_is_an_argument_is_noticed(monkeypatch):
+    apply = ab.jit(lambda f, x: f(x))
+    assert apply(scaled, ab.asarray(1.0)).item() == 2
+    monkeypatch.setitem(globals(), "SCALE", 5.0)
+    assert apply(scaled, ab.asarray(1.0)).item() == 5
+
+
+def test_a_closure_variable_traces_again_only_for_another_value():
+    traces, w, rate, act = [], ab.asarray(1.0), 0.5, ab.abs
+    f = ab.jit(ab.grad(lambda x: traces.append(1) or act(x) * w * rate))
+    results = [f(-1.0)]
+    rate = float("0.5")
+    results.append(f(-1.0))
+    w = w + 1
+    results.append(f(-1.0))
+    rate = 3
+    results.append(f(-1.0))
+    act = ab.square
+    results += f(-1.0), f(-1.0)
+    assert ([y.item() for y in results], len(traces)) == ([-0.5, -0.5, -1, -6, -12, -12], 4)
+
+
+def test_a_function_may_count_its_own_traces():
+    count = 0
+
+    @ab.jit
+    def f(x):
+        global CALLS
+        nonlocal count
+        CALLS += 1
+        count += 1
+        return x
+
+    for n in [1, 2] * 3:
+        f(ab.ones(n))
+    assert count == 2
+
+
+def test_rebinding_an_outer_variable_to_a_traced_tensor_is_refused():
+    w = ab.zeros(2)
+
+    @ab.jit
+    def in_place(x):
+        nonlocal w
+        w -= x
+
+    @ab.jit
+    def rebinding(x):
+        nonlocal w
+        w = w - x
+
+    in_place(ab.ones(2))
+    w = w * 10
+    in_place(ab.ones(2))
+    assert w.tolist() == [-11, -11]
+    with pytest.raises(ab.errors.TracingError, match="outer variable `w`"):
+        rebinding(ab.ones(2))
+    assert w.tolist() == [-11, -11]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda f, i: f(ab.ones(1), rate=i), "`rate`, which is not an array"),
+        (lambda f, i: f(ab.ones(1), i), "`rate`, which is not an array"),
+        (lambda f, i: f({"w": ab.ones(i)}, 1), "`x['w']` changed from float32[6] to float32[7]"),
+        (lambda f, i: f([0] * i, 1), "structure of the argument `x`"),
+        (lambda f, i: globals().update(CALLS=i) or f(0, 1), "variable `CALLS` was rebound"),
+    ],
+)
+def test_repeated_tracing_warns_once_and_names_the_cause(call, cause):
+    f = ab.jit(lambda x, rate: CALLS)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for i in range(30):
+            call(f, i)
+    (warning,) = caught
+    assert (warning.category, warning.filename) == (ab.errors.RetraceWarning, __file__)
+    assert cause in str(warning.message)
+
+
+@pytest.mark.filterwarnings("ignore::abstract_api.errors.RetraceWarning")
+def test_old_traces_are_forgotten():
+    traces = []
+    f = ab.jit(lambda i: traces.append(i))
+    for i in [*range(300), 299, 0]:
+        f(i)
+    assert traces == [*range(300), 0]
+
+
+def test_threads_share_one_trace_and_keep_their_own_values(device):
+    traces, start = [], threading.Barrier(8)
+
+    @ab.jit
+    def f(x):
+        traces.append(1)
+        time.sleep(0.01)
+        return ab.scan(lambda c, a: (c + a * a, None), 0.0, x)[0]
+
+    def work(i):
+        start.wait()
+        return [ab.grad(f)(ab.full(2, float(i), device=device)).tolist() for _ in range(5)]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [[[2 * i] * 2] * 5 for i in range(8)]
+    assert len(traces) == 1
