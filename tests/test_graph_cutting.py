@@ -108,6 +108,12 @@ def test_a_dimension_is_recovered_from_a_multiple_of_it():
             fn.partial_run()({"concat_0": ab.ones(size)}, [])
 
 
+def test_a_symbolic_size_that_broadcasts_still_does_after_a_cut():
+    fn = ab.trace(lambda x, y: x[:1] + y, N, M)
+    assert fn.subfunction(["slice_0", "y"], "output")([10], [1, 2]).tolist() == [11, 12]
+    assert fn.partial_run()({"slice_0": [10], "y": [1, 2]}, "output").tolist() == [11, 12]
+
+
 def test_a_size_that_hides_its_dimensions_serves_only_as_a_whole():
     def f(x, y):
         both = ab.concat([x, y])

@@ -125,7 +125,12 @@ def subfunction(function: GraphFunction, feeds: object, fetches: object) -> Grap
 
     # A call binds only symbols that stand alone, so a size made of others becomes a symbol itself.
     dims = dict.fromkeys(n for v in inputs for n in v.spec.shape or () if isinstance(n, Dim))
-    given = {dim: dim if symbols(dim) <= dims.keys() else namesake(dim) for dim in dims}
+    # But a symbol never broadcasts, so a size that did, such as that of x[:1], becomes 1.
+    ones = {a for a, b in function._graph.equalities if same(b, 1)}
+    given = {
+        dim: dim if symbols(dim) <= dims.keys() else 1 if dim in ones else namesake(dim)
+        for dim in dims
+    }
     sizes, equalities = solve(list(given.items()))
     context = GraphContext()
     parameters = [

@@ -73,7 +73,7 @@ class _Writer:
             for position, value in enumerate(operation.inputs):
                 yield edge(value, node, position if len(operation.inputs) > 1 else None)
             made_by.update(dict.fromkeys(operation.outputs, node))
-            for name, subgraph in subgraphs(operation):
+            for name, subgraph in subgraphs(operation).items():
                 if subgraph not in self._clusters:
                     self._clusters[subgraph] = len(self._clusters)
                     yield f"subgraph cluster_{self._clusters[subgraph]} {{"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -43,20 +43,15 @@ def show_source(operation: Operation) -> str:
     return str(operation.source._replace(file=os.path.basename(operation.source.file)))
 
 
-def subgraphs(operation: Operation) -> list[tuple[str, Any]]:
-    """The functions among an operation's attributes, each with its attribute's name."""
-    return [
-        (name, item)
-        for name, value in operation.attrs.items()
-        for item in (value if isinstance(value, tuple) else (value,))
-        if isa(item, AbstractFunction)
-    ]
+def subgraphs(operation: Operation) -> dict[str, AbstractFunction]:
+    """The attributes of an operation that hold a function, by name."""
+    return {name: x for name, x in operation.attrs.items() if isa(x, AbstractFunction)}
 
 
 def show_attrs(operation: Operation) -> list[str]:
     """`name=value` for each attribute that is neither a subgraph nor at its default."""
     kinds = operation._node.signature.op.attrs
-    nested = dict(subgraphs(operation))
+    nested = subgraphs(operation)
     shown = {name: _show(value) for name, value in operation.attrs.items() if name not in nested}
     return [f"{name}={text}" for name, text in shown.items() if text != _show(kinds[name].default)]
 

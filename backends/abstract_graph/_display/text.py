@@ -35,7 +35,7 @@ def _function(function: AbstractFunction, lead: str, labels: dict[object, str]) 
 def _body(function: AbstractFunction, labels: dict[object, str]) -> Lines:
     for operation in function.operations:
         yield _operation(operation)
-        for name, subgraph in subgraphs(operation):
+        for name, subgraph in subgraphs(operation).items():
             yield _function(subgraph, f"{name} = ", labels)
     results = (
         show_name(name) + f"={show_name(value.name)}" * (name != value.name)
