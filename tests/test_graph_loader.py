@@ -215,6 +215,13 @@ BAD = [
     (product_of_sums(), "would have 2,048 terms"),
     (convention(results=deep_tree(33)), "nesting of a tree is 33"),
     (convention(arguments=[]), "it takes 0 tensors.*but the graph has 1 inputs"),
+    (
+        {
+            **convention(results={"list": ["tensor", {"static": {"dim": 1}}]}),
+            "dims": [{"fresh": ["?"]}] * 2,
+        },
+        r"returns the dimension \?, which no input has",
+    ),
     (convention(results=None, assigned=[1]), "the assigned input 1 is not among"),
     (convention(results=named_tuple("a(exit())", "x")), "valid identifiers"),
     (convention(results=named_tuple("Pair", "x", "y")), "a distinct key for each"),

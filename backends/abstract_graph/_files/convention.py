@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from abstract_api.backend import TensorSpec
-from abstract_api.backend.tracing import TENSOR, Convention, Outline, collect_equalities, unify
+from abstract_api.backend.tracing import (
+    TENSOR,
+    Convention,
+    Outline,
+    collect_equalities,
+    symbols,
+    unify,
+)
 from abstract_api.errors import Error, FormatError
 from abstract_graph._files import limits
 from abstract_graph._files.schema import brief, entry, fields, tagged
@@ -55,6 +62,9 @@ def decode_convention(
     takes, returns = _tree(arguments, decoder, taken, -1), _tree(results, decoder, returned, 0)
     if takes.kind != "tuple" or any(isinstance(leaf, np.ndarray) for leaf in taken):
         raise FormatError("the arguments must be a tuple, with no static array")
+    bound = symbols(tuple(spec.shape for spec in inputs))
+    for symbol in symbols(tuple(returned)) - bound:
+        raise FormatError(f"it returns the dimension {symbol}, which no input has")
     counts = [sum(leaf is TENSOR for leaf in leaves) for leaves in (taken, returned)]
     if counts != [len(inputs), len(outputs) - len(assigned)]:
         raise FormatError(
