@@ -22,11 +22,18 @@ import onnxruntime
 import abstract_api as ab
 from abstract_api.backend import OPS, AbstractTensorHandle, DType, HostArray
 from abstract_api.rtti import cast
-from abstract_conformance import _modes, _ops  # noqa: F401 - _ops registers the samples
+from abstract_conformance import _derivatives, _modes
+from abstract_conformance._checks import _applies
 from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
 from abstract_graph._context import GraphContext
 
-MODES = {"concrete": _modes.traced, "symbolic": _modes.symbolic, "gradient": _modes.gradient}
+MODES = {
+    "concrete": _modes.traced,
+    "symbolic": _modes.symbolic,
+    "vmap": _modes.vmap,
+    "grad": _derivatives.gradient,
+    "jvp": _derivatives.jvp,
+}
 AGREES, RAISES, REFUSED, WRONG = OUTCOMES = "agrees", "raises as it must", "refused", "wrong"
 COMPLEX = "complex numbers"
 
@@ -96,7 +103,8 @@ class Report:
     wrong: list[str] = field(default_factory=list)
 
     def run(self, subject: str, dtype: DType, mode: str, sample: Sample) -> None:
-        outcome = RAISES if sample.raises or not sample.traceable else AGREES
+        declines = (mode, sample.refuses) in [("jvp", "jvp"), ("grad", "traced gradient")]
+        outcome = RAISES if sample.raises or not sample.traceable or declines else AGREES
         try:
             MODES[mode](TARGET, sample)
         except Exception as error:
@@ -124,7 +132,7 @@ def cases(subject: str) -> Iterator[tuple[DType, str, Sample]]:
     for dtype in dtypes_of(subject):
         for sample in samples_of(subject, dtype):
             for name, mode in MODES.items():
-                if _modes.applies(TARGET, mode, sample):
+                if _applies(TARGET, mode, sample):
                     yield dtype, name, sample
 
 
@@ -147,7 +155,7 @@ def main() -> int:
     print(f"| Mode | {' | '.join(map(str.capitalize, OUTCOMES))} |\n|---{'|--:' * len(OUTCOMES)}|")
     for mode in MODES:
         counts = (f"{report.counts[mode, outcome]:,}" for outcome in OUTCOMES)
-        print(f"| {mode.capitalize()} | {' | '.join(counts)} |")
+        print(f"| {mode} | {' | '.join(counts)} |")
     print("\nRefused:", ", ".join(f"{cause} {n:,}" for cause, n in report.refused.most_common()))
     return 1 if report.wrong else 0
 

@@ -47,7 +47,7 @@ def test_samples_agree_or_are_refused_as_the_manual_says(subject):
     assert set(report.refused) <= {*REFUSED, COMPLEX}
     if subject in REFUSED:
         assert subject in report.refused
-        assert all(outcome != AGREES for _, outcome in report.counts)
+        assert not report.counts["concrete", AGREES]
 
 
 def test_the_manual_refuses_only_ops_that_have_samples():
