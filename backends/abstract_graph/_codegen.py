@@ -13,18 +13,27 @@ from typing import Any
 from abstract_api.backend import AbstractTensorHandle, ImmediateContext, Kernel, Signature
 from abstract_graph._graph import Graph
 
+# Python's compiler takes 4 KB for each line of a function, and more than linear time.
+_NODES_PER_FUNCTION = 2000
+
 
 def generate(
     name: str, graph: Graph, kernels: Mapping[Signature, Kernel | None], target: ImmediateContext
 ) -> Callable[..., tuple[Any, ...]]:
-    """A Python function that calls the kernel of each node in turn."""
-    scope: dict[str, Any] = {}
-    names: dict[object, str] = {p: f"p{i}" for i, p in enumerate(graph.parameters)}
-    lines = [f"def run({', '.join(names.values())}):"]
+    """A Python function that calls the kernel of each node in turn.
 
-    last_use = {h: node for node in graph.nodes for h in (*node.outputs, *node.inputs)}
-    for handle in graph.outputs:
-        last_use.pop(handle, None)
+    A long graph becomes several, which pass values on in the dict `s`.
+    """
+    scope: dict[str, Any] = {}
+    is_long = len(graph.nodes) > _NODES_PER_FUNCTION
+    names: dict[object, str] = {
+        p: f"s[{i}]" if is_long else f"p{i}" for i, p in enumerate(graph.parameters)
+    }
+    header = f"def run({'s' if is_long else ', '.join(names.values())}):"
+    parts: list[list[str]] = [[] for _ in range(0, len(graph.nodes) or 1, _NODES_PER_FUNCTION)]
+
+    last_use = {h: i for i, node in enumerate(graph.nodes) for h in (*node.outputs, *node.inputs)}
+    last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
     # A dead value's variable is taken over or deleted, which frees its array at once.
     temporaries: set[AbstractTensorHandle] = set()
     free: list[str] = []
@@ -36,7 +45,10 @@ def generate(
             scope[names[key]] = value
         return names[key]
 
-    for node in graph.nodes:
+    def part_of(position: int) -> int:
+        return min(position // _NODES_PER_FUNCTION, len(parts) - 1)
+
+    for i, node in enumerate(graph.nodes):
         if node.type == "constant":
             handle = target.constant(node.signature.attrs["value"])
             as_global(node.outputs[0], "c", handle.native)  # type: ignore[attr-defined]
@@ -44,21 +56,34 @@ def generate(
         kernel = as_global(node.signature, "k", kernels[node.signature])
         call = f"{kernel}({', '.join(names[handle] for handle in node.inputs)})"
         dying = [
-            h for h in dict.fromkeys(node.inputs) if h in temporaries and last_use.get(h) is node
+            names[h] for h in dict.fromkeys(node.inputs) if h in temporaries and last_use[h] == i
         ]
-        dead = [names[handle] for handle in dying]
+        dead = [variable for variable in dying if variable[0] == "v"]
         for handle in node.outputs:
-            names[handle] = dead.pop() if dead else free.pop() if free else next(fresh)
+            if part_of(last_use[handle]) > part_of(i):
+                names[handle] = f"s[{len(names)}]"
+            else:
+                names[handle] = dead.pop() if dead else free.pop() if free else next(fresh)
         temporaries.update(node.outputs)
         results = "".join(f"{names[h]}, " for h in node.outputs)
-        lines.append(
-            f"    {f'({results})' if node.signature.op.multiple else results[:-2]} = {call}"
-        )
-        dead += [names[handle] for handle in node.outputs if last_use.get(handle) is node]
-        if dead:
-            lines.append(f"    del {', '.join(dead)}")
-            free += dead
-    lines.append(f"    return ({''.join(f'{names[handle]}, ' for handle in graph.outputs)})")
+        lines = parts[part_of(i)]
+        lines.append(f"{f'({results})' if node.signature.op.multiple else results[:-2]} = {call}")
+        dead += [names[handle] for handle in node.outputs if last_use[handle] == i]
+        free += dead
+        if deleted := dead + [variable for variable in dying if variable[0] == "s"]:
+            lines.append(f"del {', '.join(deleted)}")
+    parts[-1].append(f"return ({''.join(f'{names[handle]}, ' for handle in graph.outputs)})")
 
-    exec(compile("\n".join(lines), f"<compiled {name!r}>", "exec"), scope)
-    return scope.pop("run")  # type: ignore[no-any-return]
+    functions = []
+    for lines in filter(None, parts):
+        exec(compile("\n    ".join([header, *lines]), f"<compiled {name!r}>", "exec"), scope)
+        functions.append(scope.pop("run"))
+    return _in_turn(functions) if is_long else functions[0]
+
+
+def _in_turn(functions: list[Callable[..., Any]]) -> Callable[..., Any]:
+    def run(*arrays: Any) -> Any:
+        shared = dict(enumerate(arrays))
+        return [function(shared) for function in functions][-1]
+
+    return run
