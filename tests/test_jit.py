@@ -95,6 +95,32 @@ def test_assignments_have_their_eager_effect(mode):
     assert [x.item(), y.item(), count.item()] == [12, 21, 3]
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, ab.jit, ab.disable_jit()])
+def test_changes_to_a_list_or_a_dict_have_their_eager_effect(mode, outer):
+    @outer
+    @mode
+    def f(state, *, log):
+        state["w"] = state["w"] * 2
+        state["inner"][0][1] += 1
+        state["inner"][0].reverse()
+        log.append(state.pop("old", None))
+        state["old"] = "text"
+        return state["w"] + 1
+
+    kept, log = ab.asarray(5), []
+    state = {"old": 7, "w": ab.asarray(1), "kept": kept, "inner": ([ab.asarray(10), kept * 4],)}
+    assert [f(state, log=log).item() for _ in range(3)] == [3, 5, 9]
+    assert state == {"w": 8, "kept": 5, "inner": ([22, 11],), "old": "text"}
+    assert (list(state)[-1], log) == ("old", [7, "text", "text"])
+    assert state["kept"] is kept
+
+
+def test_a_changed_list_that_is_passed_twice_is_refused():
+    shared = []
+    with pytest.raises(ab.errors.TracingError, match="given twice"):
+        ab.jit(lambda a, b: a.append(1) or len(b))(shared, shared)
+
+
 def test_an_assignment_that_never_reads_the_tensor_is_written_back():
     x, outer = ab.zeros(2), ab.zeros(2)
     ab.trace(lambda x: x.__setitem__(0, 1), VECTOR)(x)
@@ -144,6 +170,8 @@ def test_a_class_is_static_until_it_is_registered():
         Layer(ab.asarray(2)).apply(3)
     ab.tree.register(Layer, lambda layer: ([layer.w], None), lambda _, children: Layer(*children))
     assert [Layer(ab.asarray(w)).apply(3).item() for w in (2, 4)] == [6, 12]
+    with pytest.raises(ab.errors.TracingError, match="changed copy"):
+        ab.jit(lambda layer: setattr(layer, "w", layer.w + 1))(Layer(ab.asarray(2)))
 
 
 def test_a_traced_function_runs_on_any_backend_and_checks_its_arguments():
@@ -174,6 +202,18 @@ def test_a_long_chain_needs_no_recursion():
 
     x = ab.asarray(1.0, dtype=ab.float64)
     assert ab.jit(ab.grad(f))(x).item() == pytest.approx((1 + 2**-20) ** 3000)
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3, 7])
+def test_a_graph_may_be_cut_into_functions_anywhere(nodes, monkeypatch):
+    def f(x, unused):
+        w, v = ab.linalg.eigh(x * np.eye(2, dtype="f4"))
+        early = x + 1
+        return x, early, ab.grad(lambda x: ab.sum(x**3 * w))(x), abs(v), early
+
+    monkeypatch.setattr("abstract_graph._codegen._NODES_PER_FUNCTION", nodes)
+    found = [y.tolist() for y in ab.jit(f)(ab.asarray([1.0, 2.0]), ab.ones(1))]
+    assert found == [[1, 2], [2, 3], [3, 24], [[1, 0], [0, 1]], [2, 3]]
 
 
 def test_a_function_that_is_dropped_is_freed():

@@ -138,8 +138,8 @@ def test_a_function_may_count_its_own_traces():
     assert count == 2
 
 
-def test_rebinding_an_outer_variable_to_a_traced_tensor_is_refused():
-    w = ab.zeros(2)
+def test_an_outer_variable_rebound_to_a_traced_tensor_stops_the_next_call():
+    w, state = ab.zeros(2), {"w": ab.zeros(2)}
 
     @ab.jit
     def in_place(x):
@@ -155,9 +155,43 @@ def test_rebinding_an_outer_variable_to_a_traced_tensor_is_refused():
     w = w * 10
     in_place(ab.ones(2))
     assert w.tolist() == [-11, -11]
-    with pytest.raises(ab.errors.TracingError, match="outer variable `w`"):
-        rebinding(ab.ones(2))
-    assert w.tolist() == [-11, -11]
+    for f in (rebinding, ab.jit(lambda x: state.update(w=state["w"] - x))):
+        f(ab.ones(2))
+        with pytest.raises(ab.errors.TracingError, match="used after its context was closed"):
+            f(ab.ones(2))
+
+
+class Network:
+    def __init__(self):
+        self.layers = [({"w": ab.asarray(1)},)]
+        self.steps = 0
+
+    def apply(self, x):
+        return self.layers[0][0]["w"] * x
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda net: ab.jit(lambda x: net.apply(x)),
+        lambda net: ab.jit(net.apply),
+        lambda net: ab.jit(ab.vmap(functools.partial(Network.apply, net))),
+        lambda net: functools.partial(ab.jit(Network.apply), net),
+    ],
+)
+def test_a_captured_tensor_that_is_replaced_in_its_holder_is_noticed(route):
+    net = Network()
+    f, results = route(net), []
+    for change in [
+        lambda: None,
+        lambda: net.layers[0][0].update(w=ab.asarray(2)),
+        lambda: net.layers.insert(0, ({"w": ab.asarray(3)},)),
+        lambda: setattr(net, "layers", Network().layers),
+    ]:
+        change()
+        for net.steps in range(3):
+            results += f(ab.asarray([1])).tolist()
+    assert results[::3] == [1, 2, 3, 1]
 
 
 @pytest.mark.parametrize(
@@ -167,7 +201,7 @@ def test_rebinding_an_outer_variable_to_a_traced_tensor_is_refused():
         (lambda f, i: f(ab.ones(1), i), "`rate`, which is not an array"),
         (lambda f, i: f({"w": ab.ones(i)}, 1), "`x['w']` changed from float32[6] to float32[7]"),
         (lambda f, i: f([0] * i, 1), "structure of the argument `x`"),
-        (lambda f, i: globals().update(CALLS=i) or f(0, 1), "variable `CALLS` was rebound"),
+        (lambda f, i: globals().update(CALLS=i) or f(0, 1), "item 'CALLS' was rebound"),
     ],
 )
 def test_repeated_tracing_warns_once_and_names_the_cause(call, cause):

@@ -90,7 +90,7 @@ def test_the_conformance_command_exits_with_0_on_a_pass_and_1_on_a_failure(
 ):
     install("right", plugin("right"))
     install("wrong", plugin("wrong", add="np.subtract"))
-    command = "-m", "abstract_api", "conformance", "-k", "add-int32 and not scatter"
+    command = "-m", "abstract_api", "conformance", "-k", "add-int32 and not (scatter or vmap)"
     assert "3 passed, 0 failed" in python(*command, "right")
     assert "FAILED add-int32-eager" in python(*command, "wrong", "--json", "out.json", status=1)
     report = json.loads((tmp_path / "out.json").read_text())

@@ -62,7 +62,9 @@ class Signature:
     @property
     def functions(self) -> dict[str, Any]:
         """The attributes that hold a function, by name."""
-        return {name: value for name, value in self.attrs.items() if hasattr(value, "op_types")}
+        return {
+            name: value for name, value in self.attrs.items() if hasattr(type(value), "op_types")
+        }
 
     @property
     def is_pure(self) -> bool:

@@ -5,60 +5,63 @@ from __future__ import annotations
 import dis
 import functools
 import sysconfig
-from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType
+from collections.abc import Iterable, Iterator, Sequence
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
 from abstract_api._core.source import is_library
-from abstract_api.errors import TracingError
+from abstract_api.rtti import Kinded
 
 _UNBOUND: Any = object()
+_MAX_SEARCHED = 20_000
 _PLAIN = (int, float, complex, str, bytes)
 
 
 class _Variable(NamedTuple):
-    name: str
-    home: CellType | dict[str, Any]
+    """A closure variable, a global, an attribute or an item, and what it held."""
+
+    name: Any
+    home: CellType | dict[Any, Any] | list[Any]
     value: Any
 
     def now(self) -> Any:
-        if isinstance(self.home, dict):
-            return self.home.get(self.name, _UNBOUND)
+        home = self.home
         try:
-            return self.home.cell_contents
-        except ValueError:
+            if isinstance(home, dict):
+                return home.get(self.name, _UNBOUND)
+            return home[self.name] if isinstance(home, list) else home.cell_contents
+        except (IndexError, ValueError):
             return _UNBOUND
-
-    def restore(self) -> None:
-        if isinstance(self.home, dict):
-            self.home[self.name] = self.value
-        else:
-            self.home.cell_contents = self.value
 
 
 class Bindings:
-    """What the variables named by these functions, and by those that they name, hold at present."""
+    """What the variables named by these functions, and by those that they name, hold at present.
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    The attributes and items that lead from there to a captured tensor count as variables too.
+    """
+
+    def __init__(self, roots: Sequence[object]) -> None:
         self._variables = list({(v.name, id(v.home)): v for v in _variables(roots)}.values())
+        self._holders = _holders([*roots, *(variable.value for variable in self._variables)])
 
-    def settle(self, subject: str) -> None:
-        """After the trace, let go of the variables that the function rebinds itself."""
-        changed = [v for v in self._variables if v.now() is not v.value]
-        self._variables = [v for v in self._variables if v.now() is v.value]
-        leaked = [v for v in changed if any(map(_escaped, tree.leaves(v.now())))]
-        for variable in leaked:
-            if variable.value is not _UNBOUND:
-                variable.restore()
-        if leaked:
-            raise TracingError(
-                f"{subject} rebinds the outer variable `{leaked[0].name}` to a traced tensor, "
-                "which later calls could not do. Return it, or assign into the old tensor, "
-                f"as in {leaked[0].name}[...] = value."
-            )
+    def settle(self, captured: Sequence[Tensor]) -> None:
+        """After the trace, keep only what a later call has to check."""
+        pending = list(map(id, captured))
+        while pending:
+            for holder, variable in self._holders.pop(pending.pop(), ()):
+                pending.append(holder)
+                self._variables += [variable] if variable else []
+        self._holders.clear()
+        # What the function rebinds itself, such as a counter, would have it traced at every call.
+        # That is right only for a traced tensor, which the next call must find and refuse.
+        self._variables = [
+            v
+            for v in self._variables
+            if v.now() is v.value or any(map(_escaped, tree.leaves(v.now())))
+        ]
 
     def rebound(self) -> str | None:
         """The name of a variable that holds something else now, if there is one."""
@@ -66,7 +69,7 @@ class Bindings:
             if (value := variable.now()) is not variable.value and not _equal(
                 value, variable.value
             ):
-                return variable.name
+                return repr(variable.name)
         return None
 
 
@@ -103,6 +106,33 @@ def _variables(roots: Iterable[object]) -> Iterator[_Variable]:
                 yield from found
             held += [variable.value for variable in found]
         pending += [(other, package) for other in held]
+
+
+def _holders(roots: Sequence[object]) -> dict[int, list[tuple[int, _Variable | None]]]:
+    """For the id of each object near `roots`: the ids of those that hold it, and where they do."""
+    found: dict[int, list[tuple[int, _Variable | None]]] = {id(root): [] for root in roots}
+    queue, budget = list(roots), _MAX_SEARCHED
+    for holder in queue:
+        home: Any = holder
+        if isinstance(holder, MethodType):
+            home = (holder.__self__,)
+        elif isinstance(holder, functools.partial):
+            home = holder.func, holder.args, holder.keywords
+        elif not isinstance(holder, dict | list | tuple):
+            home = (
+                ()
+                if isinstance(holder, type | ModuleType | Kinded)
+                else getattr(holder, "__dict__", ())
+            )
+        if not isinstance(home, dict | list | tuple) or len(home) > budget:
+            continue
+        budget -= len(home)
+        for name, value in list(home.items() if isinstance(home, dict) else enumerate(home)):
+            if id(value) not in found:
+                queue.append(value)
+            variable = None if isinstance(home, tuple) else _Variable(name, home, value)
+            found.setdefault(id(value), []).append((id(holder), variable))
+    return found
 
 
 def _at_present(name: str, home: CellType | dict[str, Any]) -> _Variable:

@@ -42,7 +42,7 @@ PREDICATE = spec_of((), dt.bool)
 
 
 def cond(
-    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], /, *operands: Any
+    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
 ) -> Any:
     """`true_fun(*operands)` if the scalar `pred` is not zero, and otherwise `false_fun(*operands)`.
 

@@ -21,6 +21,7 @@ from abstract_api._dispatch.scope import Scope, active, home, placement
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._transforms.bindings import Bindings
 from abstract_api._transforms.disable import DISABLED
+from abstract_api._transforms.edits import Edited, make_edits, noting_edits
 from abstract_api._transforms.function import TracedFunction
 from abstract_api._transforms.leaves import (
     Array,
@@ -60,7 +61,8 @@ def jit(f: Callable[_P, _R], specs: Sequence[Any] | None = None) -> Callable[_P,
 
     @functools.wraps(f, updated=())
     def compiled(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return jitted.call(args, kwargs)  # type: ignore[no-any-return]
+        result = jitted.call(args, kwargs)
+        return make_edits(result, (args, kwargs)) if type(result) is Edited else result  # type: ignore[no-any-return]
 
     return compiled
 
@@ -139,7 +141,7 @@ class _Jitted:
         bindings = Bindings([self._f, *leaves])
         staging = StagingContext(key.device, settled=not key.by_default)
         function = record(staging, self._name, self._apply, key.structure, leaves, specs)
-        bindings.settle(f"jit of {self._name}")
+        bindings.settle(staging.captured)
         trace = _Trace(function, staging.captured, staging.device, bindings)
         # What an enclosing transform made is gone by the next call.
         if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
@@ -153,7 +155,7 @@ class _Jitted:
         if self._trace_count != _TRACES_BEFORE_WARNING:
             return
         if rebound:
-            cause = f"the variable `{rebound}` was rebound. Pass it as an argument"
+            cause = f"the variable or item {rebound} was rebound. Pass it as an argument"
         else:
             count = max(k.structure.child(0).num_children for k in (previous, key))
             cause = difference(previous, key, argument_names(self._f, count))
@@ -162,7 +164,8 @@ class _Jitted:
         warnings.warn_explicit(message, RetraceWarning, *user_line()[:2])
 
     def _apply(self, arguments: Any) -> Any:
-        return self._f(*arguments[0], **arguments[1])
+        args, kwargs = arguments
+        return noting_edits(f"jit of {self._name}", lambda: self._f(*args, **kwargs), arguments)
 
     def _call_directly(
         self,
