@@ -41,3 +41,11 @@ def test_the_demo_prints_its_table(python):
     output = python(str(EXAMPLE), "--epochs", "1")
     assert "held-out accuracy" in output
     assert output.count("traced") == 4
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch:cpu"])
+def test_the_per_sample_gradients_add_up(backend, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    monkeypatch.setattr("sys.argv", ["example", backend])
+    assert runpy.run_path(str(EXAMPLE.with_name("per_sample_gradients.py")))["main"]() == 0
+    assert "The mean of 1440 gradients" in capsys.readouterr().out
