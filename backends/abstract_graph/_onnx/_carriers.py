@@ -24,12 +24,7 @@ def rounded(x: Value, dtype: DType) -> Value:
 
 
 def ordered(x: Value, dtype: DType) -> Value:
-    """Numbers that compare as these values of `dtype` do."""
+    """Numbers that compare as these values of `dtype` do. For integers it is its own inverse."""
     if dtype is dt.bool:
         return x.cast(dt.int64)
     return x ^ LOWEST if dtype is dt.uint64 else x
-
-
-def unordered(x: Value, dtype: DType) -> Value:
-    """The inverse of `ordered`."""
-    return x.cast(dt.bool) if dtype is dt.bool else ordered(x, dtype)

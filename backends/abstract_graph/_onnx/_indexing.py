@@ -9,7 +9,7 @@ from typing import Any
 from abstract_api import Dim
 from abstract_api.backend import OPS, dtypes as dt
 from abstract_graph._onnx._builder import Value
-from abstract_graph._onnx._carriers import HIGHEST, LOWEST, ordered, unordered
+from abstract_graph._onnx._carriers import HIGHEST, LOWEST, ordered
 from abstract_graph._onnx._rules import Use, lowers
 from abstract_graph._onnx._selection import isnan, some, where
 from abstract_graph._onnx._sizes import Shape, expand, filled, iota, reshape, size, vector
@@ -128,7 +128,7 @@ def _scatter(use: Use, x: Value, updates: Value, *indices: Value) -> Value:
         result = write(x, updates, "add")
     elif use.dtype in dt.INTEGRAL:
         peaks = write(ordered(x, use.dtype), ordered(updates, use.dtype), "max")
-        result = unordered(peaks, use.dtype)
+        result = ordered(peaks, use.dtype)
     else:
         nans = write(isnan(x).cast(dt.int64), isnan(updates).cast(dt.int64), "max")
         result = where(nans > 0, math.nan, write(x, updates, "max"))
