@@ -20,6 +20,7 @@ __all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
 _T = TypeVar("_T")
 _SORTED = "abstract_api"
 _AS_WRITTEN = "abstract_api.as_written"
+_registered: set[type] = set()
 
 
 @functools.cache
@@ -49,6 +50,11 @@ def _spread(prefix: Any, tree: Any) -> list[Any]:
     values, outline = _optree().tree_flatten(prefix, none_is_leaf=True, namespace=_SORTED)
     parts = zip(values, outline.flatten_up_to(tree), strict=True)
     return [value for value, part in parts for _ in leaves(part)]
+
+
+def _shown(structure: PyTreeSpec) -> str:
+    """A structure as messages show it, with a star for each leaf."""
+    return str(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]
 
 
 def unflatten(structure: PyTreeSpec, leaves: Iterable[Any]) -> Any:
@@ -93,3 +99,4 @@ def register(
             _optree().register_pytree_node(cls, flatten, unflatten, namespace=namespace)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"tree.register: {error}") from None
+    _registered.add(cls)

@@ -265,6 +265,33 @@ def test_a_lane_that_is_elsewhere_leaks_no_nan(mode):
     close(mode(lambda xs: ab.jvp(ab.vmap(roots), (xs,), (ab.ones_like(xs),))[1])(xs), expected)
 
 
+def test_a_lane_that_is_elsewhere_gets_nothing_from_a_custom_rule(mode):
+    decayed = ab.custom_vjp(lambda w, a: w * a)
+    decayed.defvjp(lambda w, a: (w * a, a), lambda a, g: (g / abs(g) * a + 0.5, None))
+    f = ab.vmap(lambda w, a: ab.cond(a > 0, lambda: decayed(w, a), lambda: a), (None, 0))
+    assert mode(ab.grad(lambda w: ab.sum(f(w, f64([-1, 2, -3])))))(f64(1)).item() == 2.5
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", "disabled"])
+def test_a_dtype_spreads_from_number_to_number_in_the_carry(way):
+    def f(xs):
+        return ab.scan(lambda c, x: ((c[0] + x, c[0] + c[1]), None), (0.1, 0.1), xs)[0]
+
+    assert [y.item() for y in WAYS[way](f)(f64([1, 2]))] == [0.1 + 1 + 2, 0.1 + 1 + 0.2]
+    with pytest.raises(ab.errors.DTypeError, match="carries"):
+        WAYS[way](ab.scan)(
+            lambda c, _: (c.astype("int8" if c.dtype is ab.int64 else "int64"), c), 5, None, 9
+        )
+
+
+def test_the_16_bit_gradients_of_the_steps_are_added_in_float32():
+    def f(w):
+        return ab.sum(ab.scan(lambda c, _: (c, w), 0, length=2100)[1])
+
+    gradient = ab.grad(f)(ab.ones((), dtype=ab.float16))
+    assert (gradient.item(), gradient.dtype) == (2100, ab.float16)
+
+
 HOLDERS = {
     "jit": lambda f, x: ab.jit(f)(x),
     "remat": lambda f, x: ab.remat(f)(x),

@@ -103,6 +103,12 @@ def test_with_jit_disabled_every_tensor_has_a_value():
         f(ab.ones(()))
 
 
+def test_with_jit_disabled_a_step_prints_once(capsys):
+    with ab.disable_jit():
+        ab.scan(lambda c, x: (c + noisy(x), None), 0, ab.asarray([1.0, 2.0]))
+    assert capsys.readouterr().out.split() == ["1.0", "2.0"]
+
+
 def test_debug_nans_looks_into_loops_and_lanes():
     def step(c, x):
         return ab.cond(x > 0, ab.log, ab.sqrt, x), None

@@ -36,6 +36,14 @@ def test_vjp_takes_trees_and_can_be_called_again(mode):
     )
 
 
+def test_an_integer_primal_has_a_cotangent_of_zero_and_no_tangent():
+    x, i = ab.asarray([1.0, 2.0]), ab.asarray([1])
+    assert lists(ab.vjp(ab.take, x, i)[1](ab.ones(1))) == ([0, 1], [0])
+    assert lists(ab.jvp(ab.take, (x, i), (x * 2, None))) == ([2], [4])
+    with pytest.raises(ab.errors.DTypeError, match="int64"):
+        ab.jvp(ab.take, (x, i), (x, i))
+
+
 def test_a_pullback_can_be_transformed():
     _, pullback = ab.vjp(lambda x: x * x, ab.asarray([1.0, 3.0]))
     assert lists(ab.jit(ab.vmap(pullback))(ab.eye(2))) == ([[2, 0], [0, 6]],)
@@ -84,6 +92,11 @@ def test_jacobian_and_hessian_have_a_block_for_each_pair(mode):
     }
     assert mode(ab.jacobian(ab.sin))(ab.ones((2, 0))).shape == (2, 0, 2, 0)
     assert lists(ab.trace(ab.jacobian(ab.square), ab.TensorSpec(("n",)))(x)) == [[2, 0], [0, 4]]
+
+
+def test_the_gradient_of_a_maximum_norm_serves_an_empty_vector_too():
+    slope = ab.trace(ab.grad(lambda x: ab.linalg.vector_norm(x, ord=ab.inf)), ab.TensorSpec(("n",)))
+    assert [slope(ab.asarray(x)).tolist() for x in ([], [0.0], [1, -3.0])] == [[], [0], [0, -1]]
 
 
 def test_stop_gradient_stops_both_modes(mode):
@@ -169,6 +182,26 @@ def test_nondiff_arguments_keywords_and_outer_tensors_in_rules(mode):
     x, limits = ab.ones(2), ab.asarray([2.0, 20.0])
     assert lists(mode(ab.vmap(ab.grad(clipped)))(x, limits)) == [-2, -10]
     assert lists(ab.grad(lambda x: ab.sum(mode(ab.vmap(clipped))(x, limits)))(x)) == [-2, -10]
+
+
+@pytest.mark.parametrize("inside", [lambda g: g, ab.jit])
+def test_a_backward_rule_may_close_over_a_differentiated_tensor(inside, mode):
+    def outer(w):
+        g = ab.custom_vjp(lambda x: x)
+        g.defvjp(lambda x: (x, None), lambda _, g: (g * w * w,))
+        return g(w)
+
+    first = ab.grad(inside(outer))
+    assert [mode(f)(ab.asarray(3.0)).item() for f in (first, ab.grad(first))] == [9, 6]
+
+
+def test_a_method_may_have_a_custom_rule():
+    class Layer:
+        slope = 7
+        apply = ab.custom_vjp(lambda self, x: x, nondiff_argnums=(0,))
+        apply.defvjp(lambda self, x: (x, None), lambda self, _, g: (g * self.slope,))
+
+    assert ab.grad(Layer().apply)(1.0).item() == 7
 
 
 @pytest.mark.parametrize("inside", [lambda g: g, ab.jit])

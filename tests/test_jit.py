@@ -115,6 +115,22 @@ def test_changes_to_a_list_or_a_dict_have_their_eager_effect(mode, outer):
     assert state["kept"] is kept
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, ab.jit])
+def test_grad_does_not_hide_from_jit_that_two_tensors_are_one(mode, outer):
+    def f(a, b):
+        a *= 2
+        return ab.sum(b * b)
+
+    x, y, z = (ab.asarray([3.0]) for _ in range(3))
+    results = [
+        outer(ab.value_and_grad(mode(f)))(x, x),
+        outer(ab.value_and_grad(mode(lambda a: f(a, y))))(y),
+        outer(lambda z: ab.jvp(lambda a: mode(f)(z, a), (z,), (ab.ones(1),)))(z),
+    ]
+    assert [(value.item(), slope.item()) for value, slope in results[:2]] == [(36, 24)] * 2
+    assert [t.item() for t in (results[2][0], x, y, z)] == [36, 6, 6, 6]
+
+
 def test_a_changed_list_that_is_passed_twice_is_refused():
     shared = []
     with pytest.raises(ab.errors.TracingError, match="given twice"):

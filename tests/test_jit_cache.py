@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import sys
 import threading
 import time
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,6 +163,71 @@ def test_an_outer_variable_rebound_to_a_traced_tensor_stops_the_next_call():
             f(ab.ones(2))
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    w: object = 1.0
+    bias: object = None
+
+    def helper(self, x):
+        return x * self.w * SCALE / 2 + (0 if self.bias is None else self.bias)
+
+
+def one():
+    return ab.asarray(1.0)
+
+
+HOLDERS = {
+    "slot": (lambda: Slotted(one()), "x * h.w", "h.w = new"),
+    "attribute in a method": (Slotted, "h.helper(x)", "h.w = 5.0"),
+    "attribute that was None": (Slotted, "h.helper(x)", "h.bias = new - 1"),
+    "global of a method": (Slotted, "h.helper(x)", "patch('SCALE', 10.0)"),
+    "class": (lambda: type("C", (), {"w": one()})(), "x * h.w", "type(h).w = new"),
+    "module": (lambda: sys.modules[__name__], "x * h.SCALE / 2", "patch('SCALE', 10.0)"),
+    "namespace": (lambda: types.SimpleNamespace(rate=1), "x * h.rate", "h.rate = 5"),
+    "named key": (lambda: {"rate": 1}, "x * h['rate']", "h['rate'] = 5"),
+    "deque": (lambda: collections.deque([one()]), "x * h[0]", "h[0] = new"),
+    "longer list": (lambda: [one()], "x * h[-1]", "h.append(new)"),
+    "unnamed key": (lambda: {"w": one()}, "x * sum(h.values())", "h['w'] = new"),
+    "new key": (lambda: {"w": one()}, "x * sum(h.values())", "h['v'] = new - 1"),
+    "list of functions": (lambda: [scaled], "h[0](x) / 2", "patch('SCALE', 10.0)"),
+    "beside much else": (lambda: [[0] * 50_000, {"w": one()}], "x * h[1]['w']", "h[1]['w'] = new"),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_change_to_what_the_function_reaches_is_noticed(holder, monkeypatch):
+    make, use, change = HOLDERS[holder]
+    patch = functools.partial(monkeypatch.setitem, globals())
+    scope = {"h": make(), "new": ab.asarray(5.0), "patch": patch, "__name__": __name__}
+    functions = [ab.jit(eval(f"lambda x{extra}: {use}", scope)) for extra in ("", ", h=h")]
+    assert [f(one()).item() for f in functions] == [1, 1]
+    exec(change, scope)
+    assert [f(one()).item() for f in functions] == [5, 5]
+
+
+def test_a_change_to_what_the_function_does_not_use_costs_no_trace():
+    traces, state = [], {"w": one(), "log": types.SimpleNamespace(rate=2), "loss": None}
+    f = ab.jit(lambda x: traces.append(1) or x * state["w"] * state["log"].rate)
+    for step in range(3):
+        state["loss"] = state["log"].last = f(one())
+        state["log"].step = step
+    assert traces == [1]
+
+
+def test_a_variable_that_is_set_up_at_first_use_is_watched():
+    scale = None
+
+    @ab.jit
+    def f(x):
+        nonlocal scale
+        scale = scale or 2
+        return x * scale
+
+    assert f(one()).item() == 2
+    scale = 5
+    assert f(one()).item() == 5
+
+
 class Network:
     def __init__(self):
         self.layers = [({"w": ab.asarray(1)},)]
@@ -201,7 +268,7 @@ def test_a_captured_tensor_that_is_replaced_in_its_holder_is_noticed(route):
         (lambda f, i: f(ab.ones(1), i), "`rate`, which is not an array"),
         (lambda f, i: f({"w": ab.ones(i)}, 1), "`x['w']` changed from float32[6] to float32[7]"),
         (lambda f, i: f([0] * i, 1), "structure of the argument `x`"),
-        (lambda f, i: globals().update(CALLS=i) or f(0, 1), "item 'CALLS' was rebound"),
+        (lambda f, i: globals().update(CALLS=i) or f(0, 1), "`CALLS` has changed"),
     ],
 )
 def test_repeated_tracing_warns_once_and_names_the_cause(call, cause):

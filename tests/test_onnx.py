@@ -320,7 +320,7 @@ def test_an_interface_that_onnx_cannot_have_is_refused(f, x, message):
 
 def test_without_onnx_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(UnsupportedError, match=r"abstract-tensor-api\[onnx\]"):
+    with pytest.raises(UnsupportedError, match=r"\[onnx\] extra"):
         ab.trace(ab.exp, spec()).to_onnx()
 
 

@@ -6,11 +6,17 @@ import itertools
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
+from abstract_api._core.attributes import Attrs
 from abstract_api._core.host import HostArray
-from abstract_api._core.interfaces import AbstractContext, AbstractOperation, AbstractTensorHandle
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractOperation,
+    AbstractTensorHandle,
+    Handles,
+)
 from abstract_api._core.op import OpRecord
 from abstract_api._core.source import user_line
-from abstract_api._dispatch.scope import active
+from abstract_api._dispatch.scope import Scope, active, execute_in
 from abstract_api.errors import TracingError
 
 if TYPE_CHECKING:
@@ -53,6 +59,10 @@ class TransformContext(AbstractContext):
         """The handle for a tensor that this transform neither made nor assigned to."""
         return tensor._handle if self.parent is None else self.parent.read(tensor)
 
+    def original(self, tensor: Tensor) -> Tensor:
+        """The caller's tensor that `tensor` stands in for, or else itself."""
+        return tensor if self.parent is None else self.parent.original(tensor)
+
     def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
         """Make `tensor` name `handle`."""
         if self.owns(tensor._handle):
@@ -75,3 +85,17 @@ class TransformContext(AbstractContext):
 
     def _new_operation(self, op: OpRecord, name: str) -> AbstractOperation:
         return self.device._new_operation(op, name)
+
+
+class BystanderContext(TransformContext):
+    """A transform with no handles of its own, which hands ops and assignments straight on."""
+
+    def owns(self, handle: AbstractTensorHandle) -> bool:
+        return False
+
+    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        with Scope(self.parent, self.device):
+            tensor._rebind(handle)
+
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        return execute_in(self.parent, op, inputs, attrs)

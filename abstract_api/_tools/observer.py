@@ -7,7 +7,6 @@ from collections.abc import Callable
 import numpy as np
 
 from abstract_api._array.op import wrap
-from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.host import HostArray
@@ -15,7 +14,7 @@ from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle,
 from abstract_api._core.op import OpRecord
 from abstract_api._dispatch.scope import Scope, execute_in, home, placement
 from abstract_api._dispatch.tracing import TracingContext
-from abstract_api._dispatch.transform import TransformContext
+from abstract_api._dispatch.transform import BystanderContext
 from abstract_api._transforms.higher_order import HigherOrderOp
 from abstract_api._transforms.wrapping import innermost
 from abstract_api.errors import UnsupportedError
@@ -24,7 +23,7 @@ from abstract_api.rtti import isa
 Callback = Callable[[OpRecord, Handles, Handles], "Handles | None"]
 
 
-class ObserverContext(TransformContext):
+class ObserverContext(BystanderContext):
     """Calls `callback(op, inputs, outputs)` after each op, also for those inside functions.
 
     The callback may return other outputs to go on with.
@@ -37,13 +36,6 @@ class ObserverContext(TransformContext):
                 f"{name} needs values: put it around the traced call, not inside"
             )
         self._callback = callback
-
-    def owns(self, handle: AbstractTensorHandle) -> bool:
-        return False
-
-    def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
-        with Scope(self.parent, self.device):
-            tensor._rebind(handle)
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         if any(isa(handle.device, TracingContext) for handle in inputs):

@@ -1,168 +1,216 @@
-"""The closure variables and globals that a function names, so that jit notices one rebound."""
+"""The Python state that a function can reach, so that jit notices when some of it is rebound."""
 
 from __future__ import annotations
 
 import dis
 import functools
+import operator
+import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
 from abstract_api._core.source import is_library
-from abstract_api.rtti import Kinded
 
 _UNBOUND: Any = object()
-_MAX_SEARCHED = 20_000
-_PLAIN = (int, float, complex, str, bytes)
+_MAX_ITEMS = 10_000
+_PLAIN = (int, float, complex, str, bytes, type(None))
 
 
 class _Variable(NamedTuple):
-    """A closure variable, a global, an attribute or an item, and what it held."""
+    """A closure variable, a global, an attribute, a dict's entry or a list, and what it held."""
 
-    name: Any
-    home: CellType | dict[Any, Any] | list[Any]
+    name: str
+    read: functools.partial[Any]
     value: Any
 
     def now(self) -> Any:
-        home = self.home
         try:
-            if isinstance(home, dict):
-                return home.get(self.name, _UNBOUND)
-            return home[self.name] if isinstance(home, list) else home.cell_contents
-        except (IndexError, ValueError):
+            return self.read()
+        except (AttributeError, ValueError):
             return _UNBOUND
 
 
-class Bindings:
-    """What the variables named by these functions, and by those that they name, hold at present.
+def _variable(name: str, read: Callable[..., Any], *args: Any) -> _Variable:
+    unread = _Variable(name, functools.partial(read, *args), None)
+    return _Variable(name, unread.read, unread.now())
 
-    The attributes and items that lead from there to a captured tensor count as variables too.
+
+class Bindings:
+    """Made before a trace, from the function and its static arguments.
+
+    It watches what their code can reach by the names in it, and whatever holds a captured tensor.
     """
 
     def __init__(self, roots: Sequence[object]) -> None:
-        self._variables = list({(v.name, id(v.home)): v for v in _variables(roots)}.values())
-        self._holders = _holders([*roots, *(variable.value for variable in self._variables)])
+        self._packages: set[str] = set()
+        self._names = {"__call__"}
+        # A function found by an attribute brings new names, under which there may be more to find.
+        while True:
+            count = len(self._names)
+            named = list(self._search(roots, by_name=True))
+            if len(self._names) == count:
+                break
+        self._variables = [variable for _, variable, _ in named if variable]
+        self._holders: dict[int, list[tuple[object, _Variable | None]]] = {}
+        for holder, variable, held in self._search(
+            [*roots, *(x for *_, x in named)], by_name=False
+        ):
+            self._holders.setdefault(id(held), []).append((holder, variable))
 
     def settle(self, captured: Sequence[Tensor]) -> None:
         """After the trace, keep only what a later call has to check."""
-        pending = list(map(id, captured))
+        pending: list[object] = list(captured)
         while pending:
-            for holder, variable in self._holders.pop(pending.pop(), ()):
+            for holder, variable in self._holders.pop(id(pending.pop()), ()):
                 pending.append(holder)
                 self._variables += [variable] if variable else []
+                if isinstance(holder, dict):
+                    self._variables.append(_variable("a dict", tuple, holder))
         self._holders.clear()
-        # What the function rebinds itself, such as a counter, would have it traced at every call.
-        # That is right only for a traced tensor, which the next call must find and refuse.
-        self._variables = [
-            v
-            for v in self._variables
-            if v.now() is v.value or any(map(_escaped, tree.leaves(v.now())))
-        ]
+        kept = {}
+        for variable in self._variables:
+            value = variable.now()
+            key = id(variable.read.args[0]), variable.read.args[1:]
+            # What the function changes itself, such as a counter, would have it traced every time.
+            # That is right only for a traced tensor, which the next call must find and refuse.
+            if _same(value, variable.value) or _has_escaped(value, variable.value, captured):
+                kept[key] = variable
+            elif variable.value is None or variable.value is _UNBOUND:
+                kept[key] = variable._replace(value=value)  # It was set up at first use.
+        self._variables = list(kept.values())
 
     def rebound(self) -> str | None:
-        """The name of a variable that holds something else now, if there is one."""
+        """The name of something that has changed since the trace, if anything has."""
         for variable in self._variables:
-            if (value := variable.now()) is not variable.value and not _equal(
-                value, variable.value
-            ):
-                return repr(variable.name)
+            if (value := variable.now()) is not variable.value and not _same(value, variable.value):
+                return variable.name
         return None
 
+    def _search(
+        self, roots: Sequence[object], by_name: bool
+    ) -> Iterator[tuple[object, _Variable | None, object]]:
+        """Each object within reach, with each thing that it holds and the variable for that."""
+        queue, seen = list(roots), set()
+        for holder in queue:
+            if id(holder) in seen or isinstance(holder, (*_PLAIN, Tensor)):
+                continue
+            seen.add(id(holder))
+            variables, fixed = self._contents(holder, by_name)
+            for variable, held in [*((v, v.value) for v in variables), *((None, x) for x in fixed)]:
+                queue.append(held)
+                yield holder, variable, held
 
-def _escaped(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf._handle.context.closed
-
-
-def _equal(a: object, b: object) -> bool:
-    if type(a) is tuple and type(b) is tuple and len(a) == len(b):
-        return all(x is y or _equal(x, y) for x, y in zip(a, b, strict=True))
-    return isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and exact_key(a) == exact_key(b)
-
-
-def _variables(roots: Iterable[object]) -> Iterator[_Variable]:
-    # With each function goes the package of the user's function that led to it, if one did.
-    pending: list[tuple[object, str | None]] = [(root, None) for root in roots]
-    seen: dict[int, object] = {}
-    while pending:
-        f, package = pending.pop()
-        if not callable(f) or isinstance(f, type) or id(f) in seen:
-            continue
-        seen[id(f)] = f
-        held = _held_by(f)
-        if isinstance(f, FunctionType):
-            found = [
-                _at_present(*pair)
-                for pair in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+    def _contents(self, holder: Any, by_name: bool) -> tuple[list[_Variable], Sequence[object]]:
+        """The variables of an object, and what else it holds."""
+        if isinstance(holder, tuple | list | deque | dict) and len(holder) > _MAX_ITEMS:
+            return [], ()
+        if isinstance(holder, tuple):
+            return [], (*holder, type(holder))
+        if isinstance(holder, list | deque):
+            return [_variable("a list", tuple, holder)], ()
+        if isinstance(holder, dict):
+            keys = [
+                k for k in list(holder) if not (by_name and isinstance(k, str)) or k in self._names
             ]
-            module = str(f.__globals__.get("__name__"))
-            own = module.partition(".")[0]
-            if not is_library(module) and not (_is_installed(f) and package not in (None, own)):
-                found += [_at_present(name, f.__globals__) for name in _global_names(f.__code__)]
-                package = own
-                yield from found
-            held += [variable.value for variable in found]
-        pending += [(other, package) for other in held]
+            return [_entry(key, holder) for key in keys], ()
+        if isinstance(holder, FunctionType):
+            return self._of_function(holder) if by_name else ([], ())
+        if isinstance(holder, functools.partial):
+            return [], (holder.func, *holder.args, *holder.keywords.values())
+        if isinstance(holder, MethodType | staticmethod | classmethod):
+            return [], (holder.__func__, getattr(holder, "__self__", None))
+        if isinstance(holder, property):
+            return [], (holder.fget,)
+        return self._of_object(holder, by_name)
+
+    def _of_function(self, f: FunctionType) -> tuple[list[_Variable], Sequence[object]]:
+        cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+        found = [_variable(f"`{name}`", getattr, cell, "cell_contents") for name, cell in cells]
+        fixed = [*vars(f).values(), *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+        module = str(f.__globals__.get("__name__"))
+        if not self._packages and not is_library(module):
+            self._packages.add(module.partition(".")[0])
+        if not self._is_users(module):
+            return [], list(filter(callable, [*fixed, *(variable.value for variable in found)]))
+        global_names, other_names = _names_in(f.__code__)
+        self._names |= other_names
+        return found + [_entry(name, f.__globals__) for name in global_names], fixed
+
+    def _of_object(self, holder: Any, by_name: bool) -> tuple[list[_Variable], Sequence[object]]:
+        if isinstance(holder, ModuleType | type):
+            module = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
+            if not (by_name and self._is_users(module)):
+                return [], ()
+            names = self._names & vars(holder).keys()
+            return [_entry(name, vars(holder)) for name in names], getattr(holder, "__bases__", ())
+        kind = type(holder)
+        slots = [
+            name
+            for base in kind.__mro__[:-1]
+            for name, value in vars(base).items()
+            if isinstance(value, MemberDescriptorType) and "__slots__" in vars(base)
+        ]
+        own = getattr(holder, "__dict__", {})
+        every = not by_name and (self._is_users(kind.__module__) or kind in tree._registered)
+        found = [
+            _variable(f"`{name}`", object.__getattribute__, holder, name)
+            for name in [*own, *slots]
+            if every or name in self._names
+        ]
+        return found, [kind, *(filter(callable, own.values()) if callable(holder) else ())]
+
+    def _is_users(self, module: object) -> bool:
+        """Whether a module is the user's: not installed, or else in the function's own package."""
+        name = str(module)
+        if is_library(name):
+            return False
+        package = name.partition(".")[0]
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        installed = package in sys.stdlib_module_names or file.startswith(_installed_folders())
+        return package in self._packages or not installed
 
 
-def _holders(roots: Sequence[object]) -> dict[int, list[tuple[int, _Variable | None]]]:
-    """For the id of each object near `roots`: the ids of those that hold it, and where they do."""
-    found: dict[int, list[tuple[int, _Variable | None]]] = {id(root): [] for root in roots}
-    queue, budget = list(roots), _MAX_SEARCHED
-    for holder in queue:
-        home: Any = holder
-        if isinstance(holder, MethodType):
-            home = (holder.__self__,)
-        elif isinstance(holder, functools.partial):
-            home = holder.func, holder.args, holder.keywords
-        elif not isinstance(holder, dict | list | tuple):
-            home = (
-                ()
-                if isinstance(holder, type | ModuleType | Kinded)
-                else getattr(holder, "__dict__", ())
-            )
-        if not isinstance(home, dict | list | tuple) or len(home) > budget:
-            continue
-        budget -= len(home)
-        for name, value in list(home.items() if isinstance(home, dict) else enumerate(home)):
-            if id(value) not in found:
-                queue.append(value)
-            variable = None if isinstance(home, tuple) else _Variable(name, home, value)
-            found.setdefault(id(value), []).append((id(holder), variable))
-    return found
+def _entry(name: object, namespace: Any) -> _Variable:
+    return _variable(f"`{name}`", _look_up, namespace, name)
 
 
-def _at_present(name: str, home: CellType | dict[str, Any]) -> _Variable:
-    return _Variable(name, home, _Variable(name, home, None).now())
+def _look_up(namespace: Any, key: object) -> Any:
+    return namespace.get(key, _UNBOUND)
 
 
-def _held_by(f: object) -> list[Any]:
-    """What a callable may pass a call on to, other than by way of a variable."""
-    if isinstance(f, functools.partial):
-        return [f.func, *f.args, *f.keywords.values()]
-    if isinstance(f, MethodType):
-        return [f.__func__]
-    attributes = list(getattr(f, "__dict__", {}).values())
-    if isinstance(f, FunctionType):
-        return [*attributes, *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
-    return [*attributes, type(f).__call__]
+def _same(a: object, b: object) -> bool:
+    if type(a) is tuple and type(b) is tuple and len(a) == len(b):
+        return all(map(operator.is_, a, b)) or all(map(_same, a, b))
+    return a is b or (
+        isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and exact_key(a) == exact_key(b)
+    )
 
 
-def _is_installed(f: FunctionType) -> bool:
-    return f.__code__.co_filename.startswith(_installed_folders())
+def _has_escaped(value: object, before: object, captured: Sequence[Tensor]) -> bool:
+    """Whether a traced tensor has taken the place of one that the trace read."""
+    read = set(map(id, captured))
+    return any(id(x) in read for x in tree.leaves(before)) and any(
+        isinstance(x, Tensor) and x._handle.context.closed for x in tree.leaves(value)
+    )
 
 
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
-    return "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    return sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
 
 @functools.lru_cache(1024)
-def _global_names(code: CodeType) -> frozenset[str]:
-    """The globals that `code` uses, also in the functions and classes that it defines."""
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that `code` uses, and all its names and strings. Inner functions count too."""
     uses = "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"
-    names = frozenset(i.argval for i in dis.get_instructions(code) if i.opname in uses)
-    return names.union(*(_global_names(c) for c in code.co_consts if isinstance(c, CodeType)))
+    found = frozenset(i.argval for i in dis.get_instructions(code) if i.opname in uses)
+    names = frozenset([*code.co_names, *(c for c in code.co_consts if isinstance(c, str))])
+    for inner in (_names_in(c) for c in code.co_consts if isinstance(c, CodeType)):
+        found, names = found | inner[0], names | inner[1]
+    return found, names

@@ -7,6 +7,7 @@ from typing import Any
 
 from abstract_api._array.rules import Lanes, or_zeros
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.host import host_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._transforms.higher_order import Derivatives, Tensors
@@ -22,11 +23,13 @@ from abstract_api._transforms.subgraphs import (
 
 
 class Carry:
-    """The initial carry of the loop `name`. A Python number in it takes the dtype that it meets."""
+    """The initial carry of the loop `name`. A Python number takes the dtype of its successor."""
 
     def __init__(self, name: str, init: Any) -> None:
         self._name = name
         self.leaves, self.structure = numeric_leaves(f"{name}: the carry", init)
+        self._given = self.leaves
+        self._changes = 0
 
     @property
     def specs(self) -> list[TensorSpec]:
@@ -36,18 +39,24 @@ class Carry:
         """The leaves, as tensors on `device`."""
         return [on_device(leaf, device) for leaf in self.leaves]
 
-    def step(self, body: Callable[[Any], tuple[Any, Any]], values: Tensors) -> Any:
+    def step(self, body: Callable[[Any], tuple[Any, Any]], values: Tensors, traced: bool) -> Any:
         """The leaves of the next carry and what else `body` gives, or None to start again.
 
-        That is when a number in the initial carry has just learnt its dtype.
+        That is when a number in the initial carry has just learnt its dtype. A step that was not
+        `traced` stands, unless the number had been rounded.
         """
         result, rest = body(self.structure.unflatten(values))
         leaves, structure = numeric_leaves(f"{self._name}: the carry", result)
         if structure == self.structure:
             leaves = list(map(adapted, leaves, self.leaves))
-            before, self.leaves = self.specs, list(map(adapted, self.leaves, leaves))
-            if before != self.specs:
-                return None
+            # A dtype spreads by one leaf at each try, unless the body keeps changing it.
+            if self._changes <= len(leaves):
+                pairs = zip(self._given, leaves, strict=True)
+                before, self.leaves = self.specs, [adapted(*pair) for pair in pairs]
+                if before != self.specs:
+                    self._changes += 1
+                    if traced or any(map(_is_rounded, self._given)):
+                        return None
         check_agreement(
             f"{self._name}: the carries",
             ("the body gets", self.leaves, self.structure),
@@ -62,9 +71,13 @@ class Carry:
         count = len(self.leaves)
         while True:
             with subgraphs.trace([*self.specs, *more]) as (subgraph, given):
-                found = self.step(lambda carry: body(carry, given[count:]), given[:count])
+                found = self.step(lambda carry: body(carry, given[count:]), given[:count], True)
             if found is not None:
                 return subgraph, found[0], found[1]
+
+
+def _is_rounded(leaf: object) -> bool:
+    return isinstance(leaf, float | complex) and host_array(leaf).item() != leaf
 
 
 def with_zeros(needed: Sequence[bool], values: Derivatives, like: Tensors) -> Derivatives:

@@ -64,7 +64,8 @@ def cond(
                 sides.append((subgraph, *numeric_leaves("the result of a branch", result)))
         (if_true, first, structure), (if_false, second, other) = sides
         if structure == other:
-            first, second = list(map(adapted, first, second)), list(map(adapted, second, first))
+            second = list(map(adapted, second, first))
+            first = list(map(adapted, first, second))
         check_agreement(
             "cond: the branches",
             ("true_fun returns", first, structure),

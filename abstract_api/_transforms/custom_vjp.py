@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, Generic, NoReturn, TypeVar
 
 from abstract_api import tree
@@ -14,13 +15,13 @@ from abstract_api._array.op import device_of, wrap
 from abstract_api._array.rules import Lanes, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import INT
-from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import active
-from abstract_api._dispatch.transform import TransformContext
+from abstract_api._dispatch.scope import Scope, active
+from abstract_api._dispatch.transform import BystanderContext, TransformContext
 from abstract_api._transforms.batching import BatchContext
-from abstract_api._transforms.derived import lift
+from abstract_api._transforms.derived import by_lane, lift
 from abstract_api._transforms.higher_order import (
     Derivatives,
     HigherOrderOp,
@@ -68,6 +69,9 @@ class custom_vjp(Generic[_R]):
         """
         function_name(fwd), function_name(bwd)
         self._fwd, self._bwd = fwd, bwd
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> _R:
         call = _Call(self, _positional(self._name, self._fun, args, kwargs))
@@ -164,6 +168,19 @@ def _first_to_care(inputs: Tensors) -> tuple[TransformContext | None, list[Trans
     return transform, passed
 
 
+class _Afterwards(BystanderContext):
+    """Lets a backward rule use the values of a closed tape, which it may have closed over."""
+
+    def __init__(self, tape: TapeContext) -> None:
+        super().__init__("bwd", tape.device)
+        self._tape = tape
+
+    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
+        if self._tape.owns(tensor._handle):
+            tensor = wrap(self._tape.unwrap(tensor._handle))
+        return super().read_outer(tensor)
+
+
 def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> Tensors:
     """Put the rules on the tape as they are, so that they may read values."""
     inputs = tuple(x.handle for x in call.inputs)
@@ -175,7 +192,9 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
 
     def pullback(cotangents: Derivatives) -> Derivatives:
         filled = list(map(or_zeros, cotangents, map(wrap, results)))
-        return call.backward(list(map(wrap, kept)), filled)
+        with Scope(_Afterwards(tape), tape.device):
+            found = call.backward(list(map(wrap, kept)), filled)
+            return [None if g is None else wrap(g.handle) for g in found]
 
     return list(map(wrap, tape.record(call.name, pullback, inputs, results)))
 
@@ -276,7 +295,8 @@ def _linearize(
 
 
 def _batch(lanes: Lanes) -> Tensors:
-    function, forward, backward, arguments = lanes.params.values()
+    function, arguments = lanes.params["function"], lanes.params["arguments"]
+    forward, backward = lanes.params["forward"], lanes.params["backward"]
     outer, flags = lanes.inputs[arguments:], lanes.batched
     every = [True] * len(function.output_specs)
     varying = (
@@ -294,9 +314,12 @@ def _batch(lanes: Lanes) -> Tensors:
         given = lanes._replace(
             inputs=[*residuals, *cotangents, *outer], batched=[*varying, *every, *flags[arguments:]]
         )
-        found = zip(lift(backward, given, [True] * arguments), flags, strict=False)
+        found = lift(backward, given, [True] * arguments)
+        if lanes.active is not None:  # A rule may make something of a cotangent of zero.
+            found = [by_lane(lanes.active, g, xp.zeros_like(g)) for g in found]
         # An argument that all lanes share gets the sum of what they give it.
-        return [g if flag else xp.astype(xp.sum(g, axis=0), g.dtype) for g, flag in found]
+        pairs = zip(found, flags, strict=False)
+        return [g if flag else xp.astype(xp.sum(g, axis=0), g.dtype) for g, flag in pairs]
 
     return _stage(function.name, lanes.inputs[:arguments], primal, (fwd, bwd) if forward else None)
 

@@ -115,7 +115,10 @@ class TracedFunction(AbstractFunction):
         """Whether an input that the graph assigns to is also another of its inputs."""
         if self._convention is None or not self._convention.written:
             return False
-        identities = list(map(id, arrays))
+        transform = active()
+        identities = [
+            id(transform.original(x) if transform and isinstance(x, Tensor) else x) for x in arrays
+        ]
         return any(identities.count(identities[i]) > 1 for i in self._convention.written)
 
     def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:

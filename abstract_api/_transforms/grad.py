@@ -53,6 +53,7 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = _Call(f, args, kwargs, argnums, has_aux, scalar=True)
+        _check_floating(call.inputs)
         run = call.linearize()
         found = call.gradients(run, [xp.ones_like(run.outputs[0])], keep=False)
         return (run.outputs[0], call.aux(run.outputs)) if has_aux else run.outputs[0], found
@@ -90,7 +91,9 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise ArgumentError(f"{subject} and the primals must be tuples, with one for each argument")
     call = _Call(f, tuple(primals), {}, range(len(primals)), has_aux)
-    given = shaped_like(subject, call.arguments.tensors_in(subject, tuple(tangents)), call.inputs)
+    given = call.arguments.tensors_in(subject, tuple(tangents))
+    _check_floating([x for x, t in zip(call.inputs, given, strict=True) if t is not None])
+    given = shaped_like(subject, given, call.inputs)
     outputs, found = push_forward(call, call.inputs, given, call.device)
     derivatives = list(map(or_zeros, found[: call.count], outputs))
     results = call.results.filled(outputs), call.results.filled(derivatives)
@@ -110,6 +113,7 @@ def jacobian(
     @functools.wraps(f, updated=())
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         call = _Call(f, args, kwargs, argnums, has_aux)
+        _check_floating(call.inputs)
         run = call.linearize()
 
         def rows(i: int) -> Any:
@@ -184,7 +188,9 @@ class _Call:
         return self._aux.filled(outputs[self.count :])
 
     def linearize(self) -> Linearized:
-        return Linearized(self, self.inputs, [True] * len(self.inputs), self.device)
+        return Linearized(
+            self, self.inputs, [x.dtype in dt.FLOATING for x in self.inputs], self.device
+        )
 
     def gradients(self, run: Linearized, cotangents: Derivatives, keep: bool = True) -> Any:
         """What `grad` gives, for these cotangents of the first outputs."""
@@ -201,13 +207,16 @@ def _variable(leaf: Any, device: AbstractContext) -> Tensor:
             f"cannot differentiate by a {type(leaf).__name__}. If it holds tensors, make it a "
             "tree with ab.tree.register."
         )
-    x = on_device(leaf, device)
-    if x.dtype not in dt.FLOATING:
-        raise DTypeError(
-            f"cannot differentiate by a {x._handle.spec}: only floating tensors have gradients. "
-            "Cast it, or leave it out of what is differentiated."
-        )
-    return x
+    return on_device(leaf, device)
+
+
+def _check_floating(inputs: Tensors) -> None:
+    for x in inputs:
+        if x.dtype not in dt.FLOATING:
+            raise DTypeError(
+                f"cannot differentiate by a {x._handle.spec}: only floating tensors have "
+                "gradients. Cast it, or leave it out of what is differentiated."
+            )
 
 
 def _is_pair(result: object) -> bool:

@@ -155,7 +155,7 @@ class _Jitted:
         if self._trace_count != _TRACES_BEFORE_WARNING:
             return
         if rebound:
-            cause = f"the variable or item {rebound} was rebound. Pass it as an argument"
+            cause = f"{rebound} has changed. Pass it as an argument"
         else:
             count = max(k.structure.child(0).num_children for k in (previous, key))
             cause = difference(previous, key, argument_names(self._f, count))

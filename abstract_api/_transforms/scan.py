@@ -14,6 +14,7 @@ from abstract_api._array.manipulation import CONCAT, RESHAPE
 from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL, INT, SIZE
 from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
@@ -112,7 +113,7 @@ def _in_python(
     rows: list[Any] = []
     while len(rows) < length:
         at = length - 1 - len(rows) if reverse else len(rows)
-        found = carry.step(lambda value: step(value, [x[at] for x in xs]), values)  # noqa: B023
+        found = carry.step(lambda value: step(value, [x[at] for x in xs]), values, False)  # noqa: B023
         if found is None:
             values, rows = carry.tensors(device), []
         else:
@@ -253,9 +254,12 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
             return (carry_g, tree.map(xp.add, totals, constants_g)), x_g
 
         totals = with_zeros(loop.split(needed)[2], [None] * len(constants), constants)
-        start, saved = (with_zeros(needed, carry_g, init), totals), (history, xs, ys_g)
-        (init_g, totals), xs_g = scan(backward, start, saved, loop.length, not loop.reverse)
-        return [*init_g, *xs_g, *totals]
+        # The steps' 16-bit gradients are added up in float32.
+        wide = tree.map(lambda g: xp.astype(g, dt.float32) if g.dtype in dt.HALF else g, totals)
+        start, saved = (with_zeros(needed, carry_g, init), wide), (history, xs, ys_g)
+        (init_g, wide), xs_g = scan(backward, start, saved, loop.length, not loop.reverse)
+        narrow = tree.map(lambda g, zero: xp.astype(g, zero.dtype, copy=False), wide, totals)
+        return [*init_g, *xs_g, *narrow]
 
     return [*final, *ys], pullback
 

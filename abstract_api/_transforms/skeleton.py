@@ -56,7 +56,8 @@ class Skeleton:
             found = None
         if found is None or sum(x is not None for x in found) != len(tree.leaves(other)):
             raise ArgumentError(
-                f"{subject} must have the structure {self._structure}, not {tree.structure(other)}"
+                f"{subject} must have the structure {tree._shown(self._structure)}, "
+                f"not {tree._shown(tree.structure(other))}"
             )
         return [x for x, leaf in zip(found, self._leaves, strict=True) if leaf is _HOLE]
 

@@ -92,7 +92,7 @@ class StagingContext(TransformContext):
             return self.graph.constant(np.asarray(handle))
         if not self._settle(outer.device):
             raise BackendError(
-                f"jit: the function runs on {self.device}, but uses {outer.describe()}. Move it "
+                f"a traced function runs on {self.device}, but uses {outer.describe()}. Move it "
                 "with to_device before the call."
             )
         self.captured.append(tensor)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from abstract_api import tree
 from abstract_api._core.cache import exact_key
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
@@ -62,7 +63,10 @@ def difference(old: TraceKey, new: TraceKey, names: Sequence[str]) -> str:
             return f"the argument `{name}` was {'given' if name in after else 'left out'}"
         (structure, leaves), (other, others) = before[name], after[name]
         if structure != other or labels_of(structure) != labels_of(other):
-            return f"the structure of the argument `{name}` changed from {structure} to {other}"
+            return (
+                f"the structure of the argument `{name}` changed from {tree._shown(structure)} to "
+                f"{tree._shown(other)}"
+            )
         for path, a, b in zip(structure.paths(), leaves, others, strict=True):
             where = name + "".join(f"[{step!r}]" for step in path)
             if a != b and isinstance(a, TensorSpec) and isinstance(b, TensorSpec):

@@ -77,14 +77,15 @@ def _axes(subject: str, name: str, axes: Any, values: Any) -> list[Any]:
     except ValueError:
         raise ArgumentError(
             f"{subject}: {name} must be an int, None, or a tree of them that fits "
-            f"{tree.structure(values)}; not {axes!r:.200}"
+            f"{tree._shown(tree.structure(values))}; not {axes!r:.200}"
         ) from None
 
 
 def _to_front(subject: str, x: Tensor, axis: Any) -> Tensor:
     if not x.ndim:
         raise ShapeError(
-            f"{subject}: a {x._handle.spec} has no axis to map over. Give it None in in_axes."
+            f"{subject}: a {x._handle.spec} has no axis to map over. Pass it by position, with "
+            "None in in_axes."
         )
     axis = checked_axis(subject, axis, x.ndim)
     return xp.moveaxis(x, axis, 0) if axis else x

@@ -78,7 +78,7 @@ def _in_python(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], c
             # Under vmap, it goes on until every lane has finished.
             values = tree.leaves(cond(pred, body_fun, lambda value: value, current))
         elif going:
-            found = carry.step(lambda value: (body_fun(value), None), values)
+            found = carry.step(lambda value: (body_fun(value), None), values, False)
             values = carry.tensors(device) if found is None else list(map(xp.asarray, found[0]))
         else:
             return current

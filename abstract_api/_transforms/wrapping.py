@@ -127,6 +127,7 @@ class DerivativeContext(WrappingContext):
         super().__init__(name, device)
         # For the id of each differentiated tensor: its stand-in, and what that named at first.
         self._arguments: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
+        self._originals: dict[int, Tensor] = {}
 
     def ignores(self, signature: Signature) -> bool:
         return not signature.op.differentiable or not any(
@@ -142,6 +143,9 @@ class DerivativeContext(WrappingContext):
                 return handle
         return super().read_outer(tensor)
 
+    def original(self, tensor: Tensor) -> Tensor:
+        return super().original(self._originals.get(id(tensor), tensor))
+
     def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
         super().write(self._arguments.get(id(tensor), (tensor,))[0], handle)
 
@@ -150,12 +154,13 @@ class DerivativeContext(WrappingContext):
         stand_ins = list(map(wrap, handles))
         triples = list(zip(arguments, stand_ins, handles, strict=True))
         self._arguments = {id(x): (stand_in, handle) for x, stand_in, handle in triples}
+        self._originals = {id(stand_in): x for x, stand_in, _ in triples}
         try:
             with Scope(self, self.device):
                 return f(*stand_ins)
         finally:
             self.closed = True
-            assigned, self.assigned, self._arguments = self.assigned, {}, {}
+            assigned, self.assigned, self._arguments, self._originals = self.assigned, {}, {}, {}
             for tensor, handle in assigned.values():
                 tensor._rebind(self.unwrap(handle))
             for x, stand_in, handle in triples:

@@ -139,7 +139,7 @@ class EagerContext(ImmediateContext):
             function = attrs["function"]
             plan: _Plan | None = function._derived.get((self, specs))
             if plan is None:
-                plan = _Plan(op.resolve(specs, attrs), self.guard(function.compile(self, specs)))
+                plan = _Plan(op.resolve(specs, attrs), self.guard(function._compiled(self, specs)))
                 function._derived.put((self, specs), plan)
             return plan
 

@@ -15,7 +15,7 @@ from abstract_api._array.reductions import Axis, count_along, reduction
 from abstract_api._array.statistics import finite_peak, root, spread_dtype
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.attributes import FLOAT
-from abstract_api._core.dims import same
+from abstract_api._core.dims import Dim, same
 from abstract_api.errors import ArgumentError
 from abstract_api.linalg._factors import svdvals
 
@@ -26,6 +26,9 @@ def _vector_norm(x: Tensor, *, axis: Axis, keepdims: bool, ord: float) -> Tensor
         return xp.sum(size != 0, axis=axis, keepdims=keepdims, dtype=size.dtype)
     if ord == 1 or (ord > 0 and same(count_along(x, axis), 0)):
         return xp.sum(size, axis=axis, keepdims=keepdims)
+    if ord == math.inf and isinstance(count_along(x, axis), Dim):
+        # The axes may turn out to be empty, and the norm of nothing is 0.
+        size = xp.pad(size, [(0, int(i in axis)) for i in range(x.ndim)])
     if math.isinf(ord):
         return (xp.max if ord > 0 else xp.min)(size, axis=axis, keepdims=keepdims)
     # Dividing by the dominant element keeps the powers from overflowing.

@@ -131,7 +131,8 @@ class GraphFunction(TracedFunction):
             import onnx  # noqa: F401
         except ImportError as error:
             raise UnsupportedError(
-                "to_onnx needs the package onnx: pip install 'abstract-tensor-api[onnx]'"
+                "to_onnx needs the package onnx: `pip install onnx`, or install this package "
+                "with its [onnx] extra"
             ) from error
         from abstract_graph._onnx import export
 
