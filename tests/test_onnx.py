@@ -232,14 +232,26 @@ def test_integers_keep_every_bit(dtype):
         "-(x * (1 + 1e-12)), -(x + 1e-60)",
         "-xp.astype(xp.astype(x, xp.float16), x.dtype)",
         "x * 1.001 * 1.001 / 3",
+        "-(x / (1 - 1e-8)), -((1 - 1e-8) * x), -(x - 1e-300), -(1e-300 + x), -(x * -(1 + 1e-9))",
+        "-(x * (one + 1e-9)), -(x / (one + 1e-9)), -((one + 1e-9) * x), -(x * (-one - 1e-9))",
+        "-(x + one * 1e-99), -(x + one * 0), -(x - (one - 1) * -1), -(x * (one - 1))",
+        "-(one / x * x[::-1]), -(one[None] / x * 3), -(one[0] / x * x[::-1])",
+        "-((x[3:4, None] * 1e25) @ (x[3:4, None] * 1e-30).T * 1e25 * 1e-25)",
+        "-(x[:, None] @ x[None] / 0), -(x[:, None] @ x[None] / 3), -(0.1 * (x[:, None] @ x[None]))",
     ],
 )
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_the_runtimes_optimiser_changes_no_bit(code, dtype):
+@pytest.mark.parametrize("operand", ["x", "-x"])
+def test_the_runtimes_optimiser_changes_no_bit(code, dtype, operand):
+    def f(xp, x):
+        # Some rewrites apply only to a computed value, and others only to a folded constant.
+        one = xp.sum(xp.ones((2, 1), dtype=x.dtype), axis=0) / 2
+        return eval(f"({code},)", {"xp": xp, "x": eval(operand), "one": one})
+
     x = np.array([0.0, -0.0, 1, 3, 1e-4, 7e3, 0.7], dtype)
     with np.errstate(all="ignore"):
-        expected = eval(f"({code},)", {"xp": np, "x": x})
-    found = exported(lambda x: eval(f"({code},)", {"xp": ab, "x": x}), x)(x)
+        expected = f(np, x)
+    found = exported(lambda x: f(ab, x), x)(x)
     for pair in zip(found, expected, strict=True):
         assert_same(*pair)
 
@@ -316,6 +328,18 @@ def test_a_refusal_names_the_op_its_dtype_and_its_line(f, message):
 def test_an_interface_that_onnx_cannot_have_is_refused(f, x, message):
     with pytest.raises(UnsupportedError, match=message):
         ab.trace(f, x).to_onnx()
+
+
+def test_a_factor_stays_outside_a_matrix_product():
+    for value, factor in [(1e20, 1e-20), (1e-25, 1e25)]:
+        x = np.full((1, 1), value, "float32")
+        run = exported(lambda x, factor=factor: (x * factor) @ (x * factor).T, x)
+        np.testing.assert_allclose(run(x)[0], [[1]], rtol=1e-6)
+
+
+def test_a_name_that_is_not_unicode_is_refused():
+    with pytest.raises(UnsupportedError, match="UTF-8"):
+        ab.trace(ab.exp, spec("\udc80")).to_onnx()
 
 
 def test_without_onnx_the_error_names_the_extra(monkeypatch):

@@ -10,6 +10,7 @@ from abstract_graph._onnx import (  # noqa: F401
     _exponentials,
     _indexing,
     _reductions,
+    _scalars,
     _shapes,
     _sorting,
     _trigonometry,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 
@@ -76,29 +75,6 @@ def _integer_power(use: Use, base: Value, exponent: Value) -> Value:
 # Floats
 
 
-def _is_zero(x: Value, sign: int) -> bool:
-    return bool(x.number == 0 and math.copysign(1, x.number) == sign)
-
-
-def _without_negative_zero(x: Value) -> Value:
-    """onnxruntime drops the addition of a constant 0.0, which is to turn -0.0 into 0.0."""
-    return where(x.equals(0), 0, x)
-
-
-def _add(a: Value, b: Value) -> Value:
-    return _without_negative_zero(a + b) if _is_zero(a, 1) or _is_zero(b, 1) else a + b
-
-
-def _subtract(a: Value, b: Value) -> Value:
-    return _without_negative_zero(a - b) if _is_zero(b, -1) else a - b
-
-
-def _divide(a: Value, b: Value) -> Value:
-    # onnxruntime would rewrite 1 / b * c as c / b, which rounds and overflows differently.
-    is_one = a.known is not None and a.known.ndim == 0 and a.number == 1
-    return b.op("Reciprocal") if is_one else a / b
-
-
 def _truncated_remainder(a: Value, b: Value) -> tuple[Value, Value]:
     """C's `fmod`, and whether it is on the wrong side of zero for a division that floors."""
     rest = a.op("Mod", b, fmod=1)
@@ -120,10 +96,6 @@ def _float_quotient(a: Value, b: Value) -> Value:
 
 elementwise(
     {
-        "add": _add,
-        "subtract": _subtract,
-        "multiply": operator.mul,
-        "divide": _divide,
         "floor_divide": _float_quotient,
         "remainder": _float_remainder,
         "pow": native("Pow"),

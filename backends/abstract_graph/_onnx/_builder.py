@@ -20,6 +20,16 @@ Operand: TypeAlias = "Value | float"
 
 # Protobuf parses 100 levels of messages. Each subgraph takes three, and its values take six more.
 _DEEPEST_NESTING = 30
+_REARRANGING = {
+    "Cast",
+    "Expand",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
 
 
 def element_type(dtype: DType) -> int:
@@ -39,6 +49,10 @@ class Value:
         self.dtype = dtype
         self.known = known
         """The elements, if this is a constant."""
+        self.foldable = known is not None
+        """Whether it depends on no input's elements, so that a runtime may make it a constant."""
+        self.computed_by = ""
+        """The kind of the last node that did more than rearrange it."""
 
     @property
     def number(self) -> Any:
@@ -179,7 +193,12 @@ class Builder:
         names = names or [next(self._names) for _ in dtypes]
         label = printable(f"{note or self.origin} #{next(self._serials)}")
         self._scopes[-1].nodes.append(helper.make_node(kind, sources, names, label, **attrs))
-        return [Value(self, name, dtype) for name, dtype in zip(names, dtypes, strict=True)]
+        outputs = [Value(self, name, dtype) for name, dtype in zip(names, dtypes, strict=True)]
+        given = [x for x in inputs if x]
+        for y in outputs:
+            y.foldable = kind == "Shape" or all(x.foldable for x in given)
+            y.computed_by = given[0].computed_by if kind in _REARRANGING else kind
+        return outputs
 
     def expect(self, holds: Value, message: str) -> Value:
         """Make the open graph fail unless the 0-d `holds` is true. Gives a zero that waits for it.

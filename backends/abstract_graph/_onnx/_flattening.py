@@ -44,6 +44,8 @@ class _Flattening(GraphContext):
     def refusal(self, lacking: Sequence[Node]) -> UnsupportedError:
         node = min(lacking, key=lambda n: (n.type in _INCIDENTAL, not n.signature.op.capability))
         subject = f"{node.type} on {node.signature.dtype}"
+        if node.type == "astype":
+            subject += f" to {node.signature.outputs[0].dtype}"
         if node in self.composites:
             subject += f", a part of {self.composites[node]}"
         lack = "complex arithmetic" if is_complex(node.signature) else "op that computes it"

@@ -49,6 +49,10 @@ def _check_interface(function: AbstractFunction) -> None:
     fault = f"to_onnx: cannot export {function.name}"
     if not function.output_specs:
         raise UnsupportedError(f"{fault}: it returns no tensor, and a model needs an output.")
+    shapes = map(str, (*function.input_specs, *function.output_specs))
+    for text in (function.name, *function.input_names, *function.output_names, *shapes):
+        if text != text.encode(errors="replace").decode():
+            raise UnsupportedError(f"to_onnx: ONNX names are UTF-8, which cannot hold {text!r}")
     for name, spec in zip(function.input_names, function.input_specs, strict=True):
         if spec.shape is None:
             raise UnsupportedError(

@@ -12,6 +12,7 @@ from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_graph._onnx._builder import Value
 from abstract_graph._onnx._carriers import carrier, rounded
 from abstract_graph._onnx._rules import Use, elementwise, lowers
+from abstract_graph._onnx._scalars import apart
 from abstract_graph._onnx._sizes import (
     Shape,
     expand,
@@ -85,6 +86,8 @@ def _matmul(use: Use, a: Value, b: Value) -> Value:
     if a.dtype is dt.float64:
         # Older onnxruntime fuses a Transpose into a product that it then has no kernel for.
         a, b = (x if x.known is not None else x.op("Concat", axis=0) for x in (a, b))
+    else:
+        a, b = (apart(x, shape, "Mul", "Div") for x, shape in zip((a, b), use.shapes, strict=True))
     # Some releases of onnxruntime leave the product with an empty vector uninitialised.
     product = (a.op("Unsqueeze", [0]) if left == 1 else a).op(
         "MatMul", b.op("Unsqueeze", [1]) if right == 1 else b

@@ -35,7 +35,8 @@ def translate(
     for (a, b), source in {**graph.equalities, **(assumed or {})}.items():
         builder.origin = f"the op at {_place(source)}"
         equal = size(builder, a).equals(size(builder, b))
-        builder.expect(equal, f"{builder.origin} needs {a} == {b}")
+        wanted = "two sizes to be equal" if "?" in f"{a}{b}" else f"{a} == {b}"
+        builder.expect(equal, f"{builder.origin} needs {wanted}")
     values: dict[object, Value] = dict(zip(graph.parameters, inputs, strict=True))
     for node in graph.nodes:
         builder.origin = f"{node.type} at {_place(node.source)}"
