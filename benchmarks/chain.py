@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import resource
+import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -59,7 +60,9 @@ def main() -> int:
     # Peak memory never falls, so each measurement has a process of its own.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         runs = list(pool.map(measure, [SHORT, LONG] * ROUNDS))
-    short, long = ([min(column) for column in zip(*runs[i::2], strict=True)] for i in (0, 1))
+    short, long = (
+        [statistics.fmean(column) for column in zip(*runs[i::2], strict=True)] for i in (0, 1)
+    )
     table = Table("", f"{SHORT:,} ops", f"{LONG:,} ops", f"ratio (limit {LIMIT})", box=None)
     labels = [*(f"{stage}, s" for stage in STAGES), "peak memory, MB"]
     for label, a, b in zip(labels, short, long, strict=True):

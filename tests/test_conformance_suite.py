@@ -7,6 +7,7 @@ import pytest
 
 import abstract_api as ab
 from abstract_api.backend import OPS, KernelTable, Tier, dtypes
+from abstract_conformance import _running
 from abstract_conformance._checks import Status, collect
 from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
 from abstract_conformance._selection import matcher
@@ -178,6 +179,17 @@ def test_a_failure_prints_a_program_that_reproduces_it(python):
     (result,) = results(backend_with({"cosh": np.sinh}), "cosh-float32-eager and not acosh")
     program = result.detail.split("\n\n")[1].replace("'faulty'", "'numpy'")
     assert "dtype=float32" in python("-c", f"if True:\n{program}")
+
+
+def test_many_checks_are_shared_among_processes(monkeypatch):
+    monkeypatch.setattr(_running, "_CHECKS_PER_WORKER", 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    # Only this process has the fault, so a pass shows that others ran the checks.
+    monkeypatch.setattr(OPS["sin"], "jvp", None)
+    monkeypatch.setattr(OPS["sin"], "vjp", None)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    found = list(_running.results_of("numpy", "sin-float32"))
+    assert found == [(Status.PASSED, "")] * len(collect("numpy", matcher("sin-float32")))
 
 
 def test_a_dtype_that_a_backend_lacks_is_unsupported_not_failed():

@@ -15,8 +15,8 @@ from rich.table import Table
 
 from abstract_api.backend import DType, dtypes as dt
 from abstract_api.errors import ArgumentError
-from abstract_conformance._checks import Check, Result, Status, collect
-from abstract_conformance._selection import matcher
+from abstract_conformance._checks import Check, Result, Status
+from abstract_conformance._running import results_of, selected
 
 _FAILURES_SHOWN = 20
 Results = list[tuple[Check, Result]]
@@ -25,7 +25,7 @@ Results = list[tuple[Check, Result]]
 def run(backend: str, expression: str | None, report: Path | None) -> int:
     """Run the suite, print its report, and return the exit status."""
     started = time.perf_counter()
-    checks = collect(backend, matcher(expression or ""))
+    checks = selected(backend, expression or "")
     if not checks:
         raise ArgumentError(f"no check matches {expression!r}; their names are like add-int8-eager")
     terminal = sys.stdout.isatty()
@@ -33,8 +33,12 @@ def run(backend: str, expression: str | None, report: Path | None) -> int:
 
     # The file is opened first, so that a bad path does not cost a whole run.
     with report.open("w", encoding="utf-8") if report else nullcontext() as file:
-        progress = track(checks, backend, console=console, transient=True, disable=not terminal)
-        results = [(check, check.run()) for check in progress]
+        pairs = zip(checks, results_of(backend, expression or ""), strict=True)
+        results = list(
+            track(
+                pairs, backend, len(checks), console=console, transient=True, disable=not terminal
+            )
+        )
         counts = Counter(result.status for _, result in results)
         if file:
             summary = {status.name.lower(): counts[status] for status in Status}
