@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import atexit
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from abstract_api.errors import ArgumentError
@@ -15,7 +15,7 @@ from abstract_api.errors import ArgumentError
 if TYPE_CHECKING:
     from optree import PyTreeSpec
 
-__all__ = ["flatten", "leaves", "map", "register", "structure", "unflatten"]
+__all__ = ["flatten", "leaves", "map", "names", "register", "structure", "unflatten"]
 
 _T = TypeVar("_T")
 _SORTED = "abstract_api"
@@ -70,6 +70,18 @@ def leaves(tree: Any) -> list[Any]:
     return flatten(tree)[0]
 
 
+def names(tree: Any) -> list[str]:
+    """The path to each leaf, in the order of `leaves`, as in `layers.0.weight`."""
+    return [".".join(steps) for steps in _steps(structure(tree))]
+
+
+def _steps(outline: PyTreeSpec) -> list[list[str]]:
+    def step(entry: Any) -> str:
+        return str(entry.field if isinstance(entry, _optree().NamedTupleEntry) else entry.entry)
+
+    return [[step(entry) for entry in accessor] for accessor in outline.accessors()]
+
+
 def structure(tree: Any) -> PyTreeSpec:
     """The structure of `tree`. Structures compare and hash by value."""
     return flatten(tree)[1]
@@ -87,12 +99,13 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 
 def register(
     cls: type[_T],
-    flatten: Callable[[_T], tuple[Iterable[Any], Hashable]],
+    flatten: Callable[[_T], tuple[Any, ...]],
     unflatten: Callable[[Any, Iterable[Any]], _T],
 ) -> None:
     """Make `cls` a container of trees.
 
-    `flatten(obj)` gives `(children, static)`, and `unflatten(static, children)` rebuilds it.
+    `flatten(obj)` gives `(children, static)`, and `unflatten(static, children)` rebuilds it. A
+    third item from `flatten` gives the children names.
     """
     for namespace in (_SORTED, _AS_WRITTEN):
         try:

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from abstract_api import tree
+
 if TYPE_CHECKING:
     from optree import PyTreeSpec
 
@@ -23,12 +25,7 @@ def argument_names(f: Callable[..., Any], count: int) -> list[str]:
 
 def leaf_names(root: str, structure: PyTreeSpec) -> list[str]:
     """The path from `root` to each leaf, as in `params.layers.0.w`."""
-    from optree import NamedTupleEntry
-
-    def step(entry: Any) -> str:
-        return str(entry.field if isinstance(entry, NamedTupleEntry) else entry.entry)
-
-    return [".".join([root, *map(step, accessor)]) for accessor in structure.accessors()]
+    return [".".join([root, *steps]) for steps in tree._steps(structure)]
 
 
 def distinct(names: Iterable[str]) -> list[str]:
