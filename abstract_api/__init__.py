@@ -1,6 +1,13 @@
 """Write model code once, and run it on any backend with the same answer."""
 
-from abstract_api import errors as errors, fft as fft, linalg as linalg, rtti as rtti, tree as tree
+from abstract_api import (
+    errors as errors,
+    fft as fft,
+    linalg as linalg,
+    random as random,
+    rtti as rtti,
+    tree as tree,
+)
 from abstract_api._array.inspection import (  # noqa: F401
     API_VERSION as __array_api_version__,
     NamespaceInfo as __array_namespace_info__,

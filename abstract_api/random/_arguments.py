@@ -1,0 +1,82 @@
+"""Checks for the arguments that the samplers share."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import checked_count
+from abstract_api._array.op import tensor_of
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import same
+from abstract_api._core.dtypes import DType, DTypes, as_dtype
+from abstract_api._core.promotion import SCALAR_TYPES
+from abstract_api._core.shapes import Shape, broadcast, format_shape
+from abstract_api.errors import ArgumentError, BackendError, DTypeError, ShapeError
+
+
+def checked_key(name: str, key: object) -> Tensor:
+    """The key given to the function `name`."""
+    wanted = f"random.{name}: a key is a uint32[2] tensor from ab.random.key(seed)"
+    if not isinstance(key, Tensor | np.ndarray):
+        raise ArgumentError(f"{wanted}, not {key!r:.80}")
+    key = tensor_of(key)
+    if key.dtype is not dt.uint32:
+        raise DTypeError(f"{wanted}, not {key._handle.spec}")
+    if key.ndim != 1 or not same(key.shape[0], 2):
+        advice = ". Pick one key, or map over them with ab.vmap" * (key.ndim > 1)
+        raise ShapeError(f"{wanted}, not {key._handle.spec}{advice}")
+    return key
+
+
+def checked_dtype(name: str, dtype: object, accepted: DTypes) -> DType:
+    """The dtype asked of the function `name`."""
+    found = as_dtype(dtype)
+    if found not in accepted:
+        listed = ", ".join(map(str, dt.in_order(accepted)))
+        raise DTypeError(f"random.{name}: `dtype` must be one of {listed}, not {found}")
+    return found
+
+
+def checked_shape(name: str, shape: object, **parameters: Shape) -> Shape:
+    """The shape of a draw. The parameters' shapes must broadcast to it, and give it if None."""
+    if shape is None:
+        sizes = None
+    else:
+        listed = shape if isinstance(shape, tuple | list) else [shape]
+        sizes = tuple(checked_count(f"random.{name}", "shape", size) for size in listed)
+    try:
+        if sizes is None:
+            return broadcast(*parameters.values())
+        # Symbolic sizes are checked by the ops that the parameters meet.
+        for own in parameters.values():
+            joint = broadcast(own, sizes)
+            if len(joint) > len(sizes) or any(
+                same(size, 1) and not same(found, 1)
+                for size, found in zip(sizes, joint, strict=True)
+            ):
+                raise ShapeError
+    except ShapeError:
+        given = " and ".join(f"`{k}` {format_shape(own)}" for k, own in parameters.items())
+        target = "together" if sizes is None else f"to the shape {format_shape(sizes)}"
+        raise ShapeError(f"random.{name}: cannot broadcast {given} {target}") from None
+    return sizes
+
+
+def beside(key: Tensor, name: str, argument: str, value: Operand, dtype: DType | None) -> Tensor:
+    """A parameter of a distribution, as a tensor on the key's device."""
+    if isinstance(value, Tensor):
+        if value.device is not key.device:
+            raise BackendError(
+                f"random.{name}: the key is on {key.device.name}, but `{argument}` is on "
+                f"{value.device.name}. Move one of them with .to_device()."
+            )
+    elif not isinstance(value, (*SCALAR_TYPES, np.ndarray, list, tuple)):
+        raise ArgumentError(f"random.{name}: `{argument}` must be numbers, not {value!r:.80}")
+    return xp.asarray(value, dtype=dtype, device=key.device)
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is a real number that can be read here, even under tracing."""
+    return isinstance(value, int | float | np.integer | np.floating)

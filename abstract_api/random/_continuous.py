@@ -1,0 +1,113 @@
+"""Samplers of floats."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import BITCAST
+from abstract_api._array.manipulation import ShapeLike
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dtypes import DType
+from abstract_api._core.shapes import Shape
+from abstract_api.errors import ArgumentError
+from abstract_api.random._arguments import (
+    beside,
+    checked_dtype,
+    checked_key,
+    checked_shape,
+    is_number,
+)
+from abstract_api.random._keys import bits
+from abstract_api.random._quantiles import TAIL, central_quantile, inverse_erf, tail_quantile
+
+_MANTISSA_BITS = {dt.bfloat16: 7, dt.float16: 10, dt.float32: 23, dt.float64: 52}
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype to draw in. A 16-bit uniform has too few values to reach a distribution's tails."""
+    return dt.float64 if dtype is dt.float64 else dt.float32
+
+
+def unit(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Uniform in [0, 1): a random mantissa under the exponent of 1, less 1."""
+    mantissa = _MANTISSA_BITS[dtype]
+    drawn = 8 if mantissa < 8 else dtype.bits
+    words = bits(key, shape, dt.integer_dtype(drawn, signed=False))
+    words = xp.astype(words, dt.integer_dtype(dtype.bits, signed=True))
+    one = (1 << (dtype.bits - 2)) - (1 << mantissa)
+    return BITCAST((words >> (drawn - mantissa)) & ((1 << mantissa) - 1) | one, dtype=dtype) - 1
+
+
+def uniform(
+    key: Tensor,
+    shape: ShapeLike = (),
+    dtype: DType = dt.float32,
+    minval: Operand = 0.0,
+    maxval: Operand = 1.0,
+) -> Tensor:
+    """Floats spread evenly from `minval` up to `maxval`, which only rounding can reach."""
+    key, dtype = checked_key("uniform", key), checked_dtype("uniform", dtype, dt.REAL_FLOATING)
+    low = beside(key, "uniform", "minval", minval, dtype)
+    high = beside(key, "uniform", "maxval", maxval, dtype)
+    u = unit(key, checked_shape("uniform", shape, minval=low.shape, maxval=high.shape), dtype)
+    if numbers := _numbers(minval, maxval):
+        if not 0 <= numbers[1] - numbers[0] <= float(xp.finfo(dtype).max):
+            raise ArgumentError(
+                f"random.uniform: needs minval <= maxval, a finite {dtype} apart, "
+                f"not {minval} and {maxval}"
+            )
+        if numbers == (0, 1):
+            return u
+    return xp.maximum(low, u * (high - low) + low)
+
+
+def normal(key: Tensor, shape: ShapeLike = (), dtype: DType = dt.float32) -> Tensor:
+    """Floats from the normal distribution with mean 0 and variance 1."""
+    key, dtype = checked_key("normal", key), checked_dtype("normal", dtype, dt.REAL_FLOATING)
+    u = unit(key, checked_shape("normal", shape), widened(dtype))
+    above_minus_one = float(xp.finfo(u.dtype).eps) / 2 - 1
+    return xp.astype(math.sqrt(2) * inverse_erf(2 * u + above_minus_one), dtype, copy=False)
+
+
+def truncated_normal(
+    key: Tensor,
+    lower: Operand,
+    upper: Operand,
+    shape: ShapeLike | None = None,
+    dtype: DType = dt.float32,
+) -> Tensor:
+    """Standard normal floats, given that they lie strictly between `lower` and `upper`.
+
+    The bounds may be infinite, or any distance into a tail. Tensor bounds in the wrong order give
+    NaN.
+    """
+    name = "truncated_normal"
+    key, dtype = checked_key(name, key), checked_dtype(name, dtype, dt.REAL_FLOATING)
+    low = beside(key, name, "lower", lower, widened(dtype))
+    high = beside(key, name, "upper", upper, widened(dtype))
+    numbers = _numbers(lower, upper)
+    if numbers and not numbers[0] < numbers[1]:
+        raise ArgumentError(f"random.{name}: needs lower < upper, not {lower} and {upper}")
+    u = unit(key, checked_shape(name, shape, lower=low.shape, upper=high.shape), low.dtype)
+
+    x = central_quantile(u, low, high)
+    if not (numbers and numbers[0] < TAIL and numbers[1] > -TAIL):
+        left = high <= -TAIL
+        near, far = xp.where(left, -high, low), xp.where(left, -low, high)
+        in_tail = near >= TAIL
+        # Bounds outside the tail are replaced, as their NaNs would reach the gradient.
+        near, far = xp.where(in_tail, near, TAIL), xp.where(in_tail, far, math.inf)
+        mirrored = 1 - float(xp.finfo(u.dtype).eps) - u
+        tail = tail_quantile(xp.where(left, mirrored, u), near, far)
+        x = xp.where(in_tail, xp.where(left, -tail, tail), x)
+
+    first, last = (xp.astype(xp.stop_gradient(bound), dtype) for bound in (low, high))
+    inside = xp.clip(xp.astype(x, dtype), xp.nextafter(first, last), xp.nextafter(last, first))
+    return inside if numbers else xp.where(low <= high, inside, math.nan)
+
+
+def _numbers(first: Any, second: Any) -> tuple[float, float] | None:
+    return (float(first), float(second)) if is_number(first) and is_number(second) else None
