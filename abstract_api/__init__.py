@@ -13,6 +13,9 @@ from abstract_api._array.inspection import (  # noqa: F401
     NamespaceInfo as __array_namespace_info__,
 )
 from abstract_api._array.namespace import *  # noqa: F403
+from abstract_api._checkpoints.loading import load as load
+from abstract_api._checkpoints.reader import CheckpointReader as CheckpointReader
+from abstract_api._checkpoints.saving import save as save
 from abstract_api._core.dims import Dim as Dim
 from abstract_api._core.dtypes import (
     DType as DType,

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_checkpoint
 from abstract_api._core.printable import printable
 from abstract_api._dispatch.plugins import backends, read_function
 from abstract_api._tools.describe import describe_function
@@ -31,9 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     suite.add_argument("--json", metavar="FILE", type=Path, help="also write each result to FILE")
     suite.set_defaults(run=_conformance)
 
-    inspection = commands.add_parser("inspect", help="describe a graph file")
-    inspection.add_argument("file", metavar="FILE", help="a file that a function's save wrote")
-    inspection.add_argument("--graph", action="store_true", help="also print every operation")
+    inspection = commands.add_parser("inspect", help="describe a graph file or a checkpoint")
+    inspection.add_argument(
+        "file", metavar="FILE", help="a graph file, or a checkpoint's file, folder or URL"
+    )
+    inspection.add_argument(
+        "--graph", action="store_true", help="also print every operation of a graph"
+    )
     inspection.set_defaults(run=_inspect)
 
     arguments = parser.parse_args(argv)
@@ -57,16 +62,25 @@ def _backends(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    function, version = read_function(arguments.file)
-    size = Path(arguments.file).stat().st_size
-    lines = [f"{arguments.file}: a graph file of version {version}, {size:,} bytes"]
-    lines += describe_function(function)
-    if arguments.graph:
-        lines += ["", *str(function).split("\n")]
+    try:
+        lines = _graph_lines(arguments.file, arguments.graph)
+    except (Error, OSError):
+        if not looks_like_checkpoint(arguments.file):
+            raise
+        lines = list(describe_checkpoint(arguments.file))
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
     return 0
+
+
+def _graph_lines(path: str, operations: bool) -> list[str]:
+    function, version = read_function(path)
+    lines = [f"{path}: a graph file of version {version}, {Path(path).stat().st_size:,} bytes"]
+    lines += describe_function(function)
+    if operations:
+        lines += ["", *str(function).split("\n")]
+    return lines
 
 
 def _conformance(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """What a tracing backend needs besides `abstract_api.backend`."""
 
 from abstract_api._array.decompose import decompose, promote_inputs
+from abstract_api._core.atomic import replacing
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
@@ -46,6 +47,7 @@ __all__ = [
     "placement",
     "printable",
     "promote_inputs",
+    "replacing",
     "same",
     "substitute",
     "suggest",

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 
-from abstract_api.backend.tracing import printable
+from abstract_api.backend.tracing import printable, replacing
 from abstract_api.errors import ArgumentError, Error, FormatError
 from abstract_graph._files import container
-from abstract_graph._files.atomic import replacing
 from abstract_graph._files.reader import read_document, version_of
 from abstract_graph._files.writer import write_document
 from abstract_graph._function import GraphFunction

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from typing import IO
@@ -13,17 +12,18 @@ from abstract_api.errors import ArgumentError
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[IO[bytes]]:
+def replacing(path: str, tag: str = "") -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` if the block succeeds, and else is removed.
 
-    As with `open`, a link is followed, and an existing file keeps its permissions.
+    As with `open`, a link is followed, and an existing file keeps its permissions. A killed
+    process leaves `.{tag}{16 hex digits}.tmp` behind, which a later one can know by its tag.
     """
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
     old = os.stat(target) if os.path.exists(target) else None
     if old and not stat.S_ISREG(old.st_mode):
         raise ArgumentError(f"cannot save to {path!r}: it exists, and is not a regular file")
-    temporary = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
+    temporary = os.path.join(folder, f".{tag}{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
             if old:
@@ -38,7 +38,11 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
         if isinstance(error, OSError) and error.filename == temporary:
             error.filename = path
         raise
-    # The new name lasts only once the folder is on disk. Not every system can be asked for that.
+    sync_folder(folder)
+
+
+def sync_folder(folder: str) -> None:
+    """Make a change of the names in `folder` last. Not every system can be asked for that."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,0 +1,1 @@
+"""Checkpoints: trees of tensors in safetensors files, on disk or at a URL."""

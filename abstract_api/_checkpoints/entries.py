@@ -1,0 +1,30 @@
+"""What the reader of each format gives: tensors that are described, and not yet read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from abstract_api._core.host import HostArray
+from abstract_api._core.specs import TensorSpec
+
+
+class Entry(NamedTuple):
+    """A stored tensor."""
+
+    spec: TensorSpec
+    read: Callable[[], HostArray]
+    """Gives a fresh array that is aligned and writable, which a backend takes without a copy."""
+
+
+class Contents(NamedTuple):
+    """What is in a file, or in all the shards of a checkpoint."""
+
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+def byte_count(spec: TensorSpec) -> int:
+    """The size of a tensor's data."""
+    return int(math.prod(spec.shape)) * spec.dtype.bits // 8

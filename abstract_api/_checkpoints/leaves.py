@@ -1,0 +1,56 @@
+"""A tree's leaves by name, sorted into the kinds that a checkpoint tells apart."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from abstract_api import tree as trees
+from abstract_api._array.tensor import Tensor
+from abstract_api._transforms.leaves import Array, as_array
+from abstract_api.errors import ArgumentError, Error
+
+
+def named_leaves(subject: str, tree: Any) -> dict[str, Any]:
+    """The leaves by their names, which are checked to differ."""
+    names = trees.names(tree)
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise ArgumentError(
+            f"{subject}: several leaves have the name {' and '.join(map(repr, repeated))}. A name "
+            "is the keys on the way to a leaf, joined by dots: change one of the keys."
+        )
+    return dict(zip(names, trees.leaves(tree), strict=True))
+
+
+def is_code(leaf: object) -> bool:
+    """Whether a leaf is a plain function, which has no state to store."""
+    return inspect.isroutine(leaf) and not inspect.ismethod(leaf)
+
+
+def is_number(leaf: object) -> bool:
+    """Whether a leaf is a Python or NumPy scalar."""
+    return isinstance(leaf, (bool, int, float, complex, np.generic)) and not isinstance(leaf, str)
+
+
+def array_of(subject: str, name: str, leaf: object) -> Array:
+    """A leaf that must be an array of some library, as a tensor or a host array."""
+    try:
+        array = as_array(leaf)
+    except Error as error:
+        raise type(error)(f"{subject}: {name!r}: {error}") from None
+    if array is None:
+        raise ArgumentError(
+            f"{subject}: {name!r} is a {type(leaf).__name__}, and a checkpoint holds arrays, "
+            "numbers and strings. Leave it out, make it a static field, or if it holds arrays, "
+            "register its class with ab.tree.register."
+        )
+    return array
+
+
+def identity(leaf: object) -> int:
+    """A number that arrays share if they are tied."""
+    return id(leaf.handle if isinstance(leaf, Tensor) else leaf)

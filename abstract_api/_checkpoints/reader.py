@@ -1,0 +1,82 @@
+"""`CheckpointReader`: a checkpoint's names, shapes and dtypes, and single tensors from it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Self
+
+from abstract_api._array.conversion import asarray
+from abstract_api._array.tensor import Device, Tensor
+from abstract_api._checkpoints import extras
+from abstract_api._checkpoints.opening import blaming, open_checkpoint
+from abstract_api._checkpoints.storage import Options, Path, path_text, storage_of
+from abstract_api._core.host import HostArray
+from abstract_api._core.specs import TensorSpec
+from abstract_api._core.suggest import suggest
+from abstract_api._dispatch.scope import as_device
+from abstract_api.errors import ArgumentError
+
+
+class CheckpointReader:
+    """An open checkpoint, of any kind that `ab.load` takes. Only its headers have been read.
+
+    A sharded checkpoint shows as one. Use it in a `with` block, or call `close`.
+    """
+
+    def __init__(self, path: Path, *, storage_options: Options = None) -> None:
+        self._path = path_text(path)
+        with contextlib.ExitStack() as files:
+            entries, self._metadata = open_checkpoint(
+                *storage_of(self._path, storage_options), files
+            )
+            with blaming(self._path):
+                tied, self._strings = extras.extras_from(self._metadata.pop(extras.KEY, "{}"))
+            self._close = weakref.finalize(self, files.pop_all().close)
+        self._entries = entries
+        # A shard that is opened alone lists the ties of the other shards too.
+        self._stored_as = {k: v for k, v in tied.items() if v in entries} | {k: k for k in entries}
+        self._specs = {k: entries[v].spec for k, v in sorted(self._stored_as.items())}
+        self._reading = threading.Lock()
+
+    @property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """The shape and dtype of each tensor, by name, in the order of the names."""
+        return MappingProxyType(self._specs)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The strings that were saved with the tensors."""
+        return MappingProxyType(self._metadata)
+
+    def read(self, name: str, device: Device = None) -> Tensor:
+        """One tensor, on `device` or else where new tensors go. No other is read."""
+        target = as_device(device)
+        return asarray(self._array(name), device=target)
+
+    def _array(self, name: str) -> HostArray:
+        if not isinstance(name, str) or name not in self._specs:
+            raise ArgumentError(
+                f"{self._path!r} has no tensor {name!r}. {suggest(name, self._specs):.1000}"
+            )
+        with self._reading:
+            if not self._close.alive:
+                raise ArgumentError(f"cannot read {name!r}: the reader of {self._path!r} is closed")
+            return self._entries[self._stored_as[name]].read()
+
+    def close(self) -> None:
+        """Close the files. The tensors that were read stay valid."""
+        with self._reading:
+            self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<CheckpointReader of {self._path!r}, with {len(self._specs):,} tensors>"
