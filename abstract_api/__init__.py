@@ -4,6 +4,7 @@ from abstract_api import (
     errors as errors,
     fft as fft,
     linalg as linalg,
+    nn as nn,
     random as random,
     rtti as rtti,
     tree as tree,
