@@ -46,7 +46,8 @@ def _delay(x: Tensor, value: int, axis: int) -> Tensor:
     return reshape_symbolic(_prepend(x, value, axis)[along(axis, slice(-1))], x.shape)
 
 
-def _recurrence_shape(a: TensorSpec, b: TensorSpec, *, axis: int) -> Shape:
+def same_shape(a: TensorSpec, b: TensorSpec, **_: Any) -> Shape:
+    """The shape rule of an op whose two inputs do not broadcast."""
     if len(a.shape) != len(b.shape) or None in map(unify, a.shape, b.shape):
         raise ShapeError(f"{a} and {b} differ in shape")
     return tuple(b.shape)
@@ -81,7 +82,7 @@ LINEAR_RECURRENCE: Op = define(
     attrs={"axis": INT},
     dtype=promoting(dt.FLOATING),
     normalize=axis_params,
-    shape=_recurrence_shape,
+    shape=same_shape,
     vjp=_recurrence_vjp,
     jvp=summed(
         lambda t, y, a, b, axis: LINEAR_RECURRENCE(a, t * _delay(y, 0, axis), axis=axis),

@@ -24,3 +24,6 @@ from abstract_api._array.sorting import *
 from abstract_api._array.statistics import *
 from abstract_api._array.stop_gradient import *
 from abstract_api._array.transcendental import *
+
+# Its functions belong to ab.nn, but backends and files need its ops whether or not that is used.
+from abstract_api._array import neural as _neural  # noqa: F401

@@ -226,3 +226,14 @@ def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> 
         return [check_dtype(common, accepted)] * len(dtypes), result or common
 
     return rule
+
+
+def promoting_each(accepted: DTypes, count: int) -> DTypeRule:
+    """Likewise, for an op with `count` outputs."""
+    single = promoting(accepted)
+
+    def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], list[DType]]:
+        operands, result = single(*dtypes)
+        return operands, [result] * count
+
+    return rule

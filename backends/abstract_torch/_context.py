@@ -21,6 +21,7 @@ from abstract_api.errors import ArgumentError, BackendError, DTypeError, Indexin
 from abstract_torch import _indexing, _linalg, _reductions, _unsigned  # noqa: F401 - they add kernels
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._kernels import KERNELS
+from abstract_torch._neural import FUSED
 
 
 class TorchTensorHandle(ImmediateTensorHandle):
@@ -62,7 +63,7 @@ class TorchContext(EagerContext):
         kernel, kind = super().kernel(signature), self.torch_device.type
         # Inside the user's torch.autocast, these would come back in another dtype.
         at_risk = (
-            signature.op.name == "matmul"
+            signature.op.name in ("matmul", *FUSED)
             or signature.op.capability
             or (signature.inputs and signature.dtype in dtypes.HALF)
         )
