@@ -48,7 +48,7 @@ def _shape(q: TensorSpec, k: TensorSpec, v: TensorSpec, *mask: TensorSpec, **par
 def _visible(queries: Any, keys: Any, like: Tensor) -> Tensor:
     """The causal mask, in which the last query sees the last key."""
     rows, columns = (xp.arange(size, device=like.device) for size in (queries, keys))
-    return columns <= (rows + (keys - queries))[:, None]
+    return xp.less_equal(columns, xp.add(rows, keys - queries)[:, None])
 
 
 def _scaled(x: Tensor, scale: float | None) -> Tensor:

@@ -57,7 +57,7 @@ def widths_of(name: str, padding: Padding, for_same: Sequence[Size]) -> Widths:
             f'{name}: `padding` is "same", "valid", an int, or an int or a pair for each of '
             f"{count} axes; not {padding!r}"
         )
-    return [per_axis(name, "padding", entry, 2, 0) for entry in listed]  # type: ignore[misc]
+    return [per_axis(name, "padding", entry, 2, 0) for entry in listed]
 
 
 def padding_to_cover(

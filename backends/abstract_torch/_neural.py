@@ -109,7 +109,7 @@ _fused(
     "layer_norm", lambda x, weight, bias, eps: torch.layer_norm(x, weight.shape, weight, bias, eps)
 )
 _fused("layer_norm_backward", _layer_norm_backward)
-_fused("batch_norm", lambda *arrays, eps: _batch_norm(*arrays, eps=eps)[0], halves=False)
+_fused("batch_norm", lambda x, w, b, eps: _batch_norm(x, w, b, eps)[0], halves=False)
 _fused("batch_norm_backward", _batch_norm_backward, halves=False)
 _fused("rms_norm", _rms_norm)
 _fused("rms_norm_backward", _by_autograd(_rms_norm, 2))
@@ -133,7 +133,13 @@ def _attention(
     return result.reshape(*q.shape[:-1], v.shape[-1])
 
 
-_fused("attention", _attention)
+def _attention_with_nans(q: Tensor, k: Tensor, *others: Tensor, **params: Any) -> Tensor:
+    # torch takes a row of scores that are all NaN for one that is masked, and gives zeros.
+    lost = q.isnan().any(-1, keepdim=True) | k[..., :1, :].isnan().any(-1, keepdim=True)
+    return _attention(q, k, *others, **params).masked_fill(lost, torch.nan)
+
+
+_fused("attention", _attention_with_nans)
 _fused("attention_backward", _by_autograd(_attention, 3))
 
 
