@@ -3,6 +3,7 @@
 from abstract_api import (
     errors as errors,
     fft as fft,
+    interop as interop,
     linalg as linalg,
     nn as nn,
     random as random,

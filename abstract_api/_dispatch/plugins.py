@@ -69,6 +69,10 @@ class _Hooks:
     def abstract_api_load_function(self, path: _Path) -> tuple[AbstractFunction, int]:  # type: ignore[empty-body]
         """The function in a graph file, and the version of the file's format."""
 
+    @_hookspec(firstresult=True)
+    def abstract_api_torch_bridge(self) -> Any:
+        """What `ab.interop` needs torch for: `to_torch`, `from_torch` and `WrappedModel`."""
+
 
 class _NameTaken(BackendError):
     def __init__(self, name: str, owner: str) -> None:
@@ -254,3 +258,11 @@ def read_function(path: _Path) -> tuple[AbstractFunction, int]:
             "no plugin reads graph files; see `abstract-api backends` for the graph backend"
         )
     return found  # type: ignore[no-any-return]
+
+
+def torch_bridge() -> Any:
+    """The half of `ab.interop` that imports torch."""
+    bridge = _plugins().manager.hook.abstract_api_torch_bridge()
+    if bridge is None:
+        raise BackendError("no plugin reaches torch; see `abstract-api backends` for its backend")
+    return bridge

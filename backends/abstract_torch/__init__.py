@@ -1,6 +1,7 @@
 """The eager PyTorch backend, for CUDA and the CPU. Importing this module does not import torch."""
 
 import sys
+from types import ModuleType
 
 from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, hookimpl
 from abstract_api.errors import BackendError
@@ -11,6 +12,14 @@ ABSTRACT_API_VERSION = 1
 @hookimpl
 def abstract_api_backends() -> list[Backend]:
     return [Backend("torch", _create, adopt=_adopt, devices=_devices)]
+
+
+@hookimpl
+def abstract_api_torch_bridge() -> ModuleType:
+    _create("cpu")  # Says what to install, if torch is missing.
+    from abstract_torch import _interop
+
+    return _interop
 
 
 def _create(device: str | None) -> AbstractContext:

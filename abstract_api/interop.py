@@ -1,0 +1,91 @@
+"""Working inside a torch program: its tensors, its autograd and its optimisers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from abstract_api import nn, tree
+from abstract_api._array.tensor import Device, Tensor
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._dispatch.plugins import torch_bridge
+from abstract_api._transforms.higher_order import Tensors
+from abstract_api._transforms.tape import Linearized
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._layout import layout_of
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["from_torch", "to_torch", "torch_module"]
+
+
+def to_torch(tensors: Any, /) -> Any:
+    """A tensor, or a tree of them, as torch's. They share its memory, so do not write to them.
+
+    Leaves other than tensors are kept.
+    """
+    convert = torch_bridge().to_torch
+    return tree.map(lambda x: convert(x) if isinstance(x, Tensor) else x, tensors)
+
+
+def from_torch(tensors: Any, /, *, device: Device = None) -> Any:
+    """A torch tensor, or a tree of them, as tensors that borrow its memory.
+
+    Each stays on its own device unless `device` is given; "numpy" shares memory with torch's CPU.
+    Leaves other than torch tensors are kept.
+    """
+    convert = torch_bridge().from_torch
+    return tree.map(lambda x: convert(x, device), tensors)
+
+
+def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.nn.Module:
+    """A `torch.nn.Module` that owns a copy of the tree `model`, and trains under torch's autograd.
+
+    Calling it calls `model(*args, **kwargs)`, or `apply(model, *args, **kwargs)`, with torch's
+    tensors going in and coming out. Its method `unwrap()` gives the model as it has been trained.
+    """
+    if not callable(model if apply is None else apply):
+        kind = type(model if apply is None else apply).__name__
+        raise ArgumentError(
+            f"torch_module: a {kind} cannot be called. Pass a callable tree such as an "
+            "ab.nn.Module, or a tree of parameters and then a function that takes it first."
+        )
+    parts, outline = tree._optree().tree_flatten(
+        model, is_leaf=lambda part: isinstance(part, nn.Module), namespace=tree._SORTED
+    )
+    # From here on requires_grad says what is frozen, and torch code may change it.
+    thawed = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]
+    module: torch.nn.Module = torch_bridge().WrappedModel(
+        model,
+        apply,
+        places=_places(tree._steps(outline), parts),
+        trainable=nn.trainable(model),
+        thawed=tree.structure(outline.unflatten(thawed)),
+        linearize=_linearize,
+    )
+    return module
+
+
+def _places(paths: list[list[str]], parts: list[Any]) -> list[tuple[str, int]]:
+    """Each dotted name with the number of its leaf. A tied leaf has several, as it has in torch."""
+    places, count = [], 0
+    for path, part in zip(paths, parts, strict=True):
+        if isinstance(part, nn.Module):
+            index = layout_of(part).index
+            places += [(".".join([*path, name]), count + i) for name, i in index.items()]
+        else:
+            places.append((".".join(path) or "weight", count))
+        count += len(tree.leaves(part))
+    return places
+
+
+def _linearize(
+    f: Callable[..., Tensors], inputs: Tensors, wanted: Sequence[bool], device: AbstractContext
+) -> Linearized:
+    """Like `vjp`, but an unused input gets None and not zeros, so torch's optimisers skip it."""
+    run = Linearized(f, inputs, wanted, device)
+    # A tape and its values refer to each other, and would wait for the garbage collector.
+    weakref.finalize(run, run.tape.discard)
+    return run
