@@ -20,6 +20,7 @@ from abstract_api.random._arguments import (
     checked_shape,
     is_number,
 )
+from abstract_api.random._fused import multiply_add
 from abstract_api.random._keys import bits
 from abstract_api.random._quantiles import TAIL, central_quantile, inverse_erf, tail_quantile
 
@@ -61,7 +62,8 @@ def uniform(
             )
         if numbers == (0, 1):
             return u
-    return xp.maximum(low, u * (high - low) + low)
+    x = u * (high - low) + low if dtype in dt.HALF else multiply_add(u, high - low, low)
+    return xp.where(x < low, low, x)
 
 
 def normal(key: Tensor, shape: ShapeLike = (), dtype: DType = dt.float32) -> Tensor:

@@ -73,9 +73,9 @@ def randint(
     key, dtype = checked_key("randint", key), checked_dtype("randint", dtype, dt.INTEGRAL)
     low, _ = _bound(key, "minval", minval, dtype)
     high, beyond = _bound(key, "maxval", maxval, dtype)
-    if isinstance(minval, int | np.integer) and isinstance(maxval, int | np.integer):
-        if int(minval) >= int(maxval):
-            raise ArgumentError(f"random.randint: needs minval < maxval, not {minval} and {maxval}")
+    numbers = [int(bound) for bound in (minval, maxval) if isinstance(bound, int | np.integer)]
+    if len(numbers) == 2 and numbers[0] >= numbers[1]:
+        raise ArgumentError(f"random.randint: needs minval < maxval, not {minval} and {maxval}")
     sizes = checked_shape("randint", shape, minval=low.shape, maxval=high.shape)
 
     start = xp.astype(low, dt.uint64)
