@@ -6,6 +6,7 @@ from abstract_api import (
     interop as interop,
     linalg as linalg,
     nn as nn,
+    optim as optim,
     random as random,
     rtti as rtti,
     tree as tree,

@@ -1,0 +1,45 @@
+"""Limiting gradients. Those of frozen parameters are neither counted nor changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import device_of
+from abstract_api._array.tensor import Tensor
+from abstract_api.linalg import vector_norm
+from abstract_api.optim._arguments import checked_scalar
+from abstract_api.optim._leaves import trained, widened
+
+_T = TypeVar("_T")
+
+
+def global_norm(grads: Any) -> Tensor:
+    """The Euclidean norm of all the gradients together, in float32 or wider."""
+    norms = [vector_norm(widened(g)) for g in trained("global_norm", grads).values()]
+    if not norms:
+        return xp.zeros((), device=device_of(tree.leaves(grads)))
+    return vector_norm(xp.stack(norms))
+
+
+def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
+    """The gradients, all scaled down by one factor if their `global_norm` is over `max_norm`."""
+    name = "clip_by_global_norm"
+    # The 1e-6 is torch's.
+    factor = xp.minimum(checked_scalar(name, "max_norm", max_norm) / (global_norm(grads) + 1e-6), 1)
+    return _map(name, lambda g: widened(g) * factor, grads)
+
+
+def clip_by_value(grads: _T, limit: float | Tensor) -> _T:
+    """The gradients, with each element clipped to between `-limit` and `limit`."""
+    limit = checked_scalar("clip_by_value", "limit", limit)
+    return _map("clip_by_value", lambda g: xp.clip(widened(g), -limit, limit), grads)
+
+
+def _map(name: str, f: Callable[[Tensor], Tensor], grads: Any) -> Any:
+    leaves, structure = tree.flatten(grads)
+    for i, g in trained(name, grads).items():
+        leaves[i] = xp.astype(f(g), g.dtype, copy=False)
+    return tree.unflatten(structure, leaves)

@@ -1,0 +1,37 @@
+"""The leaves of a tree that training changes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import device_of
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api.errors import DTypeError
+from abstract_api.nn import trainable
+
+
+def trained(name: str, params: Any) -> dict[int, Tensor]:
+    """The floating leaves that are not frozen, as tensors, by their position among all leaves."""
+    leaves = tree.leaves(params)
+    device = device_of(leaves)
+    found = {}
+    for i, (leaf, wanted) in enumerate(zip(leaves, trainable(params), strict=True)):
+        if not wanted or not (isinstance(leaf, float | complex) or hasattr(leaf, "__array__")):
+            continue
+        x = leaf if isinstance(leaf, Tensor) else xp.asarray(leaf, device=device)
+        if x.dtype in dt.COMPLEX:
+            raise DTypeError(
+                f"optim.{name}: {tree.names(params)[i]!r} is {x.dtype}. Train its real and "
+                "imaginary parts as two parameters."
+            )
+        if x.dtype in dt.REAL_FLOATING:
+            found[i] = x
+    return found
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the dtype that its update is computed in."""
+    return xp.astype(x, dt.float32) if x.dtype in dt.HALF else x

@@ -1,0 +1,138 @@
+"""What all optimisers share: trees, frozen and 16-bit parameters, and the learning rate."""
+
+from __future__ import annotations
+
+import abc
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import sizes_agree
+from abstract_api._array.op import device_of
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.optim._arguments import checked_scalar
+from abstract_api.optim._leaves import trained, widened
+from abstract_api.optim._schedules import Schedule
+
+_T = TypeVar("_T")
+Slots = dict[str, Tensor]
+# From a parameter, its gradient, its slots and its weight decay, the new parameter and slots.
+Rule = Callable[[Tensor, Tensor, Slots, float], tuple[Tensor, Slots]]
+
+
+class State(NamedTuple):
+    """What an optimiser remembers: the steps taken, and its tensors for each parameter by name."""
+
+    step: Tensor
+    slots: dict[str, Slots]
+
+
+@dataclass(frozen=True)
+class Optimizer(abc.ABC):
+    """A pair of pure functions, `init` and `update`, as made by `sgd`, `adam` and `adamw`."""
+
+    learning_rate: float | Tensor | Schedule
+    weight_decay: float
+    decays: Callable[[str, Tensor], bool] | None
+
+    @abc.abstractmethod
+    def _slot_names(self) -> list[str]:
+        """The tensors to keep for each parameter, which start as zeros."""
+
+    @abc.abstractmethod
+    def _rule(self, rate: Tensor, count: Tensor) -> Rule:
+        """The rule for update number `count`, from 1. Both scalars have the parameter's dtype."""
+
+    def init(self, params: Any) -> State:
+        """The state before the first step, on the parameters' device."""
+        names, leaves = _unique_names(params), trained("init", params)
+        slots = {
+            names[i]: {slot: xp.zeros_like(widened(p)) for slot in self._slots_for(p)}
+            for i, p in leaves.items()
+        }
+        step = xp.zeros((), dtype=dt.int64, device=device_of(tree.leaves(params)))
+        return State(step, slots)
+
+    def update(
+        self, grads: Any, state: State, params: _T, *, learning_rate: float | Tensor | None = None
+    ) -> tuple[_T, State]:
+        """The parameters and the state after one step.
+
+        Frozen parameters, and those whose gradient is None, stay as they are. `learning_rate`
+        replaces the optimiser's own for this step; under `jit`, pass it as a tensor.
+        """
+        if not isinstance(state, State):
+            raise ArgumentError(
+                "optim.update: takes (grads, state, params), with the state from init(params), "
+                f"but the second is a {type(state).__name__}"
+            )
+        leaves, structure = tree.flatten(params)
+        try:
+            gradients: list[Any] = structure.flatten_up_to(grads)
+        except ValueError as error:
+            raise ArgumentError(
+                f"optim.update: the gradients and parameters differ in structure: {error!s:.400}"
+            ) from None
+
+        step = xp.asarray(state.step, device=device_of([state.step, *leaves]))
+        rate = self.learning_rate if learning_rate is None else learning_rate
+        rate = checked_scalar("update", "learning_rate", rate(step) if callable(rate) else rate)
+        names, slots = tree.names(params), dict(state.slots)
+        rules: dict[dt.DType, Rule] = {}
+        for i, p in trained("update", params).items():
+            if gradients[i] is None:
+                continue
+            name, exact = names[i], widened(p)
+            g, own = _gradient(name, gradients[i], exact), self._checked_slots(name, p, state)
+            if exact.dtype not in rules:
+                scalars = (
+                    xp.asarray(x, dtype=exact.dtype, device=p.device) for x in (rate, step + 1)
+                )
+                rules[exact.dtype] = self._rule(*scalars)
+            decay = self.weight_decay if self.decays is None or self.decays(name, p) else 0.0
+            if p.dtype in dt.HALF:
+                exact = exact + own["residual"]
+            exact, slots[name] = rules[exact.dtype](exact, g, own, decay)
+            leaves[i] = xp.astype(exact, p.dtype, copy=False)
+            if p.dtype in dt.HALF:
+                slots[name]["residual"] = exact - leaves[i]
+        return tree.unflatten(structure, leaves), State(step + 1, slots)
+
+    def _slots_for(self, p: Tensor) -> list[str]:
+        # The residual is what rounding to 16 bits took off. Unlike a float32 copy of the parameter,
+        # it does not undo what the caller does to the parameter between steps.
+        return self._slot_names() + ["residual"] * (p.dtype in dt.HALF)
+
+    def _checked_slots(self, name: str, p: Tensor, state: State) -> Slots:
+        own, wanted = state.slots.get(name, {}), self._slots_for(p)
+        if set(own) != set(wanted) or not all(
+            sizes_agree(p, slot.shape, p.shape) for slot in own.values()
+        ):
+            held = ", ".join(f"{slot} of shape {x.shape}" for slot, x in own.items()) or "nothing"
+            raise ArgumentError(
+                f"optim.update: {name!r}, a {p._handle.spec}, needs the slots {wanted}, but the "
+                f"state holds {held}. Call init again after changing the optimiser, or "
+                "unfreezing, casting or adding parameters."
+            )
+        return own
+
+
+def _unique_names(params: Any) -> list[str]:
+    names = tree.names(params)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ArgumentError(f"optim.init: several parameters have the names {repeated}")
+    return names
+
+
+def _gradient(name: str, given: Any, p: Tensor) -> Tensor:
+    g = xp.asarray(given, dtype=p.dtype, device=None if isinstance(given, Tensor) else p.device)
+    if not sizes_agree(g, g.shape, p.shape):
+        raise ShapeError(
+            f"optim.update: {name!r} has shape {p.shape}, but its gradient has shape {g.shape}"
+        )
+    return g
