@@ -37,7 +37,7 @@ class Module:
 
     It may use the generated `__init__`, or write its own and assign its fields there. Its leaves
     are the arrays in its fields, at any depth, and an array that is in several places is one leaf.
-    All else is static. While it is called, new tensors go to the device of its arguments.
+    All else is static. While it is built or called, new tensors go to its arguments' device.
     """
 
     _writes_init: ClassVar[bool] = False
@@ -112,10 +112,11 @@ def _built(cls: Any, fields: dict[str, Any], before: Module | None = None) -> An
 
 def _sealing(init: Callable[..., None]) -> Callable[..., None]:
     """`init`, after which the module is a tree and immutable."""
+    placed = _placing(init)
 
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
+        placed(self, *args, **kwargs)
         cls = type(self)
         # A subclass has more to assign after `super().__init__()`.
         if cls.__init__ is __init__:

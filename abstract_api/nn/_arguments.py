@@ -1,0 +1,59 @@
+"""Checks for the arguments of layers and losses."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import checked_int, sizes_agree
+from abstract_api._array.op import tensor_of
+from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import Size, bounds
+from abstract_api.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracingError
+
+
+def checked_size(name: str, argument: str, value: object) -> Any:
+    """An argument of `name` that must be a positive int."""
+    size = checked_int(name, argument, value)
+    if bounds(size)[1] < 1:
+        raise ArgumentError(f"{name}: `{argument}` must be at least 1, not {size}")
+    return size
+
+
+def checked_fraction(name: str, argument: str, value: object) -> float:
+    """An argument of `name` that must be a number from 0 to 1."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ArgumentError(f"{name}: `{argument}` must be a number from 0 to 1, not {value!r:.80}")
+    return float(value)
+
+
+def with_features(name: str, x: Operand, size: Size, ndim: int = 1) -> Tensor:
+    """The input of a layer that takes `size` features, and at least `ndim` axes."""
+    x = tensor_of(x)
+    if x.ndim < ndim or not sizes_agree(x, x.shape[-1:], [size]):
+        wanted = f"(..., {'length, ' * (ndim - 1)}{size})"
+        raise ShapeError(f"{name}: takes an input of shape {wanted}, not a {x._handle.spec}")
+    return x
+
+
+def look_up(
+    name: str, noun: str, indices: Tensor, count: Size, take: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`take(indices)` along an axis of `count`, where a negative index raises too."""
+    if indices.dtype not in dt.INTEGRAL:
+        raise DTypeError(f"{name}: each {noun} must be an integer, not {indices.dtype}")
+    indices = xp.astype(indices, dt.int64, copy=False)
+    try:
+        # Indexing checks its range in a graph too, but would count a negative index from the end.
+        return take(xp.where(indices < 0, indices - count, indices))
+    except IndexingError:
+        try:
+            culprit = f"the {noun} {indices[(indices < 0) | (indices >= count)][0].item()}"
+        except TracingError:
+            culprit = f"a {noun}"
+        raise IndexingError(
+            f"{name}: {culprit} is out of range. It must be from 0 to {count - 1}."
+        ) from None

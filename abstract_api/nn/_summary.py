@@ -1,0 +1,54 @@
+"""`summary`: a table of a module's parameters."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any
+
+from abstract_api._core.dtypes import as_dtype
+from abstract_api._core.printable import printable
+from abstract_api._core.shapes import format_shape
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._layout import layout_of
+from abstract_api.nn._module import Module, leaves_of
+
+
+def summary(module: Module, /) -> str:
+    """A table with a row for each parameter, and the totals, in which a tied one counts once.
+
+    It reads no values, so the leaves may be `TensorSpec`s.
+    """
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    if not isinstance(module, Module):
+        raise ArgumentError(f"summary takes a Module, not a {type(module).__name__}")
+    layout, leaves = layout_of(module), leaves_of(module)
+    counts = [_count(name, x) for name, x in zip(layout.names, leaves, strict=True)]
+    columns = "parameter", "dtype", "shape", Column("count", justify="right"), ""
+    table = Table(*columns, box=None, pad_edge=False)
+    for name, i in layout.index.items():
+        row = printable(name), str(as_dtype(leaves[i].dtype)), format_shape(leaves[i].shape)
+        if name == layout.names[i]:
+            table.add_row(*row, f"{counts[i]:,}", "frozen" if i in layout.frozen else "")
+        else:
+            table.add_row(*row, "", f"tied to {printable(layout.names[i])}")
+    text = io.StringIO()
+    options: dict[str, Any] = {"markup": False, "emoji": False, "force_jupyter": False}
+    Console(file=text, width=10_000, color_system=None, **options).print(table)
+
+    frozen = sum(counts[i] for i in layout.frozen)
+    size = sum(n * as_dtype(x.dtype).numpy.itemsize for n, x in zip(counts, leaves, strict=True))
+    totals = (
+        f"{type(module).__name__}: {sum(counts):,} parameters, {sum(counts) - frozen:,} trainable, "
+        f"{size:,} bytes"
+    )
+    return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), totals])
+
+
+def _count(name: str, leaf: Any) -> int:
+    shape = getattr(leaf, "shape", None)
+    if shape is None or not all(isinstance(size, int) for size in shape):
+        raise ArgumentError(f"summary: {name} must have a known shape, but is {leaf!r:.80}")
+    return math.prod(shape)
