@@ -1,8 +1,7 @@
 """Optimisers, schedules for their learning rate, and gradient clipping, as in `torch.optim`.
 
-optimizer = ab.optim.adamw(1e-3)
-state = optimizer.init(params)
-params, state = optimizer.update(grads, state, params)
+An optimiser holds no state: `state = optimizer.init(params)` makes it, and
+`params, state = optimizer.update(grads, state, params)` takes a step.
 """
 
 from abstract_api.optim._clipping import clip_by_global_norm, clip_by_value, global_norm
