@@ -9,6 +9,7 @@ from abstract_conformance._ops import (  # noqa: F401
     indexing,
     linalg,
     manipulation,
+    neural,
     products,
     rearranging,
     reductions,

@@ -1,0 +1,307 @@
+"""Samples of the composites of `ab.nn`.
+
+The references also take complex numbers. A tiny imaginary step then gives each derivative to full
+precision, and so the references of the backward ops.
+"""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import mpmath
+
+from abstract_api import errors
+from abstract_api.backend import DType, HostArray, dtypes as dt
+from abstract_conformance._exact import Index, build, each, elements, lane, positions, typed
+from abstract_conformance._inputs import ordinary, unless_half
+from abstract_conformance._samples import Sample, returning, samples
+
+Reference = Callable[..., HostArray]
+
+
+def _exp(x: Any) -> Any:
+    return cmath.exp(x) if isinstance(x, complex) else math.exp(x)
+
+
+def _log(x: Any) -> Any:
+    return cmath.log(x) if isinstance(x, complex) else math.log(x)
+
+
+def _pulled(reference: Reference, which: int, g: HostArray, *inputs: HostArray) -> HostArray:
+    def slope(at: Index) -> Any:
+        moved = [x.copy() for x in inputs]
+        moved[which][at] += 1e-30j
+        pairs = zip(elements(g), elements(reference(*moved)), strict=True)
+        return sum(weight * y.imag for weight, y in pairs) * 1e30
+
+    return build(inputs[which].shape, slope)
+
+
+_Case = tuple[str, Reference, dict[str, Index]]
+
+
+def _register(name: str, cases: list[_Case], backward: dict[str, list[int]]) -> None:
+    """Samples of the cases, and for each backward op, of the gradients by the listed inputs."""
+
+    def sample(code: str, reference: Reference, shapes: dict[str, Index], dtype: DType) -> Sample:
+        inputs = {n: ordinary(shape, dtype, i) for i, (n, shape) in enumerate(shapes.items())}
+        ulps = unless_half(dtype, 8)
+        return Sample(
+            code, inputs, reference, dtype, ulps=ulps, scale=4, smooth=True, signed_zeros=False
+        )
+
+    @samples(name, dt.REAL_FLOATING)
+    def forward(dtype: DType) -> Iterator[Sample]:
+        return (sample(*case, dtype) for case in cases)
+
+    def pulled(wanted: list[int], dtype: DType) -> Iterator[Sample]:
+        code, reference, shapes = cases[0]
+        names = ", ".join(shapes)
+        result = reference(*(build(shape, returning(1.0)) for shape in shapes.values()))
+        for which in wanted:
+            gradient = f"ab.vjp(lambda {names}: {code}, {names})[1](g)[{which}]"
+            yield sample(
+                gradient, partial(_pulled, reference, which), {"g": result.shape, **shapes}, dtype
+            )
+
+    for op, wanted in backward.items():
+        samples(op, dt.REAL_FLOATING)(partial(pulled, wanted))
+
+
+# Activations
+
+
+def _logistic(x: Any) -> Any:
+    return 1 / (1 + mpmath.exp(-x))
+
+
+def _gelu_tanh(x: Any) -> Any:
+    return x / 2 * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3)))
+
+
+def _activation(
+    name: str, code: str, f: Callable[[Any], Any], lowest: float, highest: float
+) -> None:
+    @samples(name, dt.REAL_FLOATING)
+    def generate(dtype: DType) -> Iterator[Sample]:
+        def reference(x: float) -> float:
+            with mpmath.workprec(100):
+                return float(f(mpmath.mpf(x)))
+
+        sample = partial(Sample, f"ab.nn.{code}", dtype=dtype, signed_zeros=False)
+        # A function that is not an op rounds more than once.
+        ulps = unless_half(dtype, 4) if code.startswith(("gelu", "si")) else 4
+        for shape in [(), (0, 2), (2, 3)]:
+            yield sample(
+                {"x": ordinary(shape, dtype)}, each(reference), ulps=ulps, scale=0.25, smooth=True
+            )
+        x = typed([-math.inf, -1e4, 1e4, math.inf, math.nan], dtype)
+        ends = [lowest, reference(float(x[1])), reference(float(x[2])), highest, math.nan]
+        yield sample({"x": x}, returning(ends), ulps=1)
+
+
+_activation("relu", "relu(x)", lambda x: max(x, 0), 0, math.inf)
+_activation("leaky_relu", "leaky_relu(x, 0.25)", lambda x: max(x, x / 4), -math.inf, math.inf)
+_activation("elu", "elu(x)", lambda x: x if x > 0 else mpmath.expm1(x), -1, math.inf)
+_activation("sigmoid", "sigmoid(x)", _logistic, 0, 1)
+_activation("silu", "silu(x)", lambda x: x * _logistic(x), 0, math.inf)
+_activation("gelu", "gelu(x)", lambda x: x * mpmath.ncdf(x), 0, math.inf)
+_activation("gelu_tanh", "gelu(x, approximate=True)", _gelu_tanh, 0, math.inf)
+_activation("softplus", "softplus(x)", lambda x: mpmath.log1p(mpmath.exp(x)), 0, math.inf)
+_activation("log_sigmoid", "log_sigmoid(x)", lambda x: mpmath.log(_logistic(x)), -math.inf, 0)
+
+
+# Softmax
+
+
+def _softmax(axis: int, x: HostArray) -> HostArray:
+    return build(x.shape, lambda i: _exp(x[i]) / sum(map(_exp, lane(x, i, axis))))
+
+
+def _softmaxes(name: str, finish: Callable[[Any], Any]) -> None:
+    def case(axis: int, shape: Index) -> _Case:
+        return f"ab.nn.{name}(x, {axis})", lambda x: each(finish)(_softmax(axis, x)), {"x": shape}
+
+    _register(
+        name, [case(0, (3, 2)), case(-1, (2, 2, 3)), case(1, (2, 0))], {f"{name}_backward": [0]}
+    )
+
+    @samples(name, dt.REAL_FLOATING)
+    def extremes(dtype: DType) -> Iterator[Sample]:
+        inf, nan, code = math.inf, math.nan, f"ab.nn.{name}(x)"
+        x = typed([[1e4, 1e4], [-1e4, -inf], [-inf, -inf], [inf, 0], [nan, 0]], dtype)
+        expected = [[finish(0.5)] * 2, [finish(1), finish(0)], *[[nan, nan]] * 3]
+        yield Sample(code, {"x": x}, returning(expected), dtype, ulps=1, signed_zeros=False)
+        yield Sample(code, {"x": ordinary((), dtype)}, errors.AxisError)
+
+
+_softmaxes("softmax", lambda p: p)
+_softmaxes("log_softmax", lambda p: _log(p) if p else -math.inf)
+
+
+# Normalisation
+
+
+def _normalized(centred: bool, axis: int, x: HostArray, w: HostArray, *b: HostArray) -> HostArray:
+    def element(i: Index) -> Any:
+        peers = [x[j] for j in positions(x.shape) if j[1] == i[1]] if axis == 1 else lane(x, i, -1)
+        mean = sum(peers) / len(peers) if centred else 0
+        spread = (sum((peer - mean) ** 2 for peer in peers) / len(peers) + 0.25) ** 0.5
+        return (x[i] - mean) / spread * w[i[axis]] + (b[0][i[axis]] if b else 0)
+
+    return build(x.shape, element)
+
+
+for _name, _centred, _axis in [
+    ("layer_norm", True, -1),
+    ("rms_norm", False, -1),
+    ("batch_norm", True, 1),
+]:
+    _register(
+        _name,
+        [
+            (
+                f"ab.nn.{_name}(x, w{', c' * _centred}, eps=0.25)",
+                partial(_normalized, _centred, _axis),
+                {"x": shape, **dict.fromkeys("wc"[: 1 + _centred], (shape[_axis],))},
+            )
+            for shape in [(2, 3), (2, 3, 2), (0, 3), (1, 1)]
+        ],
+        {f"{_name}_backward": [0, 1]},
+    )
+
+
+# Attention
+
+
+def _attended(
+    sees: Callable[[int, int], bool], q: HostArray, k: HostArray, v: HostArray, *bias: HostArray
+) -> HostArray:
+    def element(index: Index) -> Any:
+        *batch, i, column = index
+        weights = {
+            j: _exp(
+                sum(q[(*batch, i, d)] * k[(*batch, j, d)] for d in range(q.shape[-1]))
+                / math.sqrt(q.shape[-1])
+                + (bias[0][j] if bias else 0)
+            )
+            for j in range(k.shape[-2])
+            if sees(i, j)
+        }
+        return sum(w * v[(*batch, j, column)] for j, w in weights.items()) / (
+            sum(weights.values()) or 1
+        )
+
+    return build((*q.shape[:-1], v.shape[-1]), element)
+
+
+def _attention(
+    options: str, sees: Callable[[int, int], bool], queries: Index, keys: int, **more: Index
+) -> _Case:
+    shapes = {"q": (*queries, 2), "k": (*queries[:-1], keys, 2), "v": (*queries[:-1], keys, 2)}
+    return f"ab.nn.attention(q, k, v{options})", partial(_attended, sees), {**shapes, **more}
+
+
+_register(
+    "attention",
+    [
+        _attention(
+            ", mask=[[True, False, True], [False] * 3]", lambda i, j: not i and j != 1, (2,), 3
+        ),
+        _attention(", causal=True", lambda i, j: j <= i, (1, 2, 3), 3),
+        _attention(", causal=True", lambda i, j: j <= i + 1, (2, 2), 3),
+        _attention(", causal=True", lambda i, j: j < i, (3,), 2),
+        _attention(", mask=m", lambda i, j: True, (2,), 3, m=(3,)),
+        _attention("", lambda i, j: True, (2,), 0),
+    ],
+    {"attention_backward": [0, 1, 2]},
+)
+
+
+@samples("attention", dt.REAL_FLOATING)
+def _attention_to_nan(dtype: DType) -> Iterator[Sample]:
+    ones, spoilt = typed([[1, 1], [1, 1]], dtype), typed([[math.nan, 1], [1, 1]], dtype)
+    for q, k, second in [(spoilt, ones, 1), (ones, spoilt, math.nan)]:
+        expected = returning([[math.nan] * 2, [second] * 2])
+        inputs = {"q": q, "k": k, "v": ones}
+        yield Sample("ab.nn.attention(q, k, v, causal=True)", inputs, expected, dtype, ulps=1)
+
+
+# Windows
+
+
+def _convolved(
+    stride: int, before: int, dilation: int, counts: Index, x: HostArray, w: HostArray
+) -> HostArray:
+    def element(index: Index) -> Any:
+        sample, out, *place = index
+        first = out // (w.shape[0] * w.shape[1] // x.shape[1]) * w.shape[1]
+        total = 0
+        for channel, *tap in positions(w.shape[1:]):
+            at = [p * stride + t * dilation - before for p, t in zip(place, tap, strict=True)]
+            if all(0 <= a < n for a, n in zip(at, x.shape[2:], strict=True)):
+                total += x[(sample, first + channel, *at)] * w[(out, channel, *tap)]
+        return total
+
+    return build((x.shape[0], w.shape[0], *counts), element)
+
+
+def _conv(options: str, geometry: tuple[int, int, int, Index], x: Index, w: Index) -> _Case:
+    # The reshape gives the window a fixed size, also where the sizes of the inputs have names.
+    code = f"ab.nn.conv(x, w.reshape{w}{options})"
+    return code, partial(_convolved, *geometry), {"x": x, "w": w}
+
+
+_register(
+    "conv",
+    [
+        _conv(", stride=2, padding=1, groups=2", (2, 1, 1, (3,)), (2, 2, 4), (4, 1, 2)),
+        _conv(", padding='same'", (1, 0, 1, (3, 2)), (1, 2, 3, 2), (1, 2, 2, 2)),
+        _conv(", dilation=2", (1, 0, 2, (1, 3)), (1, 1, 3, 3), (2, 1, 2, 1)),
+        _conv("", (1, 0, 1, (2,)), (0, 2, 3), (2, 2, 2)),
+    ],
+    {"conv_backward_input": [0], "conv_backward_weight": [1]},
+)
+
+
+def _transposed(x: HostArray, w: HostArray) -> HostArray:
+    def element(index: Index) -> Any:
+        sample, out, place = index
+        return sum(
+            x[sample, channel, i] * w[channel, out, tap]
+            for channel, i, tap in positions((*x.shape[1:], w.shape[2]))
+            if 2 * i + tap - 1 == place
+        )
+
+    return build((x.shape[0], w.shape[1], 2 * x.shape[2]), element)
+
+
+_TRANSPOSE = "ab.nn.conv_transpose(x, w.reshape(2, 1, 3), stride=2, padding=1, output_padding=1)"
+_register("conv_transpose", [(_TRANSPOSE, _transposed, {"x": (1, 2, 3), "w": (2, 1, 3)})], {})
+
+
+def _pooled(combine: Callable[[list[Any]], Any], x: HostArray) -> HostArray:
+    def element(index: Index) -> Any:
+        near = [
+            j
+            for j in positions(x.shape[2:])
+            if all(abs(a - 2 * b) <= 1 for a, b in zip(j, index[2:], strict=True))
+        ]
+        return combine([x[index[:2] + j] for j in near])
+
+    return build((*x.shape[:2], *((n + 1) // 2 for n in x.shape[2:])), element)
+
+
+for _name, _combine in [("max_pool", max), ("avg_pool", lambda xs: sum(xs) / len(xs))]:
+    _register(
+        _name,
+        [
+            (f"ab.nn.{_name}(x, 3, 2, 1)", partial(_pooled, _combine), {"x": shape})
+            for shape in [(1, 2, 4), (2, 1, 3, 4)]
+        ],
+        {},
+    )
