@@ -57,7 +57,7 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
     )
     # From here on requires_grad says what is frozen, and torch code may change it.
     thawed = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]
-    module: torch.nn.Module = torch_bridge().WrappedModel(
+    module: torch.nn.Module = torch_bridge().wrap_model(
         model,
         apply,
         places=_places(tree._steps(outline), parts),

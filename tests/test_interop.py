@@ -361,3 +361,68 @@ def test_a_name_that_torch_cannot_hold_is_refused(names):
 def test_parameters_without_a_function_are_refused():
     with pytest.raises(ab.errors.ArgumentError, match="a dict cannot be called"):
         torch_module({"w": ab.ones(1)})
+
+
+# Modules
+
+
+class Bigram(ab.nn.Module):
+    embed: ab.nn.Embedding
+    norm: ab.nn.LayerNorm
+    head: ab.nn.Linear
+
+    def __call__(self, tokens):
+        return self.head(self.norm(self.embed(tokens)))
+
+
+def bigram_twins():
+    key = ab.random.key(0)
+    embed = ab.nn.Embedding(7, 4, key=key)
+    head = ab.nn.Linear(4, 7, key=key).replace(weight=embed.weight)
+    model = ab.nn.freeze(Bigram(embed, ab.nn.LayerNorm(4), head), "norm.weight")
+
+    plain = torch.nn.Sequential()
+    plain.embed, plain.norm = torch.nn.Embedding(7, 4), torch.nn.LayerNorm(4)
+    plain.head = torch.nn.Linear(4, 7)
+    plain.head.weight = plain.embed.weight
+    plain.norm.weight.requires_grad_(False)
+    return model, plain
+
+
+def test_a_module_with_tied_and_frozen_parameters_trains_step_for_step(device, mode):
+    model, plain = bigram_twins()
+    module = torch_module(model, mode(lambda model, tokens: model(tokens)))
+    module.load_state_dict(plain.state_dict())
+    assert list(gradients(module)) == list(gradients(plain))
+    tokens = torch.randint(7, (6, 9))
+
+    def train(module):
+        opt, history = torch.optim.AdamW(module.parameters(), 0.05), []
+        for step, row in enumerate(tokens):
+            if step == 3:
+                module.norm.weight.requires_grad_(True)
+            opt.zero_grad()
+            torch.nn.functional.cross_entropy(module(row[:-1]), row[1:]).backward()
+            opt.step()
+            history.append(copy.deepcopy(module.state_dict()))
+        return history
+
+    assert_close(train(module), train(plain))
+    trained = module.unwrap()
+    assert ab.tree.structure(trained) == ab.tree.structure(model)
+    assert_close(to_torch(trained(from_torch(tokens))), plain(tokens))
+
+
+def test_modules_inside_another_tree_keep_all_their_names():
+    model, plain = bigram_twins()
+    module = torch_module({"a": model, "b": ab.ones(())}, lambda p, x: p["a"](x) * p["b"])
+    assert set(module.state_dict()) == {"b", *(f"a.{name}" for name in plain.state_dict())}
+    assert module.b.shape == ()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_of_a_wrapped_module_keeps_its_ties(duplicate):
+    model, _ = bigram_twins()
+    twin = duplicate(torch_module(model))
+    assert twin.head.weight is twin.embed.weight
+    assert_close(twin(torch.arange(7)), to_torch(model(ab.arange(7))))

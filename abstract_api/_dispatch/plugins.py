@@ -71,7 +71,7 @@ class _Hooks:
 
     @_hookspec(firstresult=True)
     def abstract_api_torch_bridge(self) -> Any:
-        """What `ab.interop` needs torch for: `to_torch`, `from_torch` and `WrappedModel`."""
+        """What `ab.interop` needs torch for: `to_torch`, `from_torch` and `wrap_model`."""
 
 
 class _NameTaken(BackendError):
