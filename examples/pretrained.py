@@ -1,0 +1,46 @@
+"""Finding a pretrained model: in a folder, or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from abstract_api.errors import ArgumentError, FormatError
+
+
+def locate(model: str, *patterns: str) -> Path:
+    """The folder `model`, or else one with these files of the hub's model of that name."""
+    if Path(model).is_dir():
+        return Path(model)
+    return _fetched(snapshot_download, model, allow_patterns=list(patterns), ignore_patterns="*/*")
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """The model's config.json, fetched alone so that a wrong model costs no long download."""
+    path = Path(model) / "config.json"
+    if not Path(model).is_dir():
+        path = _fetched(hf_hub_download, model, filename=path.name)
+    elif not path.exists():
+        raise FormatError(f"{model!r} has no config.json. Give the folder that holds the model.")
+    return read_json(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The settings in a JSON file. A missing file has none."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{path} is not JSON settings: {error}") from None
+
+
+def _fetched(download: Callable[..., Any], model: str, **options: Any) -> Path:
+    try:
+        return Path(download(model, **options))
+    except Exception as error:  # The hub's errors and those of its HTTP client share no base.
+        raise ArgumentError(
+            f"{model!r} is neither a folder nor a model that the hub can give: {error}"
+        ) from None
