@@ -4,26 +4,42 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from abstract_api import tree as trees
-from abstract_api._array.tensor import Tensor
 from abstract_api._transforms.leaves import Array, as_array
 from abstract_api.errors import ArgumentError, Error
+from abstract_api.nn._layout import layout_of
+from abstract_api.nn._module import Module
 
 
-def named_leaves(subject: str, tree: Any) -> dict[str, Any]:
-    """The leaves by their names, which are checked to differ."""
-    names = trees.names(tree)
-    repeated = [name for name, count in Counter(names).items() if count > 1]
+def named_leaves(subject: str, tree: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The leaves by name, and for each further name that a module has for a leaf, its first."""
+    names, further = trees.names(tree), list(_further_names(tree))
+    counts = Counter([*names, *(name for name, _ in further)])
+    repeated = [name for name, count in counts.items() if count > 1]
     if repeated:
         raise ArgumentError(
             f"{subject}: several leaves have the name {' and '.join(map(repr, repeated))}. A name "
             "is the keys on the way to a leaf, joined by dots: change one of the keys."
         )
-    return dict(zip(names, trees.leaves(tree), strict=True))
+    return dict(zip(names, trees.leaves(tree), strict=True)), dict(further)
+
+
+def _further_names(tree: Any) -> Iterator[tuple[str, str]]:
+    """A module's tied parameter is one leaf, but a file may have it under any of its names."""
+    parts, outline = trees._optree().tree_flatten(
+        tree, is_leaf=lambda part: isinstance(part, Module), namespace=trees._SORTED
+    )
+    for steps, part in zip(trees._steps(outline), parts, strict=True):
+        if isinstance(part, Module):
+            layout = layout_of(part)
+            for name, number in layout.index.items():
+                if name != layout.names[number]:
+                    yield ".".join([*steps, name]), ".".join([*steps, layout.names[number]])
 
 
 def is_code(leaf: object) -> bool:
@@ -49,8 +65,3 @@ def array_of(subject: str, name: str, leaf: object) -> Array:
             "register its class with ab.tree.register."
         )
     return array
-
-
-def identity(leaf: object) -> int:
-    """A number that arrays share if they are tied."""
-    return id(leaf.handle if isinstance(leaf, Tensor) else leaf)

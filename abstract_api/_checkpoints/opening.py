@@ -106,7 +106,7 @@ def _single(path: str, file: IO[bytes]) -> Contents:
 def _by_format(path: str, file: IO[bytes]) -> Contents:
     start = file.read(len(_LFS_POINTER))
     # This comes first because the length of a header can look like the start of a pickle.
-    if safetensors_format.starts_a_file(start) or len(start) < 9:
+    if safetensors_format.starts_a_file(start) or len(start) < 8:
         return safetensors_format.contents(file)
     if start.startswith(_ZIP):
         from abstract_api._checkpoints import npz_format  # zipfile is slow to import.

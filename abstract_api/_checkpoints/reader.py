@@ -13,7 +13,7 @@ from abstract_api._array.conversion import asarray
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._checkpoints import extras
 from abstract_api._checkpoints.opening import blaming, open_checkpoint
-from abstract_api._checkpoints.storage import Options, Path, path_text, storage_of
+from abstract_api._checkpoints.paths import Options, Path, path_text, storage_of
 from abstract_api._core.host import HostArray
 from abstract_api._core.specs import TensorSpec
 from abstract_api._core.suggest import suggest

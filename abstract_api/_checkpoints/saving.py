@@ -10,8 +10,8 @@ import numpy as np
 from abstract_api._array.tensor import Tensor
 from abstract_api._checkpoints import extras, leaves
 from abstract_api._checkpoints.committing import commit
+from abstract_api._checkpoints.paths import Options, Path, path_text, storage_of
 from abstract_api._checkpoints.safetensors_format import CODES, METADATA
-from abstract_api._checkpoints.storage import Options, Path, path_text, storage_of
 from abstract_api._core import dtypes as dt
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._transforms.leaves import Array, spec_of_array
@@ -46,7 +46,8 @@ def _sorted_leaves(tree: Any) -> tuple[dict[str, Array], extras.Extras]:
     arrays: dict[str, Array] = {}
     rest = extras.Extras({}, {})
     first_names: dict[int, str] = {}
-    for name, leaf in leaves.named_leaves("save", tree).items():
+    named, further = leaves.named_leaves("save", tree)
+    for name, leaf in [*named.items(), *((name, named[first]) for name, first in further.items())]:
         if name == METADATA or not _is_text(name):
             raise ArgumentError(f"save: safetensors does not allow the name {name!r}: change it")
         if isinstance(leaf, str):
@@ -54,7 +55,7 @@ def _sorted_leaves(tree: Any) -> tuple[dict[str, Array], extras.Extras]:
         elif leaves.is_number(leaf):
             arrays[name] = _storable(name, _number(name, leaf))
         elif not leaves.is_code(leaf):
-            first = first_names.setdefault(leaves.identity(leaf), name)
+            first = first_names.setdefault(id(leaf), name)
             if first == name:
                 arrays[name] = _storable(name, leaf)
             else:

@@ -1,0 +1,218 @@
+"""Checkpoints at fsspec URLs: in memory, and on an HTTP server on the loopback interface."""
+
+import errno
+import itertools
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import fsspec
+import numpy as np
+import pytest
+import safetensors.numpy
+from fsspec.implementations.memory import MemoryFile
+
+import abstract_api as ab
+from abstract_api._cli import main
+from abstract_api.errors import FormatError, UnsupportedError
+
+SIZE = 2**18
+TREE = {name: np.arange(SIZE // 4, dtype=np.int32) + n for n, name in enumerate("abcd")}
+# fsspec leaves it to the collector to close the file that it maps.
+uses_block_cache = pytest.mark.filterwarnings("ignore::ResourceWarning:fsspec.caching")
+
+
+class Files(BaseHTTPRequestHandler):
+    """Serves a folder with range requests, and counts the bytes."""
+
+    def do_HEAD(self):
+        self.respond()
+
+    def do_GET(self):
+        data = self.respond()
+        self.server.served += len(data)
+        self.wfile.write(data)
+
+    def respond(self):
+        server = self.server
+        file = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+        status = server.failure or (200 if file.is_file() else 404)
+        if server.token != self.headers["Authorization"]:
+            status = 401
+        data, extra = file.read_bytes() if status == 200 else b"", {}
+        if data and server.ranges and self.headers["Range"]:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            extra = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
+            status, data = 206, data[first : last + 1]
+        self.send_response(status)
+        for header in {"Content-Length": len(data), **extra}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return data
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}"
+        server.served, server.ranges, server.failure, server.token = 0, True, None, None
+        ab.save(tmp_path / "single", TREE)
+        ab.save(tmp_path / "sharded", TREE, max_shard_bytes=2 * SIZE)
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+@pytest.fixture
+def block_cache(tmp_path):
+    return {"blockcache": {"cache_storage": str(tmp_path / "cache")}, "http": {"block_size": 2**14}}
+
+
+@pytest.fixture
+def memory():
+    system = fsspec.filesystem("memory")
+    system.pipe("/runs/notes.txt", b"mine")
+    yield system
+    system.rm("/runs", recursive=True)
+
+
+def assert_whole(loaded):
+    assert loaded.keys() == TREE.keys()
+    for name, x in TREE.items():
+        np.testing.assert_array_equal(np.asarray(loaded[name]), x)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "single",
+        "single/model.safetensors",
+        "single/model.safetensors?download=true",
+        "sharded/",
+        "sharded/model.safetensors",
+        "sharded/model.safetensors.index.json?download=true",
+    ],
+)
+def test_a_load_fetches_each_byte_once(server, path):
+    assert_whole(ab.load(f"{server.url}/{path}"))
+    assert 4 * SIZE < server.served < 4 * SIZE + 1000
+
+
+@pytest.mark.parametrize("kind", ["single", "sharded"])
+def test_the_reader_fetches_only_what_it_is_asked_for(server, device, kind):
+    with ab.CheckpointReader(f"{server.url}/{kind}") as reader:
+        assert list(reader.specs) == list("abcd")
+        headers = server.served
+        np.testing.assert_array_equal(np.asarray(reader.read("c")), TREE["c"])
+    assert headers < 1000
+    assert server.served == headers + SIZE
+
+
+@pytest.mark.parametrize("kind", ["single", "sharded"])
+@uses_block_cache
+def test_the_block_cache_fetches_nothing_twice(server, block_cache, kind):
+    url = f"blockcache::{server.url}/{kind}"
+    with ab.CheckpointReader(url, storage_options=block_cache) as reader:
+        reader.read("b")
+    assert SIZE < server.served < SIZE + 5 * 2**14
+    stored = sum(file.stat().st_size for file in (server.folder / kind).iterdir())
+    for _ in range(2):
+        assert_whole(ab.load(url, storage_options=block_cache))
+        assert server.served == stored
+
+
+@uses_block_cache
+def test_a_failed_request_does_not_spoil_the_block_cache(server, block_cache):
+    url = f"blockcache::{server.url}/single"
+    with ab.CheckpointReader(url, storage_options=block_cache) as reader:
+        server.failure = 503
+        with pytest.raises(OSError, match=r"cannot read.*model\.safetensors"):
+            reader.read("b")
+    server.failure = None
+    assert_whole(ab.load(url, storage_options=block_cache))
+
+
+def test_npz_and_names_that_need_quoting(server):
+    np.savez(server.folder / "arrays.npz", **TREE)
+    assert_whole(ab.load(f"{server.url}/arrays.npz"))
+    ab.save(server.folder / "é/重み #1.safetensors", TREE, max_shard_bytes=1)
+    assert_whole(ab.load(f"{server.url}/é/重み %231.safetensors"))
+
+
+def test_options_reach_the_server_and_a_refusal_is_not_a_missing_file(server):
+    server.token = "Bearer test"
+    with pytest.raises(OSError, match=r"cannot read.*401"):
+        ab.load(f"{server.url}/sharded")
+    options = {"headers": {"Authorization": "Bearer test"}}
+    assert_whole(ab.load(f"{server.url}/sharded", storage_options=options))
+
+
+def test_missing_and_cut_files_are_named(server):
+    with pytest.raises(FileNotFoundError, match="/nothing'"):
+        ab.load(f"{server.url}/nothing")
+    shard = next((server.folder / "sharded").glob("*00002-of*"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(FormatError, match=f"{shard.name}': it is cut short"):
+        ab.load(f"{server.url}/sharded")
+    shard.unlink()
+    with pytest.raises(FormatError, match=f"missing: '{shard.name}'"):
+        ab.load(f"{server.url}/sharded")
+
+
+def test_a_server_without_ranges_needs_a_whole_download(server, tmp_path):
+    server.ranges = False
+    with pytest.raises(UnsupportedError, match="simplecache::"):
+        ab.load(f"{server.url}/sharded")
+    options = {"simplecache": {"cache_storage": str(tmp_path / "cache")}}
+    assert_whole(ab.load(f"simplecache::{server.url}/sharded", storage_options=options))
+
+
+def test_the_command_takes_a_url(server, capsys):
+    assert main(["inspect", f"{server.url}/sharded"]) == 0
+    assert "  d: int32[65536]" in capsys.readouterr().out.splitlines()
+    assert server.served < 1000
+
+
+def test_urls_that_cannot_be_used(server):
+    with pytest.raises(UnsupportedError, match="HTTP is for reading only"):
+        ab.save(f"{server.url}/new.safetensors", TREE)
+    with pytest.raises(UnsupportedError, match="fsspec cannot open 'nonsense://x'"):
+        ab.load("nonsense://x")
+
+
+def test_a_file_url(tmp_path):
+    ab.save(f"file://{tmp_path}/run", TREE)
+    assert_whole(safetensors.numpy.load_file(tmp_path / "run/model.safetensors"))
+
+
+@pytest.mark.parametrize("url", ["memory://runs", "memory://runs/last.safetensors"])
+def test_saving_in_memory(memory, url):
+    for limit, files in [(None, 1), (SIZE, 5), (2 * SIZE, 3), (None, 1)]:
+        ab.save(url, TREE, max_shard_bytes=limit)
+        assert_whole(ab.load(url))
+        assert len(memory.ls("/runs")) == files + 1
+    (stored,) = memory.glob("/runs/*.safetensors")
+    assert_whole(safetensors.numpy.load(memory.cat(stored)))
+
+
+@pytest.mark.parametrize(("before", "after"), list(itertools.product([None, SIZE], repeat=2)))
+def test_a_full_store_leaves_the_old_checkpoint(memory, monkeypatch, before, after):
+    ab.save("memory://runs", TREE, max_shard_bytes=before)
+    stored = memory.cat("/runs/*")
+    write, room = MemoryFile.write, [3 * SIZE]
+
+    def write_while_there_is_room(file, data):
+        room[0] -= len(data)
+        if room[0] < 0:
+            raise OSError(errno.ENOSPC, "No space left")
+        return write(file, data)
+
+    monkeypatch.setattr(MemoryFile, "write", write_while_there_is_room)
+    with pytest.raises(OSError, match="No space left"):
+        ab.save("memory://runs", {name: -x for name, x in TREE.items()}, max_shard_bytes=after)
+    assert memory.cat(memory.ls("/runs", detail=False)) == stored
