@@ -272,9 +272,9 @@ SHAPED = {
     "uniform": lambda k, shape: random.uniform(k, shape, maxval=[1, 3]),
     "normal": random.normal,
     "truncated_normal": lambda k, shape: random.truncated_normal(k, -1, 1, shape),
-    "bernoulli": lambda k, shape: random.bernoulli(k, ab.full(shape, 0.5)),
+    "bernoulli": lambda k, shape: random.bernoulli(k, ab.full(shape, 0.5, device=k.device)),
     "randint": lambda k, shape: random.randint(k, shape, 0, shape[0] + 1),
-    "categorical": lambda k, shape: random.categorical(k, ab.zeros(shape)),
+    "categorical": lambda k, shape: random.categorical(k, ab.zeros(shape, device=k.device)),
     "permutation": lambda k, shape: random.permutation(k, shape[0]),
 }
 
@@ -289,9 +289,10 @@ def test_a_named_size_gives_the_eager_draw(name):
         np.testing.assert_array_equal(traced(key, ab.zeros((size, 2))), expected, strict=True)
 
 
-@pytest.mark.parametrize("name", sorted(JAX.keys() - {"fold_in a tensor"}))
-def test_a_draw_is_on_the_device_of_its_key(name):
-    assert JAX[name][0](random.key(0, "torch:cpu")).device is ab.context("torch:cpu")
+@pytest.mark.parametrize("name", SHAPED)
+def test_a_draw_is_made_on_the_device_of_its_key(name):
+    device = ab.context("torch:cpu")
+    assert SHAPED[name](random.key(0, device), (3, 2)).device is device
 
 
 def test_a_key_can_be_carried_through_a_loop(key):

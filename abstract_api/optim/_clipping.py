@@ -38,8 +38,8 @@ def clip_by_value(grads: _T, limit: float | Tensor) -> _T:
     return _map("clip_by_value", lambda g: xp.clip(widened(g), -limit, limit), grads)
 
 
-def _map(name: str, f: Callable[[Tensor], Tensor], grads: Any) -> Any:
+def _map(name: str, f: Callable[[Tensor], Tensor], grads: _T) -> _T:
     leaves, structure = tree.flatten(grads)
     for i, g in trained(name, grads).items():
         leaves[i] = xp.astype(f(g), g.dtype, copy=False)
-    return tree.unflatten(structure, leaves)
+    return tree.unflatten(structure, leaves)  # type: ignore[no-any-return]
