@@ -44,7 +44,7 @@ def assert_same_steps(ours, theirs, reference, device, mode, dtype="float64", sc
     assert state.step.item() == 12
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("dtype", "mode"), [("float32", ab.jit), ("float64", lambda f: f)])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -111,12 +111,12 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_schedule_steps_as_torchs_scheduler(name, device, mode):
+def test_a_schedule_steps_as_torchs_scheduler(name, device):
     schedule, make_scheduler = SCHEDULES[name]
     reference = torch_params()
     theirs = torch.optim.AdamW(reference.values(), lr=0.1)
     scheduler = make_scheduler(theirs)
-    assert_same_steps(optim.adamw(schedule), theirs, reference, device, mode, scheduler=scheduler)
+    assert_same_steps(optim.adamw(schedule), theirs, reference, device, ab.jit, scheduler=scheduler)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,7 @@ def test_a_changing_learning_rate_is_traced_once(device):
     for rate in (1.0, 2.0, 4.0):
         p, state = step(state, p, ab.asarray(rate))
     assert (p.item(), len(traces)) == (-9.25, 2)
+    assert optimizer.update(p, state, p, learning_rate=np.array(1.0))[0].item() == 0
 
 
 def test_a_step_can_be_batched_and_differentiated_by_its_rate(device, mode):

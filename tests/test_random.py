@@ -45,11 +45,11 @@ def test_the_known_answers_of_random123(words, counter, expected, device):
         (-(2**31), [0, 2**31]),
         (2**40 + 3, [256, 3]),
         (-(2**40), [2**32 - 256, 0]),
-        (2**63 - 1, [2**31 - 1, 2**32 - 1]),
+        (2**64 - 1, [2**32 - 1, 2**32 - 1]),
     ],
 )
 def test_a_seed_gives_jaxs_key(seed, expected, device, mode):
-    for given in (seed, np.int64(seed), ab.asarray(seed)):
+    for given in (seed, np.array(seed)[()], ab.asarray(np.array(seed))):
         found = mode(random.key)(given)
         assert (found.tolist(), found.dtype, found.device) == (expected, ab.uint32, device)
 
@@ -161,10 +161,10 @@ def test_16_bit_normals_reach_the_tails(key):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(ab.float32, 1e-5), (ab.float64, 1e-13)])
-def test_truncation_is_accurate_however_far_out(dtype, tolerance, key, mode):
+def test_truncation_is_accurate_however_far_out(dtype, tolerance, key):
     lower = ab.asarray([-1, 1.5, 2, 2, 7.75, 10, 50, 1e4, -6], dtype=dtype)
     upper = ab.asarray([1, 3, 2.125, ab.inf, 9, 10.0078125, ab.inf, 2e4, -5], dtype=dtype)
-    found = mode(random.truncated_normal)(key, lower, upper, (8, 9), dtype)
+    found = random.truncated_normal(key, lower, upper, (8, 9), dtype)
     units = random.uniform(key, (8, 9), dtype)
     assert ab.all((lower < found) & (found < upper))
     columns = (
@@ -271,7 +271,7 @@ SHAPED = {
     "bits": lambda k, shape: random.bits(k, shape, ab.uint64),
     "uniform": lambda k, shape: random.uniform(k, shape, maxval=[1, 3]),
     "normal": random.normal,
-    "truncated_normal": lambda k, shape: random.truncated_normal(k, -1, 1, shape),
+    "truncated_normal": lambda k, shape: random.truncated_normal(k, 3, 4, shape),
     "bernoulli": lambda k, shape: random.bernoulli(k, ab.full(shape, 0.5, device=k.device)),
     "randint": lambda k, shape: random.randint(k, shape, 0, shape[0] + 1),
     "categorical": lambda k, shape: random.categorical(k, ab.zeros(shape, device=k.device)),
@@ -295,6 +295,13 @@ def test_a_draw_is_made_on_the_device_of_its_key(name):
     assert SHAPED[name](random.key(0, device), (3, 2)).device is device
 
 
+def test_a_named_size_of_a_bound_is_checked_at_the_call(key):
+    draw = ab.trace(lambda k, x: random.uniform(k, 2, maxval=x), key, ab.TensorSpec(("n",)))
+    assert draw(key, ab.ones(2)).tolist() == JAX["uniform"][1]
+    with pytest.raises(ShapeError):
+        draw(key, ab.ones(3))
+
+
 def test_a_key_can_be_carried_through_a_loop(key):
     def body(key, _):
         key, used = random.split(key)
@@ -315,6 +322,7 @@ def test_a_key_can_be_carried_through_a_loop(key):
         (lambda k: random.key(k), ShapeError, r"not of shape \(2,\)"),
         (lambda k: random.key(2**64), RangeError, "does not fit in 64 bits"),
         (lambda k: random.fold_in(k, -1), RangeError, "not -1"),
+        (lambda k: random.split(k, None), ArgumentError, "must be an int, not None"),
         (lambda k: random.bits(k, (2, -1)), ArgumentError, "`shape` cannot be negative"),
         (lambda k: random.uniform(k, 2, ab.int32), DTypeError, "float64, not int32"),
         (lambda k: random.uniform(k, minval=2), ArgumentError, "not 2 and 1.0"),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from numbers import Integral, Real
 
+import numpy as np
+
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError
@@ -23,6 +25,8 @@ def checked_number(name: str, argument: str, value: object, below: float = math.
 
 def checked_scalar(name: str, argument: str, value: object) -> float | Tensor:
     """Likewise, where a tensor will do. Its value is not read."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
     if not isinstance(value, Tensor):
         return checked_number(name, argument, value)
     if value.ndim or value.dtype not in dt.REAL:

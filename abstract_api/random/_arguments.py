@@ -11,8 +11,15 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType, DTypes, as_dtype
+from abstract_api._core.host import SEQUENCE_TYPES
 from abstract_api._core.promotion import SCALAR_TYPES
-from abstract_api._core.shapes import Shape, broadcast, format_shape
+from abstract_api._core.shapes import (
+    Shape,
+    broadcast,
+    check_broadcasts_to,
+    collect_equalities,
+    format_shape,
+)
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, ShapeError
 
 
@@ -41,22 +48,17 @@ def checked_dtype(name: str, dtype: object, accepted: DTypes) -> DType:
 
 def checked_shape(name: str, shape: object, **parameters: Shape) -> Shape:
     """The shape of a draw. The parameters' shapes must broadcast to it, and give it if None."""
-    if shape is None:
-        sizes = None
-    else:
+    sizes = None
+    if shape is not None or not parameters:
         listed = shape if isinstance(shape, tuple | list) else [shape]
         sizes = tuple(checked_count(f"random.{name}", "shape", size) for size in listed)
     try:
-        if sizes is None:
-            return broadcast(*parameters.values())
-        # Symbolic sizes are checked by the ops that the parameters meet.
-        for own in parameters.values():
-            joint = broadcast(own, sizes)
-            if len(joint) > len(sizes) or any(
-                same(size, 1) and not same(found, 1)
-                for size, found in zip(sizes, joint, strict=True)
-            ):
-                raise ShapeError
+        # What symbolic sizes must satisfy is recorded again by the ops that the parameters meet.
+        with collect_equalities():
+            if sizes is None:
+                return broadcast(*parameters.values())
+            for own in parameters.values():
+                check_broadcasts_to(own, sizes)
     except ShapeError:
         given = " and ".join(f"`{k}` {format_shape(own)}" for k, own in parameters.items())
         target = "together" if sizes is None else f"to the shape {format_shape(sizes)}"
@@ -72,7 +74,9 @@ def beside(key: Tensor, name: str, argument: str, value: Operand, dtype: DType |
                 f"random.{name}: the key is on {key.device.name}, but `{argument}` is on "
                 f"{value.device.name}. Move one of them with .to_device()."
             )
-    elif not isinstance(value, (*SCALAR_TYPES, np.ndarray, list, tuple)):
+    elif not isinstance(value, (*SCALAR_TYPES, *SEQUENCE_TYPES)) and not hasattr(
+        value, "__array__"
+    ):
         raise ArgumentError(f"random.{name}: `{argument}` must be numbers, not {value!r:.80}")
     return xp.asarray(value, dtype=dtype, device=key.device)
 

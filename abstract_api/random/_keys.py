@@ -19,14 +19,16 @@ from abstract_api.random._threefry import threefry
 def key(seed: Operand, device: Device = None) -> Tensor:
     """The key for an integer seed of up to 64 bits, which may be a traced scalar."""
     seed = _integer("key", "seed", seed)
+    dtype = None
     if isinstance(seed, int | np.integer):
-        number = int(seed)
-        if not -(2**63) <= number < 2**64:
-            raise RangeError(f"random.key: the seed {number} does not fit in 64 bits")
-        seed = number - (number >= 2**63) * 2**64
-    whole = xp.astype(xp.asarray(seed, device=device), dt.int64)
+        seed = int(seed)
+        if not -(2**63) <= seed < 2**64:
+            raise RangeError(f"random.key: the seed {seed} does not fit in 64 bits")
+        dtype = dt.int64 if seed < 0 else dt.uint64
+    given = xp.asarray(seed, dtype=dtype, device=device)
+    whole = xp.astype(given, dt.int64)
     # By default JAX holds a seed in 32 bits, so a small negative one has no high word.
-    high = xp.where((whole < 0) & (whole >= -(2**31)), 0, whole >> 32)
+    high = xp.where((given < 0) & (whole >= -(2**31)), 0, whole >> 32)
     return xp.astype(xp.stack([high, whole]), dt.uint32)
 
 
