@@ -53,14 +53,15 @@ def hold(mode, layer, reference, inputs, ours=None, theirs=None):
         close(actual, wanted)
 
 
+@functools.cache
 def shaped(cls, *args, **options):
     """A layer without the cost of drawing its weights."""
-    return ab.infer_shapes(lambda: cls(*args, **options))
+    return ab.infer_shapes(lambda: cls(*args, **options, key=KEY))
 
 
 def alike(name, shape, *args, **options):
     def layers():
-        ours = shaped(getattr(nn, name), *args, **options, key=KEY)
+        ours = shaped(getattr(nn, name), *args, **options)
         return ours, getattr(T, name)(*args, **options)
 
     return pytest.param(layers, shape, id=f"{name}-{shape}-{list(options)}")
@@ -92,9 +93,7 @@ SIMPLE = [
         "Sequential",
         (5, 3),
         lambda: (
-            nn.Sequential(
-                shaped(nn.Linear, 3, 4, key=KEY), nn.relu, nn.Dropout(0.5), nn.RMSNorm(4)
-            ),
+            nn.Sequential(shaped(nn.Linear, 3, 4), nn.relu, nn.Dropout(0.5), nn.RMSNorm(4)),
             T.Sequential(T.Linear(3, 4), T.ReLU(), T.Dropout(0.5), T.RMSNorm(4, 1e-6)).eval(),
         ),
     ),
@@ -108,7 +107,7 @@ def test_a_layer_of_one_input(device, mode, layers, shape):
 
 def test_embedding_with_repeated_tokens(device, mode):
     tokens = np.array([[0, 4, 4], [2, 4, 0]])
-    layers = shaped(nn.Embedding, 5, 3, key=KEY), T.Embedding(5, 3)
+    layers = shaped(nn.Embedding, 5, 3), T.Embedding(5, 3)
     hold(mode, *layers, [], lambda m: m(tokens), lambda m: m(torch.tensor(tokens)))
 
 
@@ -133,7 +132,7 @@ def test_batch_norm_trains_twice_and_then_evaluates(device, mode, cls, shape):
 
 def attentions(kdim=6, vdim=6, bias=True, dropout=0.0):
     options = {"key_width": kdim, "value_width": vdim, "bias": bias, "dropout": dropout}
-    ours = shaped(nn.MultiHeadAttention, 6, 2, **options, key=KEY)
+    ours = shaped(nn.MultiHeadAttention, 6, 2, **options)
     return ours, T.MultiheadAttention(6, 2, bias=bias, kdim=kdim, vdim=vdim, batch_first=True)
 
 
@@ -185,7 +184,7 @@ def test_attention_through_a_cache(device, mode, mask):
 
 
 def recurrent(name, layers=1, **options):
-    ours = shaped(getattr(nn, name), 3, 2, layers=layers, **options, key=KEY)
+    ours = shaped(getattr(nn, name), 3, 2, layers=layers, **options)
     return ours, getattr(T, name)(3, 2, layers, batch_first=True, **options)
 
 

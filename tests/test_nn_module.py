@@ -1,7 +1,9 @@
 import collections
 import copy
 import dataclasses
+import functools
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,6 +115,12 @@ def test_bad_fields_are_refused():
         def __init__(self):
             pass
 
+    @dataclasses.dataclass(frozen=True)
+    class Decorated(nn.Module):
+        size: int
+
+    with pytest.raises(ArgumentError, match="Remove its @dataclass"):
+        Decorated(1)
     with pytest.raises(ArgumentError, match=r"did not assign self\.weight"):
         Forgetful()
     with pytest.raises(ArgumentError, match=r"Scale\.power is static"):
@@ -121,6 +129,26 @@ def test_bad_fields_are_refused():
         Holder([{1}])
     with pytest.raises(ArgumentError, match=r"two parameters named 'held\.1'"):
         Holder({1: ab.ones(1), "1": ab.ones(1)})
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda self: self.named_parameters,
+        lambda self: lambda x: self.inner(x),
+        lambda self: self.inner.__call__,
+        lambda self: functools.partial(self.inner.__call__),
+        lambda self: Chain(functools.partial(self.inner)),
+    ],
+)
+def test_a_function_that_would_hide_parameters_is_refused(field):
+    class Hiding(nn.Module):
+        def __init__(self):
+            self.inner = scale(1.0)
+            self.f = field(self)
+
+    with pytest.raises(ArgumentError, match="function bound to a module"):
+        Hiding()
 
 
 @pytest.mark.parametrize("leaf", [0, "text", ab.TensorSpec(()), ab.ones(())], ids=repr)
@@ -155,6 +183,8 @@ def test_replace_reaches_any_depth():
     assert values(model) == {"layers.0.weight": 2, "layers.1.held.a.b.weight": 1}
     with pytest.raises(ArgumentError, match=r"no 'layers\.0\.wieght'. Did you mean 'layers\.0\.w"):
         model.replace({"layers.0.wieght": 1})
+    with pytest.raises(ArgumentError, match=r"is a parameter, and \[1.0\] would be static"):
+        model.replace({"layers.0.weight": [1.0]})
 
 
 def test_replace_keeps_makes_and_breaks_ties():
@@ -244,12 +274,31 @@ def test_copies_keep_ties_and_frozen_parameters(device, clone):
     assert other.held["net"].layers[0].weight is other.held["net"].layers[1].weight
 
 
-def test_a_call_places_new_tensors_beside_its_arguments():
-    class Shift(nn.Module):
-        weight: ab.Tensor | None = None
+def test_a_pickle_loads_in_another_process(tmp_path, python):
+    model = nn.freeze(nn.Sequential(nn.LayerNorm((2, 3))), "0.bias")
+    model = model.replace({"0.eps": {"scales": [ab.ones(1), 0.5]}})
+    (tmp_path / "model.pickle").write_bytes(pickle.dumps(model))
+    script = """
+import pickle, pathlib, abstract_api as ab
+model = pickle.loads(pathlib.Path("model.pickle").read_bytes())
+rebuilt = model.replace({"0.eps.scales.1": 0.5})
+structures = {ab.tree.structure(model), ab.tree.structure(rebuilt)}
+print(ab.tree.names(model), ab.nn.trainable(model), len(structures))
+"""
+    names = ["0.weight", "0.bias", "0.eps.scales.0"]
+    assert (
+        python("-c", script, PYTHONPATH=str(Path(ab.__file__).parents[1]))
+        == f"{names} [True, False, True] 1\n"
+    )
 
+
+def test_a_call_places_new_tensors_beside_its_arguments():
+    class Mixin:
         def __call__(self, x):
             return ab.ones(1)
+
+    class Shift(Mixin, nn.Module):
+        weight: ab.Tensor | None = None
 
     x = ab.ones(1, device="torch:cpu")
     for y in Shift()(x), Shift()(x={"a": x}), Shift(x)(np.ones(1)):

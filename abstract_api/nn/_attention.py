@@ -30,11 +30,11 @@ class MultiHeadAttention(Module):
     their own. `dropout` is the rate at which attention weights are dropped.
     """
 
-    in_proj_weight: Tensor | None = None
-    q_proj_weight: Tensor | None = None
-    k_proj_weight: Tensor | None = None
-    v_proj_weight: Tensor | None = None
-    in_proj_bias: Tensor | None = None
+    in_proj_weight: Tensor | None
+    q_proj_weight: Tensor | None
+    k_proj_weight: Tensor | None
+    v_proj_weight: Tensor | None
+    in_proj_bias: Tensor | None
     out_proj: Linear
     heads: int
     dropout: float
@@ -62,14 +62,15 @@ class MultiHeadAttention(Module):
         keys = random.split(key, 4)
         if width == key_width == value_width:
             self.in_proj_weight = xavier_uniform(keys[0], (3 * width, width))
+            self.q_proj_weight = self.k_proj_weight = self.v_proj_weight = None
         else:
+            self.in_proj_weight = None
             self.q_proj_weight = xavier_uniform(keys[0], (width, width))
             self.k_proj_weight = xavier_uniform(keys[1], (width, key_width))
             self.v_proj_weight = xavier_uniform(keys[2], (width, value_width))
-        self.out_proj = Linear(width, width, bias=False, key=keys[3])
-        if bias:
-            self.in_proj_bias = xp.zeros(3 * width)
-            self.out_proj = self.out_proj.replace(bias=xp.zeros(width))
+        self.in_proj_bias = xp.zeros(3 * width) if bias else None
+        out_proj = Linear(width, width, bias=False, key=keys[3])
+        self.out_proj = out_proj.replace(bias=xp.zeros(width) if bias else None)
 
     @overload
     def __call__(

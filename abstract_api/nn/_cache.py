@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_count, sizes_agree
+from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size
@@ -47,7 +48,8 @@ class KeyValueCache(Module):
 
         Going beyond the capacity raises `IndexingError`.
         """
-        keys, values = (xp.asarray(x, device=self.keys.device) for x in (keys, values))
+        with self.keys.device:
+            keys, values = tensor_of(keys), tensor_of(values)
         count = keys.shape[2] if keys.ndim == 4 else 0
         for new, held in (keys, self.keys), (values, self.values):
             if not sizes_agree(new, new.shape, (*held.shape[:2], count, *held.shape[3:])):
@@ -69,5 +71,5 @@ class KeyValueCache(Module):
     def mask(self, n: Size) -> Tensor:
         """The bool (n, capacity) mask by which each of the last `n` positions sees up to itself."""
         n, device = checked_count("KeyValueCache.mask", "n", n), self.keys.device
-        positions = self.length - n + xp.arange(n, device=device)
+        positions: Tensor = self.length - n + xp.arange(n, device=device)
         return xp.arange(self.keys.shape[2], device=device) <= positions[:, None]

@@ -40,7 +40,7 @@ def trainable(tree: Any, /) -> list[bool]:
 
     structure = trees.structure(tree)
     leaves: list[Any] = [[True]] * structure.num_leaves
-    return structure.walk(leaves, flags)  # type: ignore[no-any-return]
+    return structure.walk(leaves, flags)
 
 
 def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _registering = threading.Lock()
 
 
+class ModuleBase:
+    """What the files below `Module` know it by. Once built, it has a `_layout` and `_leaves`."""
+
+
 class ReadOnlyDict(dict[Any, Any]):
     """What a dict becomes inside a module."""
 
@@ -65,7 +69,8 @@ def layout_of(module: Any) -> Layout:
         return module.__dict__["_layout"]  # type: ignore[no-any-return]
     except KeyError:
         raise ArgumentError(
-            f"a {type(module).__name__} is not a tree until its __init__ has returned"
+            f"a {type(module).__name__} is not a tree, and cannot be a field, until its __init__ "
+            "has returned"
         ) from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -12,7 +13,7 @@ from abstract_api import tree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.suggest import suggest
 from abstract_api.errors import ArgumentError, Error
-from abstract_api.nn._layout import Layout, Text, layout_of
+from abstract_api.nn._layout import Layout, ModuleBase, Text, layout_of
 from abstract_api.nn._survey import is_array, one_level, survey
 
 _STATIC = "abstract_api.static"
@@ -32,7 +33,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(static, dataclasses.field))
-class Module:
+class Module(ModuleBase):
     """The base of layers and models. A subclass is an immutable dataclass, and a tree.
 
     It may use the generated `__init__`, or write its own and assign its fields there. Its leaves
@@ -47,8 +48,9 @@ class Module:
         cls._writes_init = cls._writes_init or "__init__" in vars(cls)
         dataclasses.dataclass(cls, init=not cls._writes_init, repr=False, eq=False)
         cls.__init__ = _sealing(cls.__init__)  # type: ignore[method-assign]
-        if "__call__" in vars(cls):
-            cls.__call__ = _placing(vars(cls)["__call__"])  # type: ignore[method-assign, operator]
+        caller = next((base for base in cls.__mro__ if "__call__" in vars(base)), Module)
+        if caller is cls or not issubclass(caller, Module):
+            cls.__call__ = _placing(cls.__call__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._check_unbuilt(name)
@@ -79,6 +81,14 @@ class Module:
             raise ArgumentError(f"replace takes a dict from names to values, not {changes!r:.80}")
         given = {**(changes or {}), **fields}
         index = layout_of(self).index
+        for name in given.keys() & index.keys():
+            if isinstance(given[name], int | float | list) and not any(
+                map(is_array, tree.leaves(given[name]))
+            ):
+                raise ArgumentError(
+                    f"replace: {name} is a parameter, and {given[name]!r:.80} would be static. "
+                    "Make it a tensor with ab.asarray."
+                )
         arrays = {index[name]: x for name, x in given.items() if name in index and is_array(x)}
         tied = {name: arrays[number] for name, number in index.items() if number in arrays}
         return _changed(self, {**tied, **given}, "")  # type: ignore[no-any-return]
@@ -116,8 +126,13 @@ def _sealing(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        placed(self, *args, **kwargs)
         cls = type(self)
+        if cls.__dataclass_params__.frozen:
+            raise ArgumentError(
+                f"{cls.__name__} is a Module, and so an immutable dataclass already. Remove its "
+                "@dataclass."
+            )
+        placed(self, *args, **kwargs)
         # A subclass has more to assign after `super().__init__()`.
         if cls.__init__ is __init__:
             declared = {field.name: _value(self, field) for field in dataclasses.fields(cls)}
@@ -158,7 +173,8 @@ def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
     if isinstance(value, Module):
         items = fields_of(value)
     else:
-        steps, children, structure = one_level(value) or ([], [], None)
+        level: Any = one_level(value) or ([], [], None)
+        steps, children, structure = level
         items = dict(zip(steps, children, strict=True))
     deeper: dict[str, dict[str, Any]] = {}
     for name, new in changes.items():
@@ -181,7 +197,7 @@ def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
 def _shown(value: Any) -> str:
     if type(value) is tuple and any(isinstance(item, Module) for item in value):
         return _bracketed("(", list(map(_shown, value)), ")")
-    return getattr(value, "__name__", None) or repr(value) if callable(value) else repr(value)
+    return value.__name__ if inspect.isroutine(value) else repr(value)
 
 
 def _bracketed(opening: str, parts: list[str], closing: str) -> str:

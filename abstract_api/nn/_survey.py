@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Hashable
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,10 @@ from abstract_api.nn._layout import (
     Keys,
     Layout,
     Leaf,
+    ModuleBase,
     Node,
     Static,
+    layout_of,
 )
 
 
@@ -25,9 +29,31 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
 
 
-def is_module(value: object) -> bool:
-    """Whether `value` is a module that has been built."""
-    return isinstance(getattr(value, "_layout", None), Layout)
+def _is_bound_to_parameters(value: Any) -> bool:
+    """Whether a function would go on using a module's parameters after they were replaced."""
+    if isinstance(value, MethodType):
+        held = [value.__self__]
+    elif isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, FunctionType):
+        # A closure may well use a finished model as a constant, but not the one it belongs to.
+        held = [x for cell in value.__closure__ or () for x in _contents(cell)]
+        return any(isinstance(x, ModuleBase) and "_leaves" not in vars(x) for x in held)
+    else:
+        return False
+    return any(
+        bool(vars(x).get("_leaves", True))
+        if isinstance(x, ModuleBase)
+        else _is_bound_to_parameters(x)
+        for x in held
+    )
+
+
+def _contents(cell: CellType) -> list[object]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # The variable has not been assigned yet.
+        return []
 
 
 def one_level(value: Any) -> tuple[list[str], list[Any], Any] | None:
@@ -72,7 +98,7 @@ class _Survey:
         self.frozen: set[int] = set()
 
     def visit(self, name: str, value: Any, static: bool) -> Node:
-        if not static and is_module(value):
+        if not static and isinstance(value, ModuleBase):
             return self._submodule(name, value)
         if is_array(value) or isinstance(value, TensorSpec) or self._is_kept(name, value):
             if not static:
@@ -82,7 +108,7 @@ class _Survey:
                     f"{self._cls.__name__}.{name} is static, and cannot hold an array. To keep a "
                     "parameter from training, use nn.freeze."
                 )
-        if not is_module(value) and (level := one_level(value)):
+        if not isinstance(value, ModuleBase) and (level := one_level(value)):
             steps, items, structure = level
             nodes = [
                 self.visit(f"{name}.{step}", item, static)
@@ -92,13 +118,19 @@ class _Survey:
             if type(value) is not tuple or not all(isinstance(node, Static) for node in nodes):
                 return container
             value = container.build(iter(()))
+        if _is_bound_to_parameters(value):
+            raise ArgumentError(
+                f"{self._cls.__name__}.{name} is a function bound to a module. As a static value, "
+                "it would keep that module's first parameters, and they would never train. Hold "
+                "the module itself, and write a method."
+            )
         try:
             hash(value)
         except TypeError:
             raise ArgumentError(
-                f"{self._cls.__name__}.{name} holds no array, so it is static, and must be "
-                f"hashable. A {type(value).__name__} is not: use a tuple, a frozenset or a "
-                "dataclass with frozen=True."
+                f"{self._cls.__name__}.{name} is neither an array nor a tree, so it is static, and "
+                f"must be hashable. A {type(value).__name__} is not: use a tuple, a frozenset, a "
+                "dataclass with frozen=True, or if it holds arrays, a Module."
             ) from None
         return Static(value)
 
@@ -113,7 +145,7 @@ class _Survey:
         return Leaf()
 
     def _submodule(self, name: str, module: Any) -> Layout:
-        layout: Layout = module._layout
+        layout = layout_of(module)
         numbers = [
             self._place(f"{name}.{inner}", leaf, (id(module), inner))
             for inner, leaf in zip(layout.names, module._leaves, strict=True)
