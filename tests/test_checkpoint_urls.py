@@ -185,6 +185,12 @@ def test_urls_that_cannot_be_used(server):
         ab.load("nonsense://x")
 
 
+def test_saving_through_a_cache_is_refused(memory):
+    with pytest.raises(UnsupportedError, match="through a cache"):
+        ab.save("simplecache::memory://runs", TREE)
+    assert memory.ls("/runs", detail=False) == ["/runs/notes.txt"]
+
+
 def test_a_file_url(tmp_path):
     ab.save(f"file://{tmp_path}/run", TREE)
     assert_whole(safetensors.numpy.load_file(tmp_path / "run/model.safetensors"))

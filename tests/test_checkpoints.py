@@ -121,7 +121,7 @@ def test_a_tree_is_saved_by_its_names_and_comes_back_as_it_was(path, device):
             "lr": n / 10,
             "done": n > 1,
             "run": f"r{n}",
-            "f": ab.tanh,
+            "f": [ab.tanh, np.tanh, abs],
             "t": np.int8(n),
         }
 
@@ -175,6 +175,7 @@ def test_names_and_paths_may_hold_any_character(tmp_path, limit):
         ({"z": 1j}, {}, DTypeError, "'z' is complex128"),
         ({"n": 2**64}, {}, RangeError, "'n' does not fit"),
         ({"s": np.array(["a"])}, {}, DTypeError, "save: 's': "),
+        ({"s": [].append}, {}, ArgumentError, "'s' is a builtin_function_or_method"),
         ({"s": {1}}, {}, ArgumentError, "'s' is a set"),
         ({"s": ab.TensorSpec(())}, {}, ArgumentError, "'s' is a TensorSpec"),
         ({"m": torch.nn.ReLU()}, {}, ArgumentError, "'m' is a ReLU"),
@@ -226,6 +227,17 @@ def test_like_holds_tensors_arrays_and_specs_and_says_where_tensors_go(path):
     for name in ("numpy", "torch:cpu"):
         assert {x.device.name for x in ab.load(path, like, name)} == {name}
         assert {x.device.name for x in ab.load(path, device=name).values()} == {name}
+
+
+def test_a_device_in_the_place_of_like_is_refused(path):
+    with pytest.raises(ArgumentError, match="write device="):
+        ab.load(path, "torch")
+
+
+def test_a_name_that_leaves_no_room_for_an_index(tmp_path):
+    path = tmp_path / ".safetensors".rjust(255, "x")
+    ab.save(path, [1])
+    assert ab.load(path, [0]) == [1]
 
 
 def test_a_mismatch_names_every_key_at_fault(path):

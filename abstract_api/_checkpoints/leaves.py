@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ def _further_names(tree: Any) -> Iterator[tuple[str, str]]:
 
 def is_code(leaf: object) -> bool:
     """Whether a leaf is a plain function, which has no state to store."""
-    return inspect.isroutine(leaf) and not inspect.ismethod(leaf)
+    is_builtin = inspect.isbuiltin(leaf) and isinstance(leaf.__self__, ModuleType | None)
+    return is_builtin or isinstance(leaf, FunctionType | np.ufunc)
 
 
 def is_number(leaf: object) -> bool:

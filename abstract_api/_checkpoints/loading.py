@@ -18,6 +18,7 @@ from abstract_api._core.dtypes import DType
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import as_device
+from abstract_api.errors import ArgumentError
 
 
 def load(
@@ -38,6 +39,10 @@ def load(
     A tensor goes to `device`, or else where its counterpart in `like` is, or else where new
     tensors go. `path` may be an fsspec URL, and `storage_options` go to fsspec.
     """
+    if isinstance(like, str | AbstractContext):
+        raise ArgumentError(
+            f"load: `like` is a tree, not {like!r:.80}. For a device, write device=."
+        )
     target = None if device is None else as_device(device)
     with CheckpointReader(path, storage_options=storage_options) as reader:
         if like is None:

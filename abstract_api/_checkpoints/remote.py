@@ -22,6 +22,7 @@ class Remote(Storage):
 
     def __init__(self, system: Any) -> None:
         self._system = system
+        system.invalidate_cache()  # fsspec keeps listings, which others may have made stale.
 
     def split(self, path: str) -> tuple[str, str]:
         if not _on_web(path):
@@ -71,6 +72,12 @@ class Remote(Storage):
     def writing(self, folder: str) -> Iterator[None]:
         if _on_web(folder):
             raise UnsupportedError(f"cannot save in {folder!r}: HTTP is for reading only")
+        if isinstance(self._system, CachingFileSystem):
+            # The index says which shards to keep, and a cache may give an old one.
+            raise UnsupportedError(
+                f"cannot save in {folder!r} through a cache: give the URL without the part that "
+                "ends in `cache::`"
+            )
         self._system.makedirs(folder, exist_ok=True)
         yield
 

@@ -89,6 +89,6 @@ class Disk(Storage):
         return replacing(path, tag)
 
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        if os.path.lexists(path):
             os.unlink(path)
             sync_folder(os.path.dirname(path) or ".")
