@@ -28,6 +28,7 @@ format: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/dispatch.py
 	$(BIN)/python benchmarks/chain.py
+	$(BIN)/python benchmarks/checkpoint_memory.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

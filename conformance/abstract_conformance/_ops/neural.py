@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import cmath
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -296,7 +297,8 @@ def _pooled(combine: Callable[[list[Any]], Any], x: HostArray) -> HostArray:
     return build((*x.shape[:2], *((n + 1) // 2 for n in x.shape[2:])), element)
 
 
-for _name, _combine in [("max_pool", max), ("avg_pool", lambda xs: sum(xs) / len(xs))]:
+_POOLS: dict[str, Callable[[list[Any]], Any]] = {"max_pool": max, "avg_pool": statistics.fmean}
+for _name, _combine in _POOLS.items():
     _register(
         _name,
         [
