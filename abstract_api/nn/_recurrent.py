@@ -143,6 +143,7 @@ class LSTM(_Recurrent):
 
     _gates = 4
     _state_parts = 2
+    __init__ = _Recurrent.__init__  # Or type checkers would assume the generated one.
 
     def __call__(
         self,
@@ -177,6 +178,7 @@ class GRU(_Recurrent):
 
     _gates = 3
     _state_parts = 1
+    __init__ = _Recurrent.__init__
 
     def __call__(
         self,

@@ -119,28 +119,33 @@ class _Transposed(_Convolution):
         )
 
 
+# Each names its `__init__`, or type checkers would take it to have the generated one.
 class Conv1d(_Convolution):
     """Convolution over (batch, channels, length). `weight` is (out, in / groups, kernel)."""
 
     _rank = 1
+    __init__ = _Convolution.__init__
 
 
 class Conv2d(_Convolution):
     """Convolution over (batch, channels, rows, columns). `weight` is (out, in/groups, *kernel)."""
 
     _rank = 2
+    __init__ = _Convolution.__init__
 
 
 class ConvTranspose1d(_Transposed):
     """The transpose of `Conv1d`. `weight` is (in, out / groups, kernel)."""
 
     _rank = 1
+    __init__ = _Transposed.__init__
 
 
 class ConvTranspose2d(_Transposed):
     """The transpose of `Conv2d`. `weight` is (in, out / groups, *kernel)."""
 
     _rank = 2
+    __init__ = _Transposed.__init__
 
 
 class MaxPool(Module):
