@@ -83,9 +83,12 @@ def _places(paths: list[list[str]], parts: list[Any]) -> list[tuple[str, int]]:
 
 def _linearize(
     f: Callable[..., Tensors], inputs: Tensors, wanted: Sequence[bool], device: AbstractContext
-) -> Linearized:
-    """Like `vjp`, but an unused input gets None and not zeros, so torch's optimisers skip it."""
+) -> tuple[Linearized, list[bool]]:
+    """A recorded run of `f`, and for each output whether it has a derivative.
+
+    Unlike with `vjp`, an unused input gets None and not zeros, so torch's optimisers skip it.
+    """
     run = Linearized(f, inputs, wanted, device)
     # A tape and its values refer to each other, and would wait for the garbage collector.
     weakref.finalize(run, run.tape.discard)
-    return run
+    return run, list(map(run.tape.owns, run._results))

@@ -426,3 +426,25 @@ def test_a_copy_of_a_wrapped_module_keeps_its_ties(duplicate):
     twin = duplicate(torch_module(model))
     assert twin.head.weight is twin.embed.weight
     assert_close(twin(torch.arange(7)), to_torch(model(ab.arange(7))))
+
+
+def test_a_convolution_and_a_batch_norm_whose_state_goes_through_the_call(mode):
+    def apply(layers, x, state):
+        y, state = layers[1](layers[0](x), state, training=True)
+        return ab.nn.max_pool(y, 2), state
+
+    norm = ab.nn.BatchNorm(3)
+    layers = ab.nn.Conv2d(2, 3, 3, bias=False, key=ab.random.key(0)), norm
+    module = torch_module(layers, mode(apply)).double()
+    plain = torch.nn.Sequential(
+        torch.nn.Conv2d(2, 3, 3, bias=False), torch.nn.BatchNorm2d(3), torch.nn.MaxPool2d(2)
+    ).double()
+    module.load_state_dict(dict(plain.named_parameters()))
+    state = ab.tree.map(torch.Tensor.double, to_torch(norm.initial_state()))
+    for x in torch.randn(2, 4, 2, 6, 6, dtype=torch.float64):
+        y, state = module(x, state)
+        y.square().sum().backward()
+        plain(x).square().sum().backward()
+    assert_close(gradients(module), gradients(plain))
+    assert_close(tuple(state), (plain[1].running_mean, plain[1].running_var))
+    assert not state.running_mean.requires_grad

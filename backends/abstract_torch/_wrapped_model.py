@@ -18,7 +18,8 @@ from abstract_torch._interop import to_torch
 
 _Flat = Callable[..., Sequence[ab.Tensor]]
 _Linearize = Callable[[_Flat, Sequence[ab.Tensor], Sequence[bool], ab.AbstractContext], Any]
-"""Runs a function, recording what depends on the flagged inputs. Gives `outputs` and `pull`."""
+"""Runs a function, recording what depends on the flagged inputs. It gives a tape, which has
+`outputs` and `pull`, and flags the outputs that have a derivative."""
 
 
 def _borrowed(tensor: torch.Tensor) -> ab.Tensor:
@@ -53,7 +54,7 @@ def _differentiable(
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tape = run.record(list(map(_borrowed, inputs)))
+        tape, varying = run.record(list(map(_borrowed, inputs)))
         # Only a saved tensor keeps the tape alive, so it is freed whenever torch frees those: after
         # a backward pass without retain_graph, or at once under torch.utils.checkpoint.
         keeper: Any = torch.empty(0)
@@ -62,7 +63,10 @@ class _Node(torch.autograd.Function):
         # The tape borrows the inputs. Saving them has torch notice if one is written to.
         ctx.save_for_backward(keeper, *inputs)
         ctx.set_materialize_grads(False)
-        return tuple(map(_owned, tape.outputs))
+        outputs = tuple(map(_owned, tape.outputs))
+        # Running statistics, for one, would otherwise chain each step's graph to the next.
+        ctx.mark_non_differentiable(*[y for y, v in zip(outputs, varying, strict=True) if not v])
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -71,7 +75,7 @@ class _Node(torch.autograd.Function):
         tape = None if torch.is_grad_enabled() else ctx.tape()
 
         def gradients(primals: Sequence[ab.Tensor], given: Sequence[ab.Tensor | None]) -> Any:
-            return (tape or run.record(primals)).pull(given, keep=True)
+            return (tape or run.record(primals)[0]).pull(given, keep=True)
 
         return None, *_call(gradients, (inputs, cotangents), run.linearize, run.device)
 
