@@ -138,7 +138,8 @@ def generate(
 def load(name: str) -> tuple[GPT2, Tokenizer, list[int]]:
     """The model in float32, its tokenizer, and the tokens that end a text."""
     settings = read_config(name)
-    if (kind := settings.get("model_type", "gpt2")) != "gpt2":
+    kind = settings.get("model_type", "gpt2" if "n_embd" in settings else None)  # Old ones lack it.
+    if kind != "gpt2":
         raise FormatError(f"the model_type of {name!r} is {kind!r}, not 'gpt2'")
     config = Config(**{k: v for k, v in settings.items() if k in Config.__annotations__})
     if config.activation_function not in ACTIVATIONS:
@@ -202,7 +203,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ArgumentError(f"--tokens must be 1 or more, not {arguments.tokens}")
         with ab.context(arguments.backend):
             model, tokenizer, stops = load(arguments.model)
-        prompt = tokenizer.encode(arguments.prompt).ids
+        # A shell may pass bytes that are not UTF-8, which the tokenizer would refuse.
+        prompt = tokenizer.encode(arguments.prompt.encode(errors="replace").decode()).ids
         steps = generate(model, prompt, arguments.tokens, stops)
         console = Console(stderr=True)
         shown = track(steps, "Generating", arguments.tokens, console=console, transient=True)

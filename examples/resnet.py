@@ -1,4 +1,4 @@
-"""Classify images with one of timm's ResNets, from the Hugging Face hub or a folder.
+"""Classify images with a ResNet-18 of timm's, from the Hugging Face hub or a folder.
 
 The default image is scikit-learn's sample china.jpg, by danielbuechele (CC BY 2.0).
 """
@@ -22,7 +22,6 @@ from abstract_api import Tensor, nn
 from abstract_api.errors import FormatError
 from pretrained import locate, read_config
 
-DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
 # timm's configs do not name ImageNet's classes, and this model's does.
 IMAGENET_LABELS = "microsoft/resnet-50"
 
@@ -31,9 +30,8 @@ IMAGENET_LABELS = "microsoft/resnet-50"
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int, key: Tensor) -> nn.Conv2d:
-    return nn.Conv2d(
-        inputs, outputs, kernel, stride=stride, padding=kernel // 2, bias=False, key=key
-    )
+    layer: Callable[..., nn.Conv2d] = nn.Conv2d
+    return layer(inputs, outputs, kernel, stride=stride, padding=kernel // 2, bias=False, key=key)
 
 
 class Norm(nn.BatchNorm):
@@ -64,15 +62,15 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, depths: Sequence[int], classes: int, key: Tensor) -> None:
-        keys = iter(ab.random.split(key, sum(depths) + 2))
+    def __init__(self, classes: int, key: Tensor) -> None:
+        keys = iter(ab.random.split(key, 10))
 
-        def stage(inputs: int, outputs: int, depth: int) -> list[Block]:
-            return [Block(outputs if i else inputs, outputs, next(keys)) for i in range(depth)]
+        def stage(inputs: int, outputs: int) -> list[Block]:
+            return [Block(inputs, outputs, next(keys)), Block(outputs, outputs, next(keys))]
 
         self.conv1, self.bn1 = conv(3, 64, 7, 2, next(keys)), Norm(64)
-        self.layer1, self.layer2 = stage(64, 64, depths[0]), stage(64, 128, depths[1])
-        self.layer3, self.layer4 = stage(128, 256, depths[2]), stage(256, 512, depths[3])
+        self.layer1, self.layer2 = stage(64, 64), stage(64, 128)
+        self.layer3, self.layer4 = stage(128, 256), stage(256, 512)
         self.fc = nn.Linear(512, classes, key=next(keys))
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -88,10 +86,10 @@ class ResNet(nn.Module):
 def load(name: str) -> Callable[[Image.Image], Tensor]:
     """The function that gives this model's logits for an image."""
     config = read_config(name)
-    if (kind := config.get("architecture")) not in DEPTHS:
-        raise FormatError(f"the architecture of {name!r} is {kind!r}, not {' or '.join(DEPTHS)}")
+    if (kind := config.get("architecture")) != "resnet18":
+        raise FormatError(f"the architecture of {name!r} is {kind!r}, not 'resnet18'")
     # Shapes alone: no time or memory goes into weights that are about to be replaced.
-    shapes = ab.infer_shapes(partial(ResNet, DEPTHS[kind], config["num_classes"]), ab.random.key(0))
+    shapes = ab.infer_shapes(partial(ResNet, config["num_classes"]), ab.random.key(0))
     # Not strict, as the checkpoint also counts the batches that each norm has seen.
     model = ab.load(locate(name, "model*.safetensors*"), shapes, strict=False, cast=True)
     forward = ab.jit(ResNet.__call__)

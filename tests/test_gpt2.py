@@ -186,6 +186,11 @@ def test_the_command_needs_neither_torch_nor_transformers(transformers, write, p
     assert output.startswith(reference(transformers, folder, PROMPT, 1)[3] + "\n")
 
 
+def test_bytes_that_are_not_text_become_question_marks(gpt2, write, capsys):
+    gpt2.main(["--model", str(write()), "--tokens", "1", "cat\udcff"])
+    assert capsys.readouterr().out.startswith("cat?")
+
+
 def remove(*names):
     return lambda folder: [(folder / name).unlink() for name in names]
 
@@ -208,6 +213,7 @@ def configure(**changes):
         (remove("model.safetensors"), ["x"], "safetensors"),
         (remove("tokenizer.json", "merges.txt"), ["x"], "tokenizer.json.*merges.txt"),
         (configure(model_type="bert"), ["x"], "'bert'.*not 'gpt2'"),
+        (lambda folder: (folder / "config.json").write_text("{}"), ["x"], "None, not 'gpt2'"),
         (configure(activation_function="new"), ["x"], "'new'.*gelu_new"),
         (configure(n_layer=3), ["x"], r"h\.2\.ln_1\.weight"),
         (configure(n_inner=8), ["x"], r"h\.0\.mlp\.c_fc\.weight.*\[16, 8\]"),
