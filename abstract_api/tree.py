@@ -52,6 +52,14 @@ def _spread(prefix: Any, tree: Any) -> list[Any]:
     return [value for value, part in parts for _ in leaves(part)]
 
 
+def _nodes(tree: Any) -> tuple[list[Any], list[Any]]:
+    """The containers in `tree`, and its leaves."""
+    met: list[Any] = []
+    found = _optree().tree_leaves(tree, lambda x: met.append(x), namespace=_SORTED)
+    ids = {id(leaf) for leaf in found}
+    return [x for x in met if id(x) not in ids], found
+
+
 def _shown(structure: PyTreeSpec) -> str:
     """A structure as messages show it, with a star for each leaf."""
     return str(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]

@@ -109,6 +109,27 @@ def test_a_global_of_a_function_that_is_an_argument_is_noticed(monkeypatch):
     assert apply(scaled, ab.asarray(1.0)).item() == 5
 
 
+class Scaler(ab.nn.Module):
+    weight: ab.Tensor
+    activation: object
+
+    def __call__(self, x):
+        return self.activation(x) * self.weight + self.offset()
+
+    def offset(self):
+        return CALLS
+
+
+@pytest.mark.parametrize(("name", "value"), [("SCALE", 5.0), ("CALLS", 3)])
+def test_a_global_that_a_module_among_the_arguments_reads_is_noticed(name, value, monkeypatch):
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    models = {"first": ab.nn.Sequential(Scaler(ab.asarray(1.0), scaled))}
+    apply = ab.jit(lambda models, x: sum(model(x) for model in models.values()))
+    assert apply(models, ab.asarray(1.0)).item() == 2
+    monkeypatch.setitem(globals(), name, value)
+    assert apply(models, ab.asarray(1.0)).item() == 5
+
+
 def test_a_closure_variable_traces_again_only_for_another_value():
     traces, w, rate, act = [], ab.asarray(1.0), 0.5, ab.abs
     f = ab.jit(ab.grad(lambda x: traces.append(1) or act(x) * w * rate))

@@ -42,22 +42,27 @@ def _variable(name: str, read: Callable[..., Any], *args: Any) -> _Variable:
 
 
 class Bindings:
-    """Made before a trace, from the function and its static arguments.
+    """Watches what a function can reach by the names in its code, and what holds its tensors."""
 
-    It watches what their code can reach by the names in it, and whatever holds a captured tensor.
-    """
-
-    def __init__(self, roots: Sequence[object]) -> None:
+    def __init__(self) -> None:
         self._packages: set[str] = set()
         self._names = {"__call__"}
+        self._variables: list[_Variable] = []
+        self._holders: dict[int, list[tuple[object, _Variable | None]]] = {}
+
+    def find(self, f: object, arguments: Any) -> None:
+        """Before `f` is traced on these arguments, note what everything holds."""
+        copies, leaves = tree._nodes(arguments)
+        roots = [f, *leaves, *copies]
         # A function found by an attribute brings new names, under which there may be more to find.
         while True:
             count = len(self._names)
             named = list(self._search(roots, by_name=True))
             if len(self._names) == count:
                 break
-        self._variables = [variable for _, variable, _ in named if variable]
-        self._holders: dict[int, list[tuple[object, _Variable | None]]] = {}
+        # The trees of the arguments were built for this trace, and no one can change them later.
+        private = set(map(id, copies))
+        self._variables = [v for holder, v, _ in named if v and id(holder) not in private]
         for holder, variable, held in self._search(
             [*roots, *(x for *_, x in named)], by_name=False
         ):

@@ -138,9 +138,14 @@ class _Jitted:
         rebound = earlier and earlier.bindings.rebound()
         if earlier and not rebound:
             return earlier  # Another thread was first.
-        bindings = Bindings([self._f, *leaves])
+        bindings = Bindings()
+
+        def apply(arguments: Any) -> Any:
+            bindings.find(self._f, arguments)
+            return self._apply(arguments)
+
         staging = StagingContext(key.device, settled=not key.by_default)
-        function = record(staging, self._name, self._apply, key.structure, leaves, specs)
+        function = record(staging, self._name, apply, key.structure, leaves, specs)
         bindings.settle(staging.captured)
         trace = _Trace(function, staging.captured, staging.device, bindings)
         # What an enclosing transform made is gone by the next call.
