@@ -30,8 +30,10 @@ IMAGENET_LABELS = "microsoft/resnet-50"
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int, key: Tensor) -> nn.Conv2d:
-    layer: Callable[..., nn.Conv2d] = nn.Conv2d
-    return layer(inputs, outputs, kernel, stride=stride, padding=kernel // 2, bias=False, key=key)
+    layer: nn.Conv2d = nn.Conv2d(
+        inputs, outputs, kernel, stride=stride, padding=kernel // 2, bias=False, key=key
+    )
+    return layer
 
 
 class Norm(nn.BatchNorm):
