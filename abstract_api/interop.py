@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from abstract_api import nn, tree
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.plugins import torch_bridge
 from abstract_api._transforms.higher_order import Tensors
 from abstract_api._transforms.tape import Linearized
@@ -52,6 +53,8 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
             f"torch_module: a {kind} cannot be called. Pass a callable tree such as an "
             "ab.nn.Module, or a tree of parameters and then a function that takes it first."
         )
+    if any(isinstance(leaf, TensorSpec) for leaf in tree.leaves(model)):
+        raise ArgumentError("torch_module: the model holds specs. Load or draw its weights first.")
     parts, outline = tree._optree().tree_flatten(
         model, is_leaf=lambda part: isinstance(part, nn.Module), namespace=tree._SORTED
     )

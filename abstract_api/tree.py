@@ -60,6 +60,19 @@ def _nodes(tree: Any) -> tuple[list[Any], list[Any]]:
     return [x for x in met if id(x) not in ids], found
 
 
+@functools.lru_cache(256)
+def _frozen(structure: PyTreeSpec) -> tuple[bool | None, ...]:
+    """For each leaf in a module, whether it is frozen. For any other, None."""
+
+    def flags(cls: type, static: Any, children: tuple[list[Any], ...]) -> list[Any]:
+        if (frozen := getattr(static, "_frozen_children", None)) is None:
+            return [flag for child in children for flag in child]
+        return [bool(flag) or i in frozen for i, child in enumerate(children) for flag in child]
+
+    unknown: list[Any] = [[None]] * structure.num_leaves
+    return tuple(structure.walk(unknown, flags))
+
+
 def _shown(structure: PyTreeSpec) -> str:
     """A structure as messages show it, with a star for each leaf."""
     return str(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]

@@ -119,6 +119,12 @@ def test_a_query_that_sees_nothing_gives_zeros_and_finite_gradients(device, mode
     assert [g.tolist() for g in pullback(x)] == [[[0] * 4] * 2] * 2 + [[[0.5] * 4] * 2]
 
 
+def test_a_row_masked_by_a_large_number_has_the_right_gradient(device, mode):
+    x, mask = ab.ones((4, 8)), ab.asarray([-1e9, -1e9, 0, 0])
+    slope = mode(ab.grad(lambda v: ab.sum(nn.attention(x, x, v, mask=mask, causal=True))))(x)
+    np.testing.assert_allclose(slope[:, 0], [1.5, 0.5, 1.5, 0.5], rtol=1e-6)
+
+
 def test_average_pooling_does_not_count_the_padding(device):
     assert nn.avg_pool([[[4.0, 8.0]]], 3, 2, "same").tolist() == [[[6]]]
 
@@ -217,6 +223,7 @@ X = np.ones((1, 2, 5), "f4")
         (lambda: nn.conv(X, X, X[0, 0]), "bias"),
         (lambda: nn.conv_transpose(X, X), "channels"),
         (lambda: nn.conv_transpose(X[:, :1], X, padding=5), "leaves nothing"),
+        (lambda: nn.gelu(X, "none"), "True or False"),
         (lambda: nn.max_pool(X, 6), "max_pool: a window"),
         (lambda: nn.avg_pool(X, 2, padding=2), "whole window"),
         (lambda: nn.layer_norm(X, X[0, 0, :1]), r"shape \[5\]"),

@@ -147,7 +147,7 @@ def test_a_function_that_would_hide_parameters_is_refused(field):
             self.inner = scale(1.0)
             self.f = field(self)
 
-    with pytest.raises(ArgumentError, match="function bound to a module"):
+    with pytest.raises(ArgumentError, match="wraps or is bound to a module"):
         Hiding()
 
 

@@ -10,6 +10,7 @@ from abstract_api._array.op import apply1, check_dtype, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.promotion import floating_dtype
+from abstract_api.errors import ArgumentError
 
 RELU = unary(
     "relu",
@@ -63,6 +64,8 @@ GELU_TANH = unary("gelu_tanh", dt.REAL_FLOATING, decomposition=_gelu_tanh)
 
 def gelu(x: Operand, /, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or its `approximate` form with tanh."""
+    if not isinstance(approximate, bool):
+        raise ArgumentError(f"gelu: `approximate` must be True or False, not {approximate!r}")
     return apply1(GELU_TANH if approximate else GELU, x)
 
 

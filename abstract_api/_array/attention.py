@@ -165,4 +165,7 @@ def attention(
         bias = xp.astype(given, dtype, copy=False)
     if causal:
         bias = xp.where(_visible(q.shape[-2], k.shape[-2], q), bias, -math.inf)
+    if mask is not None and given.dtype is not dt.bool and bias.ndim:
+        # Softmax ignores this shift. Without it, a row of -1e9 would swamp a fused kernel's sums.
+        bias = bias - finite_peak(bias, -1)
     return ATTENTION(q, k, v, bias, scale=scale)

@@ -53,7 +53,7 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = _Call(f, args, kwargs, argnums, has_aux, scalar=True)
-        _check_floating(call.inputs)
+        call.check_floating()
         run = call.linearize()
         found = call.gradients(run, [xp.ones_like(run.outputs[0])], keep=False)
         return (run.outputs[0], call.aux(run.outputs)) if has_aux else run.outputs[0], found
@@ -92,8 +92,10 @@ def jvp(
         raise ArgumentError(f"{subject} and the primals must be tuples, with one for each argument")
     call = _Call(f, tuple(primals), {}, range(len(primals)), has_aux)
     given = call.arguments.tensors_in(subject, tuple(tangents))
-    _check_floating([x for x, t in zip(call.inputs, given, strict=True) if t is not None])
-    given = shaped_like(subject, given, call.inputs)
+    call.check_floating([t is not None for t in given])
+    given = shaped_like(
+        subject, [t if v else None for t, v in zip(given, call.varied, strict=True)], call.inputs
+    )
     outputs, found = push_forward(call, call.inputs, given, call.device)
     derivatives = list(map(or_zeros, found[: call.count], outputs))
     results = call.results.filled(outputs), call.results.filled(derivatives)
@@ -113,7 +115,7 @@ def jacobian(
     @functools.wraps(f, updated=())
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         call = _Call(f, args, kwargs, argnums, has_aux)
-        _check_floating(call.inputs)
+        call.check_floating()
         run = call.linearize()
 
         def rows(i: int) -> Any:
@@ -170,6 +172,18 @@ class _Call:
         self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
         self.inputs = [_variable(leaf, self.device) for leaf in leaves]
         self.arguments = Skeleton(structure, self.inputs)
+        self._frozen = tree._frozen(structure)
+        pairs = zip(self.inputs, self._frozen, strict=True)
+        self.varied = [x.dtype in dt.FLOATING and not frozen for x, frozen in pairs]
+
+    def check_floating(self, asked: Sequence[bool] | None = None) -> None:
+        """Raise for an input that has no derivative. A module may hold such, like a mask."""
+        for i, x in enumerate(self.inputs):
+            if not self.varied[i] and self._frozen[i] is None and (asked is None or asked[i]):
+                raise DTypeError(
+                    f"cannot differentiate by a {x._handle.spec}: only floating tensors have "
+                    "gradients. Cast it, or leave it out of what is differentiated."
+                )
 
     def __call__(self, *inputs: Tensor) -> Tensors:
         given = dict(zip(self._positions, self.arguments.filled(inputs), strict=True))
@@ -188,9 +202,7 @@ class _Call:
         return self._aux.filled(outputs[self.count :])
 
     def linearize(self) -> Linearized:
-        return Linearized(
-            self, self.inputs, [x.dtype in dt.FLOATING for x in self.inputs], self.device
-        )
+        return Linearized(self, self.inputs, self.varied, self.device)
 
     def gradients(self, run: Linearized, cotangents: Derivatives, keep: bool = True) -> Any:
         """What `grad` gives, for these cotangents of the first outputs."""
@@ -208,15 +220,6 @@ def _variable(leaf: Any, device: AbstractContext) -> Tensor:
             "tree with ab.tree.register."
         )
     return on_device(leaf, device)
-
-
-def _check_floating(inputs: Tensors) -> None:
-    for x in inputs:
-        if x.dtype not in dt.FLOATING:
-            raise DTypeError(
-                f"cannot differentiate by a {x._handle.spec}: only floating tensors have "
-                "gradients. Cast it, or leave it out of what is differentiated."
-            )
 
 
 def _is_pair(result: object) -> bool:

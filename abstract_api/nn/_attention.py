@@ -7,11 +7,13 @@ from typing import Any, overload
 
 from abstract_api import random
 from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.attention import attention
 from abstract_api._array.op import tensor_of
 from abstract_api._array.softmax import softmax
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import same
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 from abstract_api.nn._arguments import checked_fraction, checked_size, with_features
 from abstract_api.nn._cache import KeyValueCache
@@ -119,6 +121,12 @@ class MultiHeadAttention(Module):
         masks = [] if mask is None else [_checked_mask(tensor_of(mask), q)]
         if cache is not None:
             cache = cache.append(k, v)
+            capacity, covered = cache.keys.shape[-2], masks[0].shape[-1:] if masks else ()
+            if not all(same(n, 1) or sizes_agree(q, [n], [capacity]) for n in covered):
+                raise ShapeError(
+                    f"{_NAME}: with a cache, a mask covers all its {capacity} positions, unlike a "
+                    f"{masks[0]._handle.spec}"
+                )
             masks.append(cache.mask(q.shape[-2] if causal else 1))
             k, v, causal = cache.keys, cache.values, False
         if key is not None and self.dropout:
@@ -172,7 +180,8 @@ def _combined(masks: list[Tensor]) -> Tensor | None:
 
 def _weights(q: Tensor, k: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
     """The attention weights, which `nn.attention` does not show."""
-    scores = (q / math.sqrt(q.shape[-1])) @ k.mT
+    wide = xp.astype(q, dt.float32) if q.dtype in dt.HALF else q
+    scores = (wide / math.sqrt(q.shape[-1])) @ k.mT
     if causal:
         queries, keys = scores.shape[-2:]
         masks = [*masks, xp.arange(keys) <= xp.arange(keys - queries, keys)[:, None]]
@@ -183,4 +192,4 @@ def _weights(q: Tensor, k: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
         else:
             scores = scores + xp.astype(mask, scores.dtype, copy=False)
     blind = xp.all(scores == -math.inf, axis=-1, keepdims=True)
-    return xp.where(blind, 0, softmax(xp.where(blind, 0, scores)))
+    return xp.astype(xp.where(blind, 0, softmax(xp.where(blind, 0, scores))), q.dtype, copy=False)

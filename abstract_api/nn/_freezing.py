@@ -10,7 +10,7 @@ from abstract_api._array.stop_gradient import stop_gradient
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.scope import active
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._layout import Layout, layout_of
+from abstract_api.nn._layout import layout_of
 from abstract_api.nn._module import Module, leaves_of
 
 _M = TypeVar("_M", bound=Module)
@@ -33,14 +33,7 @@ def unfreeze(module: _M, /, *names: str) -> _M:
 
 def trainable(tree: Any, /) -> list[bool]:
     """For each leaf of `tree`, in the order of `ab.tree.leaves`, whether it is not frozen."""
-
-    def flags(cls: type, static: Any, children: tuple[list[bool], ...]) -> list[bool]:
-        frozen = static.frozen if isinstance(static, Layout) else ()
-        return [flag and i not in frozen for i, child in enumerate(children) for flag in child]
-
-    structure = trees.structure(tree)
-    leaves: list[Any] = [[True]] * structure.num_leaves
-    return structure.walk(leaves, flags)
+    return [not frozen for frozen in trees._frozen(trees.structure(tree))]
 
 
 def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:

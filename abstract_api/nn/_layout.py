@@ -11,11 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from abstract_api import tree
-from abstract_api._array.stop_gradient import stop_gradient
-from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
-from abstract_api._dispatch.scope import active
-from abstract_api._transforms.wrapping import DerivativeContext
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -97,6 +93,9 @@ class Static:
     def __hash__(self) -> int:
         return hash(self._key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Static, (self.value,)
+
 
 class Keys(NamedTuple):
     """The keys of a dict, in order."""
@@ -132,7 +131,8 @@ class Layout:
         index: dict[str, int],
         frozen: frozenset[int],
     ) -> None:
-        self.cls, self.fields, self.frozen = cls, fields, frozen
+        self.cls, self.fields = cls, fields
+        self.frozen = self._frozen_children = frozen  # Trees look for the second name.
         self.slots, self.index = slots, index
         first: dict[int, str] = {}
         for name, number in index.items():
@@ -155,14 +155,7 @@ class Layout:
         return module
 
     def unflatten(self, children: Iterable[Any]) -> Any:
-        """`fill`, for a derivative too: it does not reach frozen leaves, however they are read."""
-        if self.frozen and isinstance(transform := active(), DerivativeContext):
-            children = [
-                stop_gradient(x)
-                if i in self.frozen and isinstance(x, Tensor) and transform.owns(x._handle)
-                else x
-                for i, x in enumerate(children)
-            ]
+        """`fill`, as a tree asks for it."""
         return self.fill(tuple(children))
 
     def build(self, leaves: Iterator[Any]) -> Any:

@@ -11,7 +11,7 @@ from abstract_api._array.normalization import batch_norm, layer_norm, rms_norm
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import bounds
+from abstract_api._core.dims import smaller
 from abstract_api._core.promotion import floating_dtype, promote
 from abstract_api._core.shapes import element_count
 from abstract_api.errors import ArgumentError, ShapeError
@@ -114,7 +114,7 @@ class BatchNorm(Module):
         return xp.astype(y, dtype, copy=False), BatchNormState(mean, var)
 
     def _updated(self, x: Tensor, mean: Tensor, var: Tensor) -> BatchNormState:
-        if bounds(element_count((x.shape[0], *x.shape[2:])))[1] < 2:
+        if not sizes_agree(x, [smaller(element_count((x.shape[0], *x.shape[2:])), 2)], [2]):
             raise ShapeError(
                 f"BatchNorm: training needs two values or more for each channel, which a "
                 f"{x._handle.spec} lacks. Use a larger batch, or training=False."

@@ -44,19 +44,26 @@ class Sequential(Module):
     ) -> Any:
         """The last layer's result, or with a `state`, that and the next state.
 
-        Each layer that has a parameter `key` gets a key of its own. Each that has a state is called
-        as `BatchNorm` is.
+        Each layer that has a parameter `key` gets a key of its own, unless `training` is False, and
+        each with a parameter `training` gets that. One with a state is called as `BatchNorm` is.
         """
         if state is not None and (not isinstance(state, dict) or training is None):
             raise ArgumentError(
                 "Sequential: call it as model(x, key=key), or as model(x, state, training=...) "
                 "with the dict from model.initial_state()"
             )
+        stateful = {str(i) for i, layer in enumerate(self) if hasattr(layer, "initial_state")}
+        if surplus := (state or {}).keys() - stateful:
+            raise ArgumentError(
+                f"Sequential: the state has entries for {sorted(surplus)}, which are not layers "
+                "with a state. A slice numbers its layers from 0: renumber the state too."
+            )
         after = {}
         for position, layer in enumerate(self):
-            name, options = str(position), {}
+            name = str(position)
+            options: dict[str, Any] = {}
             call = type(layer).__call__ if isinstance(layer, Module) else layer
-            if key is not None and _takes_key(call):
+            if key is not None and training is not False and _takes(call, "key"):
                 options["key"] = random.fold_in(key, position)
             if state is not None and name in state:
                 x, after[name] = layer(x, state[name], training=training, **options)
@@ -66,6 +73,8 @@ class Sequential(Module):
                     "model(x, state, training=...), and start with model.initial_state()."
                 )
             else:
+                if training is not None and _takes(call, "training"):
+                    options["training"] = training
                 x = layer(x, **options)
         return x if state is None else (x, after)
 
@@ -85,8 +94,8 @@ class Sequential(Module):
 
 
 @functools.lru_cache(256)
-def _takes_key(f: Callable[..., Any]) -> bool:
+def _takes(f: Callable[..., Any], parameter: str) -> bool:
     try:
-        return "key" in inspect.signature(f).parameters
+        return parameter in inspect.signature(f).parameters
     except ValueError:  # Some built-in functions have no signature.
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Collection, Hashable
 from types import CellType, FunctionType, MethodType
@@ -30,11 +31,15 @@ def is_array(value: object) -> bool:
 
 
 def _is_bound_to_parameters(value: Any) -> bool:
-    """Whether a function would go on using a module's parameters after they were replaced."""
+    """Whether a static value would go on using a module's parameters after they were replaced."""
     if isinstance(value, MethodType):
         held = [value.__self__]
     elif isinstance(value, functools.partial):
         held = [value.func, *value.args, *value.keywords.values()]
+    elif callable(value) and hasattr(value, "__wrapped__"):
+        held = [value.__wrapped__]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type | ModuleBase):
+        held = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     elif isinstance(value, FunctionType):
         # A closure may well use a finished model as a constant, but not the one it belongs to.
         held = [x for cell in value.__closure__ or () for x in _contents(cell)]
@@ -91,6 +96,8 @@ class _Survey:
         self._cls = cls
         self._before = before
         self._earlier: dict[str, int] = {} if before is None else before._layout.index
+        leaves = () if before is None else before._leaves
+        self._earlier_arrays = {id(leaf): (None, number) for number, leaf in enumerate(leaves)}
         self._numbers: dict[Hashable, int] = {}
         self.leaves: list[Any] = []
         self.slots: list[int] = []
@@ -120,9 +127,10 @@ class _Survey:
             value = container.build(iter(()))
         if _is_bound_to_parameters(value):
             raise ArgumentError(
-                f"{self._cls.__name__}.{name} is a function bound to a module. As a static value, "
+                f"{self._cls.__name__}.{name} wraps or is bound to a module. As a static value, "
                 "it would keep that module's first parameters, and they would never train. Hold "
-                "the module itself, and write a method."
+                "the module itself, and write a method that transforms it, as in "
+                "ab.remat(self.block)(x)."
             )
         try:
             hash(value)
@@ -158,10 +166,10 @@ class _Survey:
     def _place(self, name: str, value: Any, origin: Hashable) -> int:
         """The number of the leaf `value`. Equal specs or numbers are one object, yet not tied."""
         identity = origin
-        if is_array(value):
-            identity = id(value)
-        elif self._is_kept(name, value):
+        if self._is_kept(name, value):
             identity = (None, self._earlier[name])
+        elif is_array(value):
+            identity = self._earlier_arrays.get(id(value), id(value))
         number = self._numbers.setdefault(identity, len(self.leaves))
         if number == len(self.leaves):
             self.leaves.append(value)
