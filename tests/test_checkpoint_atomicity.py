@@ -165,3 +165,15 @@ def test_writers_take_turns(tmp_path):
         list(pool.map(lambda version: save(tmp_path, version, "sharded"), range(24)))
     assert version_in(tmp_path) in range(24)
     assert_tidy(tmp_path, "sharded")
+
+
+@pytest.mark.parametrize(("before", "after"), CHANGES)
+def test_a_save_replaces_links_and_leaves_their_targets(tmp_path, before, after):
+    base, tuned = tmp_path / "base", tmp_path / "tuned"
+    ab.save(base, {"a": 1, "b": 2}, max_shard_bytes=LIMITS[before])
+    stored = {file: file.read_bytes() for file in base.iterdir()}
+    shutil.copytree(base, tuned, copy_function=os.symlink)
+    ab.save(tuned, {"a": 3, "b": 4}, max_shard_bytes=LIMITS[after])
+    assert {file: file.read_bytes() for file in base.iterdir()} == stored
+    assert ab.load(tuned, like={"a": 0, "b": 0}) == {"a": 3, "b": 4}
+    assert not any(file.is_symlink() for file in tuned.iterdir())

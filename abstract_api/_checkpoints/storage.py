@@ -86,7 +86,8 @@ class Disk(Storage):
             yield
 
     def replacing(self, path: str, tag: str) -> AbstractContextManager[IO[bytes]]:
-        return replacing(path, tag)
+        # A link's target belongs to another checkpoint, or to a cache that names it by its hash.
+        return replacing(path, tag, follow_link=False)
 
     def remove(self, path: str) -> None:
         if os.path.lexists(path):

@@ -12,14 +12,15 @@ from abstract_api.errors import ArgumentError
 
 
 @contextlib.contextmanager
-def replacing(path: str, tag: str = "") -> Iterator[IO[bytes]]:
+def replacing(path: str, tag: str = "", *, follow_link: bool = True) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` if the block succeeds, and else is removed.
 
-    As with `open`, a link is followed, and an existing file keeps its permissions. A killed
-    process leaves `.{tag}{16 hex digits}.tmp` behind, which a later one can know by its tag.
+    As with `open`, an existing file keeps its permissions, and a link is followed; without
+    `follow_link`, the link itself is replaced. A killed process leaves `.{tag}{16 hex digits}.tmp`
+    behind, which a later one can know by its tag.
     """
-    target = os.path.realpath(path)
-    folder = os.path.dirname(target)
+    target = os.path.realpath(path) if follow_link else path
+    folder = os.path.dirname(target) or "."
     old = os.stat(target) if os.path.exists(target) else None
     if old and not stat.S_ISREG(old.st_mode):
         raise ArgumentError(f"cannot save to {path!r}: it exists, and is not a regular file")
