@@ -3,6 +3,7 @@
 import errno
 import itertools
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -44,6 +45,8 @@ class Files(BaseHTTPRequestHandler):
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             extra = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
             status, data = 206, data[first : last + 1]
+        if server.validator and file.is_file():
+            extra[server.validator] = f'"{zlib.crc32(file.read_bytes())}"'
         self.send_response(status)
         for header in {"Content-Length": len(data), **extra}.items():
             self.send_header(*header)
@@ -59,6 +62,7 @@ def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}"
         server.served, server.ranges, server.failure, server.token = 0, True, None, None
+        server.validator = None
         ab.save(tmp_path / "single", TREE)
         ab.save(tmp_path / "sharded", TREE, max_shard_bytes=2 * SIZE)
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
@@ -135,6 +139,48 @@ def test_a_failed_request_does_not_spoil_the_block_cache(server, block_cache):
             reader.read("b")
     server.failure = None
     assert_whole(ab.load(url, storage_options=block_cache))
+
+
+@pytest.mark.parametrize("validator", ["ETag", "Last-Modified"])
+@pytest.mark.parametrize("cache", ["blockcache", "simplecache", "filecache"])
+@pytest.mark.parametrize(("kind", "limit"), [("single", None), ("sharded", 2 * SIZE)])
+@uses_block_cache
+def test_a_cache_fetches_a_replaced_checkpoint_afresh(
+    server, block_cache, validator, cache, kind, limit
+):
+    server.validator, url = validator, f"{cache}::{server.url}/{kind}"
+    options = {cache: block_cache["blockcache"], "http": block_cache["http"]}
+    ab.save(server.folder / kind, {name: -x for name, x in TREE.items()}, max_shard_bytes=limit)
+    with ab.CheckpointReader(url, storage_options=options) as reader:
+        reader.read("b")
+    ab.save(server.folder / kind, TREE, max_shard_bytes=limit)
+    assert_whole(ab.load(url, storage_options=options))
+    served = server.served
+    assert_whole(ab.load(url, storage_options=options))
+    assert server.served == served
+
+
+@pytest.mark.parametrize("validator", ["ETag", "Last-Modified"])
+@pytest.mark.parametrize("cache", ["", "blockcache::"])
+@uses_block_cache
+def test_an_open_reader_refuses_a_replaced_file(server, block_cache, validator, cache):
+    server.validator, url = validator, f"{cache}{server.url}/single"
+    options = block_cache if cache else None
+    with ab.CheckpointReader(url, storage_options=options) as reader:
+        reader.read("a")
+        ab.save(server.folder / "single", {name: -x for name, x in TREE.items()})
+        with pytest.raises(OSError, match=r"model\.safetensors': it was replaced"):
+            reader.read("c")
+    ab.save(server.folder / "single", TREE)
+    assert_whole(ab.load(url, storage_options=options))
+
+
+def test_a_cache_that_does_not_check_needs_no_server(server, tmp_path):
+    url = f"simplecache::{server.url}/single"
+    options = {"simplecache": {"cache_storage": str(tmp_path / "cache"), "check_files": False}}
+    ab.load(url, storage_options=options)
+    server.failure = 503
+    assert_whole(ab.load(url, storage_options=options))
 
 
 def test_npz_and_names_that_need_quoting(server):
@@ -222,3 +268,13 @@ def test_a_full_store_leaves_the_old_checkpoint(memory, monkeypatch, before, aft
     with pytest.raises(OSError, match="No space left"):
         ab.save("memory://runs", {name: -x for name, x in TREE.items()}, max_shard_bytes=after)
     assert memory.cat(memory.ls("/runs", detail=False)) == stored
+
+
+@pytest.mark.parametrize("name", ["lr=1?x", "*", "run[1]", "run[1]/a*.safetensors"])
+def test_glob_characters_in_a_url_are_plain(memory, name):
+    memory.pipe("/runs/run1/model.safetensors", b"other")
+    for limit, files in [(None, 1), (SIZE, 5), (None, 1)]:
+        ab.save(f"memory://runs/{name}", TREE, max_shard_bytes=limit)
+        assert_whole(ab.load(f"memory://runs/{name}"))
+        assert len(memory.find("/runs")) == files + 2
+    assert memory.cat("/runs/run1/model.safetensors") == b"other"

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import glob
+import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 from urllib.parse import quote, unquote, urlsplit
 
 from fsspec.caching import MMapCache
 from fsspec.implementations.cached import CachingFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from abstract_api._checkpoints.storage import Storage
 from abstract_api.errors import UnsupportedError
@@ -51,10 +55,16 @@ class Remote(Storage):
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def open(self, path: str) -> IO[bytes]:
+        cached = isinstance(self._system, CachingFileSystem)
         # A cache reads in blocks of its own, and takes no such option.
-        options = {} if isinstance(self._system, CachingFileSystem) else {"cache_type": "none"}
+        options = {} if cached else {"cache_type": "none"}
+        checked = _on_web(path) and self._system.storage_options.get("check_files", True)
         try:
-            file = self._system.open(path, "rb", **options)
+            version = self._version(path) if checked else None
+            # fsspec's own check_files looks only at the URL of an HTTP file. A fragment is never
+            # sent to the server, and gives each version its own place in the cache.
+            address = f"{path}#{version}" if cached and version else path
+            file = self._system.open(address, "rb", **options)
         except FileNotFoundError as error:
             # fsspec reports any failed request as a missing file, even a refused connection.
             cause = error.__cause__ if _on_web(path) else None
@@ -66,7 +76,22 @@ class Remote(Storage):
         except ValueError:
             file.close()
             raise _without_ranges(path) from None
-        return cast("IO[bytes]", _RemoteFile(path, file, size))
+        is_local_copy = not isinstance(file, AbstractBufferedFile)
+        check = functools.partial(self._check, path, None if is_local_copy else version)
+        return cast("IO[bytes]", _RemoteFile(path, file, size, check))
+
+    def _version(self, url: str) -> str:
+        """What tells the file that a server has now from others that it had at `url`."""
+        system = self._system
+        while isinstance(system, CachingFileSystem):
+            system = system.fs
+        info = system.info(url)
+        identity = info.get("ETag") or info.get("Last-Modified"), info["size"]
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+    def _check(self, url: str, version: str | None) -> None:
+        if version is not None and self._version(url) != version:
+            raise OSError("it was replaced on the server after it was opened. Open it again.")
 
     @contextlib.contextmanager
     def writing(self, folder: str) -> Iterator[None]:
@@ -88,11 +113,20 @@ class Remote(Storage):
         try:
             with self._system.open(temporary, "wb") as file:
                 yield file
-            self._system.mv(temporary, path)
+            self._move(temporary, path)
         except BaseException:
             with contextlib.suppress(OSError):
                 self.remove(temporary)
             raise
+
+    def _move(self, source: str, target: str) -> None:
+        if glob.has_magic(target):
+            # fsspec's general mv expands patterns. A system that cannot copy has a mv of its own.
+            with contextlib.suppress(NotImplementedError):
+                self._system.cp_file(source, target)
+                self.remove(source)
+                return
+        self._system.mv(source, target)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -102,8 +136,8 @@ class Remote(Storage):
 class _RemoteFile(io.RawIOBase):
     """An fsspec file that is open for reading, and whose failures are ours to report."""
 
-    def __init__(self, path: str, file: Any, size: int) -> None:
-        self._path, self._file, self._size = path, file, size
+    def __init__(self, path: str, file: Any, size: int, check: Callable[[], None]) -> None:
+        self._path, self._file, self._size, self._check = path, file, size, check
         self._position = 0
 
     def readable(self) -> bool:
@@ -126,6 +160,7 @@ class _RemoteFile(io.RawIOBase):
         try:
             self._file.seek(self._position)
             data = self._file.read(count)
+            self._check()
         except BaseException as error:
             # The block cache notes a block before it has come, and would later give zeros for it.
             if isinstance(cache := getattr(self._file, "cache", None), MMapCache):
