@@ -345,3 +345,21 @@ def test_arguments_that_do_not_fit_are_named():
         optimizer.update(params, optimizer.init({"w": ab.ones(1)}), params)
     with pytest.raises(DTypeError, match="'z' is complex64"):
         optimizer.init({"z": ab.asarray(1j)})
+
+
+def test_init_refuses_specs_and_infer_shapes_takes_them():
+    optimizer, specs = optim.adam(0.1), {"w": ab.TensorSpec((3, 2))}
+    with pytest.raises(ArgumentError, match=r"'w' is a TensorSpec.*infer_shapes\(optimizer.init"):
+        optimizer.init(specs)
+    state = ab.infer_shapes(optimizer.init, specs)
+    assert list(state.slots["w"].values()) == [ab.TensorSpec((3, 2))] * 2
+
+
+@pytest.mark.parametrize("dtype", [ab.bfloat16, ab.float16])
+@pytest.mark.parametrize("make", [optim.sgd, optim.adam])
+def test_an_infinite_16_bit_parameter_stays_infinite(device, make, dtype):
+    optimizer, w = make(0.1), ab.asarray([-math.inf, 1, math.inf], dtype=dtype)
+    state = optimizer.init(w)
+    for _ in range(3):
+        w, state = optimizer.update(ab.zeros_like(w), state, w)
+    assert w.tolist() == [-math.inf, 1, math.inf]

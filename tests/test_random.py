@@ -342,3 +342,11 @@ def test_a_key_can_be_carried_through_a_loop(key):
 def test_bad_arguments_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(random.key(0))
+
+
+def test_uniform_refuses_bounds_that_its_dtype_cannot_hold(device):
+    key = ab.random.key(0)
+    for low, high in [(7e4, 8e4), (-8e4, -7e4), (6e4, 7e4), (ab.zeros((), dtype=ab.float16), 7e4)]:
+        with pytest.raises(ab.errors.ArgumentError, match=r"0000\.0 is not a finite float16"):
+            ab.random.uniform(key, 2, ab.float16, low, high)
+    assert ab.random.uniform(key, 2, ab.float16, 65504, 65504).tolist() == [65504] * 2

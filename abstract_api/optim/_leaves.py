@@ -9,7 +9,8 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api.errors import DTypeError
+from abstract_api._core.specs import TensorSpec
+from abstract_api.errors import ArgumentError, DTypeError
 from abstract_api.nn import trainable
 
 
@@ -19,6 +20,11 @@ def trained(name: str, params: Any) -> dict[int, Tensor]:
     device = device_of(leaves)
     found = {}
     for i, (leaf, wanted) in enumerate(zip(leaves, trainable(params), strict=True)):
+        if isinstance(leaf, TensorSpec):
+            raise ArgumentError(
+                f"optim.{name}: {tree.names(params)[i]!r} is a TensorSpec, which has no values. "
+                "For the specs of the state, use ab.infer_shapes(optimizer.init, specs)."
+            )
         if not wanted or not (isinstance(leaf, float | complex) or hasattr(leaf, "__array__")):
             continue
         x = leaf if isinstance(leaf, Tensor) else xp.asarray(leaf, device=device)

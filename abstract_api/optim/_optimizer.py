@@ -100,7 +100,8 @@ class Optimizer(abc.ABC):
             exact, slots[name] = rules[exact.dtype](exact, g, own, decay)
             leaves[i] = xp.astype(exact, p.dtype, copy=False)
             if p.dtype in dt.HALF:
-                slots[name]["residual"] = exact - leaves[i]
+                # An infinite residual, or inf - inf, would make the parameter NaN at the next step.
+                slots[name]["residual"] = xp.where(xp.isfinite(leaves[i]), exact - leaves[i], 0)
         return tree.unflatten(structure, leaves), State(step + 1, slots)
 
     def _slots_for(self, p: Tensor) -> list[str]:

@@ -62,6 +62,13 @@ def uniform(
             )
         if numbers == (0, 1):
             return u
+    bounds: tuple[Any, Any] = minval, maxval
+    for bound in bounds:
+        if is_number(bound) and not abs(float(bound)) <= float(xp.finfo(dtype).max):
+            raise ArgumentError(
+                f"random.uniform: the bound {bound} is not a finite {dtype}, whose largest is "
+                f"{xp.finfo(dtype).max}. Use a smaller bound or a wider dtype."
+            )
     x = u * (high - low) + low if dtype in dt.HALF else multiply_add(u, high - low, low)
     return xp.where(x < low, low, x)
 
