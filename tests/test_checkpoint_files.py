@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 import abstract_api as ab
+from abstract_api._cli import main
 from abstract_api.errors import FormatError, UnsupportedError
 
 INDEX = "model.safetensors.index.json"
@@ -354,3 +355,24 @@ def test_a_load_holds_one_copy_and_the_reader_none(tmp_path, device, name):
         tracemalloc.stop()
     assert listing < 0.02 * x.nbytes
     assert x.nbytes <= loading < 1.3 * x.nbytes
+
+
+@pytest.mark.parametrize("name", [FIRST, INDEX, "x.npz"])
+def test_a_dtype_that_tensors_do_not_have_blocks_no_other_tensor(tmp_path, capsys, name):
+    odd = torch.zeros(2, dtype=torch.float8_e4m3fn)
+    safetensors.torch.save_file({"a": torch.ones(1), "odd": odd}, tmp_path / FIRST)
+    write_index(tmp_path, {"a": FIRST, "odd": FIRST})
+    np.savez(tmp_path / "x.npz", a=np.float32([1]), odd=np.array(["word"]))
+    file, spec = tmp_path / name, ab.TensorSpec((1,))
+    for like in (None, {"a": spec}):
+        assert ab.tree.map(ab.Tensor.tolist, ab.load(file, like, strict=False)) == {"a": [1]}
+        with pytest.raises(UnsupportedError, match=r"'odd'.*strict=False"):
+            ab.load(file, like)
+    with pytest.raises(UnsupportedError, match="'odd'"):
+        ab.load(file, {"odd": spec}, strict=False)
+    with ab.CheckpointReader(file) as reader:
+        assert reader.specs == {"a": spec}
+        with pytest.raises(UnsupportedError, match="'odd'"):
+            reader.read("odd")
+    assert main(["inspect", str(file)]) == 0
+    assert "  a: float32[1]\nunreadable: 1\n  'odd'" in capsys.readouterr().out

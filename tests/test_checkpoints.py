@@ -179,7 +179,6 @@ def test_names_and_paths_may_hold_any_character(tmp_path, limit):
         ({"s": {1}}, {}, ArgumentError, "'s' is a set"),
         ({"s": ab.TensorSpec(())}, {}, ArgumentError, "'s' is a TensorSpec"),
         ({"m": torch.nn.ReLU()}, {}, ArgumentError, "'m' is a ReLU"),
-        ({"p": torch.ones(1, requires_grad=True)}, {}, ArgumentError, "'p'.*detach"),
         ({}, {"metadata": {"step": 1}}, ArgumentError, "'step': 1"),
         ({}, {"metadata": "x"}, ArgumentError, "a dict of strings"),
         ({}, {"metadata": {"abstract_api": ""}}, ArgumentError, "reserved"),
@@ -436,3 +435,44 @@ def test_a_published_model_goes_through_shards_and_back_into_transformers(tmp_pa
     like = {name: x.detach() for name, x in model.named_parameters()}
     loaded = {name: ab.to_native(x) for name, x in ab.load(tmp_path / "theirs", like).items()}
     torch.testing.assert_close(loaded, like, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(300, "int8"), (-129, "int8"), (-1, "uint64"), (2**63, "int64"), (2**32, "uint32")],
+)
+def test_a_cast_refuses_an_integer_that_does_not_fit(path, device, value, dtype):
+    ab.save(path, {"n": value})
+    for like in (np.zeros((), dtype), np.dtype(dtype).type(0)):
+        with pytest.raises(RangeError, match=f"'n' in .* holds {value}, .* fit in {dtype}"):
+            ab.load(path, like={"n": like}, cast=True)
+
+
+def test_a_cast_narrows_integers_that_fit(path, device):
+    ab.save(path, [np.int64([-128, 127]), np.int64([]), 2**63])
+    like = [np.int8([0, 0]), np.int8([]), 0]
+    assert values(ab.load(path, like=like, cast=True)) == [[-128, 127], [], 2**63]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    ab.save("~/x.safetensors", [1])
+    assert list(tmp_path.rglob("*.safetensors")) == [tmp_path / "home/x.safetensors"]
+    assert ab.load("~/x.safetensors", like=[0]) == [1]
+
+
+def test_the_path_of_an_index_loads_what_was_saved_to_it(tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    for n, limit in enumerate([None, 1, None]):
+        ab.save(index, [n, n], max_shard_bytes=limit)
+        assert ab.load(index, like=[0, 0]) == [n, n]
+
+
+def test_torch_parameters_that_require_grad(path):
+    w = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
+    ab.save(path, {"tied": w, "w": w})
+    assert values(safetensors.torch.load_file(path)) == {"tied": [1, 2]}
+    assert values(ab.load(path, like={"tied": w, "w": w})) == {"tied": [1, 2], "w": [1, 2]}
+    assert w.requires_grad

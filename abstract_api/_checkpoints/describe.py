@@ -33,3 +33,6 @@ def describe_checkpoint(path: str) -> Iterator[str]:
         for name, spec in reader.specs.items():
             stored = reader._stored_as[name]
             yield f"  {name}: {spec}" + ("" if stored == name else f", tied to {stored}")
+        if reader._unreadable:
+            yield f"unreadable: {len(reader._unreadable):,}"
+            yield from (f"  {reason}" for _, reason in sorted(reader._unreadable.items()))

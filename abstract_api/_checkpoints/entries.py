@@ -23,6 +23,8 @@ class Contents(NamedTuple):
 
     entries: dict[str, Entry]
     metadata: dict[str, str]
+    unreadable: dict[str, str]
+    """For each stored array of a dtype that tensors do not have, a sentence that says so."""
 
 
 def byte_count(spec: TensorSpec) -> int:

@@ -54,8 +54,10 @@ def is_number(leaf: object) -> bool:
     return isinstance(leaf, (bool, int, float, complex, np.generic)) and not isinstance(leaf, str)
 
 
-def array_of(subject: str, name: str, leaf: object) -> Array:
+def array_of(subject: str, name: str, leaf: Any) -> Array:
     """A leaf that must be an array of some library, as a tensor or a host array."""
+    if getattr(leaf, "requires_grad", False) is True and hasattr(leaf, "detach"):
+        leaf = leaf.detach()  # No gradient passes through a file.
     try:
         array = as_array(leaf)
     except Error as error:

@@ -15,10 +15,11 @@ from abstract_api._checkpoints.matching import Request, match, refuse
 from abstract_api._checkpoints.paths import Options, Path
 from abstract_api._checkpoints.reader import CheckpointReader
 from abstract_api._core.dtypes import DType
+from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import as_device
-from abstract_api.errors import ArgumentError
+from abstract_api.errors import ArgumentError, RangeError
 
 
 def load(
@@ -46,6 +47,7 @@ def load(
     target = None if device is None else as_device(device)
     with CheckpointReader(path, storage_options=storage_options) as reader:
         if like is None:
+            reader._refuse_unreadable(reader._unreadable if strict else [])
             tensors = {name: reader.read(name, target) for name in reader._entries}
             by_name = {name: tensors[reader._stored_as[name]] for name in reader.specs}
             return by_name | reader._strings
@@ -91,16 +93,34 @@ def _filled(
         if isinstance(leaf, str):
             result[name] = type(leaf)(reader._strings[name])
         elif leaves.is_number(leaf):
-            number = reader._array(requests[name].sources[0])[()]
+            dtype = requests[name].spec.dtype if isinstance(leaf, np.generic) else None
+            number = _fitting(reader, requests[name].sources[0], dtype)[()]
             result[name] = type(leaf)(number if isinstance(leaf, np.generic) else number.item())
         elif name in requests:
             (source, *_), spec, home = requests[name]
             stored, target = reader._stored_as[source], as_device(device or home)
             key = stored, spec.dtype, target
             if key not in read:
-                read[key] = asarray(reader._array(source), dtype=spec.dtype, device=target)
+                read[key] = asarray(
+                    _fitting(reader, source, spec.dtype), dtype=spec.dtype, device=target
+                )
             # What the file ties shares its data, but is one object only if `like` ties it too.
             tensor = Tensor(read[key].handle)
             is_spec = isinstance(leaf, TensorSpec)
             result[name] = tensor if is_spec else made.setdefault((stored, id(leaf)), tensor)
     return result
+
+
+def _fitting(reader: CheckpointReader, name: str, dtype: DType | None) -> HostArray:
+    """A stored array, which is checked not to wrap around in a cast to `dtype`."""
+    array = reader._array(name)
+    if dtype is None or dtype.numpy.kind not in "iu" or np.can_cast(array.dtype, dtype.numpy):
+        return array
+    limits = np.iinfo(dtype.numpy)
+    for value in (int(array.min(initial=0)), int(array.max(initial=0))):
+        if not limits.min <= value <= limits.max:
+            raise RangeError(
+                f"load: {name!r} in {reader._path!r} holds {value}, which does not fit in {dtype}. "
+                f"Give it a wider dtype in `like`, such as {array.dtype}."
+            )
+    return array

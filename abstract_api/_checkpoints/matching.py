@@ -36,6 +36,7 @@ def match(
     cast: bool,
 ) -> dict[str, Request]:
     """The requests of the leaves, which the checkpoint is checked to meet."""
+    reader._refuse_unreadable(reader._unreadable if strict else [*like, *further])
     requests = dict(_requests(reader, like, further))
     faults = [
         f"{name!r} is missing from the checkpoint, as a string"

@@ -43,15 +43,18 @@ def contents(file: IO[bytes]) -> Contents:
         raise FormatError(PICKLE)
     if "graph.json" in members:
         raise FormatError("it is a graph file, not a checkpoint: use ab.load_function")
-    entries = {}
+    entries, unreadable = {}, {}
     for member in members:
         name = member.removesuffix(".npy")
         if name == member:
             raise FormatError(f"it is a zip, but not an .npz file: it holds {member!r}")
-        if name in entries:
+        if name in entries or name in unreadable:
             raise FormatError(f"it has {name!r} more than once")
-        entries[name] = Entry(_spec(archive, name), functools.partial(_read, archive, name))
-    return Contents(entries, {})
+        try:
+            entries[name] = Entry(_spec(archive, name), functools.partial(_read, archive, name))
+        except UnsupportedError as error:
+            unreadable[name] = str(error)
+    return Contents(entries, {}, unreadable)
 
 
 def _spec(archive: zipfile.ZipFile, name: str) -> TensorSpec:

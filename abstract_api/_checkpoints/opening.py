@@ -42,6 +42,8 @@ def _usual_paths(storage: Storage, path: str) -> list[str]:
     is_folder = storage.is_folder(path)
     if is_folder or (is_folder is None and not name.lower().endswith(layout.FILE_SUFFIXES)):
         return [storage.join(path, DEFAULT_NAME), storage.join(path, DEFAULT_NAME + INDEX)]
+    if name.endswith(SUFFIX + INDEX):  # A save to this path writes no index for a single file.
+        return [path, storage.join(folder, name.removesuffix(INDEX))]
     return [path, storage.join(folder, name + INDEX)] if name.endswith(SUFFIX) else []
 
 
@@ -85,21 +87,27 @@ def _sharded(
     with blaming(path):
         if missing:
             raise FormatError(f"these shards are missing: {', '.join(map(repr, missing))}")
+        unreadable = {
+            k: shards[v].unreadable[k] for k, v in homes.items() if k in shards[v].unreadable
+        }
+        homes = {k: v for k, v in homes.items() if k not in unreadable}
         absent = [f"{k!r} in {v!r}" for k, v in homes.items() if k not in shards[v].entries]
         if absent:
             raise FormatError(f"these tensors are not where the index says: {', '.join(absent)}")
     return Contents(
         {name: shards[shard].entries[name] for name, shard in homes.items()},
         {key: value for shard in shards.values() for key, value in shard.metadata.items()},
+        unreadable,
     )
 
 
 def _single(path: str, file: IO[bytes]) -> Contents:
     with blaming(path):
-        entries, metadata = _by_format(path, file)
+        entries, metadata, unreadable = _by_format(path, file)
     return Contents(
         {name: Entry(e.spec, functools.partial(_read, path, e)) for name, e in entries.items()},
         metadata,
+        unreadable,
     )
 
 

@@ -25,7 +25,7 @@ def storage_of(path: str, options: Options) -> tuple[Storage, str]:
     if "://" not in path:
         if options:
             raise ArgumentError(f"storage_options are for a URL, and {path!r} is a local path")
-        return Disk(), path
+        return Disk(), os.path.expanduser(path)
     from fsspec.core import url_to_fs
     from fsspec.implementations.local import LocalFileSystem
 

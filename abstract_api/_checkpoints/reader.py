@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Self
 
@@ -18,7 +18,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.specs import TensorSpec
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.scope import as_device
-from abstract_api.errors import ArgumentError
+from abstract_api.errors import ArgumentError, UnsupportedError
 
 
 class CheckpointReader:
@@ -30,7 +30,7 @@ class CheckpointReader:
     def __init__(self, path: Path, *, storage_options: Options = None) -> None:
         self._path = path_text(path)
         with contextlib.ExitStack() as files:
-            entries, self._metadata = open_checkpoint(
+            entries, self._metadata, self._unreadable = open_checkpoint(
                 *storage_of(self._path, storage_options), files
             )
             with blaming(self._path):
@@ -58,6 +58,7 @@ class CheckpointReader:
         return asarray(self._array(name), device=target)
 
     def _array(self, name: str) -> HostArray:
+        self._refuse_unreadable([name] if isinstance(name, str) else [])
         if not isinstance(name, str) or name not in self._specs:
             raise ArgumentError(
                 f"{self._path!r} has no tensor {name!r}. {suggest(name, self._specs):.1000}"
@@ -66,6 +67,15 @@ class CheckpointReader:
             if not self._close.alive:
                 raise ArgumentError(f"cannot read {name!r}: the reader of {self._path!r} is closed")
             return self._entries[self._stored_as[name]].read()
+
+    def _refuse_unreadable(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._unreadable:
+                with blaming(self._path):
+                    raise UnsupportedError(
+                        f"{self._unreadable[name].rstrip('.')}. To load the others, use "
+                        "strict=False, and leave it out of `like`."
+                    )
 
     def close(self) -> None:
         """Close the files. The tensors that were read stay valid."""

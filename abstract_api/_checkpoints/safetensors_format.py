@@ -21,7 +21,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.host import HostArray
 from abstract_api._core.specs import TensorSpec
 from abstract_api._transforms.leaves import Array, spec_of_array
-from abstract_api.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
+from abstract_api.errors import ArgumentError, FormatError, ShapeError
 
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000
@@ -98,13 +98,19 @@ def contents(file: IO[bytes]) -> Contents:
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise FormatError(f"its {METADATA} should map names to strings, but is {metadata!r:.80}")
 
-    entries, spans = {}, []
+    entries, unreadable, spans = {}, {}, []
     for name, description in header.items():
         spec, start, end = _described(name, description)
-        entries[name] = Entry(spec, functools.partial(_read, file, base + start, spec))
+        if spec is None:
+            unreadable[name] = (
+                f"{name!r} has the dtype {description['dtype']!r:.40}; those of tensors are "
+                f"{', '.join(_DTYPES)}"
+            )
+        else:
+            entries[name] = Entry(spec, functools.partial(_read, file, base + start, spec))
         spans.append((start, end, name))
     _check_spans(spans, base, size)
-    return Contents(entries, metadata)
+    return Contents(entries, metadata, unreadable)
 
 
 def json_object(data: bytes | str, subject: str) -> dict[str, Any]:
@@ -126,7 +132,8 @@ def json_object(data: bytes | str, subject: str) -> dict[str, Any]:
     return value
 
 
-def _described(name: str, description: object) -> tuple[TensorSpec, int, int]:
+def _described(name: str, description: object) -> tuple[TensorSpec | None, int, int]:
+    """A tensor's spec, or None if tensors do not have its dtype, and its offsets."""
     match description:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
             type(number) is int and 0 <= number < 2**64 for number in (*shape, start, end)
@@ -138,9 +145,9 @@ def _described(name: str, description: object) -> tuple[TensorSpec, int, int]:
                 f"number, but is {description!r:.200}"
             )
     if code not in _DTYPES:
-        raise UnsupportedError(
-            f"{name!r} has the dtype {code!r:.40}; those of tensors are {', '.join(_DTYPES)}"
-        )
+        if end < start:
+            raise FormatError(f"{name!r} ends at {end:,}, before its start at {start:,}")
+        return None, start, end
     try:
         spec = TensorSpec(shape, _DTYPES[code])
     except ShapeError as error:
