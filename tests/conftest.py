@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -5,6 +6,11 @@ import sys
 import pytest
 
 import abstract_api as ab
+
+
+def pytest_collection_finish():
+    # The collector would otherwise search the suite's samples again and again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

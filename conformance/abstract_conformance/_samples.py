@@ -109,9 +109,9 @@ def dtypes_of(op: str) -> list[DType]:
     return dt.in_order(frozenset().union(*(dtypes for dtypes, _ in GENERATORS[op])))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=8192)
 def samples_of(op: str, dtype: DType) -> list[Sample]:
-    """The samples of an op for one dtype."""
+    """The samples of an op for one dtype. Backends share them, and so their expected values."""
     found = [s for dtypes, generate in GENERATORS[op] if dtype in dtypes for s in generate(dtype)]
     fresh = op in OPS and OPS[op].tier is not Tier.COMPOSITE and not OPS[op].may_alias
     return [replace(sample, fresh=True) for sample in found] if fresh else found
