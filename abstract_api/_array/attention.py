@@ -45,8 +45,8 @@ def _shape(q: TensorSpec, k: TensorSpec, v: TensorSpec, *mask: TensorSpec, **par
     return *q.shape[:-1], v.shape[-1]
 
 
-def _visible(queries: Any, keys: Any, like: Tensor) -> Tensor:
-    """The causal mask, in which the last query sees the last key."""
+def causal_mask(queries: Any, keys: Any, like: Tensor) -> Tensor:
+    """Which keys each query sees, if the last query is level with the last key."""
     rows, columns = (xp.arange(size, device=like.device) for size in (queries, keys))
     return xp.less_equal(columns, xp.add(rows, keys - queries)[:, None])
 
@@ -64,7 +64,7 @@ def _scaled(x: Tensor, scale: float | None) -> Tensor:
 def _weights(q: Tensor, k: Tensor, *mask: Tensor, causal: bool, scale: float | None) -> Tensor:
     scores = _scaled(q, scale) @ k.mT
     if causal:
-        scores = xp.where(_visible(q.shape[-2], k.shape[-2], q), scores, -math.inf)
+        scores = xp.where(causal_mask(q.shape[-2], k.shape[-2], q), scores, -math.inf)
     scores = scores + mask[0] if mask else scores
     powers = xp.exp(scores - finite_peak(scores, -1))
     total = xp.sum(powers, axis=-1, keepdims=True)
@@ -164,7 +164,7 @@ def attention(
             )
         bias = xp.astype(given, dtype, copy=False)
     if causal:
-        bias = xp.where(_visible(q.shape[-2], k.shape[-2], q), bias, -math.inf)
+        bias = xp.where(causal_mask(q.shape[-2], k.shape[-2], q), bias, -math.inf)
     if mask is not None and given.dtype is not dt.bool and bias.ndim:
         # Softmax ignores this shift. Without it, a row of -1e9 would swamp a fused kernel's sums.
         bias = bias - finite_peak(bias, -1)

@@ -119,8 +119,7 @@ def _linearize(
             given = [g for g in cotangents if g is not None]
             return _scattered(halves.reached, CALL.outputs(*given, *kept, function=halves.backward))
         # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
-        used = leading_to(sources, present(cotangents), len(inputs))
-        needed = [a and b for a, b in zip(wanted, used, strict=True)]
+        needed = leading_to(sources, present(cotangents), wanted)
         found = _call_derived(
             function,
             ("vjp", wanted),

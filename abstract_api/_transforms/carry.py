@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from abstract_api._array.rules import Lanes, or_zeros
+from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.host import host_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
-from abstract_api._transforms.higher_order import Derivatives, Tensors
+from abstract_api._transforms.higher_order import Tensors
 from abstract_api._transforms.leaves import on_device
 from abstract_api._transforms.subgraphs import (
     Subgraph,
@@ -78,12 +78,6 @@ class Carry:
 
 def _is_rounded(leaf: object) -> bool:
     return isinstance(leaf, float | complex) and host_array(leaf).item() != leaf
-
-
-def with_zeros(needed: Sequence[bool], values: Derivatives, like: Tensors) -> Derivatives:
-    """The tangents or cotangents that a loop starts with: all that a later step may need."""
-    triples = zip(needed, values, like, strict=False)
-    return [or_zeros(t, x) if is_needed else None for is_needed, t, x in triples]
 
 
 def spread_carry(lanes: Lanes, needed: Sequence[bool]) -> Lanes:

@@ -159,8 +159,7 @@ def _linearize(
     inputs: Tensors, wanted: Sequence[bool], **branches: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
     def pullback(cotangents: Derivatives) -> Derivatives:
-        used = leading_to(_sources(True, **branches), present(cotangents), len(inputs))
-        needed = [a and b for a, b in zip(wanted[1:], used[1:], strict=True)]
+        needed = leading_to(_sources(True, **branches), present(cotangents), wanted)[1:]
         pulled = _each_branch(
             inputs[0], lambda f: pull(f, inputs[1:], cotangents, needed), **branches
         )

@@ -30,7 +30,8 @@ def present(values: Derivatives) -> list[bool]:
     return [value is not None for value in values]
 
 
-def _exactly(needed: Sequence[bool], found: Derivatives, like: Tensors) -> Derivatives:
+def with_zeros(needed: Sequence[bool], found: Derivatives, like: Tensors) -> Derivatives:
+    """A derivative for just the `needed` tensors among `like`: the one found, or else zeros."""
     triples = zip(needed, found, like, strict=True)
     return [or_zeros(t, x) if is_needed else None for is_needed, t, x in triples]
 
@@ -41,7 +42,7 @@ def push(
     """The outputs, and a tangent for just the `needed` ones."""
     f = functools.partial(inline, function=function)
     outputs, found = push_forward(f, inputs, tangents, device_of(inputs))
-    return outputs, _exactly(needed, found, outputs)
+    return outputs, with_zeros(needed, found, outputs)
 
 
 def pull(
@@ -49,7 +50,7 @@ def pull(
 ) -> Derivatives:
     """Run a function a second time, to find a cotangent for just the `wanted` inputs."""
     f = functools.partial(inline, function=_muted(function))
-    return _exactly(
+    return with_zeros(
         wanted, Linearized(f, inputs, wanted, device_of(inputs)).pull(cotangents), inputs
     )
 

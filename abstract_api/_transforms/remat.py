@@ -64,8 +64,7 @@ def _linearize(
     inputs: Tensors, wanted: Sequence[bool], *, function: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
     def pullback(cotangents: Derivatives) -> Derivatives:
-        used = leading_to(sources_of(True, function=function), present(cotangents), len(inputs))
-        needed = [a and b for a, b in zip(wanted, used, strict=True)]
+        needed = leading_to(sources_of(True, function=function), present(cotangents), wanted)
         return pull(function, inputs, cotangents, needed)
 
     return REMAT.outputs(*inputs, function=function), pullback

@@ -22,8 +22,8 @@ from abstract_api._core.op import Signature
 from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
-from abstract_api._transforms.carry import Carry, spread_carry, with_zeros
-from abstract_api._transforms.derived import lift, present, pull, push
+from abstract_api._transforms.carry import Carry, spread_carry
+from abstract_api._transforms.derived import lift, present, pull, push, with_zeros
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
     Derivatives,
@@ -224,7 +224,7 @@ def _push(inputs: Tensors, tangents: Derivatives, **attrs: Any) -> tuple[Tensors
         given = [*state[0], *x[0], *constants], [*state[1], *x[1], *constants_t]
         return tuple(zip(*map(loop.results, push(loop.body, *given, needed)), strict=True))
 
-    init = carry, with_zeros(needed, carry_t, carry)
+    init = carry, with_zeros(needed[: loop.carries], carry_t, carry)
     (carry, carry_t), (ys, ys_t) = scan(step, init, (xs, xs_t), loop.length, loop.reverse)
     return [*carry, *ys], [*carry_t, *ys_t]
 
@@ -243,8 +243,7 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
     def pullback(cotangents: Derivatives) -> Derivatives:
         sources = loop.sources(True)
         varies = [*reached_by(sources, wanted)[: loop.carries], *wanted[loop.carries :]]
-        used = leading_to(sources, present(cotangents), len(inputs))
-        needed = [a and b for a, b in zip(varies, used, strict=True)]
+        needed = leading_to(sources, present(cotangents), varies)
         carry_g, ys_g = loop.results(cotangents)
 
         def backward(state: Any, saved: Any) -> Any:
@@ -256,7 +255,10 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
         totals = with_zeros(loop.split(needed)[2], [None] * len(constants), constants)
         # The steps' 16-bit gradients are added up in float32.
         wide = tree.map(lambda g: xp.astype(g, dt.float32) if g.dtype in dt.HALF else g, totals)
-        start, saved = (with_zeros(needed, carry_g, init), wide), (history, xs, ys_g)
+        start, saved = (
+            (with_zeros(needed[: loop.carries], carry_g, init), wide),
+            (history, xs, ys_g),
+        )
         (init_g, wide), xs_g = scan(backward, start, saved, loop.length, not loop.reverse)
         narrow = tree.map(lambda g, zero: xp.astype(g, zero.dtype, copy=False), wide, totals)
         return [*init_g, *xs_g, *narrow]

@@ -41,10 +41,12 @@ def reached_by(sources: Sequence[int], inputs: Iterable[bool]) -> list[bool]:
     return [bool(own & flagged) for own in sources]
 
 
-def leading_to(sources: Sequence[int], outputs: Iterable[bool], count: int) -> list[bool]:
-    """Which of `count` inputs one of the flagged outputs depends on."""
+def leading_to(
+    sources: Sequence[int], outputs: Iterable[bool], among: Sequence[bool]
+) -> list[bool]:
+    """Which of the inputs flagged in `among` one of the flagged outputs depends on."""
     found = union(own for own, flag in zip(sources, outputs, strict=True) if flag)
-    return [bool(found >> i & 1) for i in range(count)]
+    return [flag and bool(found >> i & 1) for i, flag in enumerate(among)]
 
 
 def _through(sources: Sequence[int], inputs: Sequence[int]) -> list[int]:

@@ -18,9 +18,9 @@ from abstract_api._core.op import Signature
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
-from abstract_api._transforms.carry import Carry, spread_carry, with_zeros
+from abstract_api._transforms.carry import Carry, spread_carry
 from abstract_api._transforms.cond import PREDICATE, cond, predicate, readable
-from abstract_api._transforms.derived import by_lane, confined, lift, present, push
+from abstract_api._transforms.derived import by_lane, confined, lift, present, push, with_zeros
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
     Derivatives,
@@ -137,7 +137,8 @@ def _push(
     def step(carry: Any) -> Any:
         return push(body, [*carry[0], *inputs[count:]], [*carry[1], *tangents[count:]], needed)
 
-    return while_loop(going, step, (list(inputs[:count]), with_zeros(needed, tangents, inputs)))
+    init = list(inputs[:count])
+    return while_loop(going, step, (init, with_zeros(needed, tangents[:count], init)))
 
 
 def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:

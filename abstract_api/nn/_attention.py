@@ -8,7 +8,7 @@ from typing import Any, overload
 from abstract_api import random
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
-from abstract_api._array.attention import attention
+from abstract_api._array.attention import attention, causal_mask
 from abstract_api._array.op import tensor_of
 from abstract_api._array.softmax import softmax
 from abstract_api._array.tensor import Operand, Tensor
@@ -183,8 +183,7 @@ def _weights(q: Tensor, k: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
     wide = xp.astype(q, dt.float32) if q.dtype in dt.HALF else q
     scores = (wide / math.sqrt(q.shape[-1])) @ k.mT
     if causal:
-        queries, keys = scores.shape[-2:]
-        masks = [*masks, xp.arange(keys) <= xp.arange(keys - queries, keys)[:, None]]
+        masks = [*masks, causal_mask(q.shape[-2], k.shape[-2], q)]
     for mask in masks:
         mask = xp.broadcast_to(mask, scores.shape)
         if mask.dtype is dt.bool:
