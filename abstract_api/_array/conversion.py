@@ -144,6 +144,7 @@ def cotangent_as(g: Tensor, dtype: DType) -> Tensor:
 ASTYPE = define(
     "astype",
     "x",
+    elementwise=True,
     may_alias=True,
     attrs={"dtype": DTYPE},
     dtype=_astype_dtype,

@@ -45,6 +45,7 @@ def elementwise(
         dtype=dtype,
         shape=lambda *specs: broadcast(*(spec.shape for spec in specs)),
         batch=broadcasting(),
+        elementwise=True,
         differentiable=not derivatives or any(derivatives),
         **record,
     )

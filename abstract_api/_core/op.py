@@ -106,6 +106,8 @@ class OpRecord:
     effect: Effect = Effect.PURE
     may_alias: bool = False
     """Whether a kernel may return its input or a view of it. If not, its result is new memory."""
+    elementwise: bool = False
+    """Whether each element of the result follows from the broadcast inputs at its place."""
     differentiable: bool = True
     """False if the derivative is zero wherever there is one."""
     vjp: Callable[..., Sequence[Any]] | None = None

@@ -19,6 +19,8 @@ from abstract_api._core.interfaces import (
 from abstract_api._core.op import OpRecord, Signature, find_op
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch import plugins
+from abstract_api._dispatch.buffers import Buffers
+from abstract_api._dispatch.executors import Executor
 from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api.errors import BackendError
 from abstract_api.rtti import cast
@@ -76,6 +78,10 @@ class ImmediateContext(AbstractContext):
     """Patterns for the conformance checks that this context fails, each with the reason."""
     dlpack_device: tuple[int, int] = (1, 0)
     """The DLPack device type and number. The default is the CPU."""
+    buffers: Buffers | None = None
+    """How its arrays are written. Without it, they never are."""
+    executors: Mapping[str, Executor] = MappingProxyType({})
+    """What `jit` can be asked to hand its graphs to, by name."""
 
     @abstractmethod
     def to_numpy(self, native: Any) -> HostArray:

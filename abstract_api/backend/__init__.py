@@ -15,6 +15,8 @@ from abstract_api._core.interfaces import (
 )
 from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
 from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.buffers import Buffers
+from abstract_api._dispatch.executors import Executor, Program
 from abstract_api._dispatch.immediate import (
     ImmediateContext,
     ImmediateOperation,
@@ -34,9 +36,11 @@ __all__ = [
     "AbstractOperation",
     "AbstractTensorHandle",
     "Backend",
+    "Buffers",
     "DType",
     "EagerContext",
     "Effect",
+    "Executor",
     "Handles",
     "HostArray",
     "ImmediateContext",
@@ -46,6 +50,7 @@ __all__ = [
     "KernelTable",
     "Op",
     "OpRecord",
+    "Program",
     "Signature",
     "TensorSpec",
     "Tier",

@@ -16,6 +16,7 @@ from abstract_api.backend import (
     read_only,
 )
 from abstract_numpy import _linalg  # noqa: F401 - it adds kernels
+from abstract_numpy._buffers import NumpyBuffers
 from abstract_numpy._kernels import KERNELS
 
 # NumPy keeps its error state in a context variable. Running in a copy of a prepared context
@@ -34,6 +35,7 @@ class NumpyContext(EagerContext):
     """Runs ops with NumPy."""
 
     handle_type = NumpyTensorHandle
+    buffers = NumpyBuffers()
 
     def from_numpy(self, array: HostArray) -> HostArray:
         # A view of our own keeps its shape, even if the owner assigns to `array.shape`.

@@ -19,7 +19,9 @@ from abstract_api.backend import (
 )
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
 from abstract_torch import _indexing, _linalg, _reductions, _unsigned  # noqa: F401 - they add kernels
+from abstract_torch._buffers import TorchBuffers
 from abstract_torch._dtypes import FROM_TORCH
+from abstract_torch._executors import executors_for
 from abstract_torch._kernels import KERNELS
 from abstract_torch._neural import FUSED
 
@@ -42,6 +44,8 @@ class TorchContext(EagerContext):
         self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
         self.bad_index: torch.Tensor | None = None
         """Off the CPU: whether an index has been out of range since the last read."""
+        self.buffers = TorchBuffers(self)
+        self.executors = executors_for(self)
 
     def from_numpy(self, array: HostArray) -> torch.Tensor:
         # torch would write into a read-only array, and cannot express the other layouts.

@@ -1,0 +1,53 @@
+"""`Buffers`: what a backend whose arrays can be written tells the library, to save copies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abstract_api._core.op import Signature
+from abstract_api._core.specs import TensorSpec
+
+
+class Buffers(ABC):
+    """Writing to a backend's arrays. The library writes only where no one can see the change.
+
+    A basic index into such an array must give a view.
+    """
+
+    reuse_bytes: int = 0
+    """The size from which writing over a dead array is quicker than making a new one."""
+
+    @abstractmethod
+    def empty(self, spec: TensorSpec) -> Any:
+        """A new array with no particular contents."""
+
+    @abstractmethod
+    def is_exclusive(self, native: Any) -> bool:
+        """Whether `native` can be written, and no other array or owner reaches its memory.
+
+        Who refers to the object `native` itself is for the caller to know.
+        """
+
+    @abstractmethod
+    def into(self, signature: Signature) -> Callable[..., Any] | None:
+        """For an elementwise op, `kernel(*inputs, out=array)`, which fills `array` and returns it.
+
+        `array` has the result's spec, and may be one of the inputs.
+        """
+
+    @abstractmethod
+    def in_place(self, signature: Signature) -> Callable[..., Any] | None:
+        """For `update_slice` or a scatter, a kernel that writes to its first input and returns it.
+
+        No other input overlaps the first. If it raises, it has written nothing.
+        """
+
+    def block_bytes(self) -> int | None:
+        """How much of each array a chain of elementwise ops should take at once. None is all."""
+        return None
+
+    def run_blocks(self, run: Callable[[Sequence[Any]], None], blocks: Sequence[Any]) -> None:
+        """Give every block to `run`, in one call or shared among threads that make one each."""
+        run(blocks)

@@ -1,0 +1,27 @@
+"""Executors: how a backend takes over the running of a whole graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from abstract_api._core.op import Signature
+from abstract_api._core.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class Program:
+    """An optimised graph for exact shapes, as a Python function over a backend's kernels."""
+
+    name: str
+    run: Callable[..., tuple[Any, ...]]
+    """From native arrays to a tuple of them. It writes to no array, and so can be traced."""
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    signatures: frozenset[Signature]
+    """The uses of ops that it is made of."""
+
+
+Executor = Callable[[Program], Callable[..., tuple[Any, ...]]]
+"""Gives the function to call in place of `program.run`."""
