@@ -1,12 +1,94 @@
 """Writing to an array that shares its memory with nothing."""
 
+from __future__ import annotations
+
+import sys
 from typing import Any
 
-from abstract_api.backend import KernelTable
+import numpy as np
+
+from abstract_api.backend import (
+    HostArray as Array,
+    Kernel,
+    KernelTable,
+    Signature,
+    check_indices,
+    dtypes as dt,
+)
 
 IN_PLACE = KernelTable()
 
 
 def is_exclusive(native: Any) -> bool:
-    """Whether no other array or owner reaches the memory of `native`."""
+    """Whether no other array or owner reaches the memory of `native`.
+
+    A view refers to the array that owns the memory, so the views of an owner are among the
+    references to it, which the caller counts.
+    """
+    if type(native) is not np.ndarray:
+        return False
+    flags = native.flags
+    if native.base is None:
+        return flags.owndata and flags.writeable
+    return (
+        sys.getrefcount(native.base) == 2  # The view's reference, and the argument.
+        and type(native.base) is np.ndarray
+        and native.base.flags.owndata
+        and native.base.flags.writeable
+        and (flags.forc or not _may_repeat_elements(native))
+        and flags.writeable
+    )
+
+
+def _may_repeat_elements(x: Array) -> bool:
+    reach = x.itemsize
+    for stride, size in sorted(zip(map(abs, x.strides), x.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
     return False
+
+
+@IN_PLACE.specialize("update_slice")
+def _update_slice(signature: Signature, context: object) -> Kernel:
+    key = signature.params["key"]
+
+    def kernel(x: Array, updates: Array) -> Array:
+        x[key] = updates
+        return x
+
+    return kernel
+
+
+def _assign(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
+    # NumPy picks its order of writing from the strides, and the last write must win.
+    if len(indices) > 1:
+        indices = np.broadcast_arrays(*indices)
+    x[tuple(map(np.ascontiguousarray, indices))] = np.ascontiguousarray(updates)
+
+
+_WRITERS: dict[str, Kernel] = {
+    "scatter": _assign,
+    "scatter_add": np.add.at,
+    "scatter_max": np.maximum.at,
+}
+
+
+@IN_PLACE.specialize("scatter")
+@IN_PLACE.specialize("scatter_add", "scatter_max", dtypes=dt.ALL_DTYPES - dt.HALF)
+def _scatter(signature: Signature, context: object) -> Kernel:
+    write = _WRITERS[signature.op.name]
+    # NumPy checks every index before it writes, but may check none when nothing is selected.
+    unchecked = any(0 in spec.shape for spec in signature.inputs)
+
+    def kernel(x: Array, updates: Array, *indices: Array) -> Array:
+        if unchecked:
+            check_indices(x.shape, indices)
+        try:
+            write(x, indices, updates)
+        except IndexError:
+            check_indices(x.shape, indices)
+            raise
+        return x
+
+    return kernel

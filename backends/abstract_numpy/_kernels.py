@@ -16,7 +16,6 @@ from abstract_api.backend import (
     KernelTable,
     Signature,
     cast_array,
-    check_indices,
     dtypes as dt,
 )
 
@@ -135,54 +134,6 @@ KERNELS.add(
     }
 )
 KERNELS.specialize("reshape")(lambda use, _: operator.methodcaller("reshape", use.params["shape"]))
-KERNELS.specialize("slice")(lambda use, _: operator.itemgetter(use.params["key"]))
-
-
-# Indexing
-
-
-@KERNELS.register("update_slice")
-def _update_slice(x: Array, updates: Array, *, key: Any) -> Array:
-    result = np.array(x)
-    result[key] = updates
-    return result
-
-
-def _assign(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
-    # NumPy picks its order of writing from the strides, and the last write must win.
-    *ordered, updates = map(np.ascontiguousarray, (*np.broadcast_arrays(*indices), updates))
-    x[tuple(ordered)] = updates
-
-
-_WRITERS: dict[str, Kernel] = {
-    "scatter": _assign,
-    "scatter_add": np.add.at,
-    "scatter_max": np.maximum.at,
-}
-
-
-@KERNELS.specialize("gather", "scatter")
-@KERNELS.specialize("scatter_add", "scatter_max", dtypes=_WIDE)
-def _indexed(signature: Signature, context: object) -> Kernel:
-    write = _WRITERS.get(signature.op.name)
-    # NumPy may skip its own check when nothing is selected.
-    unchecked = any(0 in spec.shape for spec in signature.inputs)
-
-    def kernel(x: Array, *rest: Array) -> Any:
-        indices = rest[1:] if write else rest
-        if unchecked:
-            check_indices(x.shape, indices)
-        try:
-            if write is None:
-                return x[indices]
-            result = np.array(x)
-            write(result, indices, rest[0])
-        except IndexError:
-            check_indices(x.shape, indices)
-            raise
-        return result
-
-    return kernel
 
 
 # Reductions

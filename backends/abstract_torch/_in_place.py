@@ -1,12 +1,187 @@
-"""Writing to an array that shares its memory with nothing."""
+"""Writing to a tensor that shares its memory with nothing."""
 
-from typing import Any
+from __future__ import annotations
 
-from abstract_api.backend import KernelTable
+import math
+import sys
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt
+from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
+from abstract_torch._positions import (
+    ascending,
+    check_on_host,
+    clamped,
+    host_row_numbers,
+    last_mentions,
+    row_numbers,
+)
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
 
 IN_PLACE = KernelTable()
+_NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 
 
-def is_exclusive(native: Any) -> bool:
-    """Whether no other array or owner reaches the memory of `native`."""
+def _holders(x: Tensor) -> tuple[int, ...]:
+    """How many hold the storage of `x` and its base, in C++ and in Python, and `x` in C++."""
+    counts = (
+        torch._C._storage_Use_Count(x.untyped_storage()._cdata),
+        sys.getrefcount(x.untyped_storage()),
+        x._use_count(),  # type: ignore[attr-defined]
+    )
+    if x._base is None:
+        return counts
+    return (*counts, sys.getrefcount(x._base), x._base._use_count())  # type: ignore[attr-defined]
+
+
+def _holders_when_alone() -> tuple[tuple[int, ...], ...]:
+    """The counts of a new tensor and of a view of one. They are private to torch, so we measure."""
+    try:
+        with torch.inference_mode(False):
+            owner, view = torch.empty(1, device="cpu"), torch.empty(1, device="cpu")[None]
+        return _holders(owner), _holders(view)
+    except (AttributeError, RuntimeError):
+        return ()
+
+
+_ALONE = _holders_when_alone()
+
+
+def is_exclusive(native: Tensor) -> bool:
+    """Whether no other tensor or owner reaches the memory of `native`."""
+    if not _ALONE or type(native) is not Tensor or native.is_inference():
+        return False
+    try:
+        if _holders(native) not in _ALONE:
+            return False
+    except RuntimeError:  # The tensors inside torch.func's transforms have no storage.
+        return False
+    # torch cannot resize memory that it has borrowed: from NumPy, DLPack, a buffer or a file.
+    storage = native.untyped_storage()
+    return (
+        storage.resizable()
+        and not (native.is_cpu and storage.is_shared())
+        and not native.requires_grad
+        and (native.is_contiguous() or not _may_repeat_elements(native))
+    )
+
+
+def _may_repeat_elements(x: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
     return False
+
+
+@IN_PLACE.specialize("update_slice", dtypes=_NATIVE)
+def _update_slice(signature: Signature, context: TorchContext) -> Kernel:
+    key, flips = ascending(signature)
+
+    def kernel(x: Tensor, updates: Tensor) -> Tensor:
+        part = x[key]
+        part.copy_(updates.expand(part.shape).flip(flips) if flips else updates)
+        return x
+
+    return kernel
+
+
+def _add_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
+    if table.is_complex():  # torch would multiply by 1 + 0j first, which turns infinities to NaN.
+        table, updates = torch.view_as_real(table), torch.view_as_real(updates)
+    table.index_add_(0, rows, updates)
+
+
+def _raise_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
+    spread = rows.reshape(-1, *[1] * (updates.ndim - 1)).expand(updates.shape)
+    table.scatter_reduce_(0, spread, updates, "amax")
+
+
+def _layout(signature: Signature) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """How many indices a scatter has, and the shapes of `x` and of the updates as lists of rows."""
+    x, updates, *indices = signature.inputs
+    row = x.shape[len(indices) :]
+    selected = updates.shape[: len(updates.shape) - len(row)]
+    return len(indices), (math.prod(x.shape[: len(indices)]), *row), (math.prod(selected), *row)
+
+
+def _write_nothing(context: TorchContext) -> Kernel:
+    def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+        if context.on_host:
+            check_on_host(x, indices)
+        else:
+            clamped(x, indices, context)
+        return x
+
+    return kernel
+
+
+@IN_PLACE.specialize("scatter", dtypes=_NATIVE)
+def _scatter(signature: Signature, context: TorchContext) -> Kernel:
+    _, table, listed = _layout(signature)
+    if 0 in table or 0 in listed:
+        return _write_nothing(context)
+
+    def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+        rows = None
+        if context.on_host:
+            numbers = host_row_numbers(x, indices)
+            if listed[0] > 1 and not (numbers[1:] > numbers[:-1]).all():
+                rows = torch.from_numpy(numbers)
+        else:
+            indices = tuple(clamped(x, indices, context))
+            if listed[0] > 1:
+                rows = row_numbers(x, indices)
+        if rows is not None:
+            # torch lets any duplicate win, so each is first given the value of the last.
+            last = last_mentions(rows, table[0])
+            updates = updates.reshape(listed).index_select(0, last).view(updates.shape)
+        return x.index_put_(indices, updates)
+
+    return kernel
+
+
+@IN_PLACE.specialize("scatter_add", "scatter_max", dtypes=_NATIVE - dt.HALF)
+def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
+    combine = _add_to if signature.op.name == "scatter_add" else _raise_to
+    leading, table, listed = _layout(signature)
+    if 0 in table or 0 in listed:
+        return _write_nothing(context)
+
+    def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+        if context.on_host:
+            rows = torch.from_numpy(host_row_numbers(x, indices))
+        else:
+            indices = tuple(clamped(x, indices, context))
+            rows = row_numbers(x, indices)
+        if leading == 1 or x.is_contiguous():
+            combine(x if leading == 1 else x.view(table), rows, updates.reshape(listed))
+            return x
+        # These axes may not merge into one, so the selected rows are combined in a copy.
+        indices = tuple(index.reshape(-1) for index in torch.broadcast_tensors(*indices))
+        part, last = x[indices], last_mentions(rows, table[0])
+        combine(part, last, updates.reshape(listed))
+        return x.index_put_(indices, part.index_select(0, last))
+
+    return kernel
+
+
+_SAME_BITS = {"update_slice": _update_slice, "scatter": _scatter, "scatter_add": _accumulate}
+
+
+@IN_PLACE.specialize(*_SAME_BITS, dtypes=WIDE_UNSIGNED)
+def _as_signed(signature: Signature, context: TorchContext) -> Kernel:
+    write = _SAME_BITS[signature.op.name](signature, context)
+    signed = TO_TORCH[dt.integer_dtype(signature.dtype.bits, signed=True)]
+
+    def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+        write(x.view(signed), updates.view(signed), *indices)
+        return x
+
+    return kernel
