@@ -1,24 +1,14 @@
 """Write model code once, and run it on any backend with the same answer."""
 
-from abstract_api import (
-    errors as errors,
-    fft as fft,
-    interop as interop,
-    linalg as linalg,
-    nn as nn,
-    optim as optim,
-    random as random,
-    rtti as rtti,
-    tree as tree,
-)
+import importlib as _importlib
+import typing as _typing
+
+from abstract_api import errors as errors, rtti as rtti, tree as tree
 from abstract_api._array.inspection import (  # noqa: F401
     API_VERSION as __array_api_version__,
     NamespaceInfo as __array_namespace_info__,
 )
 from abstract_api._array.namespace import *  # noqa: F403
-from abstract_api._checkpoints.loading import load as load
-from abstract_api._checkpoints.reader import CheckpointReader as CheckpointReader
-from abstract_api._checkpoints.saving import save as save
 from abstract_api._core.dims import Dim as Dim
 from abstract_api._core.dtypes import (
     DType as DType,
@@ -44,6 +34,7 @@ from abstract_api._core.interfaces import (
     AbstractOperation as AbstractOperation,
     AbstractTensorHandle as AbstractTensorHandle,
 )
+from abstract_api._core.op import defer_ops as _defer_ops
 from abstract_api._core.specs import TensorSpec as TensorSpec
 from abstract_api._dispatch.immediate import (
     ImmediateContext as ImmediateContext,
@@ -56,29 +47,6 @@ from abstract_api._dispatch.tracing import (
     TracingOperation as TracingOperation,
     TracingTensorHandle as TracingTensorHandle,
 )
-from abstract_api._tools.compare import compare as compare
-from abstract_api._tools.gradients import check_grads as check_grads
-from abstract_api._tools.nans import debug_nans as debug_nans
-from abstract_api._transforms.cond import cond as cond
-from abstract_api._transforms.custom_vjp import custom_vjp as custom_vjp
-from abstract_api._transforms.disable import disable_jit as disable_jit
-from abstract_api._transforms.grad import (
-    grad as grad,
-    hessian as hessian,
-    jacobian as jacobian,
-    jvp as jvp,
-    value_and_grad as value_and_grad,
-    vjp as vjp,
-)
-from abstract_api._transforms.jit import jit as jit
-from abstract_api._transforms.loading import load_function as load_function
-from abstract_api._transforms.printing import debug_print as debug_print
-from abstract_api._transforms.remat import remat as remat
-from abstract_api._transforms.scan import scan as scan
-from abstract_api._transforms.shapes import infer_shapes as infer_shapes
-from abstract_api._transforms.trace import trace as trace
-from abstract_api._transforms.vmap import vmap as vmap
-from abstract_api._transforms.while_loop import while_loop as while_loop
 
 __version__ = "0.1.0"
 
@@ -87,3 +55,86 @@ inf = float("inf")
 nan = float("nan")
 newaxis = None
 pi = 3.141592653589793
+
+# All else is imported at first use, which keeps `import abstract_api` quick.
+_SUBMODULES = "fft", "interop", "linalg", "nn", "optim", "random"
+_DEFINED_IN = {
+    "load": "_checkpoints.loading",
+    "CheckpointReader": "_checkpoints.reader",
+    "save": "_checkpoints.saving",
+    "compare": "_tools.compare",
+    "check_grads": "_tools.gradients",
+    "debug_nans": "_tools.nans",
+    "cond": "_transforms.cond",
+    "custom_vjp": "_transforms.custom_vjp",
+    "disable_jit": "_transforms.disable",
+    "grad": "_transforms.grad",
+    "hessian": "_transforms.grad",
+    "jacobian": "_transforms.grad",
+    "jvp": "_transforms.grad",
+    "value_and_grad": "_transforms.grad",
+    "vjp": "_transforms.grad",
+    "jit": "_transforms.jit",
+    "load_function": "_transforms.loading",
+    "debug_print": "_transforms.printing",
+    "remat": "_transforms.remat",
+    "scan": "_transforms.scan",
+    "infer_shapes": "_transforms.shapes",
+    "trace": "_transforms.trace",
+    "vmap": "_transforms.vmap",
+    "while_loop": "_transforms.while_loop",
+}
+_defer_ops([f"{__name__}.linalg"])
+_defer_ops(
+    f"{__name__}._transforms.{module}"
+    for module in ("call", "cond", "custom_vjp", "printing", "remat", "scan", "while_loop")
+)
+
+if _typing.TYPE_CHECKING:
+    from abstract_api import (
+        fft as fft,
+        interop as interop,
+        linalg as linalg,
+        nn as nn,
+        optim as optim,
+        random as random,
+    )
+    from abstract_api._checkpoints.loading import load as load
+    from abstract_api._checkpoints.reader import CheckpointReader as CheckpointReader
+    from abstract_api._checkpoints.saving import save as save
+    from abstract_api._tools.compare import compare as compare
+    from abstract_api._tools.gradients import check_grads as check_grads
+    from abstract_api._tools.nans import debug_nans as debug_nans
+    from abstract_api._transforms.cond import cond as cond
+    from abstract_api._transforms.custom_vjp import custom_vjp as custom_vjp
+    from abstract_api._transforms.disable import disable_jit as disable_jit
+    from abstract_api._transforms.grad import (
+        grad as grad,
+        hessian as hessian,
+        jacobian as jacobian,
+        jvp as jvp,
+        value_and_grad as value_and_grad,
+        vjp as vjp,
+    )
+    from abstract_api._transforms.jit import jit as jit
+    from abstract_api._transforms.loading import load_function as load_function
+    from abstract_api._transforms.printing import debug_print as debug_print
+    from abstract_api._transforms.remat import remat as remat
+    from abstract_api._transforms.scan import scan as scan
+    from abstract_api._transforms.shapes import infer_shapes as infer_shapes
+    from abstract_api._transforms.trace import trace as trace
+    from abstract_api._transforms.vmap import vmap as vmap
+    from abstract_api._transforms.while_loop import while_loop as while_loop
+else:
+    __all__ = [name for name in (*globals(), *_SUBMODULES, *_DEFINED_IN) if name[0] != "_"]
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _DEFINED_IN:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

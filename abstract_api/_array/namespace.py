@@ -25,5 +25,9 @@ from abstract_api._array.statistics import *
 from abstract_api._array.stop_gradient import *
 from abstract_api._array.transcendental import *
 
-# Its functions belong to ab.nn, but backends and files need its ops whether or not that is used.
-from abstract_api._array import neural as _neural  # noqa: F401
+# Their functions belong to ab.linalg, ab.fft and ab.nn, but backends name their ops as they load.
+from abstract_api._array import (  # noqa: F401
+    factorizations as _factorizations,
+    fourier as _fourier,
+    neural as _neural,
+)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from types import MappingProxyType
 from typing import Any
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
@@ -232,8 +232,36 @@ class OpRecord:
 
 
 _registry: dict[str, OpRecord] = {}
-OPS: Mapping[str, OpRecord] = MappingProxyType(_registry)
+_deferred: list[str] = []
+
+
+def _all_ops() -> dict[str, OpRecord]:
+    for module in _deferred:
+        importlib.import_module(module)
+    return _registry
+
+
+class _Ops(Mapping[str, OpRecord]):
+    def __getitem__(self, name: str) -> OpRecord:
+        return _registry.get(name) or _all_ops()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_all_ops())
+
+    def __len__(self) -> int:
+        return len(_all_ops())
+
+    def __repr__(self) -> str:
+        return repr(_all_ops())
+
+
+OPS: Mapping[str, OpRecord] = _Ops()
 """Every op that can be named, by name."""
+
+
+def defer_ops(modules: Iterable[str]) -> None:
+    """Name modules that define ops, to be imported once a search by name has need of them."""
+    _deferred.extend(modules)
 
 
 def register_op(op: OpRecord) -> None:
@@ -244,7 +272,7 @@ def register_op(op: OpRecord) -> None:
 
 def find_op(name: str, *other_names: str) -> OpRecord:
     """The op of this name. `other_names` are further names to suggest."""
-    if name not in _registry:
-        hint = suggest(name, [*_registry, *other_names])
+    if name not in OPS:
+        hint = suggest(name, [*OPS, *other_names])
         raise UnsupportedError(f"there is no op or registered function named {name!r}. {hint}")
     return _registry[name]

@@ -6,28 +6,24 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import pluggy
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.suggest import suggest
+from abstract_api._dispatch.entry_points import GROUP, Entry, all_entries, own_entries
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 API_VERSION = 1
 """What a plugin's module must give as `ABSTRACT_API_VERSION`."""
 
 _Path = str | os.PathLike[str]
-_GROUP = "abstract_api"
-_OWN_DISTRIBUTION = "abstract-tensor-api"
 
-hookimpl = pluggy.HookimplMarker(_GROUP)
-_hookspec = pluggy.HookspecMarker(_GROUP)
+hookimpl = pluggy.HookimplMarker(GROUP)
+_hookspec = pluggy.HookspecMarker(GROUP)
 
 
 @dataclass(frozen=True)
@@ -80,14 +76,35 @@ class _NameTaken(BackendError):
         self.name = name
 
 
-@dataclass
 class _Plugins:
-    manager: pluggy.PluginManager
-    backends: dict[str, tuple[Backend, str]] = field(default_factory=dict)
-    refused: list[BackendInfo] = field(default_factory=list)
-    complete: bool = False
+    def __init__(self) -> None:
+        self.manager = _new_manager()
+        self.backends: dict[str, tuple[Backend, str]] = {}
+        self.refused: list[BackendInfo] = []
+        self._lock = threading.RLock()
+        self._searching = False
+        self._searched: set[object] = set()
+        self._tried: set[tuple[str, str]] = set()
 
-    def load(self, entry: EntryPoint, provider: str) -> None:
+    def search(self, find: Callable[[], list[Entry]]) -> None:
+        """Load what `find` finds, unless that has been done."""
+        if find in self._searched:
+            return
+        with self._lock:
+            # A plugin that asks for a context while it is imported sees those loaded before it.
+            if find in self._searched or self._searching:
+                return
+            self._searching = True
+            try:
+                for entry in find():
+                    if (entry.provider, entry.name) not in self._tried:
+                        self._load(entry, entry.provider)
+                        self._tried.add((entry.provider, entry.name))
+                self._searched.add(find)
+            finally:
+                self._searching = False
+
+    def _load(self, entry: Entry, provider: str) -> None:
         # Entry points load one at a time: pluggy's own loader stops at the first broken one.
         try:
             offered = self._register(entry, provider)
@@ -98,7 +115,7 @@ class _Plugins:
         for backend in offered:
             self.backends[backend.name] = backend, provider
 
-    def _register(self, entry: EntryPoint, provider: str) -> list[Backend]:
+    def _register(self, entry: Entry, provider: str) -> list[Backend]:
         plugin = entry.load()
         version = getattr(plugin, "ABSTRACT_API_VERSION", None)
         if version != API_VERSION:
@@ -122,7 +139,7 @@ class _Plugins:
 
 
 def _new_manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager(_GROUP)
+    manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(_Hooks)
     return manager
 
@@ -131,41 +148,25 @@ def _reason(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
-_found = _Plugins(_new_manager())
-_loading = threading.RLock()
-_started = threading.Event()
+_found = _Plugins()
 
 
-def _entry_points() -> list[tuple[str, EntryPoint]]:
-    """Each with its distribution: ours first, and then by name."""
-    from importlib.metadata import distributions
-
-    found: dict[tuple[str, str], EntryPoint] = {}
-    for distribution in distributions():
-        # Parsing only the files that mention us is quicker, and survives others' broken ones.
-        if f"[{_GROUP}]" not in (distribution.read_text("entry_points.txt") or ""):
-            continue
-        provider = str(distribution.name)
-        try:
-            for entry in distribution.entry_points.select(group=_GROUP):
-                found.setdefault((provider, entry.name), entry)
-        except (TypeError, ValueError):
-            reason = "its entry_points.txt is malformed"
-            _found.refused.append(BackendInfo(provider, False, reason, provider))
-    order = sorted(found, key=lambda key: (key[0] != _OWN_DISTRIBUTION, key))
-    return [(provider, found[provider, name]) for provider, name in order]
+def _own_plugins() -> _Plugins:
+    """At least our own plugins. They come first, so what they answer no other could change."""
+    _found.search(own_entries)
+    return _found
 
 
 def _plugins() -> _Plugins:
-    if not _found.complete:
-        with _loading:
-            # A plugin that asks for a context while it is imported sees those loaded before it.
-            if not _started.is_set():
-                _started.set()
-                for provider, entry in _entry_points():
-                    _found.load(entry, provider)
-                _found.complete = True
+    _own_plugins().search(_installed)
     return _found
+
+
+def _installed() -> list[Entry]:
+    entries, malformed = all_entries()
+    reason = "its entry_points.txt is malformed"
+    _found.refused += [BackendInfo(provider, False, reason, provider) for provider in malformed]
+    return entries
 
 
 def _create(backend: Backend, device: str | None) -> AbstractContext:
@@ -189,8 +190,8 @@ def context(name: str | AbstractContext) -> AbstractContext:
         if isa(name, AbstractContext):
             return name
         raise BackendError(f'a device is a context or a name such as "torch:cpu", not {name!r}')
-    plugins = _plugins()
     backend, colon, device = name.partition(":")
+    plugins = _found if backend in _own_plugins().backends else _plugins()
     if backend in plugins.backends:
         return _create(plugins.backends[backend][0], device if colon else None)
     for info in plugins.refused:
@@ -244,10 +245,10 @@ def adopt(array: object) -> AbstractTensorHandle | None:
 
 def new_tracer(device: AbstractContext) -> Any:
     """A fresh tracing context that stands in for `device`."""
-    tracer = _plugins().manager.hook.abstract_api_tracer(device=device)
-    if tracer is None:
-        raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
-    return tracer
+    for plugins in (_own_plugins, _plugins):
+        if (tracer := plugins().manager.hook.abstract_api_tracer(device=device)) is not None:
+            return tracer
+    raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
 
 
 def read_function(path: _Path) -> tuple[AbstractFunction, int]:

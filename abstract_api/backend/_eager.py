@@ -24,7 +24,6 @@ from abstract_api._dispatch.immediate import (
     Kernel,
     live_contexts,
 )
-from abstract_api._transforms.call import CALL
 from abstract_api.backend._kernels import KernelTable
 from abstract_api.errors import TracingError, UnsupportedError
 
@@ -135,7 +134,7 @@ class EagerContext(ImmediateContext):
         return (self.wrap(result, signature.outputs[0]),)
 
     def _plan(self, op: OpRecord, specs: tuple[TensorSpec, ...], attrs: Attrs) -> _Plan:
-        if op is CALL:
+        if op.name == "call":
             function = attrs["function"]
             plan: _Plan | None = function._derived.get((self, specs))
             if plan is None:
