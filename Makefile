@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PEERS := $(VENV)/.peers
 
-.PHONY: demo test test-network lint format bench
+.PHONY: demo test test-network lint format bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -25,12 +26,24 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/dispatch.py
+bench: $(PEERS)
+	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/chain.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
+
+# The first line stops the check, with the reason, where there is no GPU.
+gpu-check: $(INSTALLED)
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or \
+		sys.exit(f'error: gpu-check needs a CUDA device, and torch {torch.__version__} finds none')"
+	$(BIN)/abstract-api conformance torch:cuda
+	$(BIN)/python -m pytest -q -m cuda
+	$(BIN)/python benchmarks/compare.py --gpu
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(PEERS): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	touch $@

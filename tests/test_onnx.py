@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_coverage import ModelFailed, load
 
 import abstract_api as ab
 from abstract_api.errors import UnsupportedError
+from onnx_coverage import ModelFailed, load
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "export_onnx.py"
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_coverage import ModelFailed, load
 
 import abstract_api as ab
 from abstract_api.errors import UnsupportedError
+from onnx_coverage import ModelFailed, load
 
 
 def spec(*shape, dtype=ab.float64):

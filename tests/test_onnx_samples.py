@@ -8,11 +8,11 @@ from pathlib import Path
 import mpmath
 import numpy as np
 import pytest
-from onnx_coverage import AGREES, COMPLEX, Report, cases, load
 
 import abstract_api as ab
 from abstract_api.backend import dtypes as dt
 from abstract_conformance._samples import GENERATORS
+from onnx_coverage import AGREES, COMPLEX, Report, cases, load
 
 PAGE = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")
 

@@ -1,0 +1,38 @@
+"""The rows of compare.py, a file for each workload.
+
+The peers that only the `bench` extra installs are imported where they are set up, so that
+everything else runs without them.
+"""
+
+from __future__ import annotations
+
+from harness.rows import Row
+from workloads import (
+    adam,
+    cnn,
+    decoding,
+    eager_ops,
+    first_call,
+    gelu,
+    import_time,
+    jit_call,
+    mlp,
+    peak_memory,
+    transformer,
+)
+
+
+def cpu_rows() -> list[Row]:
+    return [
+        *eager_ops.rows(),
+        jit_call.row(),
+        *mlp.rows(),
+        gelu.row(),
+        adam.row(),
+        transformer.row(),
+        cnn.row(),
+        decoding.row(),
+        first_call.row(),
+        peak_memory.row(),
+        import_time.row(),
+    ]

@@ -1,0 +1,79 @@
+"""Greedy decoding with examples/gpt2.py, against transformers with its key-value cache."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import abstract_api as ab
+from harness.processes import probing
+from harness.rows import Contestant, Pair, Results, Row
+
+EXAMPLES = str(Path(__file__).parents[2] / "examples")
+PROMPT = list(b"Once upon a time")
+"""Any 16 tokens cost the same."""
+UNTIMED = 3
+"""The first tokens pay for the prompt and for tracing, and wake the threads."""
+
+
+def per_token(generate: Callable[[int], Iterator[tuple[int, Any]]], timed: int) -> Contestant:
+    """`generate` yields so many tokens, each with its logits. Each call starts from the prompt."""
+
+    def probe() -> tuple[float, Results]:
+        steps = generate(UNTIMED + timed)
+        found = [next(steps) for _ in range(UNTIMED)]
+        start = time.perf_counter()
+        found += [next(steps) for _ in range(timed)]
+        seconds = time.perf_counter() - start
+        tokens, logits = zip(*found, strict=True)
+        return seconds / timed, {"tokens": tokens, "logits": [np.asarray(x) for x in logits]}
+
+    return probing(probe)
+
+
+def ours(name: str, timed: int, device: str) -> Contestant:
+    if EXAMPLES not in sys.path:
+        sys.path.append(EXAMPLES)
+    import gpt2
+
+    with ab.context(device):
+        model, _, _ = gpt2.load(name)
+    return per_token(lambda count: gpt2.generate(model, PROMPT, count, stops=()), timed)
+
+
+def with_transformers(name: str, timed: int) -> Contestant:
+    import transformers
+
+    model = transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32).eval()
+
+    # A bare loop, which spares transformers the bookkeeping of its own `generate`.
+    def generate(count: int) -> Iterator[tuple[int, Any]]:
+        tokens, cache = PROMPT, transformers.DynamicCache(config=model.config)
+        for _ in range(count):
+            with torch.inference_mode():
+                # The cache goes by position, as its keyword differs between versions.
+                logits = model(torch.tensor([tokens]), cache, use_cache=True).logits[0, -1]
+                tokens = [int(logits.argmax())]
+            yield tokens[0], logits
+
+    return per_token(generate, timed)
+
+
+def row(name: str = "distilbert/distilgpt2", timed: int = 24) -> Row:
+    side = partial(ours, name, timed)
+    return Row(
+        "decoding",
+        f"{Path(name).name} greedy decoding, per token",
+        {"numpy": partial(side, "numpy"), "torch": partial(side, "torch:cpu")},
+        {"transformers": partial(with_transformers, name, timed)},
+        [Pair("numpy", "transformers", 0.6), Pair("torch", "transformers", 0.9)],
+        rounds=7,
+        turn_seconds=None,
+    )
