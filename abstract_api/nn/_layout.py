@@ -6,6 +6,8 @@ That is what lets two places hold one leaf. The layout is worked out once, when 
 
 from __future__ import annotations
 
+import functools
+import operator
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -49,6 +51,8 @@ def read_only(entries: dict[Any, Any]) -> ReadOnlyDict:
 
 def _register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
     """Make `cls` a tree. That waits for its first instance, since it imports optree."""
+    if cls in tree._registered:
+        return
     with _registering:
         if cls not in tree._registered:
             tree.register(cls, flatten, unflatten)
@@ -73,9 +77,6 @@ def layout_of(module: Any) -> Layout:
 class Leaf(NamedTuple):
     """The place of an array."""
 
-    def build(self, leaves: Iterator[Any]) -> Any:
-        return next(leaves)
-
 
 class Static:
     """A value that is part of the structure. 1, 1.0 and True are different ones."""
@@ -83,9 +84,6 @@ class Static:
     def __init__(self, value: Hashable) -> None:
         self.value = value
         self._key = exact_key(value)
-
-    def build(self, leaves: Iterator[Any]) -> Any:
-        return self.value
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key
@@ -112,9 +110,6 @@ class Container(NamedTuple):
     shell: Keys | PyTreeSpec
     items: tuple[Node, ...]
 
-    def build(self, leaves: Iterator[Any]) -> Any:
-        return self.shell.unflatten([item.build(leaves) for item in self.items])
-
 
 class Layout:
     """A module's class and fields, and which leaf goes to each place in them.
@@ -139,27 +134,26 @@ class Layout:
             first.setdefault(number, name)
         self.names = tuple(first[number] for number in range(len(first)))
         self._statics = {k: v.value for k, v in fields.items() if isinstance(v, Static)}
-        self._others = [(k, v.build) for k, v in fields.items() if not isinstance(v, Static)]
+        places = iter(slots)
+        self._builders = [
+            (name, builder(node, places))
+            for name, node in fields.items()
+            if not isinstance(node, Static)
+        ]
         self._key = cls, tuple(fields.items()), slots, frozen
         self._hash = hash(self._key)
-        _register(cls, _flatten, Layout.unflatten)
+        _register(cls, _flatten, Layout.fill)
 
-    def fill(self, leaves: tuple[Any, ...]) -> Any:
-        """The module that has these leaves."""
+    def fill(self, leaves: Iterable[Any], pick: Callable[[Any], tuple[Any, ...]] = tuple) -> Any:
+        """The module that has these leaves, or those that `pick` takes from them."""
         module: Any = object.__new__(self.cls)
         state = module.__dict__
-        state.update(self._statics, _layout=self, _leaves=leaves)
-        places = map(leaves.__getitem__, self.slots)
-        for name, build in self._others:
-            state[name] = build(places)
+        state.update(self._statics)
+        state["_layout"] = self
+        state["_leaves"] = own = pick(leaves)
+        for name, build in self._builders:
+            state[name] = build(own)
         return module
-
-    def unflatten(self, children: Iterable[Any]) -> Any:
-        """`fill`, as a tree asks for it."""
-        return self.fill(tuple(children))
-
-    def build(self, leaves: Iterator[Any]) -> Any:
-        return self.fill(tuple([next(leaves) for _ in self.names]))
 
     def with_frozen(self, frozen: Collection[int]) -> Layout:
         """This layout with just these leaves frozen, in its submodules too."""
@@ -178,7 +172,14 @@ class Layout:
         return Layout(self.cls, fields, self.slots, self.index, frozenset(frozen))
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Layout) and self._key == other._key)
+        if not isinstance(other, Layout):
+            return False
+        if self._key is not other._key:
+            if self._hash != other._hash or self._key != other._key:
+                return False
+            # A cache compares the same two at every call. From now on, identity tells.
+            self._key = other._key
+        return True
 
     def __hash__(self) -> int:
         return self._hash
@@ -202,3 +203,23 @@ class Text(str):
 
 
 Node = Leaf | Static | Container | Layout
+
+
+def builder(node: Node, slots: Iterator[int]) -> Callable[[tuple[Any, ...]], Any]:
+    """The function from a module's leaves to the value at `node`, whose places are next in `slots`.
+
+    A jitted step rebuilds its model at every call, so all that can be is worked out here.
+    """
+    if isinstance(node, Leaf):
+        return operator.itemgetter(next(slots))
+    if isinstance(node, Static):
+        return lambda leaves: node.value
+    if isinstance(node, Container):
+        items = [builder(item, slots) for item in node.items]
+        return lambda leaves: node.shell.unflatten([build(leaves) for build in items])
+    numbers = [next(slots) for _ in node.names]
+    if len(numbers) > 1:
+        return functools.partial(node.fill, pick=operator.itemgetter(*numbers))
+    # Of fewer than two items, only a slice gives a tuple.
+    run = slice(numbers[0], numbers[0] + 1) if numbers else slice(0)
+    return functools.partial(node.fill, pick=operator.itemgetter(run))

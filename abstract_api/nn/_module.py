@@ -117,7 +117,7 @@ def fields_of(module: Module) -> dict[str, Any]:
 
 def _built(cls: Any, fields: dict[str, Any], before: Module | None = None) -> Any:
     declared = [field.name for field in dataclasses.fields(cls) if field.metadata.get(_STATIC)]
-    return Layout.unflatten(*survey(cls, fields, declared, before))
+    return Layout.fill(*survey(cls, fields, declared, before))
 
 
 def _sealing(init: Callable[..., None]) -> Callable[..., None]:

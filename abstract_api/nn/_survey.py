@@ -21,6 +21,7 @@ from abstract_api.nn._layout import (
     ModuleBase,
     Node,
     Static,
+    builder,
     layout_of,
 )
 
@@ -124,7 +125,7 @@ class _Survey:
             container = Container(structure, tuple(nodes))
             if type(value) is not tuple or not all(isinstance(node, Static) for node in nodes):
                 return container
-            value = container.build(iter(()))
+            value = builder(container, iter(()))(())
         if _is_bound_to_parameters(value):
             raise ArgumentError(
                 f"{self._cls.__name__}.{name} wraps or is bound to a module. As a static value, "
