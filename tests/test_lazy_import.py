@@ -58,11 +58,9 @@ def test_a_fresh_process_runs_a_file_whose_ops_it_has_not_imported(python, tmp_p
         return ab.cond(x[0, 0] > 0, ab.linalg.inv, ab.negative, x)
 
     ab.trace(f, ab.TensorSpec((1, 1))).save(tmp_path / "f.graph")
-    program = (
-        """if True:
+    program = """if True:
         import abstract_api as ab
         print(ab.load_function("f.graph")(ab.full((1, 1), 4.0)).item())"""
-    )
     assert python("-c", program) == "0.25\n"
 
 

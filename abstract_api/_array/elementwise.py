@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from abstract_api._array import namespace as xp
-from abstract_api._array.op import DTypeRule, Op, define, promoting
+from abstract_api._array.op import DTypeRule, Op, apply1, define, promoting
 from abstract_api._array.rules import (
     Step,
     broadcasting,
     summed,
 )
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType, DTypes
-from abstract_api._core.shapes import broadcast, stretches
+from abstract_api._core.shapes import Shape, broadcast, stretches
 
 Derivative = Callable[..., Tensor] | None
 """`derivative(g, y, *inputs)` is `g` times the output's derivative by one input. None is zero."""
@@ -30,12 +31,12 @@ def elementwise(
     """
 
     def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
-        return [
-            sum_to(derivative(g, step.outputs[0], *step.inputs), x)
-            if wanted and derivative
-            else None
-            for derivative, x, wanted in zip(derivatives, step.inputs, step.wanted, strict=True)
-        ]
+        _, inputs, (y,), wanted = step
+        cotangents: list[Tensor | None] = [None] * len(inputs)
+        for i, derivative in enumerate(derivatives):
+            if wanted[i] and derivative is not None:
+                cotangents[i] = sum_to(derivative(g, y, *inputs), inputs[i])
+        return cotangents
 
     if any(derivatives):
         record = {"vjp": vjp, "jvp": summed(*derivatives), **record}
@@ -67,14 +68,24 @@ def binary(
 
 def sum_to(g: Tensor, x: Tensor) -> Tensor:
     """Undo the broadcasting of `x`, by summing `g` over the axes that were added or stretched."""
-    if g._handle.spec is x._handle.spec and g._handle.spec.shape is not None:
+    spec = g._handle.spec
+    if spec is x._handle.spec and spec.shape is not None:
         return g
-    added = g.ndim - x.ndim
+    for attrs in _sums(g.shape, x.shape):
+        g = apply1(reductions.SUM, g, attrs)
+    return g
+
+
+@functools.lru_cache(1024)
+def _sums(wide: Shape, narrow: Shape) -> list[Attrs]:
+    """The attributes of the sums that lead from one shape to the other."""
+    added = len(wide) - len(narrow)
     stretched = [
-        i
-        for i, n in enumerate(x.shape, added)
-        if stretches(n, g.shape[i]) and not same(g.shape[i], 1)
+        i for i, n in enumerate(narrow, added) if stretches(n, wide[i]) and not same(wide[i], 1)
     ]
-    if stretched:
-        g = xp.sum(g, axis=stretched, keepdims=True)
-    return xp.sum(g, axis=range(added)) if added else g
+    sums = [(stretched, True), (range(added), False)]
+    return [reductions.SUM.bind({"axis": axis, "keepdims": keep}) for axis, keep in sums if axis]
+
+
+# The reductions are defined with other ops, and are needed here only when a rule runs.
+from abstract_api._array import reductions  # noqa: E402

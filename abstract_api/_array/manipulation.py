@@ -23,7 +23,7 @@ from abstract_api._array.rules import (
     per_input,
 )
 from abstract_api._array.tensor import Axes, Operand, Tensor
-from abstract_api._core.attributes import AXES, INT, SHAPE
+from abstract_api._core.attributes import AXES, INT, SHAPE, Attrs
 from abstract_api._core.dims import Size, same
 from abstract_api._core.shapes import (
     Shape,
@@ -136,10 +136,15 @@ def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:
 def matrix_transpose(x: Operand, /) -> Tensor:
     """`x` with its last two axes swapped."""
     x = tensor_of(x)
-    ndim = x.ndim
+    ndim = len(x.shape)
     if ndim < 2:
         raise ShapeError(f"matrix_transpose: needs two dimensions or more, not {x._handle.spec}")
-    return PERMUTE_DIMS(x, axes=(*range(ndim - 2), ndim - 1, ndim - 2))
+    return apply1(PERMUTE_DIMS, x, _transpose_attrs(ndim))
+
+
+@functools.lru_cache(32)
+def _transpose_attrs(ndim: int) -> Attrs:
+    return PERMUTE_DIMS.bind({"axes": (*range(ndim - 2), ndim - 1, ndim - 2)})
 
 
 def moveaxis(

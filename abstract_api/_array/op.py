@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,12 @@ from abstract_api._dispatch.scope import active, dispatch, home, placement
 from abstract_api.errors import DTypeError
 
 _new = object.__new__
-# The types whose values are equal only if they mean the same. Floats are not: 0.0 == -0.0.
+# The types whose values are equal only if they mean the same. Floats but zeros are, too.
 _PLAIN = frozenset([type(None), bool, int, str, DType])
 _INT = frozenset([int])
+_NUMBERS = frozenset([float, int])
+_TENSOR = frozenset([Tensor])
+_handle_of = operator.attrgetter("_handle")
 
 
 class Op(OpRecord):
@@ -34,18 +38,21 @@ class Op(OpRecord):
         super().__post_init__()
         self._bind_plain = functools.lru_cache(1024, typed=True)(lambda **values: self.bind(values))
 
-    def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
-        # Checking attributes costs more than a small kernel, so plain ones are checked only once.
+    def bind_cached(self, attrs: dict[str, Any]) -> Attrs:
+        """`bind`, which costs more than a small kernel, and so checks plain values only once."""
         for value in attrs.values():
             kind = type(value)
-            if kind not in _PLAIN and not (kind is tuple and _INT.issuperset(map(type, value))):
-                bound = self.bind(attrs)
-                break
-        else:
-            bound = self._bind_plain(**attrs)
+            if kind not in _PLAIN and not (
+                _INT.issuperset(map(type, value)) if kind is tuple else kind is float and value
+            ):
+                return self.bind(attrs)
+        return self._bind_plain(**attrs)
+
+    def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
+        bound = self.bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
         transform = active()
-        if transform is None and len(operands) == 1 and type(operands[0]) is Tensor:
-            handles: Handles = (operands[0]._handle,)
+        if len(operands) == 1 and type(x := operands[0]) is Tensor:
+            handles: Handles = (x._handle if transform is None else transform.read(x),)
         else:
             handles = operand_handles(self, operands, bound)
         result = _new(Tensor)
@@ -56,12 +63,12 @@ class Op(OpRecord):
 
     def outputs(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
         """Call an op that has several outputs."""
-        bound = self.bind(attrs)
+        bound = self.bind_cached(attrs)
         return tuple(map(wrap, dispatch(self, operand_handles(self, operands, bound), bound)))
 
     def create(self, device: AbstractContext, **attrs: Any) -> Tensor:
         """Call an op that has no inputs, for a result on `device`."""
-        return wrap(home(device).execute(self, (), self.bind(attrs))[0])
+        return wrap(home(device).execute(self, (), self.bind_cached(attrs))[0])
 
 
 def define(name: str, inputs: str, **record: Any) -> Op:
@@ -80,40 +87,63 @@ def wrap(handle: AbstractTensorHandle) -> Tensor:
     return tensor
 
 
+def wrap_all(handles: Iterable[AbstractTensorHandle]) -> list[Tensor]:
+    """`wrap` of each."""
+    transform = active()
+    tensors = []
+    for handle in handles:
+        tensor = _new(Tensor)
+        tensor._handle = handle
+        if transform is not None:
+            tensor._born = transform.serial
+        tensors.append(tensor)
+    return tensors
+
+
 def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
     """`op(x, **attrs)` for checked attributes, spelled out because small ops live or die by it."""
-    if type(x) is Tensor and active() is None:
+    if type(x) is not Tensor:
+        return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
+    transform = active()
+    result = _new(Tensor)
+    if transform is None:
         a = x._handle
-        result = _new(Tensor)
         result._handle = a.context.execute(op, (a,), attrs)[0]
-        return result
-    return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
+    else:
+        result._handle = transform.execute(op, (transform.read(x),), attrs)[0]
+        result._born = transform.serial
+    return result
 
 
 def apply2(op: Op, x: Any, y: Any) -> Tensor:
     """`op(x, y)` for an op with no attributes, likewise."""
     transform = active()
-    if type(x) is Tensor and type(y) is Tensor:
-        if transform is None:
-            handles = x._handle, y._handle
+    if type(x) is Tensor:
+        a = x._handle if transform is None else transform.read(x)
+        if type(y) is Tensor:
+            b = y._handle if transform is None else transform.read(y)
+        elif type(y) in _NUMBERS:
+            b = _scalar_beside(op, y, x._handle)
         else:
-            handles = transform.read(x), transform.read(y)
-    elif type(x) is Tensor and type(y) in (float, int):
-        handles = x.handle, _scalar_beside(op, y, x._handle)
-    elif type(y) is Tensor and type(x) in (float, int):
-        handles = _scalar_beside(op, x, y._handle), y.handle
+            return op(x, y)
+    elif type(y) is Tensor and type(x) in _NUMBERS:
+        a = _scalar_beside(op, x, y._handle)
+        b = y._handle if transform is None else transform.read(y)
     else:
         return op(x, y)
     result = _new(Tensor)
-    result._handle = (transform or handles[0].context).execute(op, handles, NO_ATTRS)[0]
-    if transform is not None:
+    if transform is None:
+        result._handle = a.context.execute(op, (a, b), NO_ATTRS)[0]
+    else:
+        result._handle = transform.execute(op, (a, b), NO_ATTRS)[0]
         result._born = transform.serial
     return result
 
 
 def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> AbstractTensorHandle:
     """The handle for a Python number that meets `other`, kept because loops repeat the same few."""
-    context = home(other.device) if active() else other.context
+    transform = active()
+    context = other.context if transform is None else transform.home(other.device)
     # Zeros go by their text, as 0.0 == -0.0.
     key = op, other.spec.dtype, type(value), value or str(value)
     handle = context._scalars.get(key)
@@ -151,22 +181,23 @@ def as_tensors(values: Sequence[Any], device: AbstractContext | None = None) -> 
 
 def common_dtype(values: Sequence[Any]) -> DType:
     """The dtype that tensors and scalars meet in."""
+    kinds: list[Any] = [v._handle.spec.dtype if isinstance(v, Tensor) else type(v) for v in values]
+    return _common(*kinds)
+
+
+@functools.lru_cache(1024)
+def _common(*kinds: Any) -> DType:
     return promote_with_scalars(
-        (value.dtype for value in values if isinstance(value, Tensor)),
-        (type(value) for value in values if not isinstance(value, Tensor)),
+        (kind for kind in kinds if isinstance(kind, DType)),
+        (kind for kind in kinds if not isinstance(kind, DType)),
     )
 
 
 def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any]) -> Handles:
     """The handles for an op's operands. A scalar takes the dtype that the op would cast it to."""
-    for value in values:
-        if type(value) is not Tensor:
-            break
-    else:
+    if _TENSOR.issuperset(map(type, values)):
         transform = active()
-        if transform is not None:
-            return tuple(map(transform.read, values))
-        return tuple([value._handle for value in values])
+        return tuple(map(_handle_of if transform is None else transform.read, values))
 
     device = device_of(values)
     values = as_tensors(values, device)

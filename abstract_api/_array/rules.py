@@ -35,10 +35,11 @@ def per_input(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list
     """A vjp made of one `rule(g, output, *inputs, **params)` per input. Only wanted ones run."""
 
     def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
-        cotangents: list[Tensor | None] = [None] * len(step.inputs)
+        signature, inputs, outputs, wanted = step
+        cotangents: list[Tensor | None] = [None] * len(inputs)
         for i, rule in enumerate(rules):
-            if rule is not None and step.wanted[i]:
-                cotangents[i] = rule(g, step.outputs[0], *step.inputs, **step.params)
+            if rule is not None and wanted[i]:
+                cotangents[i] = rule(g, outputs[0], *inputs, **signature.params)
         return cotangents
 
     return vjp

@@ -6,7 +6,7 @@ import functools
 import sys
 from contextvars import ContextVar
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 # Calls reach the library through these too.
 _library_packages = {"abstract_api", "contextlib", "numpy"}
@@ -25,19 +25,24 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.line}{note}"
 
 
-_origin: ContextVar[SourceLine | None] = ContextVar("abstract_api.origin", default=None)
+_origin: ContextVar[on_behalf_of | None] = ContextVar("abstract_api.origin", default=None)
 
 
 class on_behalf_of:
-    """Inside `with on_behalf_of(source):`, ops are put down to that line."""
+    """Inside `with on_behalf_of(source):`, ops are put down to that line.
 
-    __slots__ = ("_source", "_token")
+    A loop may enter one once, and assign to `source` and `gradient_of` as it goes.
+    """
+
+    __slots__ = ("_token", "gradient_of", "source")
 
     def __init__(self, source: SourceLine | None) -> None:
-        self._source = source
+        self.source = source
+        self.gradient_of: str | None = None
 
-    def __enter__(self) -> None:
-        self._token = _origin.set(self._source)
+    def __enter__(self) -> Self:
+        self._token = _origin.set(self)
+        return self
 
     def __exit__(self, *exception: object) -> None:
         _origin.reset(self._token)
@@ -55,13 +60,19 @@ def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _library_packages
 
 
-def user_line() -> SourceLine:
-    """The innermost line on the stack that is not the library's."""
-    if origin := _origin.get():
-        return origin
-    frame: FrameType | None = sys._getframe(1)
+def user_line(skip: int = 0) -> SourceLine:
+    """The innermost line on the stack that is not the library's.
+
+    Looking at a frame is costly, so a caller may say how many to `skip`, its own included.
+    """
+    # This runs for every recorded op, and `tuple.__new__` spares a call in Python.
+    origin = _origin.get()
+    if origin is not None and (source := origin.source) is not None:
+        name = origin.gradient_of
+        return source if name is None else tuple.__new__(SourceLine, (source[0], source[1], name))
+    frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
         if not is_library(frame.f_globals.get("__name__")):
-            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            return tuple.__new__(SourceLine, (frame.f_code.co_filename, frame.f_lineno, None))
         frame = frame.f_back
     return SourceLine("<unknown>", 0)

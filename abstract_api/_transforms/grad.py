@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import device_of, wrap
+from abstract_api._array.op import device_of, wrap, wrap_all
 from abstract_api._array.rules import or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -167,10 +168,13 @@ class _Call:
         self._has_aux, self._scalar, self._several = has_aux, scalar, isinstance(argnums, Sequence)
         self._positions = positions_of(self.name, "argnums", argnums, len(args))
         leaves, structure = tree.flatten(tuple([args[i] for i in self._positions]))
-        leaves = [leaf if (array := as_array(leaf)) is None else array for leaf in leaves]
-        on_host = not any(isinstance(leaf, Tensor) for leaf in leaves)
-        self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
-        self.inputs = [_variable(leaf, self.device) for leaf in leaves]
+        if set(map(type, leaves)) == {Tensor}:
+            self.device, self.inputs = leaves[0].device, leaves
+        else:
+            leaves = [leaf if (array := as_array(leaf)) is None else array for leaf in leaves]
+            on_host = not any(isinstance(leaf, Tensor) for leaf in leaves)
+            self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
+            self.inputs = [_variable(leaf, self.device) for leaf in leaves]
         self.arguments = Skeleton(structure, self.inputs)
         self._frozen = tree._frozen(structure)
         pairs = zip(self.inputs, self._frozen, strict=True)
@@ -187,7 +191,7 @@ class _Call:
 
     def __call__(self, *inputs: Tensor) -> Tensors:
         given = dict(zip(self._positions, self.arguments.filled(inputs), strict=True))
-        result = self._f(*(given.get(*pair) for pair in enumerate(self._args)), **self._kwargs)
+        result = self._f(*map(given.get, itertools.count(), self._args), **self._kwargs)
         if self._has_aux and not _is_pair(result):
             raise ArgumentError(f"with has_aux=True, {self.name} must return a pair (value, aux)")
         value, aux = result if self._has_aux else (result, None)
@@ -208,7 +212,7 @@ class _Call:
         """What `grad` gives, for these cotangents of the first outputs."""
         found = run.pull([*cotangents, *[None] * (len(run.outputs) - len(cotangents))], keep=keep)
         with Scope(active(), self.device):
-            fresh = [wrap(or_zeros(g, x).handle) for g, x in zip(found, self.inputs, strict=True)]
+            fresh = wrap_all([g.handle for g in map(or_zeros, found, self.inputs)])
         gradients = self.arguments.filled(fresh)
         return gradients if self._several else gradients[0]
 

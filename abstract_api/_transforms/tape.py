@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.decompose import decompose
 from abstract_api._array.manipulation import reshape_symbolic
-from abstract_api._array.op import wrap
+from abstract_api._array.op import wrap, wrap_all
 from abstract_api._array.rules import Step
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.cache import BoundedCache
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
-from abstract_api._core.op import Signature
+from abstract_api._core.op import OpRecord, Signature
 from abstract_api._core.source import SourceLine, on_behalf_of, user_line
+from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, execute_in
 from abstract_api._transforms.higher_order import Derivatives, HigherOrderOp, Pullback, Tensors
 from abstract_api._transforms.sources import reached_by
 from abstract_api._transforms.wrapping import DerivativeContext, DerivativeHandle
+
+# Calling a named tuple's class runs Python code, and this does not.
+_new = tuple.__new__
 
 
 def run_vjp(step: Step, cotangents: Derivatives) -> Derivatives:
@@ -33,12 +39,13 @@ def _conjugates(values: Derivatives) -> Derivatives:
     return [None if g is None else xp.conj(g) for g in values]
 
 
-class _Entry(NamedTuple):
-    name: str
-    source: SourceLine
-    rule: Signature | Pullback
-    inputs: Handles
-    outputs: Handles
+_Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use, Handles, Handles]"
+"""An op's name, its line, its way back, its inputs and its outputs."""
+_Use: TypeAlias = "tuple[Signature, list[AbstractTensorHandle], list[bool]]"
+"""An op's signature, the parent's handles for its inputs and outputs, and which are watched."""
+
+_routine: BoundedCache[Hashable, Signature] = BoundedCache(16384)
+"""The uses of ops that have been seen to need nothing but to be run and recorded."""
 
 
 class TapeContext(DerivativeContext):
@@ -57,14 +64,42 @@ class TapeContext(DerivativeContext):
         handle.source = source
         return handle
 
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        # Routine ops are spelled out: eager gradients of small models live or die by this.
+        key: list[Hashable] = [op, attrs.key]
+        inner, wanted = [], []
+        handle: Any
+        for handle in inputs:
+            key.append(handle.spec)
+            if handle.context is self:
+                inner.append(handle.inner)
+                wanted.append(True)
+            else:
+                inner.append(handle)
+                wanted.append(False)
+        signature = _routine.get(tuple(key))
+        if signature is None or True not in wanted or self.closed or op.vjp is None:
+            return super().execute(op, inputs, attrs)
+        (result,) = (self.parent or inner[0].context).execute(op, tuple(inner), attrs)
+        source = user_line(1)
+        outputs = (self.watch(result, source),)
+        inner.append(result)
+        self._entries.append((op.name, source, (signature, inner, wanted), inputs, outputs))
+        return outputs
+
     def apply(self, signature: Signature, inputs: Handles) -> Handles:
         op = signature.op
         if isinstance(op, HigherOrderOp):
             return self._apply_higher_order(op, signature, inputs)
         if op.vjp is None:
             return decompose(self, signature, inputs, "it has no gradient")
-        outputs = execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), signature.attrs)
-        return self.record(op.name, signature, inputs, outputs)
+        attrs = signature.attrs
+        if not (op.multiple or signature.equalities or attrs.key is None):
+            _routine.put((op, attrs.key, *signature.inputs), signature)
+        inner = tuple(map(self.unwrap, inputs))
+        outputs = execute_in(self.parent, op, inner, attrs)
+        use = signature, [*inner, *outputs], list(map(self.owns, inputs))
+        return self.record(op.name, use, inputs, outputs)
 
     def _apply_higher_order(
         self, op: HigherOrderOp, signature: Signature, inputs: Handles
@@ -86,14 +121,14 @@ class TapeContext(DerivativeContext):
         return tuple(w if r else h for w, h, r in zip(watched, outputs, reached, strict=True))
 
     def record(
-        self, name: str, rule: Signature | Pullback, inputs: Handles, outputs: Handles
+        self, name: str, rule: Pullback | _Use, inputs: Handles, outputs: Handles
     ) -> Handles:
         """Note that `rule` leads from the parent's `outputs` to `inputs`. Returns them, watched."""
         source = user_line()
         outputs = tuple(
             [self.watch(h, source) if h.spec.dtype in dt.FLOATING else h for h in outputs]
         )
-        self._entries.append(_Entry(name, source, rule, inputs, outputs))
+        self._entries.append((name, source, rule, inputs, outputs))
         return outputs
 
     def discard(self) -> None:
@@ -107,34 +142,30 @@ class TapeContext(DerivativeContext):
         pending: dict[AbstractTensorHandle, Tensor] = {}
 
         def accumulate(handles: Handles, found: Derivatives) -> None:
-            for handle, g in zip(handles, found, strict=True):
-                if g is not None and handle.context is self:
-                    earlier = pending.get(handle)
-                    pending[handle] = g if earlier is None else earlier + g
+            for i, g in enumerate(found):
+                if g is not None and (handle := handles[i]).context is self:
+                    pending[handle] = pending[handle] + g if handle in pending else g
 
         accumulate(outputs, cotangents)
-        unwrap = self.unwrap
         entries = self._entries.copy() if keep else self._entries
-        while entries:
-            name, (file, line, _), rule, inputs, results = entries.pop()
-            arrived = [pending.pop(handle, None) for handle in results]
-            if all(g is None for g in arrived):
-                continue
-            with on_behalf_of(SourceLine(file, line, name)):
-                if isinstance(rule, Signature):
-                    step = Step(
-                        rule,
-                        [wrap(unwrap(handle)) for handle in inputs],
-                        [wrap(unwrap(handle)) for handle in results],
-                        [handle.context is self for handle in inputs],
-                    )
+        with on_behalf_of(None) as origin:
+            while entries:
+                origin.gradient_of, origin.source, rule, inputs, results = entries.pop()
+                if pending.keys().isdisjoint(results):
+                    continue
+                arrived = [pending.pop(handle, None) for handle in results]
+                if isinstance(rule, tuple):
+                    signature, values, wanted = rule
+                    tensors, count = wrap_all(values), len(inputs)
+                    step = _new(Step, (signature, tensors[:count], tensors[count:], wanted))
                     accumulate(inputs, run_vjp(step, arrived))
                 else:
                     accumulate(inputs, rule(arrived))
-        return [
-            reshape_symbolic(pending[handle], handle.shape) if handle in pending else None
-            for handle in sources
-        ]
+        return [_spelled_as(pending.get(handle), handle.spec) for handle in sources]
+
+
+def _spelled_as(g: Tensor | None, spec: TensorSpec) -> Tensor | None:
+    return g if g is None or g._handle.spec is spec else reshape_symbolic(g, spec.shape)
 
 
 class Linearized:

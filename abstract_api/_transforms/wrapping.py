@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from abstract_api._array.decompose import decompose, promote_inputs
-from abstract_api._array.op import wrap
+from abstract_api._array.op import wrap_all
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
@@ -27,6 +28,7 @@ from abstract_api.errors import ArgumentError, TracingError
 from abstract_api.rtti import dyn_cast
 
 _T = TypeVar("_T")
+_shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 class WrappingHandle(AbstractTensorHandle):
@@ -62,6 +64,10 @@ class WrappingContext(TransformContext):
     def owns(self, handle: AbstractTensorHandle) -> bool:
         return handle.context is self
 
+    def read(self, tensor: Tensor) -> AbstractTensorHandle:
+        handle = tensor._handle
+        return handle if handle.context is self else super().read(tensor)
+
     def unwrap(self, handle: Any) -> AbstractTensorHandle:
         """The parent's handle for this value."""
         return handle.inner if handle.context is self else handle  # type: ignore[no-any-return]
@@ -79,7 +85,7 @@ class WrappingContext(TransformContext):
         signature = op.resolve(specs, attrs)
         if self.ignores(signature):
             return execute_in(self.parent, op, tuple(map(self.unwrap, inputs)), attrs)
-        if any(spec.shape is None for spec in specs):
+        if None in map(_shape_of, specs):
             raise TracingError(
                 f"{op.name}: {self.name} needs the rank of every operand. Give the parameter a "
                 "shape, with None for each unknown size."
@@ -130,8 +136,8 @@ class DerivativeContext(WrappingContext):
         self._originals: dict[int, Tensor] = {}
 
     def ignores(self, signature: Signature) -> bool:
-        return not signature.op.differentiable or not any(
-            spec.dtype in dt.FLOATING for spec in signature.outputs
+        return not signature.op.differentiable or dt.FLOATING.isdisjoint(
+            map(_dtype_of, signature.outputs)
         )
 
     # An argument may also be reached from outside. An assignment by either name shows in both.
@@ -151,10 +157,10 @@ class DerivativeContext(WrappingContext):
 
     def run(self, f: Callable[..., _T], arguments: Sequence[Tensor], handles: Handles) -> _T:
         """Call `f` on `handles`, which stand in for `arguments`. Then close, and assign back."""
-        stand_ins = list(map(wrap, handles))
-        triples = list(zip(arguments, stand_ins, handles, strict=True))
-        self._arguments = {id(x): (stand_in, handle) for x, stand_in, handle in triples}
-        self._originals = {id(stand_in): x for x, stand_in, _ in triples}
+        stand_ins = wrap_all(handles)
+        pairs = zip(stand_ins, handles, strict=True)
+        self._arguments = dict(zip(map(id, arguments), pairs, strict=True))
+        self._originals = dict(zip(map(id, stand_ins), arguments, strict=True))
         try:
             with Scope(self, self.device):
                 return f(*stand_ins)
@@ -163,7 +169,7 @@ class DerivativeContext(WrappingContext):
             assigned, self.assigned, self._arguments, self._originals = self.assigned, {}, {}, {}
             for tensor, handle in assigned.values():
                 tensor._rebind(self.unwrap(handle))
-            for x, stand_in, handle in triples:
+            for x, stand_in, handle in zip(arguments, stand_ins, handles, strict=True):
                 if stand_in._handle is not handle:
                     if sum(other is x for other in arguments) > 1:
                         raise ArgumentError(
