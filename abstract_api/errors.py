@@ -5,6 +5,7 @@ __all__ = [
     "AxisError",
     "BackendError",
     "DTypeError",
+    "DonatedError",
     "Error",
     "FormatError",
     "IndexingError",
@@ -51,6 +52,10 @@ class TracingError(Error, TypeError):
 
 class BackendError(Error):
     """A backend or device is unknown or unavailable, or two of them met in one operation."""
+
+
+class DonatedError(Error, RuntimeError):
+    """A tensor was used after it had been donated to a jitted function."""
 
 
 class UnsupportedError(Error):

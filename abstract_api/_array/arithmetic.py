@@ -118,10 +118,18 @@ def _complex_pow(a: Tensor, b: Tensor) -> Tensor:
 POW = binary("pow", NUMERIC, _pow_by_base, _pow_by_exponent, by_parts=_complex_pow)
 
 
+def _is_wide_float(x: Operand) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (dt.float32, dt.float64)
+
+
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative power truncates: it is 0 unless the base is 1 or -1."""
     if type(x2) is int and x2 == 2 and isinstance(x1, Tensor) and x1.dtype in NUMERIC:
         return square(x1)
+    if type(x2) in (int, float) and x2 in (2, 3, 4) and _is_wide_float(x1):
+        # Products are many times quicker, and at most two roundings away.
+        squared = square(x1)
+        return squared if x2 == 2 else squared * x1 if x2 == 3 else square(squared)
     if type(x2) is int and 0 < x2 <= 64 and isinstance(x1, Tensor) and x1.dtype in dt.COMPLEX:
         # Multiplying keeps 1j ** 3 exact, which the logarithm would not.
         return (

@@ -16,7 +16,7 @@ from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._core.shapes import Shape, element_count
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active
-from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
+from abstract_api.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TracingError
 from abstract_api.rtti import cast, isa
 
 Scalar: TypeAlias = "bool | int | float | complex | np.generic | Dim"
@@ -224,7 +224,7 @@ class Tensor:
     def __repr__(self) -> str:
         try:
             handle = self.handle.value("repr")
-        except TracingError:
+        except (TracingError, DonatedError):
             return f"Tensor(<{self.handle.describe()}>)"
         array = np.asarray(handle)
         array = array.astype(np.float32) if self.dtype is dt.bfloat16 else array

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
 from abstract_api._core.cache import BoundedCache
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray
 from abstract_api._core.op import OpRecord, find_op
@@ -121,9 +122,12 @@ class AbstractFunction(Kinded, ABC):
 
     @abstractmethod
     def compile(
-        self, context: AbstractContext, specs: tuple[TensorSpec, ...]
-    ) -> Callable[..., tuple[Any, ...]]:
-        """A function from native arrays of these specs to a tuple of native arrays."""
+        self, context: AbstractContext, specs: tuple[TensorSpec, ...], executor: str | None = None
+    ) -> Consuming:
+        """A function from native arrays of these specs to a tuple of native arrays.
+
+        `executor` names one of the context's, which is to run the graph.
+        """
 
     @abstractmethod
     def subfunction(self, feeds: Any, fetches: Any) -> AbstractFunction:
@@ -159,10 +163,11 @@ class AbstractFunction(Kinded, ABC):
         """Run the function on tensors, where they live."""
 
     def _compiled(
-        self, context: AbstractContext, specs: tuple[TensorSpec, ...]
-    ) -> Callable[..., tuple[Any, ...]]:
-        key = "compiled", context, specs
-        return self._derived.get(key) or self._derived.put(key, self.compile(context, specs))  # type: ignore[no-any-return]
+        self, context: AbstractContext, specs: tuple[TensorSpec, ...], executor: str | None = None
+    ) -> Consuming:
+        key = "compiled", context, specs, executor
+        compiled: Consuming | None = self._derived.get(key)
+        return compiled or self._derived.put(key, self.compile(context, specs, executor))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It is immutable.

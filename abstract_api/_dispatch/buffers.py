@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from abstract_api._core.op import Signature
@@ -48,6 +48,6 @@ class Buffers(ABC):
         """How much of each array a chain of elementwise ops should take at once. None is all."""
         return None
 
-    def run_blocks(self, run: Callable[[Sequence[Any]], None], blocks: Sequence[Any]) -> None:
+    def run_blocks(self, run: Callable[[Iterable[Any]], None], blocks: Sequence[Any]) -> None:
         """Give every block to `run`, in one call or shared among threads that make one each."""
         run(blocks)

@@ -21,8 +21,9 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch import plugins
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor
+from abstract_api._dispatch.fusions import Fusion, Pairing
 from abstract_api._dispatch.scope import Scope, active, dispatch
-from abstract_api.errors import BackendError
+from abstract_api.errors import BackendError, UnsupportedError
 from abstract_api.rtti import cast
 
 Kernel = Callable[..., Any]
@@ -80,6 +81,10 @@ class ImmediateContext(AbstractContext):
     """The DLPack device type and number. The default is the CPU."""
     buffers: Buffers | None = None
     """How its arrays are written. Without it, they never are."""
+    fusions: Mapping[tuple[str, str], Fusion] = MappingProxyType({})
+    """Its kernels for one op after another, by their names."""
+    pairings: Mapping[str, Pairing] = MappingProxyType({})
+    """Its kernels that hand something on to the backward pass, by the forward op's name."""
     executors: Mapping[str, Executor] = MappingProxyType({})
     """What `jit` can be asked to hand its graphs to, by name."""
 
@@ -110,6 +115,13 @@ class ImmediateContext(AbstractContext):
     @abstractmethod
     def kernel(self, signature: Signature) -> Kernel | None:
         """The function from native arrays to this op's result, or None if there is none."""
+
+    def executor(self, name: str | None) -> Executor | None:
+        """The executor that `jit` was asked for. For None, the default, if it has one."""
+        if name is not None and name not in self.executors:
+            known = ", ".join(map(repr, self.executors)) or "none"
+            raise UnsupportedError(f"{self.name} has no executor {name!r}. It has {known}.")
+        return None if name is None else self.executors[name]
 
     def unstack(self, native: Any, spec: TensorSpec) -> Sequence[Any]:
         """The slices of a native array along its first axis. A backend may know a quicker way."""

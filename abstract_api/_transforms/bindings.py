@@ -48,6 +48,8 @@ class Bindings:
         self._packages: set[str] = set()
         self._names = {"__call__"}
         self._variables: list[_Variable] = []
+        self._reads: list[Callable[[], Any]] = []
+        self._values: list[Any] = []
         self._holders: dict[int, list[tuple[object, _Variable | None]]] = {}
 
     def find(self, f: object, arguments: Any) -> None:
@@ -89,9 +91,17 @@ class Bindings:
             elif variable.value is None or variable.value is _UNBOUND:
                 kept[key] = variable._replace(value=value)  # It was set up at first use.
         self._variables = list(kept.values())
+        self._reads = [variable.read for variable in self._variables]
+        self._values = [variable.value for variable in self._variables]
 
     def rebound(self) -> str | None:
         """The name of something that has changed since the trace, if anything has."""
+        try:
+            # Every call of a jitted function comes here, and this takes no Python code.
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                return None
+        except (AttributeError, ValueError):
+            pass
         for variable in self._variables:
             if (value := variable.now()) is not variable.value and not _same(value, variable.value):
                 return variable.name
@@ -182,11 +192,7 @@ class Bindings:
 
 
 def _entry(name: object, namespace: Any) -> _Variable:
-    return _variable(f"`{name}`", _look_up, namespace, name)
-
-
-def _look_up(namespace: Any, key: object) -> Any:
-    return namespace.get(key, _UNBOUND)
+    return _variable(f"`{name}`", type(namespace).get, namespace, name, _UNBOUND)
 
 
 def _same(a: object, b: object) -> bool:

@@ -11,6 +11,7 @@ from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
 from abstract_api._core.specs import TensorSpec, spec_of
@@ -119,11 +120,12 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     branches = signature.params["if_false"], signature.params["if_true"]
     specs = signature.inputs[1:]
 
-    def kernel(pred: Any, *arrays: Any) -> Any:
+    def run(arrays: list[Any]) -> Any:
         # A branch is compiled only when it is taken, as the other may not fit these shapes.
-        return branches[bool(context.to_numpy(pred))]._compiled(context, specs)(*arrays)
+        branch = branches[bool(context.to_numpy(arrays.pop(0)))]
+        return branch._compiled(context, specs).consume(arrays)
 
-    return kernel
+    return Consuming(run)
 
 
 def _unrolled(pred: Tensor, *inputs: Tensor, **branches: AbstractFunction) -> Tensors | None:

@@ -12,7 +12,7 @@ from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
 from abstract_api._core.dims import Dim, substitute
-from abstract_api._core.interfaces import AbstractContext, AbstractFunction
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement
@@ -122,7 +122,7 @@ class TracedFunction(AbstractFunction):
         return any(identities.count(identities[i]) > 1 for i in self._convention.written)
 
     def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
-        """Call the graph on its flat inputs, settle assignments, and build the result."""
+        """Call the graph on its flat inputs, under the current transform if there is one."""
         tensors = [on_device(array, device) for array in arrays]
         inputs = tuple([x.handle for x in tensors])
         if inputs:
@@ -130,6 +130,10 @@ class TracedFunction(AbstractFunction):
         else:
             with Scope(active(), device):
                 outputs = dispatch(CALL, inputs, self._call_attrs)
+        return self._results(outputs, tensors)
+
+    def _results(self, outputs: Sequence[AbstractTensorHandle], tensors: Sequence[Tensor]) -> Any:
+        """Settle the assignments to these inputs, and build the result from the flat outputs."""
         convention = self._convention
         if convention is None:
             return wrap(outputs[0]) if len(outputs) == 1 else tuple(map(wrap, outputs))

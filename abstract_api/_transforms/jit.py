@@ -6,21 +6,27 @@ import copy
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
 
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.attributes import AXES
 from abstract_api._core.cache import BoundedCache, exact_key
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec, bind_dimensions
-from abstract_api._dispatch.immediate import ImmediateTensorHandle
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, active, home, placement
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._transforms.bindings import Bindings
+from abstract_api._transforms.direct_call import DirectCall, call_key
 from abstract_api._transforms.disable import DISABLED
+from abstract_api._transforms.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.edits import Edited, make_edits, noting_edits
 from abstract_api._transforms.function import TracedFunction
 from abstract_api._transforms.leaves import (
@@ -44,24 +50,35 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_TENSORS = frozenset([Tensor])
 _MAX_TRACES = 256
 _TRACES_BEFORE_WARNING = 8
 
 
-def jit(f: Callable[_P, _R], specs: Sequence[Any] | None = None) -> Callable[_P, _R]:
-    """`f`, traced at its first call and then run as straight-line code on its arguments' backend.
+def jit(
+    f: Callable[_P, _R],
+    specs: Sequence[Any] | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    *,
+    executor: str | None = None,
+) -> Callable[_P, _R]:
+    """`f`, traced at its first call and then run as optimised code on its arguments' backend.
 
     Arguments and results are trees. A leaf that is not an array is static: a new value of it, like
     a new shape, dtype or device, means a new trace. So does rebinding a variable that `f` names.
 
     `specs` has an entry for each leading positional argument: a `TensorSpec`, a tree of them, or
     None. One trace serves all that fits.
+
+    The tensors in the positional arguments numbered by `donate_argnums` give their memory to the
+    call, and using them afterwards raises. `executor` names another way that the backend has of
+    running the graph, such as "torch.compile". Neither has any effect under another transform.
     """
-    jitted = _Jitted(f, specs)
+    call = _Jitted(f, specs, donate_argnums, executor).call
 
     @functools.wraps(f, updated=())
     def compiled(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result = jitted.call(args, kwargs)
+        result = call(args, kwargs)
         return make_edits(result, (args, kwargs)) if type(result) is Edited else result  # type: ignore[no-any-return]
 
     return compiled
@@ -74,8 +91,29 @@ class _Trace(NamedTuple):
     bindings: Bindings
 
 
+class _Shortcut(NamedTuple):
+    """The way from the leaves of a call to its result, for calls with one `call_key`."""
+
+    run: DirectCall
+    trace: _Trace
+    labels: Hashable
+    arrays: list[int] | None
+    """Which leaves are inputs. None if all are tensors."""
+
+
 class _Jitted:
-    def __init__(self, f: Callable[..., Any], specs: Sequence[Any] | None) -> None:
+    def __init__(
+        self, f: Callable[..., Any], specs: Sequence[Any] | None, donated: Any, executor: str | None
+    ) -> None:
+        if not isinstance(executor, str | None):
+            raise ArgumentError(f"jit: `executor` is a name or None, not {executor!r:.80}")
+        try:
+            self._donated = AXES.convert(donated)
+        except TypeError:
+            message = f"jit: donate_argnums is an int or a list of ints, not {donated!r:.80}"
+            raise ArgumentError(message) from None
+        self._executor = executor
+        self._shortcuts: BoundedCache[Hashable, _Shortcut] = BoundedCache(_MAX_TRACES)
         self._f = f
         self._name = function_name(f)
         self._traces: BoundedCache[TraceKey, _Trace] = BoundedCache(_MAX_TRACES)
@@ -91,7 +129,32 @@ class _Jitted:
             self._declared = dict(zip(structure.paths(), leaves, strict=True))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if active() is not None or DISABLED.get():
+            return self._call_in_full(args, kwargs, None)
+        leaves: Sequence[Any] = args
+        structure: Any = None
+        if kwargs or not _TENSORS.issuperset(map(type, args)):
+            leaves, structure = tree._flatten_as_written((args, kwargs))
+        try:
+            key = call_key(structure, leaves)
+            shortcut = self._shortcuts.get(key)
+        except TypeError:
+            key = shortcut = None
+        if shortcut is not None:
+            run, (function, captured, device, bindings), labels, arrays = shortcut
+            if not bindings.rebound() and (labels is None or labels == labels_of(structure)):
+                if arrays is not None:
+                    leaves = [on_device(leaves[i], device) for i in arrays]
+                if captured:
+                    leaves = [*leaves, *captured]
+                if not function._assigns_to_alias(leaves):
+                    return run(leaves)
+        return self._call_in_full(args, kwargs, key)
+
+    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Hashable) -> Any:
+        """Any call. If it can, it leaves a shortcut under `quick`, its `call_key`."""
         leaves, structure = tree._flatten_as_written((args, kwargs))
+        donated = donated_leaves(self._name, self._donated, structure)
         declared = self._declared_specs(structure) if self._declared else [None] * len(leaves)
         arrays: list[Array] = []
         specs: list[TensorSpec | None] = []
@@ -112,7 +175,7 @@ class _Jitted:
                 bind_dimensions(wanted, list(map(spec_of_array, arrays)))
             if tracer:
                 tracer.assume(equalities)
-            return self._call_directly(structure, leaves, specs, arrays, device)
+            return self._call_directly(structure, leaves, specs, arrays, device, donated)
 
         parts = tuple([spec or exact_key(leaf) for leaf, spec in zip(leaves, specs, strict=True)])
         try:
@@ -130,8 +193,34 @@ class _Jitted:
         inputs = [*arrays, *trace.captured]
         if trace.function._assigns_to_alias(inputs):
             # The graph would treat as two tensors what is one.
-            return self._call_directly(structure, leaves, specs, arrays, trace.device)
-        return trace.function._run(inputs, trace.device)
+            return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
+        context = dyn_cast(trace.device, ImmediateContext)
+        tensors = [on_device(array, trace.device) for array in inputs]
+        if active() or not context or any(x._handle.context is not context for x in tensors):
+            return trace.function._run(tensors, trace.device)
+
+        positions = [i for i, spec in enumerate(specs) if spec is not None]
+        given_up = [n for n, i in enumerate(positions) if donated[i] and leaves[i] is tensors[n]]
+        run = self._direct_call(trace.function, context, tensors, given_up)
+        kinds = {type(leaves[i]) for i in positions}
+        if quick is not None and kinds <= {Tensor, np.ndarray} and key in self._traces:
+            all_tensors = kinds == _TENSORS and len(positions) == len(leaves)
+            shortcut = _Shortcut(run, trace, key.labels, None if all_tensors else positions)
+            self._shortcuts.put(quick, shortcut)
+        return run(tensors)
+
+    def _direct_call(
+        self,
+        function: TracedFunction,
+        context: ImmediateContext,
+        inputs: Sequence[Tensor],
+        donated: Sequence[int],
+    ) -> DirectCall:
+        specs = tuple([x._handle.spec for x in inputs])
+        key = "direct", context, specs, *donated
+        return function._derived.get(key) or function._derived.put(  # type: ignore[no-any-return]
+            key, DirectCall(function, context, specs, donated, self._executor)
+        )
 
     def _trace(self, key: TraceKey, leaves: list[Any], specs: list[TensorSpec | None]) -> _Trace:
         earlier = self._traces.get(key)
@@ -150,6 +239,8 @@ class _Jitted:
         trace = _Trace(function, staging.captured, staging.device, bindings)
         # What an enclosing transform made is gone by the next call.
         if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
+            if rebound or len(self._traces) == _MAX_TRACES:
+                self._shortcuts.clear()  # They would keep alive the traces that are now dropped.
             self._traces.put(key, trace)
             self._count(key, rebound)
         return trace
@@ -179,14 +270,22 @@ class _Jitted:
         specs: list[TensorSpec | None],
         arrays: list[Array],
         device: AbstractContext,
+        donated: Sequence[bool],
     ) -> Any:
+        given_up = [(x, x._handle) for x in compress(leaves, donated) if isinstance(x, Tensor)]
         tensors = (on_device(array, device) for array in arrays)
         leaves = [
             x if spec is None else next(tensors) for x, spec in zip(leaves, specs, strict=True)
         ]
         with Scope(active(), device):
             result = self._apply(structure.unflatten(leaves))
-            return tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
+            result = tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
+        context = None if active() else dyn_cast(device, ImmediateContext)
+        for x, handle in given_up:
+            # There is no memory to gain, but a program must mean the same either way.
+            if context and x._handle is handle:
+                x._handle = DonatedHandle(context, handle.spec, self._name)
+        return result
 
     def _declared_specs(self, structure: PyTreeSpec) -> list[TensorSpec | None]:
         paths = structure.paths()

@@ -16,6 +16,7 @@ from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL, INT, SIZE
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
@@ -169,19 +170,21 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     stackers = [_stacker(spec, context) for spec in signature.outputs[count:]]
     sequences, order = loop.split(signature.inputs)[1], -1 if loop.reverse else 1
 
-    def kernel(*arrays: Any) -> Any:
-        carry, xs, constants = loop.split(arrays)
+    def run(arrays: list[Any]) -> Any:
+        _, xs, constants = loop.split(arrays)
+        del _, arrays[count:]  # Nothing else here holds the carry, so the body may write to it.
         columns = [context.unstack(x, spec)[::order] for x, spec in zip(xs, sequences, strict=True)]
-        body: Any = length and loop.body._compiled(context, specs)
+        body: Any = length and loop.body._compiled(context, specs).consume
         rows = []
         for x in zip(*columns, strict=True) if columns else itertools.repeat((), length):
-            results = body(*carry, *x, *constants)
-            carry = results[:count]
+            arrays += *x, *constants
+            arrays[:] = body(arrays)
             if stackers:
-                rows.append(results[count:])
-        return *carry, *(f([row[i] for row in rows[::order]]) for i, f in enumerate(stackers))
+                rows.append(arrays[count:])
+                del arrays[count:]
+        return *arrays, *(f([row[i] for row in rows[::order]]) for i, f in enumerate(stackers))
 
-    return kernel
+    return Consuming(run)
 
 
 def _stacker(spec: TensorSpec, context: ImmediateContext) -> Callable[[list[Any]], Any]:

@@ -50,7 +50,8 @@ def _has_loose_labels(structure: PyTreeSpec) -> bool:
     def loose(label: object) -> bool:
         if isinstance(label, tuple):
             return any(map(loose, label))
-        return not (label is None or isinstance(label, str | type))
+        is_layout = hasattr(label, "_frozen_children")  # A module's compares exactly by itself.
+        return not (label is None or is_layout or isinstance(label, str | type))
 
     return loose(_labels(structure))
 

@@ -13,6 +13,7 @@ from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
 from abstract_api._core.source import user_line
@@ -95,16 +96,17 @@ def _infer(
 
 def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     specs, count = signature.inputs, len(signature.outputs)
-    condition = signature.params["condition"]._compiled(context, specs)
 
-    def kernel(*arrays: Any) -> Any:
-        carry, constants, body = arrays[:count], arrays[count:], None
-        while context.to_numpy(condition(*carry, *constants)[0]):
-            body = body or signature.params["body"]._compiled(context, specs)
-            carry = body(*carry, *constants)
-        return carry
+    def run(arrays: list[Any]) -> Any:
+        condition = signature.params["condition"]._compiled(context, specs).consume
+        # Nothing else here holds the carry, so the body may write to it.
+        constants, body = arrays[count:], None
+        while context.to_numpy(condition(arrays[:])[0]):
+            body = body or signature.params["body"]._compiled(context, specs).consume
+            arrays[:] = *body(arrays), *constants
+        return tuple(arrays[:count])
 
-    return kernel
+    return Consuming(run)
 
 
 def _unrolled(*inputs: Tensor, condition: AbstractFunction, body: AbstractFunction) -> Any:

@@ -17,6 +17,7 @@ from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor, Program
+from abstract_api._dispatch.fusions import Fusion, Pairing
 from abstract_api._dispatch.immediate import (
     ImmediateContext,
     ImmediateOperation,
@@ -41,6 +42,7 @@ __all__ = [
     "EagerContext",
     "Effect",
     "Executor",
+    "Fusion",
     "Handles",
     "HostArray",
     "ImmediateContext",
@@ -50,6 +52,7 @@ __all__ = [
     "KernelTable",
     "Op",
     "OpRecord",
+    "Pairing",
     "Program",
     "Signature",
     "TensorSpec",

@@ -3,6 +3,7 @@
 from abstract_api._array.decompose import decompose, promote_inputs
 from abstract_api._core.atomic import replacing
 from abstract_api._core.attributes import Attrs
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
@@ -20,6 +21,7 @@ from abstract_api._transforms.outline import Outline
 __all__ = [
     "TENSOR",
     "Attrs",
+    "Consuming",
     "Convention",
     "Equality",
     "Expression",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from abstract_api import Dim
 from abstract_api.backend import AbstractContext, Handles, ImmediateContext, TensorSpec
 from abstract_api.backend.tracing import (
+    Consuming,
     TracedFunction,
     bind_dimensions,
     collect_equalities,
@@ -20,15 +21,13 @@ from abstract_api.backend.tracing import (
 )
 from abstract_api.errors import ShapeError, UnsupportedError
 from abstract_api.rtti import cast
-from abstract_graph._codegen import generate
+from abstract_graph._compiler import compile_function
 from abstract_graph._context import GraphContext
 from abstract_graph._cutting import subfunction
-from abstract_graph._dead_code import remove_dead_code
 from abstract_graph._display import notebook
 from abstract_graph._display.dot import to_dot
 from abstract_graph._display.text import text_lines
 from abstract_graph._graph import Graph
-from abstract_graph._lowering import lower
 from abstract_graph._partial_run import PartialRun
 from abstract_graph._view import Operation, Value, View
 
@@ -108,11 +107,10 @@ class GraphFunction(TracedFunction):
         return self._graph.replay(inputs, sizes, dispatch)
 
     def compile(
-        self, context: AbstractContext, specs: tuple[TensorSpec, ...]
-    ) -> Callable[..., tuple[Any, ...]]:
+        self, context: AbstractContext, specs: tuple[TensorSpec, ...], executor: str | None = None
+    ) -> Consuming:
         target = cast(context, ImmediateContext)
-        graph, kernels = lower(self, specs, target)
-        return generate(self.name, remove_dead_code(graph), kernels, target)
+        return compile_function(self, target, specs, target.executor(executor))
 
     def subfunction(self, feeds: Any, fetches: Any) -> GraphFunction:
         return subfunction(self, feeds, fetches)

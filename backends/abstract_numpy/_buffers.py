@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from abstract_api.backend import Buffers, HostArray, Kernel, Signature, TensorSpec
 from abstract_numpy._in_place import IN_PLACE, is_exclusive
+from abstract_numpy._kernels import INTO, KERNELS
+from abstract_numpy._threads import share
 
 
 class NumpyBuffers(Buffers):
@@ -20,7 +23,16 @@ class NumpyBuffers(Buffers):
         return is_exclusive(native)
 
     def into(self, signature: Signature) -> Kernel | None:
-        return None
+        kernel = KERNELS.find(signature, None)
+        if isinstance(kernel, np.ufunc):
+            return kernel
+        return INTO.find(signature, None)
 
     def in_place(self, signature: Signature) -> Kernel | None:
         return IN_PLACE.find(signature, None)
+
+    def block_bytes(self) -> int:
+        return 1 << 17
+
+    def run_blocks(self, run: Callable[[Iterable[Any]], None], blocks: Sequence[Any]) -> None:
+        share(run, blocks)

@@ -20,6 +20,8 @@ from abstract_api.backend import (
 )
 
 KERNELS = KernelTable()
+INTO = KernelTable()
+"""Elementwise kernels that take `out`, besides the ufuncs."""
 _WIDE = dt.ALL_DTYPES - dt.HALF
 _WIDE_REAL_FLOATS = dt.REAL_FLOATING - dt.HALF
 
@@ -106,12 +108,27 @@ def _complex(real: Array, imag: Array) -> Array:
     return result
 
 
+def _is_plain_cast(signature: Signature) -> bool:
+    source, target = signature.dtype, signature.outputs[0].dtype
+    saturates = source in dt.REAL_FLOATING and target in dt.INTEGRAL
+    return not saturates and dt.HALF.isdisjoint([source, target])
+
+
 @KERNELS.specialize("astype")
 def _astype(signature: Signature, context: object) -> Kernel:
     source, target = signature.dtype, signature.outputs[0].dtype
-    if (source in dt.REAL_FLOATING and target in dt.INTEGRAL) or {source, target} & dt.HALF:
+    if not _is_plain_cast(signature):
         return lambda x: cast_array(np.array(x, copy=source is target or None), target)
     return lambda x: x.astype(target.numpy)
+
+
+@INTO.specialize("astype", "copy")
+def _assignment(signature: Signature, context: object) -> Kernel | None:
+    def kernel(x: Array, *, out: Array) -> Array:
+        out[...] = x
+        return out
+
+    return kernel if _is_plain_cast(signature) else None
 
 
 @KERNELS.register("full")
@@ -199,6 +216,16 @@ def _cumulative(signature: Signature, context: object) -> Kernel:
     return lambda x: accumulate(x, axis, wide).astype(dtype, copy=False)
 
 
+@KERNELS.specialize("matmul", dtypes=_WIDE)
+def _matmul(signature: Signature, context: object) -> Kernel:
+    (a, b), shape = (spec.shape for spec in signature.inputs), signature.outputs[0].shape
+    if len(a) <= 2 or len(b) > 2:
+        return np.matmul
+    # NumPy would multiply each matrix of the stack on its own, reading all of `b` every time.
+    rows = math.prod(a[:-1]), a[-1]
+    return lambda a, b: np.matmul(a.reshape(rows), b).reshape(shape)
+
+
 def _true_first(mask: Array, *, count: int) -> Array:
     found = np.flatnonzero(mask)
     return (found if count <= len(found) else np.concatenate([found, np.flatnonzero(~mask)]))[
@@ -208,7 +235,6 @@ def _true_first(mask: Array, *, count: int) -> Array:
 
 KERNELS.add(
     {
-        "matmul": np.matmul,
         "argsort": lambda x, axis: np.argsort(x, axis, kind="stable"),
         "searchsorted": np.searchsorted,
         "true_first": _true_first,

@@ -10,9 +10,20 @@ from torch import Tensor
 from abstract_api.backend import Buffers, Kernel, Signature, TensorSpec
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._in_place import IN_PLACE, is_exclusive
+from abstract_torch._kernels import INTO, KERNELS
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
+
+_NAMES = (
+    "add sub mul div neg abs square reciprocal pow maximum minimum floor ceil trunc round where "
+    "exp expm1 log log1p log2 log10 sqrt hypot erf erfc sigmoid copysign nextafter signbit "
+    "sin cos tan asin acos atan atan2 tanh asinh acosh atanh eq ne lt le gt ge "
+    "bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift "
+    "logical_and logical_or logical_xor logical_not"
+)
+_TAKE_OUT = frozenset(getattr(torch, name) for name in _NAMES.split())
+_BYTES_PER_THREAD = 1 << 18
 
 
 class TorchBuffers(Buffers):
@@ -20,6 +31,8 @@ class TorchBuffers(Buffers):
 
     def __init__(self, context: TorchContext) -> None:
         self._context = context
+        # CUDA's allocator is quick, and has the freed array ready for the next op.
+        self.reuse_bytes = 1 << 15 if context.on_host else 1 << 20
 
     def empty(self, spec: TensorSpec) -> Tensor:
         device = self._context.torch_device
@@ -29,7 +42,14 @@ class TorchBuffers(Buffers):
         return is_exclusive(native)
 
     def into(self, signature: Signature) -> Kernel | None:
-        return None
+        kernel = KERNELS.find(signature, self._context)
+        if kernel in _TAKE_OUT:
+            return kernel
+        return INTO.find(signature, self._context)
 
     def in_place(self, signature: Signature) -> Kernel | None:
         return IN_PLACE.find(signature, self._context)
+
+    def block_bytes(self) -> int | None:
+        # torch shares each op among its threads, and each gets the same part of a block every time.
+        return _BYTES_PER_THREAD * torch.get_num_threads() if self._context.on_host else None

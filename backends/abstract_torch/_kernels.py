@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
 
 KERNELS = KernelTable()
+INTO = KernelTable()
+"""Elementwise kernels that take `out`, where the plain one does not."""
 NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 """The dtypes that torch has kernels for."""
 _INTEGERS = dt.INTEGRAL & NATIVE
@@ -155,6 +157,13 @@ def _astype(signature: Signature, context: TorchContext) -> Kernel:
         return result.masked_fill(above, greatest).masked_fill(below, low).view(native)
 
     return saturate
+
+
+@INTO.specialize("astype", "copy")
+def _assignment(signature: Signature, context: TorchContext) -> Kernel | None:
+    if signature.dtype in dt.REAL_FLOATING and signature.outputs[0].dtype in dt.INTEGRAL:
+        return None
+    return lambda x, out: out.copy_(x)
 
 
 KERNELS.add(

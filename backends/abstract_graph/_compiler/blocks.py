@@ -1,0 +1,113 @@
+"""The kernel for a chain: all of its steps on one block, while that is in cache, then the next."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abstract_api.backend import Buffers, TensorSpec
+from abstract_graph._compiler.code import Code, Step, Value
+from abstract_graph._compiler.source import Source
+
+_Shape = tuple[int, ...]
+_Block = tuple[slice, ...]
+
+
+def chain_step(
+    code: Code, buffers: Buffers, chain: Sequence[Step], outputs: Sequence[Value], block_bytes: int
+) -> Step | None:
+    """One step that gives `outputs`, or None if the backend lacks a kernel for the blocks."""
+    made = {step.outputs[0]: i for i, step in enumerate(chain)}
+    last_read = {value: i for i, step in enumerate(chain) for value in step.inputs}
+    inputs = [value for value in last_read if value not in made]
+    width = max(value.dtype.numpy.itemsize for value in [*inputs, *made] if value.shape)
+    parts = []
+    for shape, blocks in _blocks(outputs[0].shape, max(block_bytes // width, 1)).items():
+        loop = _loop(code, buffers, chain, inputs, outputs, shape)
+        if loop is None:
+            return None
+        parts.append((loop, blocks))
+
+    def kernel(targets: Sequence[Any], *arrays: Any) -> list[Any]:
+        results = [
+            buffers.empty(spec) if target is None else target
+            for spec, target in zip(specs, targets, strict=True)
+        ]
+        for loop, blocks in parts:
+            buffers.run_blocks(lambda some: loop(some, *arrays, *results), blocks)  # noqa: B023
+        return results
+
+    specs = [value.spec for value in outputs]
+    room = [[x for x in inputs if x.spec is y.spec and last_read[x] <= made[y]] for y in outputs]
+    signature = chain[-1].signature
+    return Step(signature, kernel, tuple(inputs), tuple(outputs), True, single_op=False, room=room)
+
+
+def _blocks(shape: _Shape, limit: int) -> dict[_Shape, list[_Block]]:
+    """Keys that cut an array into parts of at most `limit` elements, by the parts' shapes."""
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= limit)
+    size, rest = shape[axis], shape[axis + 1 :]
+    rows = math.ceil(size / math.ceil(size / (limit // math.prod(rest))))
+    blocks = defaultdict(list)
+    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, size, rows)):
+        key = *(slice(i, i + 1) for i in outer), slice(start, start + rows)
+        blocks[(*[1] * axis, min(rows, size - start), *rest)].append(key)
+    return blocks
+
+
+def _loop(
+    code: Code,
+    buffers: Buffers,
+    chain: Sequence[Step],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    shape: _Shape,
+) -> Callable[..., None] | None:
+    """`loop(blocks, *inputs, *outputs)`, for blocks of this shape."""
+    source = Source()
+    whole = outputs[0].shape
+    cut = [axis for axis, size in enumerate(shape) if size != whole[axis]]
+    setup: list[str] = []
+    body: list[str] = []
+    names: dict[Value, str] = {}
+    parts: dict[Value, Value] = {}
+    for i, value in enumerate([*inputs, *outputs]):
+        added = len(whole) - len(value.shape)
+        axes = [axis for axis in cut if axis >= added and value.shape[axis - added] != 1]
+        sizes = [shape[axis] if axis in axes else n for axis, n in enumerate(value.shape, added)]
+        parts[value] = Value(TensorSpec(sizes, value.dtype))
+        names[value] = f"x{i}" if axes else f"a{i}"
+        if axes:
+            key = (f"key[{axis}]" if axis in axes else ":" for axis in range(added, axes[-1] + 1))
+            body.append(f"x{i} = a{i}[{', '.join(key)}]")
+    arguments = ", ".join(f"a{i}" for i in range(len(parts)))
+
+    # A step writes to the memory that was freed last, which is the likeliest to be in cache.
+    last_read = {value: step for step in chain for value in step.inputs}
+    free: defaultdict[TensorSpec, list[str]] = defaultdict(list)
+    for i, step in enumerate(chain):
+        name, (result,) = step.signature.op.name, step.outputs
+        part = code.new_step(name, *map(parts.__getitem__, step.inputs), **step.signature.attrs)
+        if part is None:
+            return None
+        spec, parts[result] = part.outputs[0].spec, part.outputs[0]
+        operands = ", ".join(map(names.__getitem__, step.inputs))
+        for value in dict.fromkeys(step.inputs):
+            if last_read[value] is step and names[value][0] == "t":
+                free[parts[value].spec].append(names[value])
+        if into := buffers.into(part.signature):
+            if result not in names:
+                names[result] = free[spec].pop() if free[spec] else f"t{len(setup)}"
+            if names[result] == f"t{len(setup)}":
+                setup.append(f"{names[result]} = {source.name(buffers.empty)}({source.name(spec)})")
+            body.append(f"{source.name(into)}({operands}, out={names[result]})")
+        elif result in names:
+            body.append(f"{names[result]}[...] = {source.name(part.kernel)}({operands})")
+        else:
+            names[result] = f"v{i}"
+            body.append(f"v{i} = {source.name(part.kernel)}({operands})")
+    lines = [*setup, "for key in blocks:", *(f"    {line}" for line in body)]
+    return source.function("chain", f"blocks, {arguments}", lines)

@@ -1,0 +1,72 @@
+"""Finding the chains of elementwise steps on large arrays, which then run block by block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from abstract_api.backend import Buffers
+from abstract_graph._compiler.blocks import chain_step
+from abstract_graph._compiler.code import Code, Step, Value, byte_size
+
+_FEWEST_BLOCKS = 4
+# Beyond this, more steps save nothing, and their many arrays would crowd the cache.
+_LONGEST = 256
+
+
+@dataclass(eq=False)
+class _Chain:
+    steps: list[Step]
+    is_open: bool = True
+    """True until a step outside it needs one of its results."""
+
+
+def group_chains(code: Code, buffers: Buffers) -> None:
+    """Replace each chain with one step, in the place of its last."""
+    block_bytes = buffers.block_bytes()
+    if block_bytes is None:
+        return
+    chains = [chain for chain in _chains(code, _FEWEST_BLOCKS * block_bytes) if len(chain) > 1]
+    if not chains:
+        return
+    order = {step: i for i, step in enumerate(code.steps)}
+    uses = code.use_counts()
+    replacements: dict[Step, Step | None] = {}
+    for chain in chains:
+        chain.sort(key=order.__getitem__)
+        for step in chain:
+            uses.subtract(step.inputs)
+        needed = [value for step in chain for value in step.outputs if uses[value]]
+        for step in chain:
+            uses.update(step.inputs)
+        if merged := chain_step(code, buffers, chain, needed, block_bytes):
+            replacements.update(dict.fromkeys(chain))
+            replacements[chain[-1]] = merged
+    code.steps = [new for step in code.steps if (new := replacements.get(step, step))]
+
+
+def _chains(code: Code, fewest_bytes: int) -> list[list[Step]]:
+    chain_of: dict[Value, _Chain] = {}
+    for step in code.steps:
+        joins = step.is_elementwise and _is_large(step, fewest_bytes)
+        joined = _Chain([step]) if joins else None
+        for value in step.inputs:
+            chain = chain_of.get(value)
+            if chain is None or chain is joined or not chain.is_open:
+                continue
+            fits = joined and len(joined.steps) + len(chain.steps) <= _LONGEST
+            if joined and fits and value.shape == step.outputs[0].shape:
+                joined.steps += chain.steps
+                chain_of.update((member.outputs[0], joined) for member in chain.steps)
+            else:
+                chain.is_open = False
+        if joined:
+            chain_of[step.outputs[0]] = joined
+    return [chain.steps for chain in dict.fromkeys(chain_of.values())]
+
+
+def _is_large(step: Step, fewest_bytes: int) -> bool:
+    shape = step.outputs[0].shape
+    return any(
+        value.shape == shape and byte_size(value.spec) >= fewest_bytes
+        for value in step.outputs + step.inputs
+    )

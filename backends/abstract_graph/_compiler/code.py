@@ -1,0 +1,123 @@
+"""What the passes work on: steps that call a backend's kernels, and the values between them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from abstract_api.backend import OPS, ImmediateContext, Kernel, Signature, TensorSpec
+from abstract_graph._graph import GraphTensorHandle
+
+UPDATES = frozenset(["update_slice", "scatter", "scatter_add", "scatter_max"])
+"""The ops that give their first input with a part of it changed."""
+
+
+class Value(GraphTensorHandle):
+    """A parameter, a constant or the result of a step. Its shape is exact."""
+
+    __slots__ = ("borrowed", "constant", "number", "operands", "signature")
+    signature: Signature | None
+    """The op that gave it, from `operands`."""
+    operands: Sequence[Value]
+    constant: Constant | None
+    number: Any
+    """The number that every element is, if that is known. Otherwise None."""
+    borrowed: bool
+    """Whether it may be in a parameter's memory, or repeat memory. Then a copy of it matters."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        self.signature = self.constant = self.number = None
+        self.operands = ()
+        self.borrowed = False
+
+    def made_by(self, name: str) -> bool:
+        """Whether this is the result of the op of that name."""
+        return self.signature is not None and self.signature.op.name == name
+
+
+@dataclass(eq=False)
+class Constant:
+    """An array on the device. `source`, if any, is the host array that it was made from."""
+
+    native: Any
+    source: object = None
+
+
+class Target(NamedTuple):
+    """An input in whose memory a step leaves a result."""
+
+    value: Value
+    checked: bool
+    """Whether only the run can tell that nothing else sees that memory."""
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One call of a kernel. If that stands for several ops, `signature` is the last one's."""
+
+    signature: Signature
+    kernel: Kernel
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    multiple: bool
+    """Whether the kernel gives a sequence."""
+    single_op: bool = True
+    """Whether the kernel computes `signature` and nothing else."""
+    room: Sequence[Sequence[Value]] | None = None
+    """For a chain, the inputs that each output could replace. Its kernel takes targets first."""
+    targets: Sequence[Target | None] = ()
+    overwriting: Kernel | None = None
+    """The kernel to call in place of `kernel`, if the one target may be written."""
+
+    @property
+    def type(self) -> str | None:
+        """The name of the op, if it is just one."""
+        return self.signature.op.name if self.single_op else None
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is one elementwise op, whose result is new memory."""
+        return self.single_op and self.signature.op.elementwise and not self.may_alias
+
+    @property
+    def may_alias(self) -> bool:
+        """Whether a result may be a view of an input."""
+        if self.type == "astype":
+            return self.inputs[0].dtype is self.outputs[0].dtype
+        return self.room is None and self.signature.op.may_alias
+
+
+@dataclass
+class Code:
+    """Steps in an order in which they can run on `target`."""
+
+    target: ImmediateContext
+    parameters: list[Value] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    outputs: tuple[Value, ...] = ()
+
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is an input or an output."""
+        return Counter([*(value for step in self.steps for value in step.inputs), *self.outputs])
+
+    def last_uses(self) -> dict[Value, int]:
+        """The last step that makes or reads each value. For an output it is one past the end."""
+        last = {v: i for i, step in enumerate(self.steps) for v in step.outputs + step.inputs}
+        last.update(dict.fromkeys(self.outputs, len(self.steps)))
+        return last
+
+    def new_step(self, name: str, *inputs: Value, **attrs: Any) -> Step | None:
+        """A step for an op with one result, not yet placed. None if the backend has no kernel."""
+        op = OPS[name]
+        signature = op.resolve(tuple(value.spec for value in inputs), op.bind(attrs))
+        kernel = self.target.kernel(signature)
+        return kernel and Step(signature, kernel, inputs, (Value(signature.outputs[0]),), False)
+
+
+def byte_size(spec: TensorSpec) -> int:
+    """The memory that an array of this spec takes."""
+    return math.prod(spec.shape) * spec.dtype.numpy.itemsize

@@ -1,0 +1,155 @@
+"""Writing steps out as straight-line Python, which lets go of each array after its last use."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from abstract_api.backend.tracing import Consuming
+from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value
+from abstract_graph._compiler.source import Source
+
+# Python's compiler takes 4 KB for each line of a function, and more than linear time.
+_STEPS_PER_FUNCTION = 2000
+
+
+def _count_of_sole_local() -> int:
+    """Whether the count includes the argument of the call depends on the version of Python."""
+    local = object()
+    return sys.getrefcount(local)
+
+
+_SOLE_LOCAL = _count_of_sole_local()
+_SOLE_ITEM = 2
+
+
+def generate(name: str, code: Code) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """A function of a list of arrays, for `Consuming`."""
+    return _Writer(code, consumes=True).function(name)
+
+
+def generate_plain(name: str, code: Code) -> Callable[..., tuple[Any, ...]]:
+    """A function of the arrays themselves, which does nothing but call kernels."""
+    return _Writer(code, consumes=False).function(name)
+
+
+class _Writer:
+    """A long graph becomes several functions, which pass values on in the dict `s`."""
+
+    def __init__(self, code: Code, consumes: bool) -> None:
+        self._code = code
+        self._consumes = consumes
+        self._source = Source()
+        self._last = code.last_uses()
+        self._parts: list[list[str]] = [
+            [] for _ in range(0, len(code.steps) or 1, _STEPS_PER_FUNCTION)
+        ]
+        self._is_long = len(self._parts) > 1
+        self._names = {
+            value: f"s[{i}]" if self._is_long else f"p{i}"
+            for i, value in enumerate(code.parameters)
+        }
+        self._free: list[str] = []
+        self._fresh = (f"v{i}" for i in itertools.count())
+
+    def function(self, name: str) -> Callable[..., tuple[Any, ...]]:
+        code, parts, source = self._code, self._parts, self._source
+        parameters = self._listed(code.parameters)
+        release = self._release_point() if self._consumes else None
+        for i, step in enumerate(code.steps):
+            lines = parts[i // _STEPS_PER_FUNCTION]
+            if i == release:
+                lines.append("arrays.clear()")
+            self._write(lines, i, step)
+        parts[-1].append(f"return ({self._listed(code.outputs)})")
+        if self._is_long:
+            run = _in_turn([source.function(name, "s, arrays", lines) for lines in parts])
+            return run if self._consumes else lambda *arrays: run(list(arrays))
+        if self._consumes:
+            return source.function(name, "arrays", [f"({parameters}) = arrays", *parts[0]])
+        return source.function(name, parameters, parts[0])
+
+    def _release_point(self) -> int:
+        """The inputs stay in the caller's list for as long as a step may fail and none needs one.
+
+        So a caller whose list is still full after an error has lost nothing.
+        """
+        point = 0
+        for i, step in enumerate(self._code.steps):
+            checks = any(target and target.checked for target in step.targets)
+            if checks or isinstance(step.kernel, Consuming):
+                return i
+            point = point if step.signature.is_pure else i + 1
+        return point
+
+    def _write(self, lines: list[str], i: int, step: Step) -> None:
+        names, last = self._names, self._last
+        operands = self._listed(step.inputs)
+        dying = [names[x] for x in dict.fromkeys(step.inputs) if last[x] == i and not x.constant]
+        dead = [name for name in dying if name[0] == "v"]
+        deleted = [name for name in dying if name[0] != "v"]
+        if self._consumes and isinstance(step.kernel, Consuming):
+            lines += [f"given = [{operands}]", *(f"del {name}" for name in dying)]
+            self._free += dead
+            call = f"{self._source.name(step.kernel.consume)}(given)"
+            dead, deleted = [], ["given"]
+        else:
+            call = self._call(step, operands)
+        # A dead value's variable is taken over or deleted, which frees its array at once.
+        for value in step.outputs:
+            part = min(last[value] // _STEPS_PER_FUNCTION, len(self._parts) - 1)
+            if part > i // _STEPS_PER_FUNCTION:
+                names[value] = f"s[{len(names)}]"
+            else:
+                names[value] = (dead or self._free or [next(self._fresh)]).pop()
+        results = self._listed(step.outputs)
+        lines.append(f"{f'({results})' if step.multiple else results[:-2]} = {call}")
+        dead += [names[value] for value in step.outputs if last[value] == i]
+        self._free += dead
+        if dead or deleted:
+            lines.append(f"del {', '.join(dead + deleted)}")
+
+    def _call(self, step: Step, operands: str) -> str:
+        kernel = self._source.name(step.kernel)
+        if step.room is not None:
+            targets = "".join(f"{self._either(t, self._name(t), 'None')}, " for t in step.targets)
+            return f"{kernel}(({targets}), {operands})"
+        plain = f"{kernel}({operands})"
+        if not any(step.targets):
+            return plain
+        (target,) = step.targets
+        out = "" if step.type in UPDATES else f"out={self._name(target)}"
+        return self._either(
+            target, f"{self._source.name(step.overwriting)}({operands}{out})", plain
+        )
+
+    def _name(self, target: Target | None) -> str:
+        return "" if target is None else self._names[target.value]
+
+    def _either(self, target: Target | None, if_free: str, otherwise: str) -> str:
+        if target is None or not target.checked:
+            return if_free if target else otherwise
+        assert self._code.target.buffers is not None
+        name = self._names[target.value]
+        count = self._source.name(sys.getrefcount)
+        sole = _SOLE_ITEM if name[0] == "s" else _SOLE_LOCAL
+        is_exclusive = self._source.name(self._code.target.buffers.is_exclusive)
+        return f"{if_free} if {count}({name}) == {sole} and {is_exclusive}({name}) else {otherwise}"
+
+    def _listed(self, values: Iterable[Value]) -> str:
+        names = self._names
+        for value in values:
+            if value.constant and value not in names:
+                names[value] = self._source.name(value.constant.native)
+                self._source.name(value.constant)  # Other shapes of the function share it.
+        return "".join([f"{names[value]}, " for value in values])
+
+
+def _in_turn(functions: list[Callable[..., Any]]) -> Callable[..., Any]:
+    def run(arrays: list[Any]) -> Any:
+        shared = dict(enumerate(arrays))
+        return [function(shared, arrays) for function in functions][-1]
+
+    return run

@@ -1,0 +1,114 @@
+"""Replaying a function with exact shapes, into steps that a backend has kernels for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from abstract_api.backend import (
+    OPS,
+    AbstractFunction,
+    Handles,
+    ImmediateContext,
+    Kernel,
+    Signature,
+    TensorSpec,
+)
+from abstract_api.backend.tracing import Scope, SourceLine, decompose
+from abstract_graph._compiler.code import Code, Step, Value
+from abstract_graph._compiler.common_subexpressions import CommonSubexpressions
+from abstract_graph._compiler.constants import Constants
+from abstract_graph._compiler.folding import Folder
+from abstract_graph._compiler.simplification import simplify
+from abstract_graph._context import GraphContext
+
+_NOWHERE = SourceLine("<compiled>", 0)
+
+
+def lower(
+    function: AbstractFunction, specs: tuple[TensorSpec, ...], target: ImmediateContext
+) -> Code:
+    """Code with no symbols, calls or missing kernels.
+
+    Every op is inferred again, so sizes that do not fit raise what they would raise eagerly.
+    """
+    context = _Lowering(target)
+    code = context.code
+    for spec in specs:
+        code.parameters.append(context.new_value(spec))
+        code.parameters[-1].borrowed = True
+    with Scope(None, context):
+        code.outputs = function.inline(tuple(code.parameters))  # type: ignore[assignment]
+    code.outputs = tuple(_own(code, value) for value in code.outputs)
+    return code
+
+
+def _own(code: Code, value: Value) -> Value:
+    """A constant is returned as a copy, so that the results of two calls share nothing."""
+    step = code.new_step("copy", value) if value.constant else None
+    if step is None:
+        return value
+    code.steps.append(step)
+    return step.outputs[0]
+
+
+class _Lowering(GraphContext):
+    """Each op is simplified, merged, decomposed or folded before the next one sees its result.
+
+    So what one of those passes finds, the others can use, in one sweep.
+    """
+
+    def __init__(self, target: ImmediateContext) -> None:
+        super().__init__()
+        self.code = Code(target)
+        self._kernels: dict[Signature, Kernel | None] = {}
+        self._constants = Constants(target, self.new_value)
+        self._folder = Folder(target)
+        self._known = CommonSubexpressions()
+
+    def new_value(self, spec: TensorSpec) -> Value:
+        value = Value(spec)
+        value.context = self
+        value.source = _NOWHERE
+        return value
+
+    def emit(self, name: str, *inputs: Value, **attrs: Any) -> Value:
+        """The result of an op that has one."""
+        op = OPS[name]
+        return self.execute(op, inputs, op.bind(attrs))[0]  # type: ignore[return-value]
+
+    def add_node(self, signature: Signature, inputs: Any) -> Handles:
+        if signature.op.name == "constant":
+            return (self._constants.value_of(signature),)
+        if signature not in self._kernels:
+            # Asked first, so that an op which the backend refuses raises even if it could go.
+            self._kernels[signature] = self.code.target.kernel(signature)
+        if (simpler := simplify(self.emit, signature, inputs)) is not None:
+            return (simpler,)
+        if (kernel := self._kernels[signature]) is None:
+            lacking = f"{self.code.target.name} has no kernel for it"
+            with self._known.scope_of(signature):
+                return decompose(self, signature, inputs, lacking)
+        return self._known.get_or_make(signature, inputs, kernel, self._add_step)
+
+    def _add_step(
+        self, signature: Signature, inputs: tuple[Value, ...], kernel: Kernel
+    ) -> tuple[Value, ...]:
+        outputs = tuple([self.new_value(spec) for spec in signature.outputs])
+        step = Step(signature, kernel, inputs, outputs, signature.op.multiple)
+        borrowed = step.may_alias and _borrows(signature, inputs)
+        for value in outputs:
+            value.signature, value.operands, value.borrowed = signature, inputs, borrowed
+        if signature.op.name == "full":
+            outputs[0].number = signature.params["fill_value"]
+        elif signature.op.name in ("broadcast_to", "reshape", "permute_dims", "slice"):
+            outputs[0].number = inputs[0].number
+        if not self._folder.fold(step):
+            self.code.steps.append(step)
+        return outputs
+
+
+def _borrows(signature: Signature, inputs: Sequence[Value]) -> bool:
+    if signature.op.name == "broadcast_to" or signature.functions:
+        return True
+    return any(value.borrowed or value.constant for value in inputs)

@@ -1,0 +1,71 @@
+"""Choosing the steps that write their result over an input which is dead by then.
+
+A kernel's own result, of which no view was ever taken, is known to be free. Of any other value,
+such as a parameter, only the run can tell: it is free if no one else holds it or its memory. So a
+caller donates an input just by letting go of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from abstract_api.backend import Buffers, Kernel, Signature
+from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value, byte_size
+
+# Below this, asking whether an array is free costs more than making a new one.
+_WORTH_CHECKING = 1 << 15
+
+
+def reuse_buffers(code: Code, buffers: Buffers) -> None:
+    """Set the `targets` of the steps."""
+    last = code.last_uses()
+    owned: set[Value] = set()
+    kernels: dict[Signature, Kernel | None] = {}
+    for i, step in enumerate(code.steps):
+        signature, is_update = step.signature, step.type in UPDATES
+        room = step.room
+        if room is None and (is_update or step.is_elementwise):
+            if signature not in kernels:
+                kernels[signature] = _overwriting(buffers, signature, is_update)
+            if overwriting := kernels[signature]:
+                step.overwriting, room = overwriting, [_room(step, is_update)]
+        if room is not None:
+            dead = {x for x in step.inputs if last[x] == i and x.constant is None}
+            step.targets = [_take(candidates, dead, owned, is_update) for candidates in room]
+        if step.may_alias:
+            owned.difference_update(step.inputs)
+        else:
+            owned.update(step.outputs)
+
+
+def _overwriting(buffers: Buffers, signature: Signature, is_update: bool) -> Kernel | None:
+    (spec,) = signature.outputs
+    if not spec.shape or 0 in spec.shape:  # A backend may hold a 0-d value as a plain number.
+        return None
+    if is_update:
+        return buffers.in_place(signature)
+    return buffers.into(signature) if byte_size(spec) >= buffers.reuse_bytes else None
+
+
+def _room(step: Step, is_update: bool) -> list[Value]:
+    if is_update:
+        return [] if step.inputs[0] in step.inputs[1:] else [step.inputs[0]]
+    return [x for x in step.inputs if x.spec is step.outputs[0].spec]
+
+
+def _take(
+    candidates: Sequence[Value], dead: set[Value], owned: set[Value], is_update: bool
+) -> Target | None:
+    """The best of the dead candidates, which is then no longer on offer."""
+    free = [x for x in candidates if x in dead and (x in owned or is_update or _may_be_free(x))]
+    if not free:
+        return None
+    value = max(free, key=owned.__contains__)
+    dead.remove(value)
+    return Target(value, checked=value not in owned)
+
+
+def _may_be_free(value: Value) -> bool:
+    # The layout of these views would slow the step, or keep a larger array alive.
+    awkward = any(map(value.made_by, ("permute_dims", "slice", "broadcast_to", "real", "imag")))
+    return not awkward and byte_size(value.spec) >= _WORTH_CHECKING
