@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,10 @@ from abstract_api._array.arguments import (
     checked_axis,
 )
 from abstract_api._array.conversion import assignable
+from abstract_api._array.creation import IOTA
 from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
 from abstract_api._array.manipulation import along, inverse_permutation
-from abstract_api._array.op import Op, apply1, as_tensors, device_of
+from abstract_api._array.op import Op, apply1, as_tensors, device_of, wrap
 from abstract_api._array.slicing import (
     KEY,
     SLICE,
@@ -25,14 +27,18 @@ from abstract_api._array.slicing import (
 )
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import same
+from abstract_api._core.dims import same, symbols
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.op import NO_ATTRS
+from abstract_api._core.shapes import Shape, element_count
+from abstract_api._dispatch.scope import dispatch
 from abstract_api.errors import ArgumentError, IndexingError, RangeError, ShapeError
 
 __all__ = ["take", "take_along_axis"]
 
 _WHOLE = (Ellipsis,)
+_COPIES_PER_INDEX = 8
+"""About how many elements can be copied in the time that it takes to index one."""
 _ARRAYS = (Tensor, np.ndarray, list, tuple, range, bool, np.bool_)
 
 
@@ -71,11 +77,12 @@ class _Selection:
         axes = [i for i, entry in enumerate(full) if self._gathers(entry)]
         self.indices = [_index_tensor(full[axis], x.device) for axis in axes]
         self.key = tuple(slice(None) if i in axes else entry for i, entry in enumerate(full))
-        self.whole = all(e is not None and e.start is e.stop is e.step is None for e in self.key)
+        self.whole = all(map(_is_full, self.key))
+        self.axes = axes
         self.order = axes + [axis for axis in range(len(full)) if axis not in axes]
         # As in NumPy, adjacent arrays put their dimensions in their place; others put them first.
-        start = axes[0] if places == list(range(places[0], places[-1] + 1)) else 0
-        rank = max(index.ndim for index in self.indices)
+        self.start = start = axes[0] if places == list(range(places[0], places[-1] + 1)) else 0
+        self.rank = rank = max(index.ndim for index in self.indices)
         ndim = rank + len(full) - len(axes)
         self.result_order = [*range(rank, rank + start), *range(rank), *range(rank + start, ndim)]
 
@@ -91,16 +98,70 @@ class _Selection:
         return _permute(GATHER(self.source(x), *self.indices), self.result_order)
 
     def update(self, x: Tensor, scatter: Op, value: Tensor) -> Tensor:
+        if (grid := self._grid(x)) is not None:
+            return scatter(x, _fitted(value, _selected(x, grid)), *grid)
         source = self.source(x)
-        specs = tuple(t._handle.spec for t in (source, *self.indices))
-        selected = GATHER.resolve(specs, NO_ATTRS).outputs[0].shape
-        shape = [selected[axis] for axis in self.result_order]
-        value = xp.broadcast_to(_without_leading_ones(value, len(shape)), shape)
+        selected = _selected(source, self.indices)
+        value = _fitted(value, tuple(selected[axis] for axis in self.result_order))
         result = scatter(
             source, _permute(value, inverse_permutation(self.result_order)), *self.indices
         )
         result = _permute(result, inverse_permutation(self.order))
         return result if self.whole else UPDATE_SLICE(x, result, key=self.key)
+
+    def _grid(self, x: Tensor) -> list[Tensor] | None:
+        """The whole key as indices into the leading axes of `x`, unless they would be too many.
+
+        A write by these is one scatter on `x` itself, which can be done in place.
+        """
+        end = 1 + max(i for i, e in enumerate(self.key) if i in self.axes or not _is_full(e))
+        if end == len(self.axes):
+            return self.indices
+        axes = [i for i in range(end) if self.key[i] is not None]
+        sizes = {i: size for i, size in zip(axes, x.shape, strict=False) if i not in self.axes}
+        partial = {}
+        if not symbols((x.shape, self.key, *(index.shape for index in self.indices))):
+            bounds = {i: self.key[i].indices(size) for i, size in sizes.items()}
+            partial = {i: each for i, each in bounds.items() if not _is_full(self.key[i])}
+            count = math.prod(len(range(*each)) for each in bounds.values())
+            count *= element_count(_selected(x, self.indices)[: self.rank])
+            if count * _COPIES_PER_INDEX > x.size:
+                return None
+        elif not all(_is_full(self.key[i]) for i in sizes):
+            return None
+
+        # Each index gets a trailing axis for each later axis of the result that the grid spans.
+        spanned = self.rank + end - len(self.axes)
+        others = [i for i in range(end) if i not in self.axes]
+        grid = dict(zip(self.axes, self.indices, strict=True))
+        grid = {i: _padded(index, len(others) - self.start) for i, index in grid.items()}
+        for i, size in sizes.items():
+            place = self.result_order.index(self.rank + others.index(i))
+            if i in partial:
+                positions = xp.arange(*partial[i], device=x.device)
+            else:
+                positions = IOTA.create(x.device, size=size)
+            grid[i] = _padded(positions, spanned - place - 1)
+        return [grid[i] for i in axes]
+
+
+def _is_full(entry: slice | None) -> bool:
+    return entry is not None and entry.start is entry.stop is entry.step is None
+
+
+def _padded(index: Tensor, count: int) -> Tensor:
+    return xp.reshape(index, (*index.shape, *[1] * count)) if count and index.ndim else index
+
+
+def _selected(x: Tensor, indices: list[Tensor]) -> Shape:
+    specs = tuple(t._handle.spec for t in (x, *indices))
+    return GATHER.resolve(specs, NO_ATTRS).outputs[0].shape  # type: ignore[no-any-return]
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    value = _without_leading_ones(value, len(shape))
+    fits = value.ndim == len(shape) and all(map(same, value.shape, shape))
+    return value if fits else xp.broadcast_to(value, shape)
 
 
 def _permute(x: Tensor, order: list[int]) -> Tensor:
@@ -126,7 +187,7 @@ def get(x: Tensor, key: Any) -> Tensor:
 
 
 class At:
-    """`x.at`: index it, then call `set`, `add` or `max`, for an updated copy of `x`."""
+    """`x.at`: index it, then call `set`, `add` or `max`, for an updated tensor."""
 
     def __init__(self, x: Tensor, key: Any = _WHOLE) -> None:
         self._x = x
@@ -160,13 +221,13 @@ class At:
             widened, entries = masks.as_indices(x, entries)
             result = _Selection(widened, entries).update(widened, scatter, updates)
             return result if widened is x else xp.reshape(result, x.shape)
+        key = plain_key_attrs(entries) or SLICE.bind({"key": entries})
         if combine is not None:
-            updates = combine(SLICE(x, key=entries), updates)
+            updates = combine(apply1(SLICE, x, key), updates)
         if updates._handle.spec.shape and x._handle.spec.shape is not None:
-            key = SLICE.bind({"key": entries})
             ndim = len(SLICE.resolve((x._handle.spec,), key).outputs[0].shape)
             updates = _without_leading_ones(updates, ndim)
-        return UPDATE_SLICE(x, updates, key=entries)
+        return wrap(dispatch(UPDATE_SLICE, (x.handle, updates.handle), key)[0])
 
 
 def _tensor_and_index(x: Operand, indices: Operand) -> tuple[Tensor, Tensor]:

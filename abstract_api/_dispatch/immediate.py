@@ -32,7 +32,7 @@ live_contexts: WeakSet[ImmediateContext] = WeakSet()
 
 
 class ImmediateTensorHandle(AbstractTensorHandle):
-    """A handle that holds one of its backend's arrays, `native`, which is never written."""
+    """A handle that holds one of its backend's arrays, `native`. Its value never changes."""
 
     __slots__ = ("native",)
     context: ImmediateContext

@@ -25,6 +25,7 @@ from abstract_api._dispatch.immediate import (
     live_contexts,
 )
 from abstract_api.backend._kernels import KernelTable
+from abstract_api.backend._overwrite import Overwrite, unpinning
 from abstract_api.errors import TracingError, UnsupportedError
 
 _MAX_PLANS = 16384
@@ -34,6 +35,7 @@ class _Plan(NamedTuple):
     signature: Signature
     kernel: Kernel | None
     """Takes the inputs as given, and casts them if it must. None if the op is to be decomposed."""
+    overwrite: Overwrite | None = None
 
 
 class EagerContext(ImmediateContext):
@@ -124,7 +126,14 @@ class EagerContext(ImmediateContext):
         for handle in inputs:
             if handle.context is not self:
                 raise foreign_handle(op.name, self, handle)
-        signature, kernel = self._plan(op, tuple([handle.spec for handle in inputs]), attrs)
+        specs = tuple([handle.spec for handle in inputs])
+        signature, kernel, overwrite = self._plan(op, specs, attrs)
+        if overwrite is not None:
+            if specs != signature.inputs:
+                return self._execute(op, promote_inputs(self, signature, inputs), attrs)
+            result = overwrite.attempt(inputs[0], *[handle.native for handle in inputs[1:]])
+            if result is not None:
+                return (self.wrap(result, signature.outputs[0]),)
         if kernel is None:
             promoted = promote_inputs(self, signature, inputs)
             return decompose(self, signature, promoted, f"{self.name} has no kernel for it")
@@ -151,10 +160,15 @@ class EagerContext(ImmediateContext):
                 )
             signature = op.resolve(specs, attrs)
             kernel = self.kernel(signature)
-            plan = _Plan(signature, kernel and self.guard(self._casting(kernel, signature, specs)))
+            if kernel is None:
+                plan = _Plan(signature, None)
+            else:
+                kernel = self._casting(unpinning(self, signature, kernel), signature, specs)
+                plan = _Plan(signature, self.guard(kernel), Overwrite.plan(self, signature))
             if attrs.key is not None:
                 self._plans.put(key, plan)
-        if plan.kernel and not op.multiple and attrs.key is not None and len(specs) in (1, 2):
+        simple = not op.multiple and plan.overwrite is None and len(specs) in (1, 2)
+        if plan.kernel and simple and attrs.key is not None:
             self._shortcuts.put(key, (plan.kernel, plan.signature.outputs[0]))
         return plan
 

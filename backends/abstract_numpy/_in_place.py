@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 from typing import Any
 
@@ -17,6 +19,7 @@ from abstract_api.backend import (
 )
 
 IN_PLACE = KernelTable()
+_FEW = 256
 
 
 def is_exclusive(native: Any) -> bool:
@@ -67,10 +70,22 @@ def _assign(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
     x[tuple(map(np.ascontiguousarray, indices))] = np.ascontiguousarray(updates)
 
 
+def _combine(ufunc: np.ufunc, x: Array, indices: tuple[Array, ...], updates: Array) -> None:
+    if x.ndim == 1 or updates.size < _FEW or not x.flags.c_contiguous:
+        ufunc.at(x, indices, updates)
+        return
+    # NumPy has quick loops for this only on vectors.
+    check_indices(x.shape, indices)
+    rows = np.ravel_multi_index(indices, x.shape[: len(indices)], mode="wrap")
+    width = math.prod(x.shape[len(indices) :])
+    places = rows.reshape(-1, 1) * width + np.arange(width)
+    ufunc.at(x.reshape(-1), places.reshape(-1), updates.reshape(-1))
+
+
 _WRITERS: dict[str, Kernel] = {
     "scatter": _assign,
-    "scatter_add": np.add.at,
-    "scatter_max": np.maximum.at,
+    "scatter_add": functools.partial(_combine, np.add),
+    "scatter_max": functools.partial(_combine, np.maximum),
 }
 
 

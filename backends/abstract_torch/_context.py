@@ -22,6 +22,7 @@ from abstract_torch import _indexing, _linalg, _reductions, _unsigned  # noqa: F
 from abstract_torch._buffers import TorchBuffers
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._executors import executors_for
+from abstract_torch._in_place import as_array
 from abstract_torch._kernels import KERNELS
 from abstract_torch._neural import FUSED
 
@@ -60,8 +61,8 @@ class TorchContext(EagerContext):
     def to_numpy(self, native: torch.Tensor) -> HostArray:
         native = self.to_native(native).cpu()
         if native.dtype is torch.bfloat16:
-            return native.view(torch.int16).numpy().view(dtypes.bfloat16.numpy)
-        return native.numpy()
+            return as_array(native.view(torch.int16)).view(dtypes.bfloat16.numpy)
+        return as_array(native)
 
     def kernel(self, signature: Signature) -> Kernel | None:
         kernel, kind = super().kernel(signature), self.torch_device.type

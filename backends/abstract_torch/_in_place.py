@@ -6,10 +6,11 @@ import math
 import sys
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt
+from abstract_api.backend import HostArray, Kernel, KernelTable, Signature, dtypes as dt
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 from abstract_torch._positions import (
     ascending,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 IN_PLACE = KernelTable()
 _NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
+_FEW_BYTES = 4096
 
 
 def _holders(x: Tensor) -> tuple[int, ...]:
@@ -69,6 +71,12 @@ def is_exclusive(native: Tensor) -> bool:
         and not native.requires_grad
         and (native.is_contiguous() or not _may_repeat_elements(native))
     )
+
+
+def as_array(x: Tensor) -> HostArray:
+    """A NumPy view of a tensor on the CPU. A large one is exclusive again once the view dies."""
+    # `numpy()` is quicker, but leaves the storage unresizable for good, as if it were borrowed.
+    return x.numpy() if x.nbytes < _FEW_BYTES else np.from_dlpack(x)
 
 
 def _may_repeat_elements(x: Tensor) -> bool:
@@ -164,7 +172,8 @@ def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
             combine(x if leading == 1 else x.view(table), rows, updates.reshape(listed))
             return x
         # These axes may not merge into one, so the selected rows are combined in a copy.
-        indices = tuple(index.reshape(-1) for index in torch.broadcast_tensors(*indices))
+        selected = updates.shape[: updates.ndim - x.ndim + leading]
+        indices = tuple(index.expand(selected).reshape(-1) for index in indices)
         part, last = x[indices], last_mentions(rows, table[0])
         combine(part, last, updates.reshape(listed))
         return x.index_put_(indices, part.index_select(0, last))

@@ -59,7 +59,7 @@ def _gather(signature: Signature, context: TorchContext) -> Kernel:
             check_on_host(x, indices)
         else:
             try:
-                return quickest(x, *indices)  # type: ignore[no-any-return]
+                return quickest(x, *indices)
             except (IndexError, RuntimeError):
                 check_on_host(x, indices)
         return x.new_empty(shape) if unchecked else general(x, *indices)

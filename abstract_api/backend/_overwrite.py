@@ -1,0 +1,144 @@
+"""Eager writes that take over the array of their input, where a copy would otherwise be made.
+
+A handle's value never changes, and no write can know whether its input is read again. So a write
+saves the elements that it replaces, and leaves the old handle an `_Undo` in place of its array.
+That handle usually dies unread. While it lives it holds the array, so the next write copies, and
+undos never form a chain.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from abstract_api._array.conversion import COPY
+from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
+from abstract_api._array.slicing import SLICE, UPDATE_SLICE
+from abstract_api._core.op import NO_ATTRS, Signature
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.buffers import Buffers
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+
+_QUICK_COPY_BYTES = 16 * 1024
+"""Below this size, copying an array costs no more than avoiding the copy."""
+
+_WRITES = frozenset([UPDATE_SLICE, SCATTER, SCATTER_ADD, SCATTER_MAX])
+_SLOT = vars(ImmediateTensorHandle)["native"]
+_lock = threading.RLock()
+
+
+def _size(spec: TensorSpec) -> int:
+    return int(math.prod(spec.shape) * spec.dtype.numpy.itemsize)
+
+
+def _is_small_part(part: TensorSpec, whole: TensorSpec) -> bool:
+    return _size(whole) >= max(_QUICK_COPY_BYTES, 2 * _size(part))
+
+
+def _copier(context: ImmediateContext, spec: TensorSpec) -> Kernel | None:
+    return context.kernel(COPY.resolve((spec,), NO_ATTRS))
+
+
+def unpinning(context: ImmediateContext, signature: Signature, kernel: Kernel) -> Kernel:
+    """`kernel`, made to copy if it takes a small slice, whose view would make a write copy all."""
+    if signature.op is not SLICE or context.buffers is None:
+        return kernel
+    (whole,), (part,) = signature.inputs, signature.outputs
+    if _size(part) >= _QUICK_COPY_BYTES or not _is_small_part(part, whole):
+        return kernel
+    copy = _copier(context, part)
+    return kernel if copy is None else lambda x: copy(kernel(x))
+
+
+class Overwrite(NamedTuple):
+    """One use of `update_slice` or a scatter, done in place."""
+
+    context: ImmediateContext
+    buffers: Buffers
+    signature: Signature
+    part: TensorSpec
+    """The elements that are selected."""
+    read: Kernel
+    """Gets the array and the indices, and gives a copy of the selected elements."""
+    write: Kernel
+    index_copiers: Sequence[Any]
+
+    @staticmethod
+    def plan(context: ImmediateContext, signature: Signature) -> Overwrite | None:
+        """None if this is no write, or if it is as quick to copy."""
+        buffers = context.buffers
+        if signature.op not in _WRITES or buffers is None:
+            return None
+        whole, _, *indices = signature.inputs
+        if _size(whole) < _QUICK_COPY_BYTES:
+            return None
+        reading = (GATHER if indices else SLICE).resolve((whole, *indices), signature.attrs)
+        (part,) = reading.outputs
+        if not _is_small_part(part, whole):
+            return None
+        select, write = context.kernel(reading), buffers.in_place(signature)
+        copy, copiers = _copier(context, part), [_copier(context, spec) for spec in indices]
+        if select is None or write is None or copy is None or None in copiers:
+            return None
+        read = select if indices else lambda x: copy(select(x))
+        return Overwrite(context, buffers, signature, part, read, context.guard(write), copiers)
+
+    def attempt(self, target: Any, updates: Any, *indices: Any) -> Any | None:
+        """The array of the handle `target`, written. None if something else can see that array."""
+        with _lock:
+            target.native  # noqa: B018 - rebuilds it, if an earlier write took it
+            # From here other threads wait to read it, so its references can only become fewer.
+            target.__class__ = _superseded(target.__class__)
+            if sys.getrefcount(_SLOT.__get__(target)) != 2 or not self.buffers.is_exclusive(
+                _SLOT.__get__(target)
+            ):
+                _reinstate(target)
+                return None
+            array = _SLOT.__get__(target)
+            # An index may be borrowed from an owner who changes it later.
+            kept = [copy(index) for copy, index in zip(self.index_copiers, indices, strict=True)]
+            # The undo comes first, so that the old value survives however the write ends.
+            _SLOT.__set__(target, _Undo(self, array, self.read(array, *kept), kept))
+            return self.write(array, updates, *kept)
+
+
+class _Undo(NamedTuple):
+    """An old value: a newer array, and the elements that a write replaced in it."""
+
+    overwrite: Overwrite
+    array: Any
+    saved: Any
+    indices: Sequence[Any]
+
+    def rebuild(self) -> Any:
+        context, buffers, done, part = self.overwrite[:4]
+        whole, _, *indices = done.inputs
+        op = SCATTER if indices else UPDATE_SLICE
+        signature = op.resolve((whole, part, *indices), done.attrs)
+        # If the newer value has died, its array can simply be handed back.
+        abandoned = sys.getrefcount(self.array) == 2 and buffers.is_exclusive(self.array)
+        kernel = (abandoned and buffers.in_place(signature)) or context.kernel(signature)
+        assert kernel is not None
+        return context.guard(kernel)(self.array, self.saved, *self.indices)
+
+
+def _reinstate(handle: Any) -> Any:
+    """Make a superseded handle an ordinary one again, and give its array."""
+    with _lock:
+        if type(_SLOT.__get__(handle)) is _Undo:
+            _SLOT.__set__(handle, _SLOT.__get__(handle).rebuild())
+        handle.__class__ = getattr(handle, "_ordinary", type(handle))
+        return _SLOT.__get__(handle)
+
+
+@functools.cache
+def _superseded(ordinary: type[ImmediateTensorHandle]) -> type:
+    """A twin of a handle class, with `native` a property. Other handles keep their quick slot."""
+    members = {"__slots__": (), "native": property(_reinstate), "_ordinary": ordinary}
+    twin: Any = type(ordinary.__name__, (ordinary,), members)
+    twin.kind = ordinary.kind
+    return twin  # type: ignore[no-any-return]
