@@ -14,7 +14,7 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
 
 test-network: $(INSTALLED)
-	$(BIN)/python -m pytest -q -m network
+	$(BIN)/python -m pytest -q -m "network or compiler"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

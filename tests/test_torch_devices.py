@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from model_steps import STEPS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import abstract_api as ab
 from abstract_conformance._checks import Status, collect
@@ -10,6 +13,63 @@ from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
 from abstract_torch._context import TorchContext
 
 META = TorchContext(torch.device("meta"))
+# On CUDA these check their input on the host, though they have no need to on the meta device.
+CHECK_ON_HOST = ("linalg_", "_linalg_", "one_hot", "multinomial", "histc", "_assert")
+
+
+class Stalls(TorchDispatchMode):
+    """Lists the aten ops that would make the host wait for a GPU, or copy data to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.found, self.count = [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        if name.startswith(("index_put", "_index_put")) or name == "index":
+            # A mask is first turned into positions, and a 0-d index is read.
+            waits = any(i is not None and (i.dtype is torch.bool or not i.ndim) for i in args[1])
+        else:
+            waits = name.startswith(CHECK_ON_HOST) or {
+                torch.Tag.data_dependent_output,
+                torch.Tag.dynamic_output_shape,
+            } & set(op.tags)
+        result = op(*args, **kwargs or {})
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x)]
+        if waits or name == "lift_fresh" or not all(x.is_meta for x in tensors):
+            self.found.append(name)
+        self.count += 1
+        return result
+
+
+@pytest.mark.parametrize(
+    "stall",
+    [
+        lambda x: x + ab.to_native(ab.asarray([1.0], device=META)),
+        lambda x: x.index_put((x > 0,), x[0]),
+        lambda x: torch.linalg.cholesky(x[None]),
+    ],
+)
+def test_stalls_are_noticed(stall):
+    x = torch.ones(1, device="meta")
+    with Stalls() as stalls:
+        stall(x)
+    assert stalls.found
+
+
+@pytest.mark.parametrize("make", STEPS)
+def test_a_jitted_step_neither_waits_for_the_device_nor_copies_to_it(make, monkeypatch):
+    with TorchContext(torch.device("meta")):
+        step, state, batch = make()
+        step = ab.jit(step)
+        state, _ = step(state, *batch)
+        # On the meta device, these reach no dispatch mode.
+        for name in "tensor", "as_tensor", "asarray", "from_numpy":
+            monkeypatch.setattr(torch, name, lambda *_, **__: pytest.fail("made from host data"))
+        with Stalls() as stalls:
+            step(state, *batch)
+    assert stalls.count
+    assert stalls.found == []
 
 
 @pytest.mark.parametrize(

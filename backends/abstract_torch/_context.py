@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,11 +24,21 @@ from abstract_api.backend import (
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
 from abstract_torch import _indexing, _linalg, _reductions, _unsigned  # noqa: F401 - they add kernels
 from abstract_torch._buffers import TorchBuffers
+from abstract_torch._cuda_graphs import CAPTURING
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._executors import executors_for
 from abstract_torch._in_place import as_array
 from abstract_torch._kernels import KERNELS
 from abstract_torch._neural import FUSED
+from abstract_torch._opaque import is_opaque, opaque
+
+
+@dataclass
+class _Flag:
+    value: torch.Tensor | None = None
+
+
+_own_flag: ContextVar[_Flag] = ContextVar("own_flag")
 
 
 class TorchTensorHandle(ImmediateTensorHandle):
@@ -43,10 +57,27 @@ class TorchContext(EagerContext):
         self.torch_device = device
         self.on_host = device.type == "cpu"
         self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
-        self.bad_index: torch.Tensor | None = None
-        """Off the CPU: whether an index has been out of range since the last read."""
+        self._flag = _Flag()
         self.buffers = TorchBuffers(self)
         self.executors = executors_for(self)
+
+    @property
+    def bad_index(self) -> torch.Tensor | None:
+        """Off the CPU: whether an index has been out of range since the last read."""
+        return _own_flag.get(self._flag).value
+
+    @bad_index.setter
+    def bad_index(self, value: torch.Tensor | None) -> None:
+        _own_flag.get(self._flag).value = value
+
+    @contextlib.contextmanager
+    def own_bad_index(self) -> Iterator[None]:
+        """Give this thread a clear `bad_index` for a while, which no other thread sees."""
+        before = _own_flag.set(_Flag())
+        try:
+            yield
+        finally:
+            _own_flag.reset(before)
 
     def from_numpy(self, array: HostArray) -> torch.Tensor:
         # torch would write into a read-only array, and cannot express the other layouts.
@@ -65,14 +96,21 @@ class TorchContext(EagerContext):
         return as_array(native)
 
     def kernel(self, signature: Signature) -> Kernel | None:
-        kernel, kind = super().kernel(signature), self.torch_device.type
+        kernel = super().kernel(signature)
+        if kernel is None:
+            return None
+        kernel = self._without_autocast(signature, kernel)
+        return opaque(signature, kernel) if is_opaque(signature, self.on_host) else kernel
+
+    def _without_autocast(self, signature: Signature, kernel: Kernel) -> Kernel:
+        kind = self.torch_device.type
         # Inside the user's torch.autocast, these would come back in another dtype.
         at_risk = (
             signature.op.name in ("matmul", *FUSED)
             or signature.op.capability
             or (signature.inputs and signature.dtype in dtypes.HALF)
         )
-        if kernel is None or not at_risk or not torch.amp.is_autocast_available(kind):
+        if not at_risk or not torch.amp.is_autocast_available(kind):
             return kernel
 
         def without_autocast(*arrays: torch.Tensor) -> Any:
@@ -88,7 +126,8 @@ class TorchContext(EagerContext):
 
     def synchronize(self) -> None:
         if self.torch_device.type == "cuda":
-            torch.cuda.synchronize(self.torch_device)
+            with CAPTURING:
+                torch.cuda.synchronize(self.torch_device)
         self._raise_held_error()
 
     def to_dlpack(self, native: torch.Tensor, *, copy: bool | None, **options: Any) -> Any:

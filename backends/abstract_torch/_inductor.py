@@ -1,0 +1,91 @@
+"""The executor "torch.compile", which hands a program to Inductor, torch.compile's compiler.
+
+A program is already a graph for exact shapes, so it skips Dynamo, the part that reads Python. That
+leaves no graph breaks, no guards to check at each call, and no limit on recompiling.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, Program
+from abstract_api.errors import BackendError
+from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._opaque import Step, run_with_token
+
+_OPTIONS = {
+    # Fused 16-bit ops would otherwise skip the roundings between them.
+    "emulate_precision_casts": True,
+    # This pass takes x + 0 for x, which is wrong for -0.0, and x * 0 for 0.
+    "joint_graph_constant_folding": False,
+}
+# Tracing and compiling change state that torch shares among threads.
+_compiling = threading.RLock()
+
+
+class _Compiled:
+    """A compiled program, with what its opaque ops refer to."""
+
+    def __init__(self, kernel: Kernel, steps: list[Step], token: Tensor) -> None:
+        self._kernel, self._steps, self._token = kernel, steps, token
+        self._kind = token.device.type
+
+    def __call__(self, *arrays: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_autocast_enabled(self._kind):
+            with torch.autocast(self._kind, enabled=False):
+                return self(*arrays)
+        # The code is for one layout.
+        return tuple(self._kernel(self._token, *[x.contiguous() for x in arrays])[1:])
+
+
+def compile_program(device: torch.device, program: Program) -> Callable[..., tuple[Any, ...]]:
+    """`program.run`, compiled for `device`."""
+    steps: list[Step] = []
+    with (
+        _compiling,
+        # torch warns of its own deprecated parts, and gives advice that our users cannot take.
+        warnings.catch_warnings(action="ignore"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        # These take seconds to import.
+        from torch import _inductor
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        token = torch.zeros((), device=device)
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
+            examples = [torch.empty_like(token)] + [
+                torch.empty(spec.shape, dtype=TO_TORCH[spec.dtype], device=device)
+                for spec in program.inputs
+            ]
+        try:
+            traced = functools.partial(run_with_token, program.run, steps)
+            graph = make_fx(lambda *xs: traced(*xs), tracing_mode="fake")(*examples)
+            kernel = _inductor.compile(graph, list(examples), dict(_OPTIONS))
+        except Exception as error:
+            raise _failure(program, device, error) from error
+    return _Compiled(kernel, steps, token)
+
+
+def _failure(program: Program, device: torch.device, error: Exception) -> BackendError:
+    cause = getattr(error, "inner_exception", error)
+    reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
+    remedy = (
+        "Install a C++ compiler such as g++, or name one in the variable CXX, or leave"
+        if type(cause).__name__ == "InvalidCxxCompiler"
+        else "Leave"
+    )
+    return BackendError(
+        f"torch.compile failed on {program.name} for torch:{device} ({reason}). "
+        f"{remedy} out `executor` to run it without compiling."
+    )
