@@ -99,7 +99,8 @@ class TorchContext(EagerContext):
         kernel = super().kernel(signature)
         if kernel is None:
             return None
-        kernel = self._without_autocast(signature, kernel)
+        if not signature.functions:  # The kernels inside a function see to it themselves.
+            kernel = self._without_autocast(signature, kernel)
         return opaque(signature, kernel) if is_opaque(signature, self.on_host) else kernel
 
     def _without_autocast(self, signature: Signature, kernel: Kernel) -> Kernel:

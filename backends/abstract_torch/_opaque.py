@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
+from abstract_api.backend.tracing import Consuming
 from abstract_torch._dtypes import TO_TORCH
 
 
@@ -75,7 +76,10 @@ def opaque(signature: Signature, kernel: Kernel) -> Kernel:
         )
         return results if signature.op.multiple else results[0]
 
-    return run
+    if not isinstance(kernel, Consuming):
+        return run
+    consume = kernel.consume
+    return Consuming(lambda arrays: consume(arrays) if _trace.get() is None else run(*arrays))
 
 
 def run_with_token(run: Kernel, steps: list[Step], token: Tensor, *arrays: Tensor) -> list[Tensor]:
