@@ -1,0 +1,219 @@
+"""The logic of the executor "cuda_graph", on the CPU, with stand-ins for torch.cuda's classes."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from model_steps import STEPS, assert_steps_agree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import abstract_api as ab
+from abstract_torch._context import TorchContext
+from abstract_torch._cuda_graphs import CudaGraphs
+
+
+def addresses(tree):
+    return {x.untyped_storage().data_ptr() for x in tree_leaves(tree) if torch.is_tensor(x)}
+
+
+class Graph(TorchDispatchMode):
+    """Records aten ops, and replays them onto the same buffers without any of the Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches, self.replays, self.before_replay = [], 0, lambda: None
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        result = op(*args, **kwargs or {})
+        given = addresses((args, kwargs))
+        new = {
+            i: x.detach()
+            for i, x in enumerate(tree_leaves(result))
+            if x is not None and not addresses(x) & given
+        }
+        if new or op._schema.is_mutable:
+            self.launches.append((op, args, kwargs or {}, new))
+        return result
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        # A real capture computes nothing.
+        for *_, new in self.launches:
+            for x in new.values():
+                x.untyped_storage().fill_(1)
+
+    def replay(self):
+        self.replays += 1
+        self.before_replay()
+        with torch.no_grad():
+            for op, args, kwargs, new in self.launches:
+                results = tree_leaves(op(*args, **kwargs))
+                for i, x in new.items():
+                    x.data.copy_(results[i])
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.waited_for = []
+
+    def wait_stream(self, other):
+        self.waited_for.append(other)
+
+
+class Cuda(threading.local):
+    """The parts of torch.cuda that the executor uses. Each thread has a current stream."""
+
+    def __init__(self, graphs):
+        self.current, self.graphs = Stream(), graphs
+
+    def current_stream(self, device):
+        return self.current
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def graph(self, graph, *, stream, capture_error_mode):
+        assert stream is self.current
+        assert capture_error_mode == "thread_local"
+        self.graphs.append(graph)
+        return graph
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    fake = Cuda([])
+    for name in "current_stream", "stream", "graph":
+        monkeypatch.setattr(torch.cuda, name, getattr(fake, name))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    return fake
+
+
+@pytest.fixture
+def gpu(cuda):
+    context = TorchContext(torch.device("cpu"))
+    context.on_host = False
+    context.executors = {"cuda_graph": CudaGraphs(context)}
+    with context:
+        yield context
+
+
+def replayed(f):
+    return ab.jit(f, executor="cuda_graph")
+
+
+@pytest.mark.parametrize("make", STEPS)
+def test_a_step_is_captured_once_and_replayed(make, gpu, cuda):
+    assert_steps_agree(make, gpu, "cuda_graph")
+    assert [graph.replays for graph in cuda.graphs] == [3]
+
+
+def test_results_that_are_views_of_inputs_outlast_the_next_call(gpu):
+    f = replayed(lambda x: (x.T, ab.broadcast_to(x[0], (2, 2)), x[:0]))
+    with torch.inference_mode():
+        first = f(ab.asarray([[1, 2], [3, 4]], dtype=ab.uint32))
+    f(ab.zeros((2, 2), dtype=ab.uint32))
+    assert [y.tolist() for y in first] == [[[1, 3], [2, 4]], [[1, 2], [1, 2]], []]
+
+
+def test_a_bad_index_is_raised_once_even_after_a_good_replay(gpu):
+    f, x = replayed(lambda x, i: x[i]), ab.arange(3)
+    assert f(x, ab.asarray([1])).tolist() == [1]
+    f(x, ab.asarray([7]))
+    good = f(x, ab.asarray([2]))
+    with pytest.raises(ab.errors.IndexingError, match="earlier op"):
+        good.tolist()
+    assert f(x, ab.asarray([0])).tolist() == [0]
+
+
+def test_a_bad_index_from_before_the_capture_is_neither_lost_nor_replayed(gpu):
+    f, x, i = replayed(lambda x, i: x[i]), ab.arange(3), ab.asarray([1])
+    x[ab.asarray([7])]
+    with pytest.raises(ab.errors.IndexingError):
+        f(x, i).tolist()
+    assert f(x, i).tolist() == [1]
+
+
+def _printing(x):
+    ab.debug_print("{}", x)
+    return x
+
+
+def _in_a_scan(f):
+    return lambda x: ab.scan(lambda x, _: (f(x), None), x, None, length=1)[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, _in_a_scan])
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x: ab.cond(x[0, 0] > 0, lambda: x + 1, lambda: x), 5),
+        (lambda x: ab.while_loop(lambda x: x[0, 0] < 9, lambda x: x * 2, x), 16),
+        (_printing, 4),
+        (ab.linalg.cholesky, 2),
+        (ab.linalg.pinv, 0.25),
+        (lambda x: ab.linalg.eigvalsh(x)[None], 4),
+    ],
+)
+def test_a_program_that_reads_on_the_host_runs_plainly(f, expected, wrap, gpu, cuda):
+    assert replayed(wrap(f))(ab.asarray([[4.0]])).tolist() == [[expected]]
+    assert not cuda.graphs
+
+
+def test_a_scan_is_captured(gpu, cuda):
+    f = replayed(lambda xs: ab.scan(lambda c, x: (c * 2 + x, c), xs[0], xs)[1])
+    assert [f(ab.arange(3) + n).tolist() for n in (0, 1)] == [[0, 0, 1], [1, 3, 8]]
+    assert len(cuda.graphs) == 1
+
+
+def test_a_failed_capture_says_what_to_do(gpu, cuda, monkeypatch):
+    def refuse(self, *args, **kwargs):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(Graph, "__torch_dispatch__", refuse)
+    with pytest.raises(ab.errors.BackendError, match=r"out of memory.*Leave out `executor`"):
+        replayed(ab.exp)(ab.ones(2))
+
+
+def test_threads_take_turns_and_their_streams_wait_for_each_other(gpu, cuda):
+    f, inputs = replayed(lambda x: x + 1), [ab.asarray([n]) for n in range(2)]
+    f(inputs[0])
+    meeting = threading.Barrier(2)
+
+    def meet():
+        # Without the lock, both threads would have filled the inputs by now.
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait(0.05)
+
+    cuda.graphs[0].before_replay = meet
+    started = threading.Barrier(2)
+
+    def call(x):
+        started.wait()
+        return f(x).tolist(), cuda.current
+
+    with ThreadPoolExecutor(2) as pool:
+        (one, first), (two, second) = pool.map(call, inputs)
+    assert (one, two) == ([1], [2])
+    assert (first.waited_for, second.waited_for) in [
+        ([cuda.current], [first]),
+        ([second], [cuda.current]),
+    ]
+
+
+def test_on_the_cpu_the_plain_program_runs():
+    x = ab.asarray([0.0], device="torch:cpu")
+    np.testing.assert_array_equal(replayed(ab.exp)(x), [1])

@@ -1,0 +1,173 @@
+"""The executor "torch.compile". Only the tests marked `compiler` generate code, which is slow."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from model_steps import STEPS, assert_steps_agree, mlp
+
+import abstract_api as ab
+from abstract_api import nn
+
+
+def compiled(f):
+    return ab.jit(f, executor="torch.compile")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with ab.context("torch:cpu"):
+        yield
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Runs each traced graph with its dead code dropped, in place of Inductor, and lists them."""
+    seen = []
+
+    def compile(graph, examples, options):
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        seen.append(graph)
+        return graph
+
+    monkeypatch.setattr("torch._inductor.compile", compile)
+    return seen
+
+
+@pytest.fixture(params=["traced", pytest.param("inductor", marks=pytest.mark.compiler)])
+def _either(request):
+    if request.param == "traced":
+        request.getfixturevalue("graphs")
+
+
+either = pytest.mark.usefixtures("_either")
+
+
+def test_a_training_step_is_one_graph_and_is_compiled_once(graphs):
+    assert_steps_agree(mlp, "torch:cpu", "torch.compile")
+    assert len(graphs) == 1
+
+
+def test_every_shape_is_compiled(graphs):
+    f = ab.jit(lambda x: x * 2, [ab.TensorSpec((None,), ab.float32)], executor="torch.compile")
+    for size in range(12):
+        assert f(ab.ones(size)).tolist() == [2] * size
+    assert len(graphs) == 12
+
+
+@either
+def test_a_bad_index_raises_even_if_its_result_is_unused():
+    f = compiled(lambda x, i: (x[i], x + 1)[1])
+    assert f(ab.zeros(3), ab.asarray([-3])).tolist() == [1, 1, 1]
+    with pytest.raises(ab.errors.IndexingError, match="7"):
+        f(ab.zeros(3), ab.asarray([7]))
+
+
+@either
+def test_prints_happen_once_a_call_in_order_and_not_after_an_error(capsys):
+    @compiled
+    def f(x, i):
+        ab.debug_print("a {}", i * 2)
+        ab.debug_print("b")
+        ab.debug_print("b")
+        ab.debug_print("c {}", x[i])
+
+    f(ab.arange(3), ab.asarray(1))
+    with pytest.raises(ab.errors.IndexingError):
+        f(ab.arange(3), ab.asarray(5))
+    assert capsys.readouterr().out.splitlines() == ["a 2", "b", "b", "c 1", "a 10", "b", "b"]
+
+
+@either
+def test_control_flow_follows_the_data_and_leaves_its_inputs_alone():
+    @compiled
+    def f(x):
+        y = ab.while_loop(lambda y: y < 10, lambda y: y * 2, x)
+        return ab.cond(x > 2, lambda: x, lambda: -y) + 1
+
+    xs = [ab.asarray(1.0), ab.asarray(3.0)]
+    assert [f(x).item() for x in xs] == [-15, 4]
+    assert [x.item() for x in xs] == [1, 3]
+
+
+@either
+def test_a_loop_body_can_hold_a_backward_kernel():
+    def f(x):
+        descend = ab.grad(lambda x: ab.sum(nn.rms_norm(x)[0]))
+        return ab.scan(lambda x, _: (x - descend(x), None), x, None, length=2)[0]
+
+    x = ab.asarray([1.0, 2.0])
+    np.testing.assert_allclose(compiled(f)(x), f(x.to_device("numpy")), rtol=1e-5)
+
+
+@either
+def test_any_layout_and_any_of_torchs_modes_give_the_same_result():
+    f, x = compiled(lambda a, b: a @ b), ab.asarray([[1.0, 257.0], [0.0, 1.0]])
+    with torch.inference_mode(), torch.autocast("cpu"):
+        first = f(x, x)
+    assert f(x.T, ab.broadcast_to(x[0], (2, 2))).tolist() == [[1, 257], [258, 66306]]
+    assert first.tolist() == [[1, 514], [0, 1]]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("make", STEPS)
+def test_compiled_steps_agree_with_numpy(make):
+    assert_steps_agree(make, "torch:cpu", "torch.compile")
+
+
+@pytest.mark.compiler
+def test_special_values_and_random_bits_survive_compiling():
+    def f(x, n, z, key):
+        return (
+            *(x + 0, x * 0, x - x, x + ab.zeros_like(x), ab.maximum(x, 1), x.astype(ab.uint8)),
+            *(x.astype(ab.bfloat16).astype(ab.float32), n + 1, n // 0, n * n, z + z),
+            ab.random.uniform(key, (5,)),
+        )
+
+    def run(f, device):
+        with ab.context(device):
+            x = ab.asarray([-0.0, np.inf, np.nan, -1.0, 257.0])
+            n, z = ab.asarray([2**31 - 1, -5], dtype=ab.int32), ab.asarray([complex(np.inf, 1)])
+            return [repr(y.tolist()) for y in f(x, n, z, ab.random.key(3))]
+
+    assert run(compiled(f), "torch:cpu") == run(f, "numpy")
+
+
+@pytest.mark.compiler
+def test_functions_stay_accurate_for_small_and_large_values():
+    def f(small, large):
+        return ab.expm1(small), ab.atanh(small), ab.erf(small), ab.acosh(large), large % 2.5
+
+    small, large = 2.0**-20, 2.0**127
+    expected = math.expm1(small), math.atanh(small), math.erf(small), math.acosh(large), large % 2.5
+    results = compiled(f)(ab.full(64, small), ab.full(64, large))
+    np.testing.assert_allclose([y[0].item() for y in results], expected, rtol=1e-6)
+
+
+@pytest.mark.compiler
+def test_compiling_is_silent_and_leaves_torchs_settings_alone(python):
+    code = """
+import torch, torch._inductor.config as config, abstract_api as ab
+def settings():
+    return (config.emulate_precision_casts, torch.is_grad_enabled(), torch.get_num_threads(),
+            torch.get_float32_matmul_precision(), torch.get_rng_state().tolist())
+before = settings()
+f = ab.jit(lambda x: x * x + 1, executor="torch.compile")
+print(f(ab.ones(2, device="torch:cpu")).tolist())
+assert settings() == before
+"""
+    assert python("-c", code) == "[2.0, 2.0]\n"
+
+
+@pytest.mark.compiler
+def test_a_missing_compiler_is_named(python, tmp_path):
+    code = """
+import abstract_api as ab
+ab.jit(lambda x: x * x + 1, executor="torch.compile")(ab.ones(2, device="torch:cpu"))
+"""
+    missing, cache = str(tmp_path / "c++"), str(tmp_path / "cache")
+    output = python("-c", code, status=1, CXX=missing, TORCHINDUCTOR_CACHE_DIR=cache)
+    assert "BackendError" in output.splitlines()[-1]
+    assert "Install a C++ compiler" in output.splitlines()[-1]
