@@ -11,6 +11,7 @@ from abstract_torch._context import TorchContext
 
 MASK = np.random.default_rng(0).random((2, 1, 5, 7)) < 0.6
 MASK[0, 0, 2] = False
+FILLED = np.arange(130) < np.reshape([5, 0, 41], (3, 1, 1, 1))
 sdpa = F.scaled_dot_product_attention
 CASES = {
     "softmax": (lambda x: nn.softmax(x, 1), lambda x: F.softmax(x, 1), [(3, 40, 2)]),
@@ -71,6 +72,42 @@ CASES = {
         lambda x: F.avg_pool2d(x, (3, 2), padding=1, count_include_pad=False),
         [(2, 3, 8, 7)],
     ),
+    "max_pool with more padding after": (
+        lambda x: nn.max_pool(x, 3, 2, "same"),
+        lambda x: F.max_pool3d(F.pad(x, (0, 1) * 3, value=-np.inf), 3, 2),
+        [(1, 2, 4, 6, 4)],
+    ),
+    "max_pool with wide padding": (
+        lambda x: nn.max_pool(x, 3, 1, 2),
+        lambda x: F.max_pool1d(F.pad(x, (2, 2), value=-np.inf), 3, 1),
+        [(2, 2, 5)],
+    ),
+    "max_pool with ties in lanes": (
+        ab.vmap(lambda x: nn.max_pool(x - ab.stop_gradient(x), 2)),
+        lambda x: F.max_pool1d((x - x.detach()).flatten(0, 1), 2).unflatten(0, (2, 3)),
+        [(2, 3, 2, 4)],
+    ),
+    "avg_pool with more padding after": (
+        lambda x: nn.avg_pool(x, 3, 2, "same"),
+        lambda x: F.avg_pool3d(x, 3, 2, ceil_mode=True),
+        [(1, 2, 4, 6, 4)],
+    ),
+    "softmax of many short rows": (nn.softmax, lambda x: F.softmax(x, -1), [(4, 9, 10)]),
+    "layer_norm of long rows": (
+        lambda x, w, b: nn.layer_norm(x.T, w, b),
+        lambda x, w, b: F.layer_norm(x.T, (300,), w, b),
+        [(300, 3), (300,), (300,)],
+    ),
+    "cross_entropy": (
+        lambda x: ab.nn.cross_entropy(x.T, np.arange(30) % 7),
+        lambda x: F.cross_entropy(x.T, torch.arange(30) % 7),
+        [(7, 30)],
+    ),
+    "attention to a partly filled cache": (
+        lambda *xs: nn.attention(*xs, mask=FILLED),
+        lambda *xs: sdpa(*xs, torch.tensor(FILLED)),
+        [(3, 2, 1, 8), (3, 2, 130, 8), (3, 2, 130, 8)],
+    ),
     "gelu_tanh": (lambda x: nn.gelu(x, True), lambda x: F.gelu(x, approximate="tanh"), [(50,)]),
 }
 
@@ -125,6 +162,29 @@ def test_a_row_masked_by_a_large_number_has_the_right_gradient(device, mode):
     np.testing.assert_allclose(slope[:, 0], [1.5, 0.5, 1.5, 0.5], rtol=1e-6)
 
 
+def test_attention_does_not_read_the_empty_part_of_a_cache(device, mode):
+    x = ab.where(ab.arange(200)[:, None] < 3, ab.ones((200, 8)), np.nan)
+    y = mode(nn.attention)(x[:1], x, x, mask=ab.arange(200) < 3)
+    np.testing.assert_allclose(y, np.ones((1, 8)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_keeps_its_digits_for_negative_inputs(approximate, device):
+    x = torch.tensor([-6.0, -5, -4] * 8, dtype=torch.float64)
+    expected = F.gelu(x, approximate="tanh" if approximate else "none")
+    np.testing.assert_allclose(nn.gelu(x.float().numpy(), approximate), expected.numpy(), 2e-5)
+
+
+def test_the_gradient_of_a_split_is_joined_and_not_padded():
+    def f(x):
+        a, _, c = ab.split(x, 3)
+        return ab.sum(a * c)
+
+    slope = ab.trace(ab.grad(f), ab.ones(6))
+    assert slope(ab.arange(6.0)).tolist() == [4, 5, 0, 0, 0, 1]
+    assert "update_slice" not in {node.type for node in slope.operations}
+
+
 def test_average_pooling_does_not_count_the_padding(device):
     assert nn.avg_pool([[[4.0, 8.0]]], 3, 2, "same").tolist() == [[[6]]]
 
@@ -154,6 +214,10 @@ def test_same_padding_serves_every_size_from_one_trace(window, stride):
         ("softmax", ["_softmax", "_softmax_backward_data"]),
         ("layer_norm", ["native_layer_norm", "native_layer_norm_backward"]),
         ("batch_norm", ["native_batch_norm", "native_batch_norm_backward"]),
+        ("max_pool with ties", ["max_pool2d_with_indices", "scatter_add_", "threshold_backward"]),
+        ("max_pool with more padding after", ["max_pool3d_with_indices"]),
+        ("avg_pool", ["avg_pool2d", "avg_pool2d_backward"]),
+        ("gelu_tanh", ["gelu_backward"]),
         ("conv2d", ["convolution", "convolution_backward"]),
         (
             "causal attention",

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.elementwise import unary
-from abstract_api._array.op import apply1, check_dtype, tensor_of
+from abstract_api._array.elementwise import elementwise, unary
+from abstract_api._array.op import Op, apply1, apply2, check_dtype, promoting, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.promotion import floating_dtype
 from abstract_api.errors import ArgumentError
 
+RELU_BACKWARD: Op = elementwise(
+    "relu_backward",
+    "g y",
+    promoting(dt.REAL_FLOATING),
+    lambda h, result, g, y: apply2(RELU_BACKWARD, h, y),
+    None,
+    decomposition=lambda g, y: xp.where(y <= 0, 0, g),
+)
 RELU = unary(
     "relu",
     dt.REAL,
-    lambda g, y, x: xp.where(y <= 0, 0, g),
+    lambda g, y, x: apply2(RELU_BACKWARD, g, y),
     decomposition=lambda x: xp.maximum(x, 0),
 )
 
@@ -27,7 +36,8 @@ def relu(x: Operand, /) -> Tensor:
 
 def _sigmoid(x: Tensor) -> Tensor:
     small = xp.exp(-abs(x))
-    return xp.where(x < 0, small, 1) / (1 + small)
+    # The maximum picks 1 or `small` without a branch for each element.
+    return xp.maximum(small, xp.astype(x >= 0, x.dtype)) / (1 + small)
 
 
 SIGMOID = unary(
@@ -45,21 +55,52 @@ def _floating(x: Operand) -> Tensor:
     return xp.astype(x, check_dtype(floating_dtype(x.dtype), dt.REAL_FLOATING), copy=False)
 
 
-def _gated(x: Tensor, gate: Tensor) -> Tensor:
-    """`x * gate`, which is 0 at minus infinity."""
-    return xp.where(x == -math.inf, 0, x) * gate
+def _gated(
+    name: str, reach: float, forward: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]
+) -> Op:
+    """Define an op that is `x` times a gate, which further than `reach` from 0 is just 0 or 1.
+
+    Stopping at the reach keeps an infinity from meeting a zero.
+    """
+    backward = elementwise(
+        f"{name}_backward",
+        "g x",
+        promoting(dt.REAL_FLOATING),
+        decomposition=lambda g, x: g * slope(xp.minimum(xp.maximum(x, -reach), reach)),
+    )
+    return unary(
+        name,
+        dt.REAL_FLOATING,
+        lambda g, y, x: backward(g, x),
+        decomposition=lambda x: forward(xp.maximum(x, -reach)),
+    )
 
 
-def _gelu_tanh(x: Tensor) -> Tensor:
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel. The gate is flat beyond the clip.
-    u = xp.clip(x, -30, 30)
-    return _gated(x, sigmoid(u * (1 + 0.044715 * u * u) * math.sqrt(8 / math.pi)))
+def _normal_distribution(x: Tensor) -> Tensor:
+    return xp.erfc(x * -math.sqrt(0.5)) * 0.5
 
 
-GELU = unary(
-    "gelu", dt.REAL_FLOATING, decomposition=lambda x: _gated(x, xp.erfc(x * -math.sqrt(0.5)) / 2)
+GELU = _gated(
+    "gelu",
+    40,
+    lambda x: x * _normal_distribution(x),
+    lambda x: _normal_distribution(x) + x * xp.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
 )
-GELU_TANH = unary("gelu_tanh", dt.REAL_FLOATING, decomposition=_gelu_tanh)
+
+# (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel. These are the coefficients of 2u.
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gelu_tanh_slope(x: Tensor) -> Tensor:
+    square = x * x
+    gate = sigmoid(x * (square * _CUBIC + _LINEAR))
+    return gate * (1 + x * (1 - gate) * (square * (3 * _CUBIC) + _LINEAR))
+
+
+GELU_TANH = _gated(
+    "gelu_tanh", 30, lambda x: x / (1 + xp.exp(x * (x * x * -_CUBIC - _LINEAR))), _gelu_tanh_slope
+)
 
 
 def gelu(x: Operand, /, approximate: bool = False) -> Tensor:
@@ -69,7 +110,12 @@ def gelu(x: Operand, /, approximate: bool = False) -> Tensor:
     return apply1(GELU_TANH if approximate else GELU, x)
 
 
-SILU = unary("silu", dt.REAL_FLOATING, decomposition=lambda x: _gated(x, sigmoid(x)))
+def _silu_slope(x: Tensor) -> Tensor:
+    gate = sigmoid(x)
+    return gate * (1 + x * (1 - gate))
+
+
+SILU = _gated("silu", 1000, lambda x: x / (1 + xp.exp(-x)), _silu_slope)
 
 
 def silu(x: Operand, /) -> Tensor:

@@ -20,7 +20,7 @@ from abstract_api._array.windows import (
     Ints,
     Padding,
     counts_of,
-    keys_of,
+    overlap_added,
     padded,
     padding_to_cover,
     per_axis,
@@ -113,11 +113,9 @@ def _by_input(
     window, counts = w.shape[2:], g.shape[2:]
     columns = _grouped(w, 0, groups).mT @ _grouped(g, 1, groups)
     columns = xp.reshape(columns, (*shape[:2], element_count(window), *counts))
-    sides = list(zip(shape[2:], padding, strict=True))
-    total = xp.zeros((*shape[:2], *(n + 2 * width for n, width in sides)), dtype=g.dtype)
-    for i, key in enumerate(keys_of(window, counts, stride, dilation)):
-        total = total.at[key].add(columns[:, :, i])
-    return reshape_symbolic(total[(..., *(slice(width, width + n) for n, width in sides))], shape)
+    parts = [columns[:, :, i] for i in range(element_count(window))]
+    widths = [(width, width) for width in padding]
+    return overlap_added(parts, shape, widths, window, stride, dilation)
 
 
 def _bilinear(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,17 +15,19 @@ from abstract_api._array.arguments import (
     sizes_agree,
 )
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import apply1, as_tensors, define, device_of, promoting, tensor_of
+from abstract_api._array.op import Op, apply1, as_tensors, define, device_of, promoting, tensor_of
 from abstract_api._array.rules import (
     Lanes,
     Step,
     linear,
     next_axis,
+    or_zeros,
     per_input,
 )
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.attributes import AXES, INT, SHAPE, Attrs
 from abstract_api._core.dims import Size, same
+from abstract_api._core.dtypes import DType
 from abstract_api._core.shapes import (
     Shape,
     broadcast,
@@ -37,6 +40,7 @@ from abstract_api._core.shapes import (
     unify,
 )
 from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import active
 from abstract_api.errors import ArgumentError, ShapeError
 
 __all__ = [
@@ -305,11 +309,51 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     return CONCAT(*(x[along(axis, None)] for x in tensors), axis=axis)
 
 
+# A graph file must not be able to ask for any number of outputs.
+_MOST_PARTS = 8
+
+
+def _slices(x: Tensor, *, axis: int, count: int) -> tuple[Tensor, ...]:
+    return tuple(x[along(axis, i)] for i in range(count))
+
+
+def _unstack_dtypes(x: DType, *, axis: int, count: int) -> tuple[list[DType], list[DType]]:
+    if not 1 <= count <= _MOST_PARTS:
+        raise ArgumentError(f"`count` must be from 1 to {_MOST_PARTS}, not {count}")
+    return [x], [x] * count
+
+
+def _unstack_shapes(x: TensorSpec, *, axis: int, count: int) -> list[Shape]:
+    if unify(x.shape[axis], count) is None:
+        raise ShapeError(f"axis {axis} of {x} does not have {count} slices")
+    return [x.shape[:axis] + x.shape[axis + 1 :]] * count
+
+
+# Its gradient is one `stack`. Separate slices would each be padded with zeros, and then added.
+UNSTACK: Op = define(
+    "unstack",
+    "x",
+    attrs={"axis": INT, "count": INT},
+    dtype=_unstack_dtypes,
+    normalize=lambda x, axis, count: {"axis": normalize_axis(axis, len(x.shape)), "count": count},
+    shape=_unstack_shapes,
+    multiple=True,
+    may_alias=True,
+    widens=False,
+    vjp=lambda step, *gs: [stack(list(map(or_zeros, gs, step.outputs)), axis=step.params["axis"])],
+    jvp=lambda step, t: UNSTACK.outputs(t, **step.params),
+    batch=next_axis,
+    decomposition=_slices,
+)
+
+
 def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis."""
     x = tensor_of(x)
     axis = checked_axis("unstack", axis, x.ndim)
-    return tuple(x[along(axis, i)] for i in range(x.shape[axis]))
+    count = operator.index(x.shape[axis])
+    cut = UNSTACK.outputs if active() and 1 < count <= _MOST_PARTS else _slices
+    return cut(x, axis=axis, count=count)
 
 
 def split(x: Operand, indices_or_sections: int | Sequence[Size], /, axis: int = 0) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The functions of `ab.nn` that are ops, or close to them, gathered from their families."""
 
+from abstract_api._array import add_product, cross_entropy  # noqa: F401 - they define ops
 from abstract_api._array.activations import (
     elu,
     gelu,

@@ -1,18 +1,27 @@
-"""Pooling over the axes after the batch and the channels. Padding never counts as a value."""
+"""Pooling over the axes after the batch and the channels. Padding never counts as a value.
+
+The ops take the padding `before` and `after` each axis. A position counts the elements of one
+channel in row-major order.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import check_dtype, tensor_of
+from abstract_api._array.cumulative import same_shape
+from abstract_api._array.gathering import GATHER, SCATTER_ADD
+from abstract_api._array.op import Op, check_dtype, define, promoting, tensor_of
+from abstract_api._array.rules import Lanes, Step, linear, per_input
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._array.windows import (
     Ints,
     Padding,
+    counts_of,
+    overlap_added,
     padded,
     padding_to_cover,
     per_axis,
@@ -21,29 +30,132 @@ from abstract_api._array.windows import (
     widths_of,
 )
 from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import bounds
-from abstract_api._core.promotion import floating_dtype, promote
+from abstract_api._core.attributes import AXES, SHAPE
+from abstract_api._core.dims import bounds, same
+from abstract_api._core.dtypes import DType
+from abstract_api._core.op import Effect
+from abstract_api._core.shapes import Shape, element_count, format_shape
+from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api.errors import ArgumentError, ShapeError
 
+_GEOMETRY = {"window": AXES, "stride": AXES, "before": SHAPE, "after": SHAPE}
 
-def _sliding(
+
+def _shape(x: TensorSpec, *, window: Shape, stride: Shape, before: Shape, after: Shape) -> Shape:
+    rank = len(x.shape) - 2
+    if not 1 <= rank <= 3 or set(map(len, (window, stride, before, after))) != {rank}:
+        raise ShapeError(f"a window of {format_shape(window)} does not suit the axes of a {x}")
+    if min(*window, *stride) < 1 or any(bounds(width)[1] < 0 for width in before + after):
+        raise ArgumentError("needs a positive window and stride, and no negative padding")
+    for width, span in zip(before + after, window * 2, strict=True):
+        if bounds(width)[0] >= span:
+            raise ArgumentError(f"a padding of {width} would fill a whole window of {span}")
+    sizes = [a + n + b for a, n, b in zip(before, x.shape[2:], after, strict=True)]
+    return *x.shape[:2], *counts_of(sizes, window, stride)
+
+
+def _taps(
+    x: Tensor, fill: Any, *, window: Shape, stride: Shape, before: Shape, after: Shape
+) -> list[Tensor]:
+    widths = list(zip(before, after, strict=True))
+    return taps(padded(x, widths, fill), window, stride, [1] * len(window))
+
+
+def _batch(lanes: Lanes) -> Any:
+    """The lanes join the batch."""
+    x, size = lanes.inputs[0], lanes.signature.inputs[0].shape[0]
+    found = lanes.again(xp.reshape(x, (lanes.size * size, *x.shape[2:])))
+
+    def apart(y: Tensor) -> Tensor:
+        return xp.reshape(y, (lanes.size, size, *y.shape[1:]))
+
+    return list(map(apart, found)) if lanes.signature.op.multiple else apart(found)
+
+
+def _geometry(
     name: str, x: Tensor, window: Ints, stride: Ints | None, padding: Padding
-) -> Callable[[Tensor, Any], list[Tensor]]:
-    """The function that pads a tensor like `x` with a value, and gives its `taps`."""
+) -> dict[str, Any]:
     rank = spatial_rank(name, x)
     spans = per_axis(name, "window", window, rank)
     steps = spans if stride is None else per_axis(name, "stride", stride, rank)
     widths = widths_of(name, padding, padding_to_cover(x.shape[2:], spans, steps))
-    if any(bounds(w)[0] >= span for pair, span in zip(widths, spans, strict=True) for w in pair):
-        raise ArgumentError(f"{name}: a padding of {padding} would fill a whole window of {window}")
+    before, after = zip(*widths, strict=True)
+    return {"window": spans, "stride": steps, "before": before, "after": after}
 
-    def slide(y: Tensor, fill: Any) -> list[Tensor]:
-        try:
-            return taps(padded(y, widths, fill), spans, steps, [1] * rank)
-        except ShapeError as error:
-            raise ShapeError(f"{name}: {error}") from None
 
-    return slide
+# The maximum
+
+
+def _max_pool(x: Tensor, **geometry: Any) -> tuple[Tensor, Tensor]:
+    lowest = -math.inf if x.dtype in dt.FLOATING else dt.integer_range(x.dtype)[0]
+    size = element_count(x.shape[2:])
+    grid = xp.reshape(xp.arange(size, device=x.device), (1, 1, *x.shape[2:]))
+    values, places = _taps(x, lowest, **geometry), _taps(grid, size, **geometry)
+    best = values[0]
+    found = xp.broadcast_to(functools.reduce(xp.minimum, places), best.shape)
+    for value, place in zip(values[1:], places[1:], strict=True):
+        # Later places are greater, so a maximum selects them without a branch for each element.
+        found = xp.maximum(found, xp.astype((value > best) | xp.isnan(value), dt.int64) * place)
+        best = xp.maximum(best, value)
+    return best, found
+
+
+def _in_all_channels(positions: Tensor, shape: Shape) -> tuple[Shape, Tensor, Tensor]:
+    """The shape with a row for each channel of `shape`, and the indices of `positions` in it."""
+    rows = element_count(shape[:2])
+    numbers = xp.arange(rows, device=positions.device)
+    numbers = xp.reshape(numbers, (*shape[:2], *[1] * (positions.ndim - 2)))
+    return (rows, element_count(shape[2:])), numbers, positions
+
+
+def _to_positions(g: Tensor, positions: Tensor, *, shape: Shape) -> Tensor:
+    table, *indices = _in_all_channels(positions, shape)
+    zeros = xp.zeros(table, dtype=g.dtype, device=g.device)
+    # A window of nothing but padding has no position.
+    return xp.reshape(zeros if same(table[1], 0) else SCATTER_ADD(zeros, g, *indices), shape)
+
+
+def _to_positions_shape(g: TensorSpec, positions: TensorSpec, *, shape: Shape) -> Shape:
+    if len(shape) < 3:
+        raise ShapeError(f"{format_shape(shape)} has no axis after the batch and the channels")
+    same_shape(g, spec_of(shape[:2] + positions.shape[2:], g.dtype))
+    same_shape(g, positions)
+    return shape
+
+
+def _to_positions_dtypes(g: DType, positions: DType, **_: Any) -> tuple[Sequence[DType], DType]:
+    return [check_dtype(g, dt.REAL_FLOATING), check_dtype(positions, frozenset([dt.int64]))], g
+
+
+MAX_POOL_BACKWARD = define(
+    "max_pool_backward",
+    "g positions",
+    attrs={"shape": SHAPE},
+    dtype=_to_positions_dtypes,
+    shape=_to_positions_shape,
+    effect=Effect.MAY_RAISE,
+    decomposition=_to_positions,
+)
+
+
+def _max_pool_jvp(step: Step, t: Tensor) -> list[Tensor | None]:
+    table, *indices = _in_all_channels(step.outputs[1], t.shape)
+    return [None if same(table[1], 0) else GATHER(xp.reshape(t, table), *indices), None]
+
+
+MAX_POOL = define(
+    "max_pool",
+    "x",
+    attrs=_GEOMETRY,
+    dtype=lambda x, **_: ([check_dtype(x, dt.REAL)], [x, dt.int64]),
+    shape=lambda x, **geometry: [_shape(x, **geometry)] * 2,
+    multiple=True,
+    vjp=lambda step, g, _: [MAX_POOL_BACKWARD(g, step.outputs[1], shape=step.inputs[0].shape)],
+    jvp=_max_pool_jvp,
+    batch=_batch,
+    decomposition=_max_pool,
+)
+"""Gives the greatest values and their positions: the first of equals, or the last NaN."""
 
 
 def max_pool(
@@ -54,10 +166,54 @@ def max_pool(
     The stride is by default the window, and `padding` is as for `conv`.
     """
     x = tensor_of(x)
-    is_float = check_dtype(x.dtype, dt.REAL) in dt.FLOATING
-    lowest = -math.inf if is_float else dt.integer_range(x.dtype)[0]
-    found = _sliding("max_pool", x, window, stride, padding)(x, lowest)
-    return functools.reduce(lambda best, y: xp.where((y > best) | xp.isnan(y), y, best), found)
+    return MAX_POOL.outputs(x, **_geometry("max_pool", x, window, stride, padding))[0]
+
+
+# The mean
+
+
+def _total(x: Tensor, **geometry: Any) -> Tensor:
+    return functools.reduce(xp.add, _taps(x, 0, **geometry))
+
+
+def _counts(shape: Shape, like: Tensor, **geometry: Any) -> Tensor:
+    """How many values each window holds."""
+    return _total(xp.ones((1, 1, *shape[2:]), dtype=like.dtype, device=like.device), **geometry)
+
+
+def _shared_out(g: Tensor, *, shape: Shape, **geometry: Any) -> Tensor:
+    window, share = geometry["window"], g / _counts(shape, g, **geometry)
+    widths = list(zip(geometry["before"], geometry["after"], strict=True))
+    parts = [share] * element_count(window)
+    return overlap_added(parts, shape, widths, window, geometry["stride"], [1] * len(window))
+
+
+def _shared_out_shape(g: TensorSpec, *, shape: Shape, **geometry: Any) -> Shape:
+    same_shape(g, spec_of(_shape(spec_of(shape, g.dtype), **geometry), g.dtype))
+    return shape
+
+
+AVG_POOL_BACKWARD: Op = define(
+    "avg_pool_backward",
+    "g",
+    attrs={**_GEOMETRY, "shape": SHAPE},
+    dtype=promoting(dt.REAL_FLOATING),
+    shape=_shared_out_shape,
+    vjp=per_input(lambda h, y, g, shape, **geometry: AVG_POOL(h, **geometry)),
+    jvp=linear,
+    decomposition=_shared_out,
+)
+AVG_POOL: Op = define(
+    "avg_pool",
+    "x",
+    attrs=_GEOMETRY,
+    dtype=promoting(dt.REAL_FLOATING),
+    shape=_shape,
+    vjp=per_input(lambda g, y, x, **geometry: AVG_POOL_BACKWARD(g, shape=x.shape, **geometry)),
+    jvp=linear,
+    batch=_batch,
+    decomposition=lambda x, **geometry: _total(x, **geometry) / _counts(x.shape, x, **geometry),
+)
 
 
 def avg_pool(
@@ -65,9 +221,4 @@ def avg_pool(
 ) -> Tensor:
     """The mean of the values in each window. The arguments are as for `max_pool`."""
     x = tensor_of(x)
-    slide = _sliding("avg_pool", x, window, stride, padding)
-    dtype = floating_dtype(x.dtype)
-    wide = xp.astype(x, promote(dtype, dt.float32), copy=False)
-    ones = xp.ones((1, 1, *x.shape[2:]), dtype=wide.dtype, device=x.device)
-    total, count = (functools.reduce(xp.add, slide(y, 0)) for y in (wide, ones))
-    return xp.astype(total / count, dtype, copy=False)
+    return AVG_POOL(x, **_geometry("avg_pool", x, window, stride, padding))

@@ -11,7 +11,7 @@ from abstract_api._array.arguments import checked_count
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import Size, bounds, larger, same
-from abstract_api._core.shapes import format_shape
+from abstract_api._core.shapes import Shape, format_shape
 from abstract_api.errors import ArgumentError, ShapeError
 
 Ints: TypeAlias = "int | Sequence[int]"
@@ -104,3 +104,21 @@ def taps(
     counts = counts_of(x.shape[2:], spans_of(window, dilation), stride)
     keys = keys_of(window, counts, stride, dilation)
     return [reshape_symbolic(x[key], x.shape[:2] + counts) for key in keys]
+
+
+def overlap_added(
+    parts: Sequence[Tensor],
+    shape: Shape,
+    widths: Widths,
+    window: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    """The transpose of taking the `taps` of a tensor of `shape` that was `padded` by `widths`."""
+    sides, first = list(zip(widths, shape[2:], strict=True)), parts[0]
+    sizes = [before + n + after for (before, after), n in sides]
+    total = xp.zeros((*shape[:2], *sizes), dtype=first.dtype, device=first.device)
+    for part, key in zip(parts, keys_of(window, first.shape[2:], stride, dilation), strict=True):
+        total = total.at[key].add(part)
+    inner = (slice(before, before + n) for (before, _), n in sides)
+    return reshape_symbolic(total[(..., *inner)], shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_int, sizes_agree
@@ -13,6 +13,8 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, bounds
 from abstract_api.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracingError
+
+_T = TypeVar("_T")
 
 
 def checked_size(name: str, argument: str, value: object) -> Any:
@@ -43,12 +45,19 @@ def look_up(
     name: str, noun: str, indices: Tensor, count: Size, take: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`take(indices)` along an axis of `count`, where a negative index raises too."""
+    # Indexing checks its range in a graph too, but would count a negative index from the end.
+    return within_range(name, noun, indices, count, lambda i: take(xp.where(i < 0, i - count, i)))
+
+
+def within_range(
+    name: str, noun: str, indices: Tensor, count: Size, take: Callable[[Tensor], _T]
+) -> _T:
+    """`take(indices)` as int64. Its error for one that is not from 0 to `count - 1` is reworded."""
     if indices.dtype not in dt.INTEGRAL:
         raise DTypeError(f"{name}: each {noun} must be an integer, not {indices.dtype}")
     indices = xp.astype(indices, dt.int64, copy=False)
     try:
-        # Indexing checks its range in a graph too, but would count a negative index from the end.
-        return take(xp.where(indices < 0, indices - count, indices))
+        return take(indices)
     except IndexingError:
         try:
             culprit = f"the {noun} {indices[(indices < 0) | (indices >= count)][0].item()}"

@@ -8,6 +8,7 @@ from typing import Literal
 from abstract_api._array import namespace as xp
 from abstract_api._array.activations import log_sigmoid
 from abstract_api._array.arguments import checked_axis, checked_int, sizes_agree
+from abstract_api._array.cross_entropy import CROSS_ENTROPY
 from abstract_api._array.op import device_of, tensor_of
 from abstract_api._array.softmax import log_softmax
 from abstract_api._array.tensor import Operand, Tensor
@@ -16,7 +17,7 @@ from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType
 from abstract_api._core.promotion import promote
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
-from abstract_api.nn._arguments import checked_fraction, checked_size, look_up
+from abstract_api.nn._arguments import checked_fraction, checked_size, look_up, within_range
 
 _Reduction = Literal["mean", "sum", "none"]
 
@@ -86,22 +87,22 @@ def _of_classes(
     counted = None
     if ignore_index is not None and labels.dtype in dt.INTEGRAL:
         counted = labels != checked_int(name, "ignore_index", ignore_index)
-        # An ignored row may hold anything, and its NaN would reach the gradient.
-        labels, logits = xp.where(counted, labels, 0), xp.where(counted[..., None], logits, 0)
-    logs = log_softmax(logits)
-    logs = logs if weight is None else _times_log(weight, logs)
-    picked = look_up(
-        name, "label", labels, classes, lambda i: xp.take_along_axis(logs, i[..., None])
+        labels = xp.where(counted, labels, 0)
+    # An ignored row may hold anything, and without the mask its NaN would reach the gradient.
+    mask = [] if counted is None else [counted]
+    losses, logs = within_range(
+        name, "label", labels, classes, lambda i: CROSS_ENTROPY.outputs(logits, i, *mask)
     )
-    losses = -picked[..., 0]
+    shares = None if weight is None else weight[xp.astype(labels, dt.int64)]
+    losses = losses if shares is None else _times_log(shares, losses)
     if smoothing:
-        evenly = -smoothing * xp.mean(logs, axis=-1)
+        evenly = -smoothing * xp.mean(logs if weight is None else _times_log(weight, logs), axis=-1)
         losses = evenly if smoothing == 1 else evenly + (1 - smoothing) * losses
     if counted is not None:
         losses = xp.where(counted, losses, 0)
     if reduction != "mean" or (counted is None and weight is None):
         return _reduced(name, losses, reduction)
-    shares = xp.ones_like(losses) if weight is None else weight[xp.astype(labels, dt.int64)]
+    shares = xp.ones_like(losses) if shares is None else shares
     total = xp.sum(shares if counted is None else xp.where(counted, shares, 0))
     return xp.sum(losses) / xp.where(total == 0, 1, total)
 

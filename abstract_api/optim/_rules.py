@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.add_product import ADD_PRODUCT
 from abstract_api._array.tensor import Tensor
 from abstract_api.errors import ArgumentError
 from abstract_api.optim._arguments import checked_number, checked_scalar
@@ -27,14 +29,16 @@ class _SGD(Optimizer):
         return ["momentum"] if self.momentum else []
 
     def _rule(self, rate: Tensor, count: Tensor) -> Rule:
+        step = -rate
+
         def rule(p: Tensor, g: Tensor, slots: Slots, decay: float) -> tuple[Tensor, Slots]:
             if decay:
-                g = g + decay * p
+                g = ADD_PRODUCT(g, p, decay)
             if not self.momentum:
-                return p - rate * g, {}
-            velocity = self.momentum * slots["momentum"] + g
-            direction = g + self.momentum * velocity if self.nesterov else velocity
-            return p - rate * direction, {"momentum": velocity}
+                return ADD_PRODUCT(p, g, step), {}
+            velocity = ADD_PRODUCT(g, slots["momentum"], self.momentum)
+            direction = ADD_PRODUCT(g, velocity, self.momentum) if self.nesterov else velocity
+            return ADD_PRODUCT(p, direction, step), {"momentum": velocity}
 
         return rule
 
@@ -52,16 +56,19 @@ class _Adam(Optimizer):
         b1, b2 = self.betas
         # 1 - beta**count, which as written would lose most of float32's digits in the first steps.
         c1, c2 = (-xp.expm1(count * (math.log(b) if b else -math.inf)) for b in self.betas)
-        size, correction = rate / c1, xp.sqrt(c2)
+        # Both corrections go into the scalars, which saves passes over each parameter.
+        root = xp.sqrt(c2)
+        step, eps = -rate * root / c1, self.eps * root
+        shrinkage = functools.cache(lambda decay: 1 - rate * decay)
 
         def rule(p: Tensor, g: Tensor, slots: Slots, decay: float) -> tuple[Tensor, Slots]:
             if decay and self.decoupled:
-                p = p * (1 - rate * decay)
+                p = p * shrinkage(decay)
             elif decay:
-                g = g + decay * p
-            mean = b1 * slots["mean"] + (1 - b1) * g
-            mean_square = b2 * slots["mean_square"] + (1 - b2) * g * g
-            p = p - size * mean / (xp.sqrt(mean_square) / correction + self.eps)
+                g = ADD_PRODUCT(g, p, decay)
+            mean = ADD_PRODUCT(b1 * slots["mean"], g, 1 - b1)
+            mean_square = ADD_PRODUCT(b2 * slots["mean_square"], (1 - b2) * g, g)
+            p = ADD_PRODUCT(p, mean / (xp.sqrt(mean_square) + eps), step)
             return p, {"mean": mean, "mean_square": mean_square}
 
         return rule

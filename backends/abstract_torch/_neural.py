@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch import _activations, _cross_entropy, _pooling  # noqa: F401 - they add kernels
 from abstract_torch._kernels import KERNELS
 
 if TYPE_CHECKING:
@@ -71,7 +73,6 @@ def _by_autograd(forward: Callable[..., Tensor], count: int) -> Kernel:
     return backward
 
 
-KERNELS.add({"relu": torch.relu}, dt.REAL_FLOATING)
 _fused("sigmoid", torch.sigmoid)
 _fused("softmax", lambda x, axis: torch.softmax(x, axis))
 _fused("log_softmax", lambda x, axis: torch.log_softmax(x, axis))
@@ -120,6 +121,8 @@ def _attention(
 ) -> Tensor:
     def in_four(x: Tensor) -> Tensor:
         # The fused kernels take only (batch, heads, length, size).
+        if x.ndim == q.ndim == 4:
+            return x
         x = x[(None,) * (max(q.ndim, 4) - x.ndim)]
         return x.expand(*q.shape[:-3], *x.shape[-3:]).flatten(0, -4) if q.ndim > 4 else x
 
@@ -130,13 +133,37 @@ def _attention(
     result = functional.scaled_dot_product_attention(
         in_four(q), in_four(k), in_four(v), bias, is_causal=causal, scale=scale
     )
-    return result.reshape(*q.shape[:-1], v.shape[-1])
+    return result if q.ndim == 4 else result.reshape(*q.shape[:-1], v.shape[-1])
 
 
-def _attention_with_nans(q: Tensor, k: Tensor, *others: Tensor, **params: Any) -> Tensor:
-    # torch takes a row of scores that are all NaN for one that is masked, and gives zeros.
-    lost = q.isnan().any(-1, keepdim=True) | k[..., :1, :].isnan().any(-1, keepdim=True)
-    return _attention(q, k, *others, **params).masked_fill(lost, torch.nan)
+def _restore_nans(result: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """torch may take a row of scores that are all NaN for a masked one. This mends its `result`."""
+    nan_or_zero = torch.maximum(q.amax(-1, True), k[..., :1, :].amax(-1, True)).clamp_(0, 0)
+    return result.add_(nan_or_zero)
+
+
+_FEWEST_KEYS_TO_CUT = 128
+
+
+def _up_to_the_last_seen(k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A glance at a small mask on the CPU saves reading the empty part of a cache."""
+    keys = k.shape[-2]
+    if not (
+        keys >= _FEWEST_KEYS_TO_CUT
+        and mask.shape[-1:] == (keys,)
+        and 8 * mask.numel() <= k.numel()
+        and mask.is_cpu
+        and type(k) is type(mask) is Tensor  # Those of a trace have no values.
+    ):
+        return k, v, mask
+    seen = (mask.numpy() != -math.inf).reshape(-1, keys).any(0)
+    end = keys - int(seen[::-1].argmax())
+    return k.narrow(-2, 0, end), v.narrow(-2, 0, end), mask.narrow(-1, 0, end)
+
+
+def _attention_with_nans(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, **params: Any) -> Tensor:
+    others = _up_to_the_last_seen(k, v, *mask) if mask else (k, v)
+    return _restore_nans(_attention(q, *others, **params), q, k)
 
 
 _fused("attention", _attention_with_nans)

@@ -91,7 +91,7 @@ moving(
     ("ab.split(x, [1, 3])[1]", [(4,)], _selected(((2,), lambda a: (a + 1,)))),
 )
 moving(
-    "slice",
+    "unstack",
     ("ab.unstack(x, axis=1)[2]", [(9, 3)], _selected(((9,), lambda a: (a, 2)))),
     symbolic=False,
 )

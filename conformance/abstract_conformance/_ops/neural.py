@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import cmath
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,11 +16,22 @@ import mpmath
 
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._exact import Index, build, each, elements, lane, positions, typed
+from abstract_conformance._exact import (
+    Index,
+    build,
+    each,
+    elements,
+    lane,
+    largest,
+    positions,
+    typed,
+)
 from abstract_conformance._inputs import ordinary, unless_half
 from abstract_conformance._samples import Sample, returning, samples
 
 Reference = Callable[..., HostArray]
+# Losses and optimisers take 16-bit floats as float32.
+_WIDE = dt.REAL_FLOATING - dt.HALF
 
 
 def _exp(x: Any) -> Any:
@@ -45,7 +55,12 @@ def _pulled(reference: Reference, which: int, g: HostArray, *inputs: HostArray) 
 _Case = tuple[str, Reference, dict[str, Index]]
 
 
-def _register(name: str, cases: list[_Case], backward: dict[str, list[int]]) -> None:
+def _register(
+    name: str,
+    cases: list[_Case],
+    backward: dict[str, list[int]],
+    dtypes: frozenset[DType] = dt.REAL_FLOATING,
+) -> None:
     """Samples of the cases, and for each backward op, of the gradients by the listed inputs."""
 
     def sample(code: str, reference: Reference, shapes: dict[str, Index], dtype: DType) -> Sample:
@@ -55,7 +70,7 @@ def _register(name: str, cases: list[_Case], backward: dict[str, list[int]]) -> 
             code, inputs, reference, dtype, ulps=ulps, scale=4, smooth=True, signed_zeros=False
         )
 
-    @samples(name, dt.REAL_FLOATING)
+    @samples(name, dtypes)
     def forward(dtype: DType) -> Iterator[Sample]:
         return (sample(*case, dtype) for case in cases)
 
@@ -70,7 +85,7 @@ def _register(name: str, cases: list[_Case], backward: dict[str, list[int]]) -> 
             )
 
     for op, wanted in backward.items():
-        samples(op, dt.REAL_FLOATING)(partial(pulled, wanted))
+        samples(op, dtypes)(partial(pulled, wanted))
 
 
 # Activations
@@ -116,6 +131,33 @@ _activation("softplus", "softplus(x)", lambda x: mpmath.log1p(mpmath.exp(x)), 0,
 _activation("log_sigmoid", "log_sigmoid(x)", lambda x: mpmath.log(_logistic(x)), -math.inf, 0)
 
 
+def _activation_backward(name: str, code: str, f: Callable[[Any], Any]) -> None:
+    @samples(f"{name}_backward", dt.REAL_FLOATING)
+    def generate(dtype: DType) -> Iterator[Sample]:
+        def reference(g: float, x: float) -> float:
+            with mpmath.workprec(100):
+                return float(g * mpmath.diff(f, mpmath.mpf(x)))
+
+        gradient = f"ab.vjp(lambda x: ab.nn.{code}, x)[1](g)[0]"
+        sample = partial(Sample, gradient, dtype=dtype, signed_zeros=False)
+        for shape in [(), (2, 3)]:
+            inputs = {"g": ordinary(shape, dtype, 1), "x": ordinary(shape, dtype)}
+            yield sample(inputs, each(reference), ulps=unless_half(dtype, 4), scale=1, smooth=True)
+        x = typed([-math.inf, -largest(dtype), largest(dtype), math.inf, math.nan], dtype)
+        at_nan = 3 if name == "relu" else math.nan
+        yield sample({"g": typed([3] * 5, dtype), "x": x}, returning([0, 0, 3, 3, at_nan]))
+        if name == "relu":
+            g = typed([math.nan, math.inf, math.nan, -math.inf], dtype)
+            expected = returning([0, 0, math.nan, -math.inf])
+            yield sample({"g": g, "x": typed([-1, 0, 1, 1], dtype)}, expected)
+
+
+_activation_backward("relu", "relu(x)", lambda x: max(x, 0))
+_activation_backward("silu", "silu(x)", lambda x: x * _logistic(x))
+_activation_backward("gelu", "gelu(x)", lambda x: x * mpmath.ncdf(x))
+_activation_backward("gelu_tanh", "gelu(x, approximate=True)", _gelu_tanh)
+
+
 # Softmax
 
 
@@ -142,6 +184,55 @@ def _softmaxes(name: str, finish: Callable[[Any], Any]) -> None:
 
 _softmaxes("softmax", lambda p: p)
 _softmaxes("log_softmax", lambda p: _log(p) if p else -math.inf)
+
+
+def _cross_entropy(labels: Any, shape: Index, options: str = "") -> _Case:
+    def reference(x: HostArray) -> HostArray:
+        shares, chosen = _softmax(-1, x), typed(labels, dt.int64)
+        return build(shape[:-1], lambda i: 0 if chosen[i] < 0 else -_log(shares[(*i, chosen[i])]))
+
+    code = f"ab.nn.cross_entropy(x, i64({labels}), reduction='none'{options})"
+    return code, reference, {"x": shape}
+
+
+_register(
+    "cross_entropy",
+    [
+        _cross_entropy([1, 0, 1], (3, 2)),
+        _cross_entropy([[2], [0]], (2, 1, 3)),
+        _cross_entropy(2, (3,)),
+        _cross_entropy([1, -1], (2, 3), ", ignore_index=-1"),
+        _cross_entropy(-1, (3,), ", ignore_index=-1"),
+        _cross_entropy([], (0, 3)),
+    ],
+    {"cross_entropy_backward": [0]},
+    _WIDE,
+)
+
+
+@samples("cross_entropy", _WIDE)
+def _cross_entropy_extremes(dtype: DType) -> Iterator[Sample]:
+    inf, nan, code = math.inf, math.nan, "ab.nn.cross_entropy(x, labels, reduction='none')"
+    x = typed([[0, -inf], [-inf, 0], [-1e4, 0], [inf, 0], [0, nan]], dtype)
+    inputs = {"x": x, "labels": typed([0] * 5, dt.int64)}
+    yield Sample(code, inputs, returning([0, inf, 1e4, nan, nan]), dtype, signed_zeros=False)
+    ignoring = "ab.grad(lambda x: ab.nn.cross_entropy(x, i64([0, 9]), ignore_index=9))(x)"
+    inputs, expected = {"x": typed([[0, 0], [nan, inf]], dtype)}, returning([[-0.5, 0.5], [0, 0]])
+    yield Sample(ignoring, inputs, expected, dtype, ulps=1, signed_zeros=False)
+    for label in (-1, 3):
+        inputs = {"x": ordinary((2, 3), dtype), "labels": typed([0, label], dt.int64)}
+        yield Sample(code, inputs, errors.IndexingError)
+
+
+# The optimisers' step
+
+_DESCENT = "ab.optim.sgd(rate).update(g, ab.optim.sgd(rate).init(x), x)[0]"
+_register(
+    "add_product",
+    [(_DESCENT, lambda x, g, rate: x - rate * g, {"x": (2, 3), "g": (2, 3), "rate": ()})],
+    {},
+    _WIDE,
+)
 
 
 # Normalisation
@@ -297,7 +388,10 @@ def _pooled(combine: Callable[[list[Any]], Any], x: HostArray) -> HostArray:
     return build((*x.shape[:2], *((n + 1) // 2 for n in x.shape[2:])), element)
 
 
-_POOLS: dict[str, Callable[[list[Any]], Any]] = {"max_pool": max, "avg_pool": statistics.fmean}
+_POOLS: dict[str, Callable[[list[Any]], Any]] = {
+    "max_pool": lambda values: max(values, key=lambda x: x.real),
+    "avg_pool": lambda values: sum(values) / len(values),
+}
 for _name, _combine in _POOLS.items():
     _register(
         _name,
@@ -305,5 +399,15 @@ for _name, _combine in _POOLS.items():
             (f"ab.nn.{_name}(x, 3, 2, 1)", partial(_pooled, _combine), {"x": shape})
             for shape in [(1, 2, 4), (2, 1, 3, 4)]
         ],
-        {},
+        {f"{_name}_backward": [0]},
     )
+
+
+@samples("max_pool_backward", dt.REAL_FLOATING)
+def _who_wins_a_window(dtype: DType) -> Iterator[Sample]:
+    inf, nan = math.inf, math.nan
+    x, g = typed([[[-inf, 2, 2, nan, nan, nan, 5]]], dtype), typed([[[1, 2, 3, 4]]], dtype)
+    code = "ab.vjp(lambda x: ab.nn.max_pool(x, 2, 2, 1), x)[1](g)[0]"
+    yield Sample(code, {"g": g, "x": x}, returning([[[1, 2, 0, 0, 3, 4, 0]]]), dtype)
+    expected = returning([[[-inf, 2, nan, nan]]])
+    yield Sample("ab.nn.max_pool(x, 2, 2, 1)", {"x": x}, expected, dtype)

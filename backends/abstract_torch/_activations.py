@@ -1,0 +1,79 @@
+"""The torch kernels for activation functions.
+
+Those that take `out` allow it to be one of their inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._kernels import KERNELS
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+aten = torch.ops.aten
+# In 16 bits, a kernel of several steps would round at each.
+_WIDE = dt.REAL_FLOATING - dt.HALF
+_above: Callable[..., Tensor] = aten.threshold_backward.default
+_above_into: Callable[..., Tensor] = aten.threshold_backward.grad_input
+
+KERNELS.add({"relu": torch.relu}, dt.REAL_FLOATING)
+KERNELS.add({"add_product": torch.addcmul}, _WIDE)
+
+
+@KERNELS.register("relu_backward", dtypes=dt.REAL_FLOATING)
+def _relu_backward(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
+    return _above(g, y, 0) if out is None else _above_into(g, y, 0, grad_input=out)
+
+
+@KERNELS.specialize("gelu", "gelu_tanh", "silu", dtypes=_WIDE)
+def _gated(signature: Signature, context: TorchContext) -> Kernel:
+    # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
+    linear, place = math.sqrt(8 / math.pi), context.torch_device
+    zero, start = (
+        torch.full((), value, dtype=TO_TORCH[signature.dtype], device=place)
+        for value in (0, linear)
+    )
+
+    def gelu(x: Tensor) -> Tensor:
+        twice = torch.mul(x, -math.sqrt(0.5)).erfc_()
+        return torch.addcmul(zero, twice, x, value=0.5, out=twice)
+
+    def gelu_tanh(x: Tensor) -> Tensor:
+        return torch.addcmul(start, x, x, value=0.044715 * linear).mul_(x).sigmoid_().mul_(x)
+
+    forms: dict[str, Kernel] = {"gelu": gelu, "gelu_tanh": gelu_tanh, "silu": aten.silu.default}
+    plain = forms[signature.op.name]
+
+    def kernel(x: Tensor, out: Tensor | None = None) -> Tensor:
+        # Each gives NaN at -inf.
+        y = plain(x)
+        return _above_into(y, x, -math.inf, grad_input=y if out is None else out)
+
+    return kernel
+
+
+def _within_reach(backward: Callable[..., Tensor], **options: Any) -> Kernel:
+    """torch gives NaN where an input or its square is infinite. The slope is flat out there."""
+    return lambda g, x: backward(g, x.clamp(-1000, 1000), **options)
+
+
+def _same_shapes(kernel: Kernel) -> Callable[[Signature, Any], Kernel | None]:
+    # oneDNN does not broadcast.
+    return lambda use, _: kernel if use.inputs[0].shape == use.inputs[1].shape else None
+
+
+for _name, _kernel in {
+    "gelu_backward": _within_reach(aten.gelu_backward.default),
+    "gelu_tanh_backward": _within_reach(aten.gelu_backward.default, approximate="tanh"),
+    "silu_backward": _within_reach(aten.silu_backward.default),
+}.items():
+    KERNELS.specialize(_name, dtypes=_WIDE)(_same_shapes(_kernel))

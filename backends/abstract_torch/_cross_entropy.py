@@ -1,0 +1,48 @@
+"""The torch kernels for cross-entropy. They serve the CPU, where a bad label raises at once."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
+from abstract_torch._kernels import KERNELS
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+
+def _refuse(labels: Tensor, classes: int, error: RuntimeError) -> NoReturn:
+    check_indices([classes], [torch.where(labels < 0, labels - classes, labels).numpy()])
+    raise error
+
+
+def _forward(
+    logits: Tensor, labels: Tensor, counted: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    logs, classes = torch.log_softmax(logits, -1), logits.shape[-1]
+    if counted is not None:
+        others = counted.logical_not().reshape(-1).nonzero()[:, 0]
+        logs.view(-1, classes).index_fill_(0, others, -math.log(classes))
+    try:
+        return logs.gather(-1, labels.unsqueeze(-1)).squeeze_(-1).neg_(), logs
+    except RuntimeError as error:
+        _refuse(labels, classes, error)
+
+
+def _backward(g: Tensor, logs: Tensor, labels: Tensor) -> Tensor:
+    g = g.unsqueeze(-1)
+    try:
+        return logs.exp().mul_(g).scatter_add_(-1, labels.unsqueeze(-1), g.neg())
+    except RuntimeError as error:
+        _refuse(labels, logs.shape[-1], error)
+
+
+@KERNELS.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.REAL_FLOATING - dt.HALF)
+def _cross_entropy(signature: Signature, context: TorchContext) -> Kernel | None:
+    if not context.on_host or any(0 in spec.shape for spec in signature.inputs):
+        return None
+    return _forward if signature.op.multiple else _backward

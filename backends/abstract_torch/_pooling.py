@@ -1,0 +1,99 @@
+"""The torch kernels for pooling."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
+from abstract_torch._kernels import KERNELS
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+aten = torch.ops.aten
+_WIDE = dt.REAL_FLOATING - dt.HALF
+
+
+def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...] | None:
+    """torch's window, stride, padding and `ceil_mode` for pooling one shape to the other, if any.
+
+    Padding never counts, so that after an axis matters only for the number of windows. torch's
+    kernels have two axes or three, so a single one gets another before it.
+    """
+    window, stride, before = (signature.params[name] for name in ("window", "stride", "before"))
+    axes = list(zip(whole[2:], window, stride, before, strict=True))
+    if 0 in whole or any(2 * pad > span or n < span for n, span, _, pad in axes):
+        return None
+    down = tuple((n + 2 * pad - span) // step + 1 for n, span, step, pad in axes)
+    up = tuple(
+        min(-((span - n - 2 * pad) // step) + 1, -(-(n + pad) // step))
+        for n, span, step, pad in axes
+    )
+    if pooled[2:] not in (down, up):
+        return None
+    if len(axes) == 1:
+        window, stride, before = (1, *window), (1, *stride), (0, *before)
+    return window, stride, before, pooled[2:] != down
+
+
+@KERNELS.specialize("max_pool", dtypes=_WIDE)
+def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
+    whole = signature.inputs[0].shape
+    if (arguments := _arguments(signature, whole, signature.outputs[0].shape)) is None:
+        return None
+    *geometry, ceil_mode = arguments
+    pool = getattr(aten, f"max_pool{len(geometry[0])}d_with_indices").default
+    if len(whole) > 3:
+        return lambda x: pool(x, *geometry, 1, ceil_mode)
+    return lambda x: tuple(y[:, :, 0] for y in pool(x[:, :, None], *geometry, 1, ceil_mode))
+
+
+@KERNELS.specialize("max_pool_backward", dtypes=_WIDE)
+def _max_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
+    shape = signature.params["shape"]
+    if 0 in shape or not context.on_host:
+        return None
+    size = math.prod(shape[2:])
+
+    def kernel(g: Tensor, positions: Tensor) -> Tensor:
+        # Unlike torch's own backward kernel, this checks the positions before it writes to them.
+        result, index = g.new_zeros(shape), positions.flatten(2)
+        try:
+            result.flatten(2).scatter_add_(2, index, g.flatten(2))
+        except RuntimeError:
+            check_indices([size], [index.numpy()])
+            result.zero_().flatten(2).scatter_add_(2, index % size, g.flatten(2))
+        return result
+
+    return kernel
+
+
+@KERNELS.specialize("avg_pool", dtypes=_WIDE)
+def _avg_pool(signature: Signature, context: TorchContext) -> Kernel | None:
+    whole = signature.inputs[0].shape
+    if (arguments := _arguments(signature, whole, signature.outputs[0].shape)) is None:
+        return None
+    pool = getattr(aten, f"avg_pool{len(arguments[0])}d").default
+    if len(whole) > 3:
+        return lambda x: pool(x, *arguments, False)
+    return lambda x: pool(x[:, :, None], *arguments, False)[:, :, 0]
+
+
+@KERNELS.specialize("avg_pool_backward", dtypes=_WIDE)
+def _avg_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
+    whole = signature.params["shape"]
+    if (arguments := _arguments(signature, whole, signature.inputs[0].shape)) is None:
+        return None
+    backward = getattr(aten, f"avg_pool{len(arguments[0])}d_backward").default
+
+    def kernel(g: Tensor) -> Any:
+        x = g.new_empty(()).expand(whole)  # torch needs only its shape.
+        if len(whole) > 3:
+            return backward(g, x, *arguments, False, None)
+        return backward(g[:, :, None], x[:, :, None], *arguments, False, None)[:, :, 0]
+
+    return kernel
