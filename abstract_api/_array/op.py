@@ -40,12 +40,13 @@ class Op(OpRecord):
 
     def bind_cached(self, attrs: dict[str, Any]) -> Attrs:
         """`bind`, which costs more than a small kernel, and so checks plain values only once."""
-        for value in attrs.values():
-            kind = type(value)
-            if kind not in _PLAIN and not (
-                _INT.issuperset(map(type, value)) if kind is tuple else kind is float and value
-            ):
-                return self.bind(attrs)
+        if not _PLAIN.issuperset(map(type, attrs.values())):
+            for value in attrs.values():
+                kind = type(value)
+                if kind not in _PLAIN and not (
+                    _INT.issuperset(map(type, value)) if kind is tuple else kind is float and value
+                ):
+                    return self.bind(attrs)
         return self._bind_plain(**attrs)
 
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
@@ -104,28 +105,27 @@ def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
     """`op(x, **attrs)` for checked attributes, spelled out because small ops live or die by it."""
     if type(x) is not Tensor:
         return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
-    transform = active()
     result = _new(Tensor)
-    if transform is None:
+    if (transform := active()) is None:
         a = x._handle
         result._handle = a.context.execute(op, (a,), attrs)[0]
-    else:
-        result._handle = transform.execute(op, (transform.read(x),), attrs)[0]
-        result._born = transform.serial
+        return result
+    result._handle = transform.execute(op, (transform.read(x),), attrs)[0]
+    result._born = transform.serial
     return result
 
 
 def apply2(op: Op, x: Any, y: Any) -> Tensor:
     """`op(x, y)` for an op with no attributes, likewise."""
     transform = active()
-    if type(x) is Tensor:
-        a = x._handle if transform is None else transform.read(x)
-        if type(y) is Tensor:
-            b = y._handle if transform is None else transform.read(y)
-        elif type(y) in _NUMBERS:
-            b = _scalar_beside(op, y, x._handle)
+    if type(x) is Tensor and type(y) is Tensor:
+        if transform is None:
+            a, b = x._handle, y._handle
         else:
-            return op(x, y)
+            a, b = transform.read(x), transform.read(y)
+    elif type(x) is Tensor and type(y) in _NUMBERS:
+        a = x._handle if transform is None else transform.read(x)
+        b = _scalar_beside(op, y, x._handle)
     elif type(y) is Tensor and type(x) in _NUMBERS:
         a = _scalar_beside(op, x, y._handle)
         b = y._handle if transform is None else transform.read(y)
@@ -134,9 +134,9 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
     result = _new(Tensor)
     if transform is None:
         result._handle = a.context.execute(op, (a, b), NO_ATTRS)[0]
-    else:
-        result._handle = transform.execute(op, (a, b), NO_ATTRS)[0]
-        result._born = transform.serial
+        return result
+    result._handle = transform.execute(op, (a, b), NO_ATTRS)[0]
+    result._born = transform.serial
     return result
 
 
