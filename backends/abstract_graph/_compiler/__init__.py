@@ -9,6 +9,7 @@ from abstract_graph._compiler.codegen import generate, generate_plain
 from abstract_graph._compiler.dead_code import remove_dead_code
 from abstract_graph._compiler.detaching import detach_views
 from abstract_graph._compiler.fusion import fuse
+from abstract_graph._compiler.hoisting import hoist_reads
 from abstract_graph._compiler.lowering import lower
 from abstract_graph._compiler.pairing import pair_with_backward
 from abstract_graph._compiler.reuse import reuse_buffers
@@ -34,6 +35,7 @@ def compile_function(
         run = executor(Program(function.name, plain, specs, outputs, signatures))
         return Consuming(lambda arrays: run(*arrays))
     if target.buffers is not None:
+        hoist_reads(code)
         detach_views(code)
         group_chains(code, target.buffers)
         reuse_buffers(code, target.buffers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -31,17 +32,23 @@ def chain_step(
             return None
         parts.append((loop, blocks))
 
-    def kernel(targets: Sequence[Any], *arrays: Any) -> list[Any]:
-        results = [
-            buffers.empty(spec) if target is None else target
-            for spec, target in zip(specs, targets, strict=True)
-        ]
+    specs = [value.spec for value in outputs]
+    # An output can take the place of an input that has been read for the last time.
+    fits = [[x for x in inputs if x.spec is y.spec and last_read[x] <= made[y]] for y in outputs]
+    room = list(dict.fromkeys(itertools.chain(*fits)))
+    places = [[room.index(x) for x in found] for found in fits]
+
+    def kernel(free: list[Any], *arrays: Any) -> list[Any]:
+        results = []
+        for spec, candidates in zip(specs, places, strict=True):
+            at = next((i for i in candidates if free[i] is not None), None)
+            results.append(buffers.empty(spec) if at is None else free[at])
+            if at is not None:
+                free[at] = None
         for loop, blocks in parts:
-            buffers.run_blocks(lambda some: loop(some, *arrays, *results), blocks)  # noqa: B023
+            buffers.run_blocks(functools.partial(loop, *arrays, *results), blocks)
         return results
 
-    specs = [value.spec for value in outputs]
-    room = [[x for x in inputs if x.spec is y.spec and last_read[x] <= made[y]] for y in outputs]
     signature = chain[-1].signature
     return Step(signature, kernel, tuple(inputs), tuple(outputs), True, single_op=False, room=room)
 
@@ -66,7 +73,7 @@ def _loop(
     outputs: Sequence[Value],
     shape: _Shape,
 ) -> Callable[..., None] | None:
-    """`loop(blocks, *inputs, *outputs)`, for blocks of this shape."""
+    """`loop(*inputs, *outputs, blocks)`, for blocks of this shape."""
     source = Source()
     whole = outputs[0].shape
     cut = [axis for axis, size in enumerate(shape) if size != whole[axis]]
@@ -110,4 +117,4 @@ def _loop(
             names[result] = f"v{i}"
             body.append(f"v{i} = {source.name(part.kernel)}({operands})")
     lines = [*setup, "for key in blocks:", *(f"    {line}" for line in body)]
-    return source.function("chain", f"blocks, {arguments}", lines)
+    return source.function("chain", f"{arguments}, blocks", lines)

@@ -48,7 +48,7 @@ class Constant:
 
 
 class Target(NamedTuple):
-    """An input in whose memory a step leaves a result."""
+    """An input that is dead after its step."""
 
     value: Value
     checked: bool
@@ -67,11 +67,12 @@ class Step:
     """Whether the kernel gives a sequence."""
     single_op: bool = True
     """Whether the kernel computes `signature` and nothing else."""
-    room: Sequence[Sequence[Value]] | None = None
-    """For a chain, the inputs that each output could replace. Its kernel takes targets first."""
-    targets: Sequence[Target | None] = ()
+    room: Sequence[Value] | None = None
+    """For a chain, the inputs that it could write over. Its kernel is first told which it may."""
+    targets: Sequence[Target] = ()
+    """The inputs that may be written over, the best first."""
     overwriting: Kernel | None = None
-    """The kernel to call in place of `kernel`, if the one target may be written."""
+    """Unless it is a chain, the kernel that writes over a target."""
 
     @property
     def type(self) -> str | None:

@@ -78,7 +78,7 @@ class _Writer:
         """
         point = 0
         for i, step in enumerate(self._code.steps):
-            checks = any(target and target.checked for target in step.targets)
+            checks = any(target.checked for target in step.targets)
             if checks or isinstance(step.kernel, Consuming):
                 return i
             point = point if step.signature.is_pure else i + 1
@@ -114,29 +114,27 @@ class _Writer:
     def _call(self, step: Step, operands: str) -> str:
         kernel = self._source.name(step.kernel)
         if step.room is not None:
-            targets = "".join(f"{self._either(t, self._name(t), 'None')}, " for t in step.targets)
-            return f"{kernel}(({targets}), {operands})"
-        plain = f"{kernel}({operands})"
-        if not any(step.targets):
-            return plain
-        (target,) = step.targets
-        out = "" if step.type in UPDATES else f"out={self._name(target)}"
-        return self._either(
-            target, f"{self._source.name(step.overwriting)}({operands}{out})", plain
-        )
+            offered = {target.value: self._either(target, "{}", "None") for target in step.targets}
+            free = ", ".join(offered.get(value, "None") for value in step.room)
+            return f"{kernel}([{free}], {operands})"
+        call = f"{kernel}({operands})"
+        for target in reversed(step.targets):
+            out = "" if step.type in UPDATES else "out={}"
+            overwrite = f"{self._source.name(step.overwriting)}({operands}{out})"
+            call = self._either(target, overwrite, call)
+        return call
 
-    def _name(self, target: Target | None) -> str:
-        return "" if target is None else self._names[target.value]
-
-    def _either(self, target: Target | None, if_free: str, otherwise: str) -> str:
-        if target is None or not target.checked:
-            return if_free if target else otherwise
-        assert self._code.target.buffers is not None
+    def _either(self, target: Target, if_free: str, otherwise: str) -> str:
+        """An expression that chooses. `{}` in `if_free` stands for the target."""
         name = self._names[target.value]
+        if not target.checked:
+            return if_free.format(name)
+        assert self._code.target.buffers is not None
         count = self._source.name(sys.getrefcount)
         sole = _SOLE_ITEM if name[0] == "s" else _SOLE_LOCAL
         is_exclusive = self._source.name(self._code.target.buffers.is_exclusive)
-        return f"{if_free} if {count}({name}) == {sole} and {is_exclusive}({name}) else {otherwise}"
+        is_free = f"{count}({name}) == {sole} and {is_exclusive}({name})"
+        return f"{if_free.format(name)} if {is_free} else {otherwise}"
 
     def _listed(self, values: Iterable[Value]) -> str:
         names = self._names

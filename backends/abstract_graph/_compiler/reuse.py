@@ -7,8 +7,6 @@ caller donates an input just by letting go of it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from abstract_api.backend import Buffers, Kernel, Signature
 from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value, byte_size
 
@@ -28,10 +26,13 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
             if signature not in kernels:
                 kernels[signature] = _overwriting(buffers, signature, is_update)
             if overwriting := kernels[signature]:
-                step.overwriting, room = overwriting, [_room(step, is_update)]
+                step.overwriting, room = overwriting, _room(step, is_update)
         if room is not None:
-            dead = {x for x in step.inputs if last[x] == i and x.constant is None}
-            step.targets = [_take(candidates, dead, owned, is_update) for candidates in room]
+            dead = [x for x in dict.fromkeys(room) if last[x] == i and x.constant is None]
+            # A donated array comes first, so that state which is stepped stays where it is.
+            unsure = [x for x in dead if x not in owned and (is_update or _may_be_free(x))]
+            step.targets = [Target(x, True) for x in unsure]
+            step.targets += [Target(x, False) for x in dead if x in owned]
         if step.may_alias:
             owned.difference_update(step.inputs)
         else:
@@ -51,18 +52,6 @@ def _room(step: Step, is_update: bool) -> list[Value]:
     if is_update:
         return [] if step.inputs[0] in step.inputs[1:] else [step.inputs[0]]
     return [x for x in step.inputs if x.spec is step.outputs[0].spec]
-
-
-def _take(
-    candidates: Sequence[Value], dead: set[Value], owned: set[Value], is_update: bool
-) -> Target | None:
-    """The best of the dead candidates, which is then no longer on offer."""
-    free = [x for x in candidates if x in dead and (x in owned or is_update or _may_be_free(x))]
-    if not free:
-        return None
-    value = max(free, key=owned.__contains__)
-    dead.remove(value)
-    return Target(value, checked=value not in owned)
 
 
 def _may_be_free(value: Value) -> bool:
