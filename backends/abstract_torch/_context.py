@@ -27,10 +27,12 @@ from abstract_torch._buffers import TorchBuffers
 from abstract_torch._cuda_graphs import CAPTURING
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._executors import executors_for
+from abstract_torch._fusions import fusions_for
 from abstract_torch._in_place import as_array
 from abstract_torch._kernels import KERNELS
 from abstract_torch._neural import FUSED
 from abstract_torch._opaque import is_opaque, opaque
+from abstract_torch._pairings import pairings_for
 
 
 @dataclass
@@ -59,6 +61,8 @@ class TorchContext(EagerContext):
         self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
         self._flag = _Flag()
         self.buffers = TorchBuffers(self)
+        self.fusions = fusions_for(self)
+        self.pairings = pairings_for(self)
         self.executors = executors_for(self)
 
     @property
@@ -100,10 +104,11 @@ class TorchContext(EagerContext):
         if kernel is None:
             return None
         if not signature.functions:  # The kernels inside a function see to it themselves.
-            kernel = self._without_autocast(signature, kernel)
+            kernel = self.without_autocast(signature, kernel)
         return opaque(signature, kernel) if is_opaque(signature, self.on_host) else kernel
 
-    def _without_autocast(self, signature: Signature, kernel: Kernel) -> Kernel:
+    def without_autocast(self, signature: Signature, kernel: Kernel) -> Kernel:
+        """`kernel`, made to ignore the user's torch.autocast."""
         kind = self.torch_device.type
         # Inside the user's torch.autocast, these would come back in another dtype.
         at_risk = (

@@ -186,7 +186,7 @@ KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 # Products and order
 
 
-_LONGEST_PLAIN_PRODUCT = 32768
+LONGEST_PLAIN_PRODUCT = 32768
 
 
 @KERNELS.specialize("matmul", dtypes=NATIVE)
@@ -195,7 +195,7 @@ def _matmul(signature: Signature, context: TorchContext) -> Kernel | None:
     if a.dtype in dt.INTEGRAL and not context.on_host:
         # CUDA has no integer product. Small blocks bound the memory of this one.
         return lambda a, b: _in_blocks(_by_broadcasting, 16, a, b).reshape(shape)
-    if a.dtype in dt.FLOATING and context.on_host and a.shape[-1] > _LONGEST_PLAIN_PRODUCT:
+    if a.dtype in dt.FLOATING and context.on_host and a.shape[-1] > LONGEST_PLAIN_PRODUCT:
         # MKL may add all the terms in a row, and then loses digits.
         return (
             None

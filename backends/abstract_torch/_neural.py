@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,16 +61,26 @@ def _in_full_precision(kernel: Kernel) -> Kernel:
     return run
 
 
-def _by_autograd(forward: Callable[..., Tensor], count: int) -> Kernel:
+def recorded(
+    forward: Kernel, count: int, arrays: Sequence[Tensor], params: dict[str, Any]
+) -> tuple[Tensor, list[Tensor]]:
+    """The result of `forward` under autograd, and its first `count` inputs as the leaves."""
+    with torch.inference_mode(False), torch.enable_grad():
+        given = [x.clone() if x.is_inference() else x.detach() for x in arrays]
+        leaves = [x.requires_grad_() for x in given[:count]]
+        return forward(*given, **params), leaves
+
+
+def pulled(y: Tensor, leaves: Sequence[Tensor], g: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of the leaves that `recorded` gave."""
+    with torch.inference_mode(False):
+        g = g.clone() if g.is_inference() else g
+        return torch.autograd.grad(y, leaves, g, retain_graph=True)
+
+
+def _by_autograd(forward: Kernel, count: int) -> Kernel:
     """The gradients for the first `count` inputs, by whichever fused kernel torch picks."""
-
-    def backward(g: Tensor, *arrays: Tensor, **params: Any) -> tuple[Tensor, ...]:
-        with torch.inference_mode(False), torch.enable_grad():
-            g, *given = (x.clone() if x.is_inference() else x.detach() for x in (g, *arrays))
-            leaves = [x.requires_grad_() for x in given[:count]]
-            return torch.autograd.grad(forward(*given, **params), leaves, g)
-
-    return backward
+    return lambda g, *arrays, **params: pulled(*recorded(forward, count, arrays, params), g)
 
 
 _fused("sigmoid", torch.sigmoid)
@@ -82,41 +92,49 @@ _fused(
 )
 
 
-def _layer_norm_backward(g: Tensor, x: Tensor, weight: Tensor, *, eps: float) -> Any:
-    _, *statistics = torch.native_layer_norm(x, weight.shape, weight, None, eps)
-    wanted = True, True, False
-    return aten.native_layer_norm_backward(g, x, weight.shape, *statistics, weight, None, wanted)[
-        :2
-    ]
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    """The result, and then the statistics."""
+    return torch.native_layer_norm(x, weight.shape, weight, bias, eps)
 
 
-def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+def layer_norm_backward(
+    g: Tensor, x: Tensor, weight: Tensor, *, eps: float, statistics: Sequence[Tensor] = ()
+) -> Any:
+    """The gradients of `x` and `weight`."""
+    statistics = statistics or layer_norm(x, weight, None, eps)[1:]
+    backward, wanted = aten.native_layer_norm_backward.default, (True, True, False)
+    return backward(g, x, weight.shape, *statistics, weight, None, wanted)[:2]
+
+
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    """The result, and then the statistics."""
     return torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
 
 
-def _batch_norm_backward(g: Tensor, x: Tensor, weight: Tensor, *, eps: float) -> Any:
-    _, *statistics = _batch_norm(x, weight, None, eps)
-    wanted = True, True, False
-    return aten.native_batch_norm_backward(
-        g, x, weight, None, None, *statistics, True, eps, wanted
-    )[:2]
+def batch_norm_backward(
+    g: Tensor, x: Tensor, weight: Tensor, *, eps: float, statistics: Sequence[Tensor] = ()
+) -> Any:
+    """The gradients of `x` and `weight`."""
+    statistics = statistics or batch_norm(x, weight, None, eps)[1:]
+    backward, wanted = aten.native_batch_norm_backward.default, (True, True, False)
+    return backward(g, x, weight, None, None, *statistics, True, eps, wanted)[:2]
 
 
-def _rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
     return functional.rms_norm(x, list(weight.shape), weight, eps)
 
 
 _fused(
     "layer_norm", lambda x, weight, bias, eps: torch.layer_norm(x, weight.shape, weight, bias, eps)
 )
-_fused("layer_norm_backward", _layer_norm_backward)
-_fused("batch_norm", lambda x, w, b, eps: _batch_norm(x, w, b, eps)[0], halves=False)
-_fused("batch_norm_backward", _batch_norm_backward, halves=False)
-_fused("rms_norm", _rms_norm)
-_fused("rms_norm_backward", _by_autograd(_rms_norm, 2))
+_fused("layer_norm_backward", layer_norm_backward)
+_fused("batch_norm", lambda x, w, b, eps: batch_norm(x, w, b, eps)[0], halves=False)
+_fused("batch_norm_backward", batch_norm_backward, halves=False)
+_fused("rms_norm", rms_norm)
+_fused("rms_norm_backward", _by_autograd(rms_norm, 2))
 
 
-def _attention(
+def attention(
     q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, causal: bool, scale: float | None
 ) -> Tensor:
     def in_four(x: Tensor) -> Tensor:
@@ -136,7 +154,7 @@ def _attention(
     return result if q.ndim == 4 else result.reshape(*q.shape[:-1], v.shape[-1])
 
 
-def _restore_nans(result: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def restore_nans(result: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """torch may take a row of scores that are all NaN for a masked one. This mends its `result`."""
     nan_or_zero = torch.maximum(q.amax(-1, True), k[..., :1, :].amax(-1, True)).clamp_(0, 0)
     return result.add_(nan_or_zero)
@@ -163,11 +181,11 @@ def _up_to_the_last_seen(k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Te
 
 def _attention_with_nans(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, **params: Any) -> Tensor:
     others = _up_to_the_last_seen(k, v, *mask) if mask else (k, v)
-    return _restore_nans(_attention(q, *others, **params), q, k)
+    return restore_nans(attention(q, *others, **params), q, k)
 
 
 _fused("attention", _attention_with_nans)
-_fused("attention_backward", _by_autograd(_attention, 3))
+_fused("attention_backward", _by_autograd(attention, 3))
 
 
 def _conv_backward(which: int, g: Tensor, x: Tensor, w: Tensor, **geometry: Any) -> Any:

@@ -1,0 +1,66 @@
+"""torch's kernels for a product or a convolution together with its bias."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Fusion, Kernel, Signature, dtypes as dt
+from abstract_torch._kernels import LONGEST_PLAIN_PRODUCT
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+
+def fusions_for(context: TorchContext) -> dict[tuple[str, str], Fusion]:
+    """The fusions of one device."""
+    return {
+        ("matmul", "add"): functools.partial(_product_and_bias, context),
+        ("conv", "add"): functools.partial(_convolution_and_bias, context),
+    }
+
+
+def _product_and_bias(
+    context: TorchContext, product: Signature, add: Signature, position: int
+) -> Kernel | None:
+    a, b = (spec.shape for spec in product.inputs)
+    bias, shape = add.inputs[1 - position].shape, product.outputs[0].shape
+    if product.dtype not in dt.REAL_FLOATING or add.outputs[0].shape != shape or 0 in a + b:
+        return None
+    if len(a) < 2 or len(b) != 2:
+        return None
+    if context.on_host and (product.dtype in dt.HALF or a[-1] > LONGEST_PLAIN_PRODUCT):
+        return None
+    if len(a) == 2:
+        return context.without_autocast(product, lambda a, b, c: torch.addmm(c, a, b))
+    if len(bias) > 1:
+        return None
+    rows = math.prod(a[:-1]), a[-1]
+    return context.without_autocast(
+        product, lambda a, b, c: torch.addmm(c, a.reshape(*rows), b).view(*shape)
+    )
+
+
+def _convolution_and_bias(
+    context: TorchContext, conv: Signature, add: Signature, position: int
+) -> Kernel | None:
+    shape = conv.outputs[0].shape
+    by_channel = shape[1], *[1] * (len(shape) - 2)
+    # cuDNN adds the bias in a pass of its own anyway.
+    if not context.on_host or add.inputs[1 - position].shape != by_channel:
+        return None
+    stride, padding, dilation, groups = (
+        conv.params[name] for name in ("stride", "padding", "dilation", "groups")
+    )
+
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        bias, unpadded = bias.reshape(-1).contiguous(), [0] * len(stride)
+        return torch.convolution(
+            x, weight, bias, stride, padding, dilation, False, unpadded, groups
+        )
+
+    return context.without_autocast(conv, kernel)
