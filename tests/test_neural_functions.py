@@ -175,6 +175,21 @@ def test_gelu_keeps_its_digits_for_negative_inputs(approximate, device):
     np.testing.assert_allclose(nn.gelu(x.float().numpy(), approximate), expected.numpy(), 2e-5)
 
 
+@pytest.mark.parametrize("name", ["relu", "sigmoid", "gelu", "silu"])
+def test_a_large_activation_may_be_written_over_its_input(name, device):
+    array = np.random.default_rng(0).normal(size=(600, 500)).astype("f4")
+    x = torch.tensor(array, requires_grad=True)
+    y = getattr(F, name)(x * 2).square()
+    y.sum().backward()
+
+    def both(x):
+        y, pullback = ab.vjp(lambda x: ab.square(getattr(nn, name)(x * 2)), x)
+        return y, *pullback(ab.ones_like(y))
+
+    for found, expected in zip(ab.jit(both)(ab.asarray(array)), (y.detach(), x.grad), strict=True):
+        np.testing.assert_allclose(found, expected.numpy(), 2e-5, 2e-5)
+
+
 def test_the_gradient_of_a_split_is_joined_and_not_padded():
     def f(x):
         a, _, c = ab.split(x, 3)

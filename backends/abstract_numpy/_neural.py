@@ -20,7 +20,7 @@ from abstract_api.backend import (
     check_indices,
     dtypes as dt,
 )
-from abstract_numpy._kernels import KERNELS
+from abstract_numpy._kernels import INTO, KERNELS
 
 _WIDE = dt.REAL_FLOATING - dt.HALF
 _LONGEST_SHORT_ROW = 48
@@ -90,6 +90,9 @@ def _relu_backward(signature: Signature) -> Kernel:
         return result
 
     return kernel
+
+
+INTO.specialize("relu", "relu_backward", dtypes=_WIDE)(KERNELS.find)
 
 
 # Softmax. An infinite or NaN maximum puts NaN in its row's sum, and so in all of the row.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
 from abstract_torch._dtypes import TO_TORCH
-from abstract_torch._kernels import KERNELS
+from abstract_torch._kernels import INTO, KERNELS
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -27,13 +27,17 @@ _above_into: Callable[..., Tensor] = aten.threshold_backward.grad_input
 
 KERNELS.add({"relu": torch.relu}, dt.REAL_FLOATING)
 KERNELS.add({"add_product": torch.addcmul}, _WIDE)
+INTO.add({"relu": lambda x, out: torch.clamp_min(x, 0, out=out)}, dt.REAL_FLOATING)
+INTO.add({"add_product": torch.addcmul, "sigmoid": torch.sigmoid}, _WIDE)
 
 
+@INTO.register("relu_backward", dtypes=dt.REAL_FLOATING)
 @KERNELS.register("relu_backward", dtypes=dt.REAL_FLOATING)
 def _relu_backward(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
     return _above(g, y, 0) if out is None else _above_into(g, y, 0, grad_input=out)
 
 
+@INTO.specialize("gelu", "gelu_tanh", "silu", dtypes=_WIDE)
 @KERNELS.specialize("gelu", "gelu_tanh", "silu", dtypes=_WIDE)
 def _gated(signature: Signature, context: TorchContext) -> Kernel:
     # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
