@@ -5,6 +5,7 @@ Those that take `out` allow it to be one of their inputs.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -65,19 +66,21 @@ def _gated(signature: Signature, context: TorchContext) -> Kernel:
     return kernel
 
 
-def _within_reach(backward: Callable[..., Tensor], **options: Any) -> Kernel:
-    """torch gives NaN where an input or its square is infinite. The slope is flat out there."""
-    return lambda g, x: backward(g, x.clamp(-1000, 1000), **options)
+_SLOPES: dict[str, Kernel] = {
+    "gelu_backward": aten.gelu_backward.default,
+    "gelu_tanh_backward": functools.partial(aten.gelu_backward.default, approximate="tanh"),
+    "silu_backward": aten.silu_backward.default,
+}
 
 
-def _same_shapes(kernel: Kernel) -> Callable[[Signature, Any], Kernel | None]:
-    # oneDNN does not broadcast.
-    return lambda use, _: kernel if use.inputs[0].shape == use.inputs[1].shape else None
+@KERNELS.specialize(*_SLOPES, dtypes=_WIDE)
+def _gated_backward(signature: Signature, context: TorchContext) -> Kernel:
+    backward, shape = _SLOPES[signature.op.name], signature.outputs[0].shape
 
+    def kernel(g: Tensor, x: Tensor) -> Any:
+        # torch gives NaN where an input or its square is infinite. The slope is flat out there.
+        return backward(g, x.clamp(-1000, 1000))
 
-for _name, _kernel in {
-    "gelu_backward": _within_reach(aten.gelu_backward.default),
-    "gelu_tanh_backward": _within_reach(aten.gelu_backward.default, approximate="tanh"),
-    "silu_backward": _within_reach(aten.silu_backward.default),
-}.items():
-    KERNELS.specialize(_name, dtypes=_WIDE)(_same_shapes(_kernel))
+    if all(spec.shape == shape for spec in signature.inputs):
+        return kernel
+    return lambda g, x: kernel(g.expand(shape), x.expand(shape))  # oneDNN does not broadcast.
