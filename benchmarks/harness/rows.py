@@ -38,7 +38,7 @@ class Row:
     pairs: Sequence[Pair]
     tolerance: float = 1e-5
     """For the distance between two results, relative to the peer's norm."""
-    rounds: int = 11
+    rounds: int = 9
     turn_seconds: float | None = 0.08
     """How long a batch of calls lasts. With None it is one call, which does its own warming up."""
     unit: Unit = "seconds"
