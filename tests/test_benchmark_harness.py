@@ -3,6 +3,7 @@
 import gc
 import json
 from functools import partial
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,6 +14,7 @@ from harness import report, turns
 from harness.agreement import Disagreement, check_agreement
 from harness.figures import summarise
 from harness.rows import Contestant, Pair, Row, repeating
+from harness.turns import settle
 from workloads import gpu
 
 PAIR = Pair("numpy", "peer", 2)
@@ -89,6 +91,14 @@ def test_each_turn_settles_and_warms_up_in_a_changing_order(monkeypatch):
     a, b = ["settle", ("a", 4), ("a", 16)], ["settle", ("b", 2), ("b", 8)]
     rounds = [log[start:][:6] for start in range(-48, 0, 6)]
     assert {tuple(turn) for turn in rounds} == {(*a, *b), (*b, *a)}
+
+
+def test_settling_lasts_until_the_threads_stop_spinning(monkeypatch):
+    naps = []
+    clock = SimpleNamespace(sleep=naps.append, process_time=lambda: sum(naps[:3]))
+    monkeypatch.setattr(turns, "time", clock)
+    settle()
+    assert len(naps) == 4
 
 
 def test_a_batch_of_calls_ends_by_waiting():

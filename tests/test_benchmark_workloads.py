@@ -20,7 +20,7 @@ ROWS = [
     transformer.row(transformer.TINY),
     cnn.row(cnn.Size(batch=2, side=8, channels=2)),
     import_time.row(),
-    *gpu.rows("cpu", transformer.TINY)[1:],
+    *gpu.rows("cpu", transformer.TINY),
 ]
 
 

@@ -48,10 +48,14 @@ def ours(name: str, timed: int, device: str) -> Contestant:
     return per_token(lambda count: gpt2.generate(model, PROMPT, count, stops=()), timed)
 
 
-def with_transformers(name: str, timed: int) -> Contestant:
+def with_transformers(name: str, timed: int, aligned: bool = False) -> Contestant:
     import transformers
 
     model = transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32).eval()
+    if aligned:
+        # transformers maps the file, and distilgpt2's has its weights at odd addresses.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
 
     # A bare loop, which spares transformers the bookkeeping of its own `generate`.
     def generate(count: int) -> Iterator[tuple[int, Any]]:
@@ -67,13 +71,18 @@ def with_transformers(name: str, timed: int) -> Contestant:
 
 
 def row(name: str = "distilbert/distilgpt2", timed: int = 24) -> Row:
-    side = partial(ours, name, timed)
+    side, peer = partial(ours, name, timed), partial(with_transformers, name, timed)
     return Row(
         "decoding",
         f"{Path(name).name} greedy decoding, per token",
         {"numpy": partial(side, "numpy"), "torch": partial(side, "torch:cpu")},
-        {"transformers": partial(with_transformers, name, timed)},
-        [Pair("numpy", "transformers", 0.6), Pair("torch", "transformers", 0.9)],
-        rounds=7,
+        {"transformers": peer, "transformers, weights aligned": partial(peer, aligned=True)},
+        [
+            Pair("numpy", "transformers", 0.6),
+            Pair("numpy", "transformers, weights aligned"),
+            Pair("torch", "transformers", 0.9),
+            Pair("torch", "transformers, weights aligned"),
+        ],
+        rounds=5,
         turn_seconds=None,
     )

@@ -1,4 +1,7 @@
-"""A training step of a 3-layer perceptron: relu, softmax cross-entropy and SGD."""
+"""A training step of a 3-layer perceptron: relu, softmax cross-entropy and SGD.
+
+Nothing is donated, on our side or on jax's. The hand-derived step and torch update in place.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +92,7 @@ def our_modules(size: Size, device: str) -> Contestant:
         first, second = linear(size.width, key=keys[0]), linear(size.width, key=keys[1])
         return nn.Sequential(first, nn.relu, second, nn.relu, linear(CLASSES, key=keys[2]))
 
-    return training.with_ours(make, ab.optim.sgd(RATE), data(size), device)
+    return training.with_ours(make, ab.optim.sgd(RATE), data(size), device, donate=False)
 
 
 def by_hand(size: Size) -> Contestant:

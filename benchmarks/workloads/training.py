@@ -33,7 +33,11 @@ def stepping(
 
 
 def with_ours(
-    make: Callable[[ab.Tensor], ab.nn.Module], optimizer: Any, batch: Sequence[Any], device: str
+    make: Callable[[ab.Tensor], ab.nn.Module],
+    optimizer: Any,
+    batch: Sequence[Any],
+    device: str,
+    donate: bool = True,
 ) -> Contestant:
     def loss(model: Any, x: ab.Tensor, labels: ab.Tensor) -> ab.Tensor:
         return ab.nn.cross_entropy(model(x), labels)
@@ -48,7 +52,7 @@ def with_ours(
     specs = shapes.named_parameters()
     model = shapes.replace({name: tensor(initial(name, s.shape)) for name, s in specs.items()})
     return stepping(
-        ab.jit(step),
+        ab.jit(step, donate_argnums=0 if donate else ()),
         (model, optimizer.init(model)),
         [tensor(x) for x in batch],
         lambda progress: progress[0].named_parameters(),
