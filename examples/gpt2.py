@@ -123,7 +123,8 @@ def generate(
         nn.KeyValueCache.empty(1, config.n_head, capacity, size, device=device) for _ in model.h
     ]
     # The caches never change shape, so there is one trace for the prompt and one for all tokens.
-    step, tokens = ab.jit(GPT2.__call__), prompt
+    # Donating them lets each step write its keys and values in place.
+    step, tokens = ab.jit(GPT2.__call__, donate_argnums=2), prompt
     for _ in range(count):
         logits, caches = step(model, ab.asarray([tokens], device=device), caches)
         tokens = [int(ab.argmax(logits))]

@@ -25,7 +25,7 @@ class DonatedHandle(ImmediateTensorHandle):
         self._receiver = receiver
 
     @property
-    def native(self) -> Any:  # type: ignore[override]
+    def native(self) -> Any:
         return self.value("use")
 
     def value(self, purpose: str, *, export: bool = False) -> NoReturn:

@@ -42,7 +42,7 @@ def _with_graph(forward: Kernel, count: int, **params: Any) -> _Pair:
         y, leaves = _neural.recorded(forward, count, arrays, params)
         return y.detach(), (y, leaves)
 
-    return saving, lambda y, graph, g, *inputs: _neural.pulled(*graph, g)
+    return saving, lambda y, graph, g, *inputs: _neural.pulled(graph[0], graph[1], g)
 
 
 def _attention(**params: Any) -> _Pair:
