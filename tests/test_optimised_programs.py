@@ -82,7 +82,6 @@ def bits(values):
 @pytest.mark.parametrize("seed", range(100))
 def test_optimised_programs_agree_with_eager_ones(device, seed, monkeypatch):
     # These make small arrays count as large ones.
-    monkeypatch.setattr(device.buffers, "reuse_bytes", 0)
     monkeypatch.setattr(device.buffers, "block_bytes", lambda: (None, 16, 32)[seed % 3])
     monkeypatch.setattr("abstract_graph._compiler.reuse._WORTH_CHECKING", 0)
     monkeypatch.setattr("abstract_graph._compiler.folding._LARGEST", (8, 1 << 20)[seed % 2])

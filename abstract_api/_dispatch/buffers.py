@@ -16,9 +16,6 @@ class Buffers(ABC):
     A basic index into such an array must give a view.
     """
 
-    reuse_bytes: int = 0
-    """The size from which writing over a dead array is quicker than making a new one."""
-
     @abstractmethod
     def empty(self, spec: TensorSpec) -> Any:
         """A new array with no particular contents."""

@@ -32,7 +32,8 @@ class NumpyBuffers(Buffers):
         return IN_PLACE.find(signature, None)
 
     def block_bytes(self) -> int:
-        return 1 << 17
+        # Smaller blocks would stay in a nearer cache, but the threads would queue for the GIL.
+        return 1 << 19
 
     def run_blocks(self, run: Callable[[Iterable[Any]], None], blocks: Sequence[Any]) -> None:
         share(run, blocks)

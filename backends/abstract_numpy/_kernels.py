@@ -145,10 +145,12 @@ KERNELS.add(
         "copy": np.array,
         "positive": np.array,
         "stop_gradient": lambda x: x,
-        "permute_dims": lambda x, axes: x.transpose(axes),
         "broadcast_to": np.broadcast_to,
         "concat": lambda *xs, axis: np.concatenate(xs, axis),
     }
+)
+KERNELS.specialize("permute_dims")(
+    lambda use, _: operator.methodcaller("transpose", use.params["axes"])
 )
 KERNELS.specialize("reshape")(lambda use, _: operator.methodcaller("reshape", use.params["shape"]))
 
@@ -157,6 +159,7 @@ KERNELS.specialize("reshape")(lambda use, _: operator.methodcaller("reshape", us
 
 _LONGEST_PLAIN_SUM = 256
 _BLOCK = 32
+_SMALL_PRODUCT = 1 << 20
 _REDUCERS = {
     "sum": np.add,
     "mean": np.add,
@@ -179,6 +182,16 @@ def _sum_in_blocks(x: Array, axis: int) -> Any:
     return np.moveaxis(np.add.reduce(x, keepdims=True), 0, axis)
 
 
+def _by_product(signature: Signature) -> Kernel | None:
+    """The sum along an axis of a real matrix, for which BLAS is several times quicker."""
+    shape, axis = signature.inputs[0].shape, signature.params["axis"]
+    if len(shape) != 2 or len(axis) != 1 or min(shape) < 2 or signature.dtype in dt.COMPLEX:
+        return None
+    ones, kept = np.ones(shape[axis[0]], signature.dtype.numpy), signature.outputs[0].shape
+    total = ones.dot if axis[0] == 0 else operator.methodcaller("dot", ones)
+    return (lambda x: total(x).reshape(kept)) if len(kept) == 2 else total
+
+
 @KERNELS.specialize(*_REDUCERS, dtypes=_WIDE)
 def _reduction(signature: Signature, context: object) -> Kernel:
     name, dtype = signature.op.name, signature.dtype.numpy
@@ -195,8 +208,9 @@ def _reduction(signature: Signature, context: object) -> Kernel:
             return plain(x)
         return functools.reduce(_sum_in_blocks, axis, x).reshape(signature.outputs[0].shape)
 
-    is_long_sum = name in ("sum", "mean") and count > _LONGEST_PLAIN_SUM
-    total = careful if is_long_sum and signature.dtype in dt.FLOATING else plain
+    total: Kernel = plain
+    if name in ("sum", "mean") and signature.dtype in dt.FLOATING:
+        total = careful if count > _LONGEST_PLAIN_SUM else _by_product(signature) or plain
     return (lambda x: total(x) / count) if name == "mean" else total
 
 
@@ -219,6 +233,9 @@ def _cumulative(signature: Signature, context: object) -> Kernel:
 @KERNELS.specialize("matmul", dtypes=_WIDE)
 def _matmul(signature: Signature, context: object) -> Kernel:
     (a, b), shape = (spec.shape for spec in signature.inputs), signature.outputs[0].shape
+    # `dot` is quicker to call. With a size of 1 it may scale by 0 instead, which would lose a NaN.
+    if len(a) == len(b) == 2 and min(a + b) > 1 and math.prod(a) * b[1] <= _SMALL_PRODUCT:
+        return np.ndarray.dot
     if len(a) <= 2 or len(b) > 2:
         return np.matmul
     # NumPy would multiply each matrix of the stack on its own, reading all of `b` every time.

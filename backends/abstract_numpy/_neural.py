@@ -5,7 +5,9 @@ Rows lie along the last axis. Other axes, and empty arrays, are left to the deco
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from abstract_api.backend import (
     OPS,
+    DType,
     HostArray as Array,
     Kernel,
     Signature,
@@ -58,7 +61,8 @@ def _row_sum(size: int, signature: Signature) -> Kernel:
         # NumPy adds pairwise only along contiguous memory.
         return lambda x: np.add.reduce(np.ascontiguousarray(x), -1, keepdims=True)
     ones = np.ones((size, 1), signature.dtype.numpy)
-    return lambda x: x @ ones
+    is_matrix = len(signature.inputs[0].shape) == 2 and size > 1
+    return operator.methodcaller("dot", ones) if is_matrix else lambda x: x @ ones
 
 
 def _row_max(shape: tuple[int, ...]) -> Kernel:
@@ -72,10 +76,19 @@ def _row_max(shape: tuple[int, ...]) -> Kernel:
 # Activations
 
 
+@functools.cache
+def _zeros(dtype: DType) -> Array:
+    return np.zeros(1 << 14, dtype.numpy)
+
+
 @_fused("relu")
 def _relu(signature: Signature) -> Kernel:
-    zero = _scalar(0, signature)
-    return lambda x, out=None: np.maximum(x, zero, out=out)
+    # Against a single zero, NumPy's maximum does not use its vector loop.
+    shape, zeros = signature.inputs[0].shape, _zeros(signature.dtype)
+    while math.prod(shape) > zeros.size:
+        shape = shape[1:]
+    zeros = zeros[: math.prod(shape)].reshape(shape)
+    return lambda x, out=None: np.maximum(x, zeros, out=out)
 
 
 @_fused("relu_backward")

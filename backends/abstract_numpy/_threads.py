@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
 # With fewer, waking a thread takes longer than the blocks do.
-_BLOCKS_PER_THREAD = 8
+_BLOCKS_PER_THREAD = 4
 # The threads take turns at the interpreter between ops, which more of them would only queue for.
 _MOST_THREADS = 8
 

@@ -23,7 +23,7 @@ _NAMES = (
     "logical_and logical_or logical_xor logical_not"
 )
 _TAKE_OUT = frozenset(getattr(torch, name) for name in _NAMES.split())
-_BYTES_PER_THREAD = 1 << 18
+_BYTES_PER_THREAD = 1 << 20
 
 
 class TorchBuffers(Buffers):
@@ -31,8 +31,6 @@ class TorchBuffers(Buffers):
 
     def __init__(self, context: TorchContext) -> None:
         self._context = context
-        # CUDA's allocator is quick, and has the freed array ready for the next op.
-        self.reuse_bytes = 1 << 15 if context.on_host else 1 << 20
 
     def empty(self, spec: TensorSpec) -> Tensor:
         device = self._context.torch_device

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abstract_api.backend import Fusion, Kernel, Signature, dtypes as dt
-from abstract_torch._kernels import LONGEST_PLAIN_PRODUCT
+from abstract_torch._kernels import LONGEST_PLAIN_PRODUCT, is_row_by_large_matrix
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -34,6 +34,8 @@ def _product_and_bias(
     if len(a) < 2 or len(b) != 2:
         return None
     if context.on_host and (product.dtype in dt.HALF or a[-1] > LONGEST_PLAIN_PRODUCT):
+        return None
+    if context.on_host and is_row_by_large_matrix(product):
         return None
     if len(a) == 2:
         return context.without_autocast(product, lambda a, b, c: torch.addmm(c, a, b))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -172,7 +173,6 @@ KERNELS.add(
         "copy": torch.clone,
         "positive": torch.clone,
         "stop_gradient": lambda x: x,
-        "permute_dims": lambda x, axes: x.permute(axes),
         "broadcast_to": lambda x, shape: x.expand(shape),
     }
 )
@@ -180,6 +180,14 @@ KERNELS.specialize("reshape")(
     # Sizes given one by one are parsed faster than a tuple.
     lambda signature, _: operator.methodcaller("reshape", *(signature.params["shape"] or [()]))
 )
+
+
+@KERNELS.specialize("permute_dims")
+def _permute(signature: Signature, context: TorchContext) -> Kernel:
+    axes = tuple(signature.params["axes"])
+    return Tensor.t if axes == (1, 0) else operator.methodcaller("permute", *(axes or [()]))
+
+
 KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 
 
@@ -202,7 +210,29 @@ def _matmul(signature: Signature, context: TorchContext) -> Kernel | None:
             if a.dtype in dt.HALF
             else lambda a, b: _in_blocks(torch.matmul, 4096, a, b).reshape(shape)
         )
-    return torch.matmul
+    if context.on_host and is_row_by_large_matrix(signature):
+        return lambda a, b: _by_column_blocks(a.reshape(1, -1), b).view(shape)
+    return torch.mm if len(a.shape) == len(signature.inputs[1].shape) == 2 else torch.matmul
+
+
+def is_row_by_large_matrix(product: Signature) -> bool:
+    """Whether a product is bound by reading its second operand, as in decoding a token."""
+    a, b = (spec.shape for spec in product.inputs)
+    is_large = len(b) == 2 and math.prod(b) >= 1 << 20
+    return is_large and math.prod(a[:-1]) == 1 and product.dtype in _WIDE_REAL_FLOATS
+
+
+def _by_column_blocks(row: Tensor, matrix: Tensor) -> Tensor:
+    # On some processors MKL gives this to one thread. It shares a batch among them all.
+    count, columns = torch.get_num_threads(), matrix.shape[1]
+    width = columns // count
+    if count == 1 or width < 64:
+        return torch.mm(row, matrix)
+    blocks = matrix[:, : count * width].unflatten(1, (count, width)).transpose(0, 1)
+    result = torch.bmm(row.expand(count, -1, -1), blocks).view(1, -1)
+    if count * width == columns:
+        return result
+    return torch.cat([result, torch.mm(row, matrix[:, count * width :])], 1)
 
 
 def _by_broadcasting(a: Tensor, b: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
@@ -29,6 +31,8 @@ def _reduction(signature: Signature, context: object) -> Kernel:
         return lambda x: reduce(x, axis, keepdims, dtype=dtype)
     if name in ("sum", "mean") and not signature.outputs[0].shape:
         return reduce
+    if len(axis) == 1 and not keepdims:  # This form is parsed faster.
+        return operator.methodcaller(reduce.__name__, axis[0])
     return lambda x: reduce(x, axis, keepdims)
 
 

@@ -8,7 +8,7 @@ from abstract_api.backend import Buffers
 from abstract_graph._compiler.blocks import chain_step
 from abstract_graph._compiler.code import Code, Step, Value, byte_size
 
-_FEWEST_BLOCKS = 4
+_FEWEST_BLOCKS = 3
 # Beyond this, more steps save nothing, and their many arrays would crowd the cache.
 _LONGEST = 256
 

@@ -43,9 +43,7 @@ def _overwriting(buffers: Buffers, signature: Signature, is_update: bool) -> Ker
     (spec,) = signature.outputs
     if not spec.shape or 0 in spec.shape:  # A backend may hold a 0-d value as a plain number.
         return None
-    if is_update:
-        return buffers.in_place(signature)
-    return buffers.into(signature) if byte_size(spec) >= buffers.reuse_bytes else None
+    return buffers.in_place(signature) if is_update else buffers.into(signature)
 
 
 def _room(step: Step, is_update: bool) -> list[Value]:
