@@ -29,9 +29,10 @@ class Buffers(ABC):
 
     @abstractmethod
     def into(self, signature: Signature) -> Callable[..., Any] | None:
-        """For an elementwise op, `kernel(*inputs, out=array)`, which fills `array` and returns it.
+        """`kernel(*inputs, out=array)`, where `array` has the spec of the op's last result.
 
-        `array` has the result's spec, and may be one of the inputs.
+        For an elementwise op, it fills `array`, which may be one of the inputs, and returns it. For
+        any other, `array` is an input, and the kernel is free to use it for that result or not.
         """
 
     @abstractmethod

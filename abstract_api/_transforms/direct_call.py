@@ -76,7 +76,7 @@ class DirectCall:
 def call_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
     """A key that is quick to make, and the same only for calls that can share a `DirectCall`.
 
-    It is None if a leaf is some other library's array. Hashing it may raise TypeError.
+    It starts with `structure`. It is None if a leaf is another library's array, and may not hash.
     """
     key, placed = [structure], False
     for leaf in leaves:

@@ -134,7 +134,7 @@ class _Jitted:
         leaves: Sequence[Any] = args
         structure: Any = None
         if kwargs or not _TENSORS.issuperset(map(type, args)):
-            leaves, structure = tree._flatten_as_written((args, kwargs))
+            leaves, structure = tree._flatten_as_written([args, kwargs] if kwargs else args)
         try:
             key = call_key(structure, leaves)
             shortcut = self._shortcuts.get(key)
@@ -151,7 +151,7 @@ class _Jitted:
                     return run(leaves)
         return self._call_in_full(args, kwargs, key)
 
-    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Hashable) -> Any:
+    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Any) -> Any:
         """Any call. If it can, it leaves a shortcut under `quick`, its `call_key`."""
         leaves, structure = tree._flatten_as_written((args, kwargs))
         donated = donated_leaves(self._name, self._donated, structure)
@@ -205,7 +205,8 @@ class _Jitted:
         kinds = {type(leaves[i]) for i in positions}
         if quick is not None and kinds <= {Tensor, np.ndarray} and key in self._traces:
             all_tensors = kinds == _TENSORS and len(positions) == len(leaves)
-            shortcut = _Shortcut(run, trace, key.labels, None if all_tensors else positions)
+            labels = key.labels and labels_of(quick[0])
+            shortcut = _Shortcut(run, trace, labels, None if all_tensors else positions)
             self._shortcuts.put(quick, shortcut)
         return run(tensors)
 

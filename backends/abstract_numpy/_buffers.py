@@ -23,7 +23,7 @@ class NumpyBuffers(Buffers):
         return is_exclusive(native)
 
     def into(self, signature: Signature) -> Kernel | None:
-        kernel = KERNELS.find(signature, None)
+        kernel = KERNELS.find(signature, None) if signature.op.elementwise else None
         if isinstance(kernel, np.ufunc):
             return kernel
         return INTO.find(signature, None)

@@ -21,7 +21,7 @@ from abstract_api.backend import (
 
 KERNELS = KernelTable()
 INTO = KernelTable()
-"""Elementwise kernels that take `out`, besides the ufuncs."""
+"""Kernels that take `out`, besides the ufuncs."""
 _WIDE = dt.ALL_DTYPES - dt.HALF
 _WIDE_REAL_FLOATS = dt.REAL_FLOATING - dt.HALF
 
@@ -183,13 +183,13 @@ def _sum_in_blocks(x: Array, axis: int) -> Any:
 
 
 def _by_product(signature: Signature) -> Kernel | None:
-    """The sum along an axis of a real matrix, for which BLAS is several times quicker."""
+    """The sum along an axis of a real vector or matrix, for which BLAS is several times quicker."""
     shape, axis = signature.inputs[0].shape, signature.params["axis"]
-    if len(shape) != 2 or len(axis) != 1 or min(shape) < 2 or signature.dtype in dt.COMPLEX:
+    if len(shape) > 2 or len(axis) != 1 or min(shape) < 2 or signature.dtype in dt.COMPLEX:
         return None
     ones, kept = np.ones(shape[axis[0]], signature.dtype.numpy), signature.outputs[0].shape
     total = ones.dot if axis[0] == 0 else operator.methodcaller("dot", ones)
-    return (lambda x: total(x).reshape(kept)) if len(kept) == 2 else total
+    return (lambda x: total(x).reshape(kept)) if len(kept) == len(shape) else total
 
 
 @KERNELS.specialize(*_REDUCERS, dtypes=_WIDE)

@@ -70,6 +70,8 @@ def _row_max(shape: tuple[int, ...]) -> Kernel:
     size, kept = shape[-1], (*shape[:-1], 1)
     if size > min(_LONGEST_SHORT_ROW, math.prod(kept)):
         return lambda x: np.maximum.reduce(x, -1, keepdims=True)
+    if len(shape) == 2:
+        return lambda x: np.maximum.reduce(x.T.copy())[:, None]
     return lambda x: np.maximum.reduce(x.reshape(-1, size).T.copy()).reshape(kept)
 
 
@@ -105,9 +107,6 @@ def _relu_backward(signature: Signature) -> Kernel:
     return kernel
 
 
-INTO.specialize("relu", "relu_backward", dtypes=_WIDE)(KERNELS.find)
-
-
 # Softmax. An infinite or NaN maximum puts NaN in its row's sum, and so in all of the row.
 
 
@@ -116,8 +115,8 @@ def _softmax(signature: Signature) -> Kernel:
     shape = signature.inputs[0].shape
     peak, total = _row_max(shape), _row_sum(shape[-1], signature)
 
-    def kernel(x: Array) -> Any:
-        y = x - peak(x)
+    def kernel(x: Array, out: Array | None = None) -> Any:
+        y = np.subtract(x, peak(x), out)
         np.exp(y, y)
         y /= total(y)
         return y
@@ -130,8 +129,8 @@ def _log_softmax(signature: Signature) -> Kernel:
     shape = signature.inputs[0].shape
     peak, total = _row_max(shape), _row_sum(shape[-1], signature)
 
-    def kernel(x: Array) -> Any:
-        y = x - peak(x)
+    def kernel(x: Array, out: Array | None = None) -> Any:
+        y = np.subtract(x, peak(x), out)
         y -= np.log(total(np.exp(y)))
         return y
 
@@ -189,8 +188,10 @@ def _label_places(shape: tuple[int, ...]) -> Kernel:
 def _cross_entropy(signature: Signature) -> Kernel:
     log_softmax, places = _log_softmax(signature), _label_places(signature.inputs[0].shape)
 
-    def kernel(logits: Array, labels: Array, counted: Array | None = None) -> tuple[Array, Array]:
-        logs = log_softmax(logits)
+    def kernel(
+        logits: Array, labels: Array, counted: Array | None = None, out: Array | None = None
+    ) -> tuple[Array, Array]:
+        logs = log_softmax(logits, out)
         if counted is not None:
             logs[~counted] = -math.log(logs.shape[-1])
         return -logs.take(places(labels)), logs
@@ -202,8 +203,8 @@ def _cross_entropy(signature: Signature) -> Kernel:
 def _cross_entropy_backward(signature: Signature) -> Kernel:
     places, one = _label_places(signature.inputs[1].shape), _scalar(1, signature)
 
-    def kernel(g: Array, logs: Array, labels: Array) -> Any:
-        result = np.exp(logs, order="C")
+    def kernel(g: Array, logs: Array, labels: Array, out: Array | None = None) -> Any:
+        result = np.exp(logs, out if out is logs and logs.flags.c_contiguous else None, order="C")
         result.ravel()[places(labels)] -= one
         result *= g[..., None]
         return result
@@ -351,3 +352,7 @@ def _attention_backward(signature: Signature) -> Kernel:
         return by_scores @ k, by_scores.mT @ q, weights.mT @ g
 
     return kernel
+
+
+_TAKE_OUT = "relu relu_backward softmax log_softmax cross_entropy cross_entropy_backward"
+INTO.specialize(*_TAKE_OUT.split(), dtypes=_WIDE)(KERNELS.find)

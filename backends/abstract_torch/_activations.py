@@ -28,7 +28,10 @@ _above_into: Callable[..., Tensor] = aten.threshold_backward.grad_input
 
 KERNELS.add({"relu": torch.relu}, dt.REAL_FLOATING)
 KERNELS.add({"add_product": torch.addcmul}, _WIDE)
-INTO.add({"relu": lambda x, out: torch.clamp_min(x, 0, out=out)}, dt.REAL_FLOATING)
+INTO.add(
+    {"relu": lambda x, out: x.relu_() if out is x else torch.clamp_min(x, 0, out=out)},
+    dt.REAL_FLOATING,
+)
 INTO.add({"add_product": torch.addcmul, "sigmoid": torch.sigmoid}, _WIDE)
 
 

@@ -40,7 +40,7 @@ class TorchBuffers(Buffers):
         return is_exclusive(native)
 
     def into(self, signature: Signature) -> Kernel | None:
-        kernel = KERNELS.find(signature, self._context)
+        kernel = KERNELS.find(signature, self._context) if signature.op.elementwise else None
         if kernel in _TAKE_OUT:
             return kernel
         return INTO.find(signature, self._context)

@@ -41,6 +41,8 @@ class _Flag:
 
 
 _own_flag: ContextVar[_Flag] = ContextVar("own_flag")
+# It is private, and only saves the time that the public function takes to parse its argument.
+_any_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 
 
 class TorchTensorHandle(ImmediateTensorHandle):
@@ -120,7 +122,7 @@ class TorchContext(EagerContext):
             return kernel
 
         def without_autocast(*arrays: torch.Tensor) -> Any:
-            if not torch.is_autocast_enabled(kind):
+            if not (_any_autocast() and torch.is_autocast_enabled(kind)):
                 return kernel(*arrays)
             with torch.autocast(kind, enabled=False):
                 return kernel(*arrays)

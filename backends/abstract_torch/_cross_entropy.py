@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
-from abstract_torch._kernels import KERNELS
+from abstract_torch._kernels import INTO, KERNELS
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -21,9 +21,10 @@ def _refuse(labels: Tensor, classes: int, error: RuntimeError) -> NoReturn:
 
 
 def _forward(
-    logits: Tensor, labels: Tensor, counted: Tensor | None = None
+    logits: Tensor, labels: Tensor, counted: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    logs, classes = torch.log_softmax(logits, -1), logits.shape[-1]
+    out = out if out is logits and logits.is_contiguous() else None
+    logs, classes = torch.log_softmax(logits, -1, out=out), logits.shape[-1]
     if counted is not None:
         others = counted.logical_not().reshape(-1).nonzero()[:, 0]
         logs.view(-1, classes).index_fill_(0, others, -math.log(classes))
@@ -33,14 +34,16 @@ def _forward(
         _refuse(labels, classes, error)
 
 
-def _backward(g: Tensor, logs: Tensor, labels: Tensor) -> Tensor:
+def _backward(g: Tensor, logs: Tensor, labels: Tensor, out: Tensor | None = None) -> Tensor:
     g = g.unsqueeze(-1)
     try:
-        return logs.exp().mul_(g).scatter_add_(-1, labels.unsqueeze(-1), g.neg())
+        powers = logs.exp_() if out is logs else logs.exp()
+        return powers.mul_(g).scatter_add_(-1, labels.unsqueeze(-1), g.neg())
     except RuntimeError as error:
         _refuse(labels, logs.shape[-1], error)
 
 
+@INTO.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.REAL_FLOATING - dt.HALF)
 @KERNELS.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.REAL_FLOATING - dt.HALF)
 def _cross_entropy(signature: Signature, context: TorchContext) -> Kernel | None:
     if not context.on_host or any(0 in spec.shape for spec in signature.inputs):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 KERNELS = KernelTable()
 INTO = KernelTable()
-"""Elementwise kernels that take `out`, where the plain one does not."""
+"""Kernels that take `out`, where the plain one does not."""
 NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 """The dtypes that torch has kernels for."""
 _INTEGERS = dt.INTEGRAL & NATIVE

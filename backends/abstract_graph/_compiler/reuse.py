@@ -22,7 +22,7 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
     for i, step in enumerate(code.steps):
         signature, is_update = step.signature, step.type in UPDATES
         room = step.room
-        if room is None and (is_update or step.is_elementwise):
+        if step.single_op and step.outputs and not step.may_alias:
             if signature not in kernels:
                 kernels[signature] = _overwriting(buffers, signature, is_update)
             if overwriting := kernels[signature]:
@@ -40,7 +40,7 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
 
 
 def _overwriting(buffers: Buffers, signature: Signature, is_update: bool) -> Kernel | None:
-    (spec,) = signature.outputs
+    spec = signature.outputs[-1]
     if not spec.shape or 0 in spec.shape:  # A backend may hold a 0-d value as a plain number.
         return None
     return buffers.in_place(signature) if is_update else buffers.into(signature)
@@ -49,7 +49,7 @@ def _overwriting(buffers: Buffers, signature: Signature, is_update: bool) -> Ker
 def _room(step: Step, is_update: bool) -> list[Value]:
     if is_update:
         return [] if step.inputs[0] in step.inputs[1:] else [step.inputs[0]]
-    return [x for x in step.inputs if x.spec is step.outputs[0].spec]
+    return [x for x in step.inputs if x.spec is step.outputs[-1].spec]
 
 
 def _may_be_free(value: Value) -> bool:
