@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 import abstract_api as ab
 from abstract_graph._compiler import codegen
@@ -32,7 +33,7 @@ def steps(monkeypatch):
 
 def bits(x):
     x = np.asarray(x)
-    return np.where(np.isnan(x), math.nan, x).astype(x.dtype).tobytes(), x.shape
+    return (np.where(np.isnan(x), math.nan, x) if x.dtype.kind == "f" else x).tobytes(), x.shape
 
 
 def test_dead_code_goes(device, steps):
@@ -277,3 +278,39 @@ def test_a_constant_is_on_the_device_once_for_all_shapes(monkeypatch):
     for n in (1, 2, 3):
         assert f(ab.arange(n, device=context)).tolist() == list(range(n))
     assert moved.count(1000) == 1
+
+
+def test_the_gradient_of_many_slices_makes_one_large_array(device, steps):
+    f = ab.grad(lambda x: sum(ab.sum(x[i] * x[i]) for i in range(20)))
+    x = np.random.default_rng(0).normal(size=(20, 1000))
+    assert steps(f, x).count("full") <= 1
+    assert ab.jit(f)(x).tolist() == (2 * x).tolist()
+
+
+def test_a_chain_on_a_transpose_runs_in_the_order_of_memory(device, steps):
+    assert steps(lambda x: ab.exp(x.T * 2), ab.ones((2, 3))) == ["multiply", "exp", "permute_dims"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64"])
+@pytest.mark.parametrize("shapes", ["full full", "full ()", "() full", "() ()", "row full"])
+def test_a_large_selection_keeps_every_bit(device, mode, dtype, shapes):
+    rng = np.random.default_rng(0)
+    known = {"full": (128, 160), "row": (160,), "()": ()}
+    pool = SPECIAL if dtype[0] == "f" else np.array([0, 1, -1, 100])
+    a, b = (rng.choice(pool.astype(dtype), known[name]) for name in shapes.split())
+    mask = rng.random(known["full"]) < 0.5
+    found = mode(lambda m, a, b: ab.where(m, -a, -b))(*map(ab.asarray, (mask, a, b)))
+    assert bits(found) == bits(np.where(mask, np.negative(a), np.negative(b)))
+
+
+def test_a_row_times_a_large_matrix(device):
+    rng = np.random.default_rng(0)
+    row, matrix, bias = (rng.normal(size=shape) for shape in ((1, 1, 700), (700, 1501), 1501))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for weights in (ab.asarray(matrix), ab.asarray(matrix.T.copy()).T):
+            found = ab.jit(lambda w: ab.asarray(row) @ w + bias)(weights)
+            np.testing.assert_allclose(found, row @ matrix + bias, atol=1e-11, strict=True)
+    finally:
+        torch.set_num_threads(before)

@@ -51,6 +51,11 @@ STEPS = [
     "ab.scan(lambda c, row: (c.at[0].add(row) * 2, c[0]), a, b)[0]",
     "ab.scan(lambda c, i: (c.at[i].set(i), c[1]), a, ab.arange(6))[1]",
     "ab.scan(lambda c, _: ((c[1] + 1, c[0].at[2].set(0)), None), (a, b), length=3)[0][0]",
+    "ab.clip(a, 0, 1)",
+    "a.T * b.T + 1",
+    "ab.grad(lambda x: ab.sum(x[0] * a[0] + x[2] * b[1] + x[:, 1] * a[3] + x[2] * a[4]))(a)",
+    "ab.zeros_like(a).at[1:4].set(a[0] * 0) + ab.zeros_like(a).at[3::-2].set(b[:2] * 0)",
+    "ab.zeros_like(a).at[:2].set(a[0] * 0) + ab.zeros_like(a).at[None, 5].set(b[0] * 0) + a",
     "ab.remat(lambda a: a * a + 1)(a)",
 ]
 
@@ -85,6 +90,7 @@ def test_optimised_programs_agree_with_eager_ones(device, seed, monkeypatch):
     monkeypatch.setattr(device.buffers, "block_bytes", lambda: (None, 16, 32)[seed % 3])
     monkeypatch.setattr("abstract_graph._compiler.reuse._WORTH_CHECKING", 0)
     monkeypatch.setattr("abstract_graph._compiler.folding._LARGEST", (8, 1 << 20)[seed % 2])
+    monkeypatch.setattr("abstract_graph._compiler.padded_sums._FEWEST_BYTES", 0)
     if seed % 5 == 0:
         monkeypatch.setattr("abstract_graph._compiler.codegen._STEPS_PER_FUNCTION", 3)
     rng = np.random.default_rng(seed)

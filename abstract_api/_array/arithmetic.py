@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Callable
 from math import nan
+from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.complex_numbers import from_parts, on_each_part
 from abstract_api._array.elementwise import binary, elementwise, unary
-from abstract_api._array.op import apply1, apply2, as_tensors, check_dtype, tensor_of
+from abstract_api._array.op import apply1, apply2, as_tensors, check_dtype, promoting, tensor_of
 from abstract_api._array.rules import (
     summed,
 )
@@ -275,11 +278,25 @@ def round(x: Operand, /) -> Tensor:
     return apply1(ROUND, x)
 
 
+def _limited(x: Tensor, limit: Any, beyond: Callable[..., Tensor]) -> Tensor:
+    return xp.where(beyond(x, limit) | (limit != limit), limit, x)
+
+
+CLIP = elementwise(
+    "clip",
+    "x min max",
+    promoting(dt.REAL_FLOATING),
+    decomposition=lambda x, low, high: _limited(_limited(x, low, xp.less), high, xp.greater),
+)
+
+
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`x` limited to `[min, max]`, or NaN if one of them is. At a limit, `x` has the gradient."""
     x, *limits = as_tensors([x, *(0 if limit is None else limit for limit in (min, max))])
     result = x = tensor_of(x)
     check_dtype(x.dtype, ORDERED)
+    if x.dtype in dt.REAL_FLOATING and all(type(limit) in (int, float) for limit in limits):
+        return CLIP(x, -math.inf if min is None else min, math.inf if max is None else max)
     for limit, given, beyond in zip(limits, (min, max), (xp.less, xp.greater), strict=True):
         if given is None:
             continue
@@ -287,7 +304,7 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
             low, high = dt.integer_range(result.dtype)
             if limit < low if beyond is xp.less else limit > high:
                 continue
-        result = xp.where(beyond(result, limit) | (limit != limit), limit, result)
+        result = _limited(result, limit, beyond)
     if kind_rank(result.dtype) > kind_rank(x.dtype):
         return result
     # Limits of the same kind do not widen the result. One beyond its range saturates.

@@ -69,6 +69,8 @@ class Signature:
     @property
     def is_pure(self) -> bool:
         """Whether the op, and every op in its functions, may be dropped if its result is unused."""
+        if not self.attrs:
+            return self.op.effect is Effect.PURE
         return self.op.effect is Effect.PURE and all(
             OPS[name].effect is Effect.PURE for f in self.functions.values() for name in f.op_types
         )

@@ -50,6 +50,33 @@ KERNELS.add({"round": np.rint, "real": np.real, "imag": np.imag}, _WIDE)
 KERNELS.add(dict.fromkeys(["floor", "ceil", "trunc", "round"], np.positive), dt.INTEGRAL)
 
 
+@INTO.specialize("where", dtypes=_WIDE - dt.COMPLEX - dt.BOOLEAN)
+@KERNELS.specialize("where", dtypes=_WIDE - dt.COMPLEX - dt.BOOLEAN)
+def _select_bits(signature: Signature, context: object) -> Kernel | None:
+    shape, dtype = signature.outputs[0].shape, signature.dtype
+    if math.prod(shape) < 4096:
+        return None
+    bits = dt.integer_dtype(dtype.bits, signed=True).numpy
+
+    def kernel(condition: Array, a: Array, b: Array, out: Array | None = None) -> Array:
+        # np.where branches for each element, which takes up to five times as long as these passes.
+        flips = a.view(bits) ^ b.view(bits)
+        flips = np.multiply(flips, condition, flips if flips.shape == shape else None)
+        result = flips.view(dtype.numpy) if out is None else out
+        np.bitwise_xor(flips, b.view(bits), result.view(bits))
+        return result
+
+    return kernel
+
+
+@INTO.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
+@KERNELS.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
+def _clip(signature: Signature, context: object) -> Kernel | None:
+    if any(limit.shape for limit in signature.inputs[1:]):  # NumPy would change the sign of a zero.
+        return None
+    return lambda x, low, high, out=None: x.clip(low, high, out)
+
+
 @KERNELS.specialize("erf", "erfc", dtypes=_WIDE_REAL_FLOATS)
 def _special_function(signature: Signature, context: object) -> Kernel:
     import scipy.special

@@ -40,10 +40,11 @@ class TorchBuffers(Buffers):
         return is_exclusive(native)
 
     def into(self, signature: Signature) -> Kernel | None:
-        kernel = KERNELS.find(signature, self._context) if signature.op.elementwise else None
-        if kernel in _TAKE_OUT:
+        kernel = INTO.find(signature, self._context)
+        if kernel is not None or not signature.op.elementwise:
             return kernel
-        return INTO.find(signature, self._context)
+        plain = KERNELS.find(signature, self._context)
+        return plain if plain in _TAKE_OUT else None
 
     def in_place(self, signature: Signature) -> Kernel | None:
         return IN_PLACE.find(signature, self._context)

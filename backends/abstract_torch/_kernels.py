@@ -65,6 +65,38 @@ KERNELS.add(_same_name("sinh cosh"), dt.COMPLEX)
 KERNELS.add({**_same_name("complex real imag"), "conj": torch.conj_physical})
 
 
+@INTO.specialize("where", dtypes=_WIDE_REAL_FLOATS)
+def _select_bits(signature: Signature, context: TorchContext) -> Kernel | None:
+    shape = signature.outputs[0].shape
+    is_full = any(spec.shape == shape for spec in signature.inputs[1:])
+    if not context.on_host or not is_full or math.prod(shape) < 16384:
+        return None
+    bits = TO_TORCH[dt.integer_dtype(signature.dtype.bits, signed=True)]
+
+    def kernel(condition: Tensor, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+        # torch.where branches for each element, which takes up to four times as long.
+        flips = (a.view(bits) ^ b.view(bits)).mul_(condition)
+        torch.bitwise_xor(flips, b.view(bits), out=out.view(bits))
+        return out
+
+    return kernel
+
+
+@INTO.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
+@KERNELS.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
+def _clip(signature: Signature, context: TorchContext) -> Kernel | None:
+    # CUDA's kernel may change the sign of a zero.
+    if not context.on_host or any(limit.shape for limit in signature.inputs[1:]):
+        return None
+
+    def kernel(x: Tensor, low: Tensor, high: Tensor, out: Tensor | None = None) -> Tensor:
+        if type(x) is type(low) is type(high) is Tensor:  # Those of a trace have no values.
+            return torch.clamp(x, low.item(), high.item(), out=out)
+        return torch.clamp(x, low, high, out=out)
+
+    return kernel
+
+
 @KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     # At infinities torch follows Python, and the standard follows true division.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from abstract_api.backend import Buffers
+from abstract_api.backend import Buffers, Signature
 from abstract_graph._compiler.blocks import chain_step
 from abstract_graph._compiler.code import Code, Step, Value, byte_size
 
@@ -46,9 +46,9 @@ def group_chains(code: Code, buffers: Buffers) -> None:
 
 def _chains(code: Code, fewest_bytes: int) -> list[list[Step]]:
     chain_of: dict[Value, _Chain] = {}
+    large = {s for s in {step.signature for step in code.steps} if _is_large(s, fewest_bytes)}
     for step in code.steps:
-        joins = step.is_elementwise and _is_large(step, fewest_bytes)
-        joined = _Chain([step]) if joins else None
+        joined = _Chain([step]) if step.signature in large and step.is_elementwise else None
         for value in step.inputs:
             chain = chain_of.get(value)
             if chain is None or chain is joined or not chain.is_open:
@@ -64,9 +64,8 @@ def _chains(code: Code, fewest_bytes: int) -> list[list[Step]]:
     return [chain.steps for chain in dict.fromkeys(chain_of.values())]
 
 
-def _is_large(step: Step, fewest_bytes: int) -> bool:
-    shape = step.outputs[0].shape
-    return any(
-        value.shape == shape and byte_size(value.spec) >= fewest_bytes
-        for value in step.outputs + step.inputs
+def _is_large(signature: Signature, fewest_bytes: int) -> bool:
+    return signature.op.elementwise and any(
+        spec.shape == signature.outputs[0].shape and byte_size(spec) >= fewest_bytes
+        for spec in signature.outputs + signature.inputs
     )

@@ -19,6 +19,7 @@ from abstract_graph._compiler.code import Code, Step, Value
 from abstract_graph._compiler.common_subexpressions import CommonSubexpressions
 from abstract_graph._compiler.constants import Constants
 from abstract_graph._compiler.folding import Folder
+from abstract_graph._compiler.padded_sums import PaddedSums
 from abstract_graph._compiler.simplification import simplify
 from abstract_graph._context import GraphContext
 
@@ -64,6 +65,7 @@ class _Lowering(GraphContext):
         self._kernels: dict[Signature, Kernel | None] = {}
         self._constants = Constants(target, self.new_value)
         self._folder = Folder(target)
+        self._sums = PaddedSums(self.emit)
         self._known = CommonSubexpressions()
 
     def new_value(self, spec: TensorSpec) -> Value:
@@ -85,6 +87,8 @@ class _Lowering(GraphContext):
             self._kernels[signature] = self.code.target.kernel(signature)
         if (simpler := simplify(self.emit, signature, inputs)) is not None:
             return (simpler,)
+        if signature.op.name == "add" and (update := self._sums.rewrite(signature, inputs)):
+            return (update,)
         if (kernel := self._kernels[signature]) is None:
             lacking = f"{self.code.target.name} has no kernel for it"
             with self._known.scope_of(signature):

@@ -25,7 +25,7 @@ def simplify(emit: Emit, signature: Signature, inputs: Sequence[Value]) -> Value
     rule = _RULES.get(signature.op.name)
     simpler = rule and rule(emit, signature, *inputs)
     if simpler is None and signature.op.elementwise and signature.op.name not in _KEEP_INPUT:
-        return _on_less_data(emit, signature, inputs)
+        return _on_less_data(emit, signature, inputs) or _before_permuting(emit, signature, inputs)
     return simpler
 
 
@@ -36,6 +36,20 @@ def _on_less_data(emit: Emit, signature: Signature, inputs: Sequence[Value]) -> 
         return None
     result = emit(signature.op.name, *sources, **signature.attrs)
     return result if result.spec is signature.outputs[0] else _dense(emit, signature, result)
+
+
+def _before_permuting(emit: Emit, signature: Signature, inputs: Sequence[Value]) -> Value | None:
+    """A chain is quickest in the order of memory, so `f(x.T)` becomes `f(x).T`."""
+    arrays = [value for value in inputs if value.shape]
+    if not arrays or not all(value.made_by("permute_dims") for value in arrays):
+        return None
+    orders = {tuple(value.signature.params["axes"]) for value in arrays if value.signature}
+    # A product can take over the transpose that follows it.
+    if len(orders) > 1 or any(value.operands[0].made_by("matmul") for value in arrays):
+        return None
+    sources = [value.operands[0] if value.shape else value for value in inputs]
+    result = emit(signature.op.name, *sources, **signature.attrs)
+    return emit("permute_dims", result, axes=orders.pop())
 
 
 def _source(emit: Emit, value: Value) -> Value:

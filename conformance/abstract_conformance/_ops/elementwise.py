@@ -222,6 +222,11 @@ def _clips(dtype: DType) -> Iterator[Sample]:
         )
     x = {"x": awkward(dtype)}
     yield Sample("ab.clip(x, -(2**70), 2)", x, each(lambda x: _clip(x, -(2**70), 2)), dtype)
+    if dtype in dt.FLOATING:
+        yield Sample("ab.clip(x, 0, 2)", x, each(lambda x: min(max(x, 0), 2)), dtype)
+        yield Sample("ab.clip(x, None, ab.nan)", x, each(lambda x: math.nan), dtype)
+        x3 = {"x": ordinary((2, 3), dtype)}
+        yield Sample("ab.clip(x, -1, 1)", x3, each(lambda x: _clip(x, -1, 1)), dtype, smooth=True)
     yield Sample("ab.clip(x)", x, lambda x: x, dtype)
 
 
