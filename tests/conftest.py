@@ -11,6 +11,7 @@ import abstract_api as ab
 def pytest_collection_finish():
     # The collector would otherwise search the suite's samples again and again.
     gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

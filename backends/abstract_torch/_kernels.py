@@ -260,7 +260,7 @@ def _by_column_blocks(row: Tensor, matrix: Tensor) -> Tensor:
     width = columns // count
     if count == 1 or width < 64:
         return torch.mm(row, matrix)
-    blocks = matrix[:, : count * width].unflatten(1, (count, width)).transpose(0, 1)
+    blocks = torch.unflatten(matrix[:, : count * width], 1, (count, width)).transpose(0, 1)
     result = torch.bmm(row.expand(count, -1, -1), blocks).view(1, -1)
     if count * width == columns:
         return result
