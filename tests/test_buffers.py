@@ -141,6 +141,58 @@ def test_a_call_that_fails_before_it_writes_takes_nothing(device):
     assert (np.asarray(p) == 1).all()
 
 
+@pytest.mark.parametrize(
+    "first", [lambda x: x / 255, lambda x: ab.scan(lambda c, r: (c, r), 0, x)[1]]
+)
+def test_a_bad_label_does_not_cost_a_step_its_parameters(device, first):
+    def step(w, x, y):
+        return w - ab.grad(lambda w: ab.nn.cross_entropy(first(x) @ w, y))(w)
+
+    w = ab.ones((256, 256))
+    with pytest.raises(IndexError, match="index -100 is out of range"):
+        ab.jit(step, donate_argnums=0)(w, ab.ones((64, 256)), ab.full((64,), -100))
+    assert (np.asarray(w) == 1).all()
+
+
+def test_a_full_cache_keeps_its_contents(device):
+    append = ab.jit(lambda cache, x: cache.append(x, x), donate_argnums=0)
+    cache = append(ab.nn.KeyValueCache.empty(1, 1, 64, 2), ab.ones((1, 1, 64, 2)))
+    with pytest.raises(IndexError):
+        append(cache, ab.zeros((1, 1, 1, 2)))
+    assert (cache.length.item(), ab.sum(cache.keys + cache.values).item()) == (64, 256)
+
+
+def test_a_tensor_that_was_written_before_a_failure_stays_donated(device):
+    f = ab.jit(lambda x, y, i: (z := x.at[0].set(5), y + z[i]), donate_argnums=(0, 1))
+    x, y = ab.ones(9), ab.ones(1)
+    with pytest.raises(IndexError):
+        f(x, y, ab.asarray(9))
+    assert y.tolist() == [1]
+    with pytest.raises(DonatedError):
+        x.tolist()
+
+
+def test_an_argument_is_donated_also_by_keyword(device):
+    x, y = ab.ones(1), ab.ones(1)
+    assert ab.jit(lambda a, b: a + b, donate_argnums=0)(b=y, a=x).tolist() == [2]
+    assert y.tolist() == [1]
+    with pytest.raises(DonatedError):
+        x.tolist()
+
+
+def test_eager_writes_one_after_another_are_in_place_and_keep_each_value(device):
+    x = ab.zeros(100_000)
+    before = address(x)
+    for i in range(40):
+        x = x.at[i].set(1).at[i + 1].set(2)
+    assert address(x) == before
+    versions = [ab.zeros(100_000)]
+    for i in range(60):
+        versions.append(versions[-1].at[i].set(1))
+    for i in np.random.default_rng(0).permutation(61):
+        assert versions[i][:62].tolist() == [1] * i + [0] * (62 - i)
+
+
 def test_donation_has_no_effect_under_a_transform(device):
     square, x = ab.jit(lambda x: x * x, donate_argnums=0), ab.full(50_000, 3.0)
     assert ab.grad(lambda x: ab.sum(square(x) + x))(x)[0].item() == 7

@@ -314,3 +314,15 @@ def test_a_row_times_a_large_matrix(device):
             np.testing.assert_allclose(found, row @ matrix + bias, atol=1e-11, strict=True)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_copy_of_a_slice_does_not_keep_the_whole_alive():
+    for f in (lambda x: ab.asarray((x * 2)[:2], copy=True), lambda x: (x * 2)[:2] * 1):
+        array = ab.to_native(ab.jit(f)(ab.ones(1000)))
+        assert array.base.size == 2
+
+
+@pytest.mark.parametrize("f", [ab.nn.gelu, lambda x: ab.nn.gelu(x, approximate=True), ab.nn.silu])
+def test_a_gated_activation_keeps_the_sign_of_its_input(device, mode, f):
+    found = mode(f)(ab.asarray([0.0, -0.0, -200.0, -math.inf] * 10))
+    assert bits(found) == bits(np.array([0.0, -0.0, -0.0, -0.0] * 10, np.float32))

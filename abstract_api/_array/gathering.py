@@ -30,11 +30,16 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import DTypeError, IndexingError, ShapeError
 
 
-def check_indices(shape: Sequence[int], indices: Sequence[HostArray]) -> None:
-    """Raise the error that every backend gives, if one of these indices is beyond its axis."""
+def check_indices(
+    shape: Sequence[int], indices: Sequence[HostArray], *, from_end: bool = True
+) -> None:
+    """Raise the error that every backend gives, if one of these indices is beyond its axis.
+
+    Without `from_end`, every negative index is.
+    """
     for size, index in zip(shape, indices, strict=False):
         flat = np.ravel(index)
-        wrong = flat[(flat < -size) | (flat >= size)]
+        wrong = flat[(flat < -size * from_end) | (flat >= size)]
         if wrong.size:
             raise out_of_range(wrong[0], size) from None
 

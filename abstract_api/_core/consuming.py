@@ -10,7 +10,8 @@ class Consuming:
     """Called on native arrays, it gives a tuple of them, and leaves its inputs as they are.
 
     `consume(arrays)` takes a list instead, which it may change. It may then write to any array that
-    nothing else refers to or shares memory with. Compiled code first empties the list.
+    nothing else refers to or shares memory with. After an error, compiled code has left whole
+    those that are still in the list.
     """
 
     __slots__ = ("consume",)

@@ -23,5 +23,5 @@ class Program:
     """The uses of ops that it is made of."""
 
 
-Executor = Callable[[Program], Callable[..., tuple[Any, ...]]]
-"""Gives the function to call in place of `program.run`."""
+Executor = Callable[[Program], Callable[..., tuple[Any, ...]] | None]
+"""Gives the function to call in place of `program.run`, or None to have it run as usual."""

@@ -69,7 +69,8 @@ class DirectCall:
             return self._run(arrays)
         except BaseException:
             for position, handle in self._donated if arrays else ():
-                inputs[position]._handle = self._context.wrap(arrays[position], handle.spec)
+                if arrays[position] is not None:
+                    inputs[position]._handle = self._context.wrap(arrays[position], handle.spec)
             raise
 
 

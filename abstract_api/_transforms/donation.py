@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
-from abstract_api._transforms.leaves import positions_of
+from abstract_api._transforms.leaves import function_name, positions_of
+from abstract_api._transforms.naming import argument_names
 from abstract_api.errors import DonatedError
 
 if TYPE_CHECKING:
@@ -38,10 +39,24 @@ class DonatedHandle(ImmediateTensorHandle):
         return f"a {self.spec} that was donated to {self._receiver}"
 
 
-def donated_leaves(name: str, numbers: Sequence[int], structure: PyTreeSpec) -> list[bool]:
-    """For each leaf of `(args, kwargs)`, whether it lies in one of these positional arguments."""
+def donated_leaves(
+    f: Callable[..., Any], numbers: Sequence[int], structure: PyTreeSpec
+) -> list[bool]:
+    """For each leaf of `(args, kwargs)`, whether it lies in one of these arguments of `f`."""
+    if not numbers:
+        return [False] * structure.num_leaves
     positional, named = structure.children()
-    arguments = positional.children()
-    chosen = positions_of(f"jit of {name}", "donate_argnums", numbers, len(arguments))
-    flags = [i in chosen for i, part in enumerate(arguments) for _ in range(part.num_leaves)]
-    return flags + [False] * named.num_leaves
+    count = positional.num_children
+    names = argument_names(f, max(numbers) + 1) if max(numbers) >= count else []
+    by_keyword = [n for n in numbers if n >= count and names[n] in named.entries()]
+    by_position = [n for n in numbers if n not in by_keyword]
+    chosen = {
+        *positions_of(f"jit of {function_name(f)}", "donate_argnums", by_position, count),
+        *(names[n] for n in by_keyword),
+    }
+    return [
+        place in chosen
+        for group in (positional, named)
+        for place, part in zip(group.entries(), group.children(), strict=True)
+        for _ in range(part.num_leaves)
+    ]

@@ -70,7 +70,7 @@ def jit(
     `specs` has an entry for each leading positional argument: a `TensorSpec`, a tree of them, or
     None. One trace serves all that fits.
 
-    The tensors in the positional arguments numbered by `donate_argnums` give their memory to the
+    The tensors in the arguments numbered by `donate_argnums` give their memory to the
     call, and using them afterwards raises. `executor` names another way that the backend has of
     running the graph, such as "torch.compile". Neither has any effect under another transform.
     """
@@ -154,7 +154,7 @@ class _Jitted:
     def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Any) -> Any:
         """Any call. If it can, it leaves a shortcut under `quick`, its `call_key`."""
         leaves, structure = tree._flatten_as_written((args, kwargs))
-        donated = donated_leaves(self._name, self._donated, structure)
+        donated = donated_leaves(self._f, self._donated, structure)
         declared = self._declared_specs(structure) if self._declared else [None] * len(leaves)
         arrays: list[Array] = []
         specs: list[TensorSpec | None] = []

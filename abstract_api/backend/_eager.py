@@ -133,7 +133,7 @@ class EagerContext(ImmediateContext):
                 return self._execute(op, promote_inputs(self, signature, inputs), attrs)
             result = overwrite.attempt(inputs[0], *[handle.native for handle in inputs[1:]])
             if result is not None:
-                return (self.wrap(result, signature.outputs[0]),)
+                return (result,)
         if kernel is None:
             promoted = promote_inputs(self, signature, inputs)
             return decompose(self, signature, promoted, f"{self.name} has no kernel for it")

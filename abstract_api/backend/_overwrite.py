@@ -2,8 +2,8 @@
 
 A handle's value never changes, and no write can know whether its input is read again. So a write
 saves the elements that it replaces, and leaves the old handle an `_Undo` in place of its array.
-That handle usually dies unread. While it lives it holds the array, so the next write copies, and
-undos never form a chain.
+That handle usually dies unread. If it lives on, the undos of later writes form a chain from it,
+which a copy ends before it costs more memory, or more time to follow, than the array does.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ import math
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from abstract_api._array.conversion import COPY
 from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
@@ -29,6 +31,8 @@ _QUICK_COPY_BYTES = 16 * 1024
 _WRITES = frozenset([UPDATE_SLICE, SCATTER, SCATTER_ADD, SCATTER_MAX])
 _SLOT = vars(ImmediateTensorHandle)["native"]
 _lock = threading.RLock()
+# The undo that leads to a handle holds it, so its id is not reused while the entry lasts.
+_leading_to: WeakValueDictionary[int, _Undo] = WeakValueDictionary()
 
 
 def _size(spec: TensorSpec) -> int:
@@ -87,43 +91,68 @@ class Overwrite(NamedTuple):
         read = select if indices else lambda x: copy(select(x))
         return Overwrite(context, buffers, signature, part, read, context.guard(write), copiers)
 
-    def attempt(self, target: Any, updates: Any, *indices: Any) -> Any | None:
-        """The array of the handle `target`, written. None if something else can see that array."""
+    def attempt(self, target: Any, updates: Any, *indices: Any) -> ImmediateTensorHandle | None:
+        """A handle for the array of `target`, written. None if something else can see it."""
         with _lock:
+            earlier = _leading_to.get(id(target))
+            cost = max(_size(self.part), _QUICK_COPY_BYTES) + (earlier.cost if earlier else 0)
+            if earlier and cost > _size(target.spec):
+                return None
             target.native  # noqa: B018 - rebuilds it, if an earlier write took it
             # From here other threads wait to read it, so its references can only become fewer.
             target.__class__ = _superseded(target.__class__)
-            if sys.getrefcount(_SLOT.__get__(target)) != 2 or not self.buffers.is_exclusive(
-                _SLOT.__get__(target)
-            ):
+            if not _holds_alone(target, self.buffers):
                 _reinstate(target)
                 return None
             array = _SLOT.__get__(target)
             # An index may be borrowed from an owner who changes it later.
             kept = [copy(index) for copy, index in zip(self.index_copiers, indices, strict=True)]
+            newer = self.context.wrap(array, target.spec)
             # The undo comes first, so that the old value survives however the write ends.
-            _SLOT.__set__(target, _Undo(self, array, self.read(array, *kept), kept))
-            return self.write(array, updates, *kept)
+            undo = _leading_to[id(newer)] = _Undo(self, newer, self.read(array, *kept), kept, cost)
+            _SLOT.__set__(target, undo)
+            self.write(array, updates, *kept)
+            return newer
 
 
-class _Undo(NamedTuple):
-    """An old value: a newer array, and the elements that a write replaced in it."""
+def _holds_alone(handle: Any, buffers: Buffers) -> bool:
+    return sys.getrefcount(_SLOT.__get__(handle)) == 2 and buffers.is_exclusive(
+        _SLOT.__get__(handle)
+    )
+
+
+@dataclass(eq=False)
+class _Undo:
+    """An old value: a newer one, and the elements that a write replaced in it."""
 
     overwrite: Overwrite
-    array: Any
+    newer: Any
     saved: Any
     indices: Sequence[Any]
+    cost: int
+    """That of the chain up to here, as the bytes that could be copied for it."""
 
     def rebuild(self) -> Any:
+        chain = [self]
+        while type(_SLOT.__get__(chain[-1].newer)) is _Undo:
+            chain.append(_SLOT.__get__(chain[-1].newer))
+        # If all the newer values have died, their array can simply be handed back.
+        is_ours = all(sys.getrefcount(undo.newer) == 2 for undo in chain) and _holds_alone(
+            chain[-1].newer, self.overwrite.buffers
+        )
+        array = _SLOT.__get__(chain[-1].newer)
+        for undo in reversed(chain):
+            array, is_ours = undo.applied_to(array, is_ours), True
+        return array
+
+    def applied_to(self, array: Any, in_place: bool) -> Any:
         context, buffers, done, part = self.overwrite[:4]
         whole, _, *indices = done.inputs
         op = SCATTER if indices else UPDATE_SLICE
         signature = op.resolve((whole, part, *indices), done.attrs)
-        # If the newer value has died, its array can simply be handed back.
-        abandoned = sys.getrefcount(self.array) == 2 and buffers.is_exclusive(self.array)
-        kernel = (abandoned and buffers.in_place(signature)) or context.kernel(signature)
+        kernel = (in_place and buffers.in_place(signature)) or context.kernel(signature)
         assert kernel is not None
-        return context.guard(kernel)(self.array, self.saved, *self.indices)
+        return context.guard(kernel)(array, self.saved, *self.indices)
 
 
 def _reinstate(handle: Any) -> Any:

@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -165,11 +165,6 @@ def _log_softmax_backward(signature: Signature) -> Kernel:
 # Cross-entropy and pooling, which index by position in flat memory
 
 
-def _refuse(labels: Array, classes: int, error: ValueError) -> NoReturn:
-    check_indices([classes], [np.where(labels < 0, labels - classes, labels)])
-    raise error
-
-
 def _label_places(shape: tuple[int, ...]) -> Kernel:
     """The function that checks labels, and finds them in a flattened array of this shape."""
     table = math.prod(shape[:-1]), shape[-1]
@@ -178,8 +173,9 @@ def _label_places(shape: tuple[int, ...]) -> Kernel:
     def places(labels: Array) -> Any:
         try:
             return np.ravel_multi_index((rows, labels), table)
-        except ValueError as error:
-            _refuse(labels, table[1], error)
+        except ValueError:
+            check_indices(table[1:], [labels], from_end=False)
+            raise
 
     return places
 

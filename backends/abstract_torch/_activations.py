@@ -48,25 +48,19 @@ def _gated(signature: Signature, context: TorchContext) -> Kernel:
     linear, place = math.sqrt(8 / math.pi), context.torch_device
     zero, start = (
         torch.full((), value, dtype=TO_TORCH[signature.dtype], device=place)
-        for value in (0, linear)
+        for value in (-0.0, linear)
     )
 
     def gelu(x: Tensor) -> Tensor:
-        twice = torch.mul(x, -math.sqrt(0.5)).erfc_()
-        return torch.addcmul(zero, twice, x, value=0.5, out=twice)
+        return torch.addcmul(zero, torch.mul(x, -math.sqrt(0.5)).erfc_(), x, value=0.5, out=x)
 
     def gelu_tanh(x: Tensor) -> Tensor:
-        return torch.addcmul(start, x, x, value=0.044715 * linear).mul_(x).sigmoid_().mul_(x)
+        return x.mul_(torch.addcmul(start, x, x, value=0.044715 * linear).mul_(x).sigmoid_())
 
-    forms: dict[str, Kernel] = {"gelu": gelu, "gelu_tanh": gelu_tanh, "silu": aten.silu.default}
-    plain = forms[signature.op.name]
-
-    def kernel(x: Tensor, out: Tensor | None = None) -> Tensor:
-        # Each gives NaN at -inf.
-        y = plain(x)
-        return _above_into(y, x, -math.inf, grad_input=y if out is None else out)
-
-    return kernel
+    forms: dict[str, Kernel] = {"gelu": gelu, "gelu_tanh": gelu_tanh, "silu": aten.silu_.default}
+    in_place = forms[signature.op.name]
+    # Each would give NaN at -inf. From here down they give -0.0.
+    return lambda x, out=None: in_place(torch.clamp_min(x, -1000, out=out))
 
 
 _SLOPES: dict[str, Kernel] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,11 +13,6 @@ from abstract_torch._kernels import INTO, KERNELS
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
-
-
-def _refuse(labels: Tensor, classes: int, error: RuntimeError) -> NoReturn:
-    check_indices([classes], [torch.where(labels < 0, labels - classes, labels).numpy()])
-    raise error
 
 
 def _forward(
@@ -30,8 +25,9 @@ def _forward(
         logs.view(-1, classes).index_fill_(0, others, -math.log(classes))
     try:
         return logs.gather(-1, labels.unsqueeze(-1)).squeeze_(-1).neg_(), logs
-    except RuntimeError as error:
-        _refuse(labels, classes, error)
+    except RuntimeError:
+        check_indices([classes], [labels.numpy()], from_end=False)
+        raise
 
 
 def _backward(g: Tensor, logs: Tensor, labels: Tensor, out: Tensor | None = None) -> Tensor:
@@ -39,8 +35,9 @@ def _backward(g: Tensor, logs: Tensor, labels: Tensor, out: Tensor | None = None
     try:
         powers = logs.exp_() if out is logs else logs.exp()
         return powers.mul_(g).scatter_add_(-1, labels.unsqueeze(-1), g.neg())
-    except RuntimeError as error:
-        _refuse(labels, logs.shape[-1], error)
+    except RuntimeError:
+        check_indices(logs.shape[-1:], [labels.numpy()], from_end=False)
+        raise
 
 
 @INTO.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.REAL_FLOATING - dt.HALF)

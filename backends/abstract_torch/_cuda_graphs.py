@@ -47,9 +47,9 @@ class CudaGraphs:
         self._side_stream: Any = None
         self._last_stream: Any = None
 
-    def __call__(self, program: Program) -> Callable[..., tuple[Any, ...]]:
+    def __call__(self, program: Program) -> Callable[..., tuple[Any, ...]] | None:
         if not can_capture(program):
-            return program.run
+            return None
         device = self._context.torch_device
         graph: _Graph | None = None
 

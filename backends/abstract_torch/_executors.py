@@ -18,5 +18,5 @@ def executors_for(context: TorchContext) -> dict[str, Executor]:
     is_cuda = context.torch_device.type == "cuda"
     return {
         "torch.compile": functools.partial(compile_program, context.torch_device),
-        "cuda_graph": CudaGraphs(context) if is_cuda else lambda program: program.run,
+        "cuda_graph": CudaGraphs(context) if is_cuda else lambda program: None,
     }

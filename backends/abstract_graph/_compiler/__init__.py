@@ -33,7 +33,8 @@ def compile_function(
         outputs = tuple(value.spec for value in code.outputs)
         plain = generate_plain(function.name, code)
         run = executor(Program(function.name, plain, specs, outputs, signatures))
-        return Consuming(lambda arrays: run(*arrays))
+        if run is not None:
+            return Consuming(lambda arrays: run(*arrays))
     if target.buffers is not None:
         hoist_reads(code)
         detach_views(code)

@@ -26,7 +26,7 @@ class Value(GraphTensorHandle):
     number: Any
     """The number that every element is, if that is known. Otherwise None."""
     borrowed: bool
-    """Whether it may be in a parameter's memory, or repeat memory. Then a copy of it matters."""
+    """Whether it may view a parameter, or memory of another size. Then a copy of it matters."""
 
     def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from abstract_api.backend.tracing import Consuming
+from abstract_api.errors import Error
 from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value
 from abstract_graph._compiler.source import Source
 
@@ -51,18 +52,26 @@ class _Writer:
             value: f"s[{i}]" if self._is_long else f"p{i}"
             for i, value in enumerate(code.parameters)
         }
+        self._positions = {value: i for i, value in enumerate(code.parameters)}
+        """The parameter that a value is, or is a view of."""
         self._free: list[str] = []
         self._fresh = (f"v{i}" for i in itertools.count())
 
     def function(self, name: str) -> Callable[..., tuple[Any, ...]]:
         code, parts, source = self._code, self._parts, self._source
         parameters = self._listed(code.parameters)
-        release = self._release_point() if self._consumes else None
+        # The caller's list keeps the inputs whole for as long as a step may fail.
+        safe = max(
+            (i + 1 for i, step in enumerate(code.steps) if not step.signature.is_pure), default=0
+        )
         for i, step in enumerate(code.steps):
             lines = parts[i // _STEPS_PER_FUNCTION]
-            if i == release:
+            on_error = None
+            if self._consumes and i == safe:
                 lines.append("arrays.clear()")
-            self._write(lines, i, step)
+            elif self._consumes and i < safe:
+                on_error = self._release_for(lines, i, step)
+            self._write(lines, i, step, on_error)
         parts[-1].append(f"return ({self._listed(code.outputs)})")
         if self._is_long:
             run = _in_turn([source.function(name, "s, arrays", lines) for lines in parts])
@@ -71,20 +80,27 @@ class _Writer:
             return source.function(name, "arrays", [f"({parameters}) = arrays", *parts[0]])
         return source.function(name, parameters, parts[0])
 
-    def _release_point(self) -> int:
-        """The inputs stay in the caller's list for as long as a step may fail and none needs one.
+    def _release_for(self, lines: list[str], i: int, step: Step) -> str | None:
+        """Take from the caller's list just the inputs that this step would otherwise copy.
 
-        So a caller whose list is still full after an error has lost nothing.
+        Returns the line that gives one back if the step raises.
         """
-        point = 0
-        for i, step in enumerate(self._code.steps):
-            checks = any(target.checked for target in step.targets)
-            if checks or isinstance(step.kernel, Consuming):
-                return i
-            point = point if step.signature.is_pure else i + 1
-        return point
+        positions, on_error = self._positions, None
+        if isinstance(step.kernel, Consuming):
+            wanted = [x for x in step.inputs if self._last[x] == i]
+        else:
+            wanted = [target.value for target in step.targets if step.type in UPDATES]
+            if step.may_alias and step.inputs[0] in positions:
+                positions.update(dict.fromkeys(step.outputs, positions[step.inputs[0]]))
+        for value in wanted:
+            if value in positions and self._last[self._code.parameters[positions[value]]] <= i:
+                lines.append(f"arrays[{positions[value]}] = None")
+                if step.type in UPDATES and value.signature is None:
+                    # An update that raises has written nothing.
+                    on_error = f"arrays[{positions[value]}] = {self._names[value]}"
+        return on_error
 
-    def _write(self, lines: list[str], i: int, step: Step) -> None:
+    def _write(self, lines: list[str], i: int, step: Step, on_error: str | None) -> None:
         names, last = self._names, self._last
         operands = self._listed(step.inputs)
         dying = [names[x] for x in dict.fromkeys(step.inputs) if last[x] == i and not x.constant]
@@ -105,7 +121,12 @@ class _Writer:
             else:
                 names[value] = (dead or self._free or [next(self._fresh)]).pop()
         results = self._listed(step.outputs)
-        lines.append(f"{f'({results})' if step.multiple else results[:-2]} = {call}")
+        line = f"{f'({results})' if step.multiple else results[:-2]} = {call}"
+        if on_error:
+            lines += ["try:", f"    {line}", f"except {self._source.name(Error)}:"]
+            lines += [f"    {on_error}", "    raise"]
+        else:
+            lines.append(line)
         dead += [names[value] for value in step.outputs if last[value] == i]
         self._free += dead
         if dead or deleted:

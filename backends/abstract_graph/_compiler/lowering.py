@@ -15,7 +15,7 @@ from abstract_api.backend import (
     TensorSpec,
 )
 from abstract_api.backend.tracing import Scope, SourceLine, decompose
-from abstract_graph._compiler.code import Code, Step, Value
+from abstract_graph._compiler.code import Code, Step, Value, byte_size
 from abstract_graph._compiler.common_subexpressions import CommonSubexpressions
 from abstract_graph._compiler.constants import Constants
 from abstract_graph._compiler.folding import Folder
@@ -113,6 +113,6 @@ class _Lowering(GraphContext):
 
 
 def _borrows(signature: Signature, inputs: Sequence[Value]) -> bool:
-    if signature.op.name == "broadcast_to" or signature.functions:
+    if signature.functions or byte_size(signature.outputs[0]) != byte_size(inputs[0].spec):
         return True
     return any(value.borrowed or value.constant for value in inputs)
