@@ -12,11 +12,15 @@ from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value, by
 
 # Below this, asking whether an array is free costs more than making a new one.
 _WORTH_CHECKING = 1 << 15
+# But new small results outlive the call, and would split the memory that arrays this large need.
+_LARGE = 1 << 20
 
 
 def reuse_buffers(code: Code, buffers: Buffers) -> None:
     """Set the `targets` of the steps."""
     last = code.last_uses()
+    has_large = any(byte_size(spec) >= _LARGE for spec in {value.spec for value in last})
+    fewest_bytes = 0 if has_large else _WORTH_CHECKING
     owned: set[Value] = set()
     kernels: dict[Signature, Kernel | None] = {}
     for i, step in enumerate(code.steps):
@@ -30,7 +34,9 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
         if room is not None:
             dead = [x for x in dict.fromkeys(room) if last[x] == i and x.constant is None]
             # A donated array comes first, so that state which is stepped stays where it is.
-            unsure = [x for x in dead if x not in owned and (is_update or _may_be_free(x))]
+            unsure = [
+                x for x in dead if x not in owned and (is_update or _may_be_free(x, fewest_bytes))
+            ]
             step.targets = [Target(x, True) for x in unsure]
             step.targets += [Target(x, False) for x in dead if x in owned]
         if step.may_alias:
@@ -52,7 +58,7 @@ def _room(step: Step, is_update: bool) -> list[Value]:
     return [x for x in step.inputs if x.spec is step.outputs[-1].spec]
 
 
-def _may_be_free(value: Value) -> bool:
+def _may_be_free(value: Value, fewest_bytes: int) -> bool:
     # The layout of these views would slow the step, or keep a larger array alive.
     awkward = any(map(value.made_by, ("permute_dims", "slice", "broadcast_to", "real", "imag")))
-    return not awkward and byte_size(value.spec) >= _WORTH_CHECKING
+    return not awkward and byte_size(value.spec) >= fewest_bytes
