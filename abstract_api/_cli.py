@@ -29,6 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="EXPR",
         help='run the checks whose names match, as in "matmul and not float16"',
     )
+    suite.add_argument(
+        "--sample", metavar="N", type=int, help="run N of the checks, spread over all ops"
+    )
+    suite.add_argument("--seed", metavar="S", type=int, default=0, help="what decides the sample")
+    suite.add_argument(
+        "--brief", action="store_true", help="list each failure on one line, with no table"
+    )
     suite.add_argument("--json", metavar="FILE", type=Path, help="also write each result to FILE")
     suite.set_defaults(run=_conformance)
 
@@ -86,6 +93,7 @@ def _graph_lines(path: str, operations: bool) -> list[str]:
 def _conformance(arguments: argparse.Namespace) -> int:
     try:
         from abstract_conformance._command import run
+        from abstract_conformance._running import Request
     except ModuleNotFoundError as error:
         if error.name != "mpmath":
             raise
@@ -93,4 +101,5 @@ def _conformance(arguments: argparse.Namespace) -> int:
             f"the conformance suite needs {error.name}: `pip install {error.name}`, or install "
             "this package with its [conformance] extra"
         ) from None
-    return run(arguments.backend, arguments.k, arguments.json)
+    request = Request(arguments.backend, arguments.k or "", arguments.sample, arguments.seed)
+    return run(request, arguments.json, arguments.brief)

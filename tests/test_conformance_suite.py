@@ -1,6 +1,7 @@
 """The suite itself: that it covers every op, and that it can fail."""
 
 import inspect
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from abstract_api.backend import OPS, KernelTable, Tier, dtypes
 from abstract_conformance import _running
 from abstract_conformance._checks import Status, collect
 from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
-from abstract_conformance._selection import matcher
+from abstract_conformance._selection import matcher, sampled
 from abstract_numpy._context import NumpyContext
 from abstract_numpy._kernels import KERNELS
 
@@ -188,7 +189,7 @@ def test_many_checks_are_shared_among_processes(monkeypatch):
     monkeypatch.setattr(OPS["sin"], "jvp", None)
     monkeypatch.setattr(OPS["sin"], "vjp", None)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
-    found = list(_running.results_of("numpy", "sin-float32"))
+    found = list(_running.results_of(_running.Request("numpy", "sin-float32")))
     assert found == [(Status.PASSED, "")] * len(collect("numpy", matcher("sin-float32")))
 
 
@@ -210,6 +211,19 @@ def test_checks_are_selected_by_words(expression, matches):
 def test_a_malformed_selection_is_refused(expression):
     with pytest.raises(ab.errors.ArgumentError):
         matcher(expression)
+
+
+def test_a_sample_is_seeded_and_meets_every_subject_before_any_twice():
+    checks = collect("numpy", matcher("interface or sin"))
+    subjects = {check.subject for check in checks}
+    size = len(subjects) + 5
+    sample = sampled(checks, size, 1)
+    met = Counter(check.subject for check in sample)
+    assert (len(sample), set(met), max(met.values())) == (size, subjects, 2)
+    assert sampled(checks, size, 1) == sample != sampled(checks, size, 2)
+    assert sampled(checks, 10**6, 1) == checks
+    with pytest.raises(ab.errors.ArgumentError, match="at least 1; got 0"):
+        sampled(checks, 0, 1)
 
 
 def test_a_capability_that_a_backend_lacks_is_refused_and_unsupported():

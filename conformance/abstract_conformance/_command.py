@@ -16,16 +16,17 @@ from rich.table import Table
 from abstract_api.backend import DType, dtypes as dt
 from abstract_api.errors import ArgumentError
 from abstract_conformance._checks import Check, Result, Status
-from abstract_conformance._running import results_of, selected
+from abstract_conformance._running import Request, results_of, selected
 
 _FAILURES_SHOWN = 20
 Results = list[tuple[Check, Result]]
 
 
-def run(backend: str, expression: str | None, report: Path | None) -> int:
+def run(request: Request, report: Path | None, brief: bool) -> int:
     """Run the suite, print its report, and return the exit status."""
     started = time.perf_counter()
-    checks = selected(backend, expression or "")
+    backend, expression = request.backend, request.expression
+    checks = selected(request)
     if not checks:
         raise ArgumentError(f"no check matches {expression!r}; their names are like add-int8-eager")
     terminal = sys.stdout.isatty()
@@ -33,7 +34,7 @@ def run(backend: str, expression: str | None, report: Path | None) -> int:
 
     # The file is opened first, so that a bad path does not cost a whole run.
     with report.open("w", encoding="utf-8") if report else nullcontext() as file:
-        pairs = zip(checks, results_of(backend, expression or ""), strict=True)
+        pairs = zip(checks, results_of(request), strict=True)
         results = list(
             track(
                 pairs, backend, len(checks), console=console, transient=True, disable=not terminal
@@ -42,22 +43,31 @@ def run(backend: str, expression: str | None, report: Path | None) -> int:
         counts = Counter(result.status for _, result in results)
         if file:
             summary = {status.name.lower(): counts[status] for status in Status}
-            json.dump({"backend": backend, **summary, "checks": _records(results)}, file, indent=1)
+            json.dump({**request._asdict(), **summary, "checks": _records(results)}, file, indent=1)
 
+    failures = [(check, result) for check, result in results if result.status is Status.FAILED]
+    if brief:
+        for check, result in failures:
+            line = result.detail.partition("\n")[0]
+            console.print(f"FAILED {check.name}: {line}", soft_wrap=True)
+    else:
+        _print_in_full(console, results, failures)
+    tally = ", ".join(f"{counts[status]} {status.value}" for status in Status)
+    console.print(f"\n{backend}: {tally} in {time.perf_counter() - started:.0f} s")
+    return 1 if failures else 0
+
+
+def _print_in_full(console: Console, results: Results, failures: Results) -> None:
     console.print(_table(results))
     console.print(
         "ok: passed in every mode   n/a: unsupported   known: known to fail   FAIL: see below"
     )
-    failures = [(check, result) for check, result in results if result.status is Status.FAILED]
     for check, result in failures[:_FAILURES_SHOWN]:
         console.print(f"\nFAILED {check.name}: {result.detail}", soft_wrap=True)
     if len(failures) > _FAILURES_SHOWN:
         console.print(
             f"\n{len(failures) - _FAILURES_SHOWN} more failed; use -k or --json to see them."
         )
-    tally = ", ".join(f"{counts[status]} {status.value}" for status in Status)
-    console.print(f"\n{backend}: {tally} in {time.perf_counter() - started:.0f} s")
-    return 1 if failures else 0
 
 
 def _records(results: Results) -> list[dict[str, object]]:

@@ -1,16 +1,19 @@
-"""`-k`: choosing checks by words in their names, joined by `and`, `or`, `not` and parentheses."""
+"""Choosing checks: by words in their names, or at random."""
 
 from __future__ import annotations
 
 import ast
+import random
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from abstract_api.errors import ArgumentError
+from abstract_conformance._checks import Check
 
 
 def matcher(expression: str) -> Callable[[str], bool]:
-    """Whether a name matches. A word does if it is part of the name."""
+    """Whether a name matches. Words match parts of it, and are joined by `and`, `or` and `not`."""
 
     def quote(word: re.Match[str]) -> str:
         return word[0] if word[0] in ("and", "or", "not") else f"[{word[0].lower()!r}]"
@@ -35,3 +38,19 @@ def matcher(expression: str) -> Callable[[str], bool]:
             f"-k: cannot read {expression!r}; join words with and, or, not"
         ) from None
     return lambda name: evaluate(root, name)
+
+
+def sampled(checks: Sequence[Check], size: int | None, seed: int) -> list[Check]:
+    """`size` of the checks, in their order. Every subject is met before any is met again."""
+    if size is None:
+        return list(checks)
+    if type(size) is not int or size < 1:
+        raise ArgumentError(f"a sample needs a whole number of checks, at least 1; got {size!r}")
+    shuffled = random.Random(seed).sample(checks, len(checks))
+    met: Counter[str] = Counter()
+    rounds = {}
+    for check in shuffled:
+        rounds[check.name] = met[check.subject]
+        met[check.subject] += 1
+    chosen = set(sorted(rounds, key=rounds.__getitem__)[:size])
+    return [check for check in checks if check.name in chosen]
