@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -37,10 +38,36 @@ def python(tmp_path):
     """Runs Python in a fresh process, in a folder that is also on its path."""
 
     def run(*args, status=0, **env):
-        env = {**os.environ, "PYTHONPATH": str(tmp_path), **env}
+        path = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(path), **env}
         command = [sys.executable, "-W", "error", *args]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == status, done.stdout[-2000:] + done.stderr
         return done.stdout + done.stderr
 
     return run
+
+
+@pytest.fixture
+def register(tmp_path):
+    """Gives a module an entry point, for the processes of `python`. Returns the metadata folder."""
+
+    def write(name, module):
+        info = tmp_path / f"aa_{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: aa-{name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[abstract_api]\n{name} = {module}\n")
+        return info
+
+    return write
+
+
+@pytest.fixture
+def install(register, tmp_path):
+    """Makes source code a plugin, likewise."""
+
+    def write(name, source):
+        (tmp_path / f"plugin_{name}.py").write_text(textwrap.dedent(source))
+        register(name, f"plugin_{name}")
+
+    return write

@@ -1,6 +1,5 @@
 import json
 import re
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,18 +28,6 @@ def abstract_api_backends():
 
 def plugin(name, version=1, add="np.add", create="Acme('acme', kernels)"):
     return PLUGIN.format(name=name, version=version, add=add, create=create)
-
-
-@pytest.fixture
-def install(tmp_path):
-    def write(name, source):
-        (tmp_path / f"plugin_{name}.py").write_text(textwrap.dedent(source))
-        info = tmp_path / f"aa_{name}-1.0.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: aa-{name}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[abstract_api]\n{name} = plugin_{name}\n")
-
-    return write
 
 
 def test_bad_plugins_are_listed_with_the_reason_and_harm_no_other(install, python):

@@ -25,7 +25,7 @@ class Tier(enum.Enum):
     COMPOSITE = "composite"
     """Nothing: without a kernel, the op is decomposed."""
     CAPABILITY = "capability"
-    """A kernel if it declares the capability, and otherwise a clear refusal."""
+    """A kernel if it declares the capability or has one for a plugin's op, else a clear refusal."""
 
 
 class Effect(enum.Enum):
@@ -131,6 +131,8 @@ class OpRecord:
     """The input whose dtype selects the kernel."""
     widens: bool = True
     """Whether 16-bit floats may be computed in float32 and rounded once."""
+    samples: str | None = None
+    """For a plugin's op, the module that registers its conformance samples."""
 
     def __post_init__(self) -> None:
         self._cacheable = all(kind.cacheable for kind in self.attrs.values())
@@ -140,7 +142,13 @@ class OpRecord:
         """Whether this is a primitive, a composite or part of a capability."""
         if self.decomposition or self.driver:
             return Tier.COMPOSITE
-        return Tier.PRIMITIVE if self.capability is None else Tier.CAPABILITY
+        is_optional = self.capability is not None or self.plugin is not None
+        return Tier.CAPABILITY if is_optional else Tier.PRIMITIVE
+
+    @property
+    def plugin(self) -> str | None:
+        """The name of the plugin that it comes from, if it is not the library's."""
+        return self.name.rpartition(".")[0] or None
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -235,17 +243,24 @@ class OpRecord:
 
 _registry: dict[str, OpRecord] = {}
 _deferred: list[str] = []
+_plugin_loaders: list[Callable[[str], str]] = []
 
 
-def _all_ops() -> dict[str, OpRecord]:
+def _own_ops() -> dict[str, OpRecord]:
     for module in _deferred:
         importlib.import_module(module)
     return _registry
 
 
+def _all_ops() -> dict[str, OpRecord]:
+    for load in _plugin_loaders:
+        load("")
+    return _own_ops()
+
+
 class _Ops(Mapping[str, OpRecord]):
     def __getitem__(self, name: str) -> OpRecord:
-        return _registry.get(name) or _all_ops()[name]
+        return _registry.get(name) or (_all_ops if "." in str(name) else _own_ops)()[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(_all_ops())
@@ -266,6 +281,21 @@ def defer_ops(modules: Iterable[str]) -> None:
     _deferred.extend(modules)
 
 
+def defer_plugins(load: Callable[[str], str]) -> None:
+    """Give the function that loads the plugins, and says what has become of the one it is asked."""
+    _plugin_loaders.append(load)
+
+
+def why_missing(name: str) -> str | None:
+    """For an unknown op that is named as a plugin's, a sentence about that plugin."""
+    plugin = name.partition(".")[0]
+    if "." not in name or not plugin.isidentifier():
+        return None
+    return " ".join(
+        f"It comes from the plugin {plugin!r}, {load(plugin)}." for load in _plugin_loaders
+    )
+
+
 def register_op(op: OpRecord) -> None:
     """Make `op` available by its name."""
     if _registry.setdefault(op.name, op) is not op:
@@ -275,6 +305,6 @@ def register_op(op: OpRecord) -> None:
 def find_op(name: str, *other_names: str) -> OpRecord:
     """The op of this name. `other_names` are further names to suggest."""
     if name not in OPS:
-        hint = suggest(name, [*OPS, *other_names])
+        hint = why_missing(name) or suggest(name, [*OPS, *other_names])
         raise UnsupportedError(f"there is no op or registered function named {name!r}. {hint}")
     return _registry[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 GROUP = "abstract_api"
 _OWN_DISTRIBUTION = "abstract-tensor-api"
+_PREFIX = f"{_OWN_DISTRIBUTION.replace('-', '_')}-"
 
 
 class Entry(NamedTuple):
@@ -26,11 +28,10 @@ def own_entries() -> list[Entry]:
 
     `importlib.metadata` is slow to import and opens every distribution, so this reads the file.
     """
-    prefix = f"{_OWN_DISTRIBUTION.replace('-', '_')}-"
     for folder in sys.path:
         try:
             for name in os.listdir(folder or "."):
-                if name.startswith(prefix) and name.endswith(".dist-info"):
+                if name.startswith(_PREFIX) and name.endswith(".dist-info"):
                     return _read(os.path.join(folder, name, "entry_points.txt"))
         except (OSError, TypeError, ValueError):
             continue
@@ -45,6 +46,25 @@ def _read(path: str) -> list[Entry]:
         Entry(_OWN_DISTRIBUTION, name, functools.partial(importlib.import_module, module))
         for name, module in pairs
     ]
+
+
+@functools.cache
+def has_others() -> bool:
+    """Whether another distribution may have a plugin. It is far quicker than `all_entries`."""
+    for folder in sys.path:
+        try:
+            names = os.listdir(folder or ".")
+        except NotADirectoryError:
+            return True  # Only importlib.metadata can look into an archive.
+        except (OSError, TypeError, ValueError):
+            continue
+        for name in names:
+            if name.lower().endswith((".dist-info", "egg-info")) and not name.startswith(_PREFIX):
+                path = os.path.join(folder, name, "entry_points.txt")
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    if f"[{GROUP}]".encode() in file.read():
+                        return True
+    return False
 
 
 def all_entries() -> tuple[list[Entry], list[str]]:

@@ -116,6 +116,10 @@ class ImmediateContext(AbstractContext):
     def kernel(self, signature: Signature) -> Kernel | None:
         """The function from native arrays to this op's result, or None if there is none."""
 
+    def is_overridden(self, signature: Signature) -> bool:
+        """Whether `kernel` gives a plugin's, so that `buffers` and `fusions` must not be used."""
+        return False
+
     def executor(self, name: str | None) -> Executor | None:
         """The executor that `jit` was asked for. For None, the default, if it has one."""
         if name is not None and name not in self.executors:

@@ -1,4 +1,4 @@
-"""Finding backends: pluggy plugins in the entry-point group `abstract_api`."""
+"""Finding backends, ops and kernels: pluggy plugins in the entry-point group `abstract_api`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from typing import Any
 import pluggy
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
+from abstract_api._core.op import OpRecord, defer_plugins
 from abstract_api._core.suggest import suggest
-from abstract_api._dispatch.entry_points import GROUP, Entry, all_entries, own_entries
+from abstract_api._dispatch.added_kernels import SKIP_VARIABLE, AddedKernels, Kernels
+from abstract_api._dispatch.entry_points import GROUP, Entry, all_entries, has_others, own_entries
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
 
@@ -57,6 +59,14 @@ class _Hooks:
     def abstract_api_backends(self) -> Iterable[Backend]:  # type: ignore[empty-body]
         """The backends that this plugin provides."""
 
+    @_hookspec
+    def abstract_api_ops(self) -> Iterable[OpRecord]:  # type: ignore[empty-body]
+        """The ops that this plugin defines. Each name starts with that of its entry point."""
+
+    @_hookspec
+    def abstract_api_kernels(self) -> Iterable[Kernels]:  # type: ignore[empty-body]
+        """The kernels that this plugin adds to other backends."""
+
     @_hookspec(firstresult=True)
     def abstract_api_tracer(self, device: AbstractContext) -> AbstractContext:  # type: ignore[empty-body]
         """A fresh tracing context, whose handles report `device` as theirs."""
@@ -76,10 +86,16 @@ class _NameTaken(BackendError):
         self.name = name
 
 
+class _HalfImported(Exception):
+    """The user is importing this plugin, which has just run an op. A later search will load it."""
+
+
 class _Plugins:
     def __init__(self) -> None:
         self.manager = _new_manager()
         self.backends: dict[str, tuple[Backend, str]] = {}
+        self.kernels: list[tuple[str, Kernels]] = []
+        self.loaded: set[str] = set()
         self.refused: list[BackendInfo] = []
         self._lock = threading.RLock()
         self._searching = False
@@ -96,18 +112,27 @@ class _Plugins:
                 return
             self._searching = True
             try:
-                for entry in find():
-                    if (entry.provider, entry.name) not in self._tried:
-                        self._load(entry, entry.provider)
-                        self._tried.add((entry.provider, entry.name))
-                self._searched.add(find)
+                entries = {(entry.provider, entry.name): entry for entry in find()}
+                for key, entry in entries.items():
+                    if key not in self._tried:
+                        with contextlib.suppress(_HalfImported):
+                            self._load(entry, entry.provider)
+                            self._tried.add(key)
+                if self._tried.issuperset(entries):
+                    self._searched.add(find)
             finally:
                 self._searching = False
+
+    def has_searched(self, find: Callable[[], list[Entry]]) -> bool:
+        """Whether all that `find` finds has been loaded or refused."""
+        return find in self._searched
 
     def _load(self, entry: Entry, provider: str) -> None:
         # Entry points load one at a time: pluggy's own loader stops at the first broken one.
         try:
             offered = self._register(entry, provider)
+        except _HalfImported:
+            raise
         except (Exception, SystemExit) as error:
             name = error.name if isinstance(error, _NameTaken) else entry.name
             self.refused.append(BackendInfo(name, False, _reason(error), provider))
@@ -116,7 +141,11 @@ class _Plugins:
             self.backends[backend.name] = backend, provider
 
     def _register(self, entry: Entry, provider: str) -> list[Backend]:
+        if entry.name in os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split():
+            raise BackendError(f"it is named in ${SKIP_VARIABLE}")
         plugin = entry.load()
+        if getattr(getattr(plugin, "__spec__", None), "_initializing", False):
+            raise _HalfImported
         version = getattr(plugin, "ABSTRACT_API_VERSION", None)
         if version != API_VERSION:
             raise BackendError(
@@ -132,9 +161,19 @@ class _Plugins:
                 raise BackendError(f"expected a Backend with a name and no colon, got {backend!r}")
             if backend.name in self.backends:
                 raise _NameTaken(backend.name, self.backends[backend.name][1])
-        if not offered and not trial.hook.abstract_api_tracer.get_hookimpls():
-            raise BackendError("it provides nothing: mark abstract_api_backends with @hookimpl")
+        ops = [op for group in trial.hook.abstract_api_ops() for op in group]
+        for op in ops:
+            if not isinstance(op, OpRecord) or op.plugin != entry.name:
+                raise BackendError(f"expected an op named {entry.name}.NAME, got {op!r}")
+        added = [kernels for group in trial.hook.abstract_api_kernels() for kernels in group]
+        for kernels in added:
+            if not isinstance(kernels, Kernels):
+                raise BackendError(f"expected Kernels, got {kernels!r}")
+        if not (offered or ops or added or trial.hook.abstract_api_tracer.get_hookimpls()):
+            raise BackendError("it provides nothing: mark its hooks with @hookimpl")
         self.manager.register(plugin, f"{provider}:{entry.name}")
+        self.kernels += [(entry.name, kernels) for kernels in added]
+        self.loaded.add(entry.name)
         return offered
 
 
@@ -165,8 +204,30 @@ def _plugins() -> _Plugins:
 def _installed() -> list[Entry]:
     entries, malformed = all_entries()
     reason = "its entry_points.txt is malformed"
-    _found.refused += [BackendInfo(provider, False, reason, provider) for provider in malformed]
+    infos = (BackendInfo(provider, False, reason, provider) for provider in malformed)
+    _found.refused += [info for info in infos if info not in _found.refused]
     return entries
+
+
+def _state_of(plugin: str) -> str:
+    """Load the plugins, and say why an op of this one may be missing."""
+    plugins = _plugins() if has_others() else _found
+    for info in plugins.refused:
+        if info.name == plugin:
+            return f"which is not available: {info.reason}"
+    if plugin in plugins.loaded:
+        return "whose installed version has no such op"
+    return "which is not installed"
+
+
+defer_plugins(_state_of)
+
+
+def kernels_for(context: str) -> AddedKernels | None:
+    """What plugins add to the context of this name. None while they are still being loaded."""
+    if has_others() and not _plugins().has_searched(_installed):
+        return None
+    return AddedKernels([offer for offer in _found.kernels if offer[1].serves(context)])
 
 
 def _create(backend: Backend, device: str | None) -> AbstractContext:

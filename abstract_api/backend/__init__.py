@@ -15,6 +15,7 @@ from abstract_api._core.interfaces import (
 )
 from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
 from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.added_kernels import Kernels
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor, Program
 from abstract_api._dispatch.fusions import Fusion, Pairing
@@ -25,6 +26,7 @@ from abstract_api._dispatch.immediate import (
     Kernel,
 )
 from abstract_api._dispatch.plugins import API_VERSION, Backend, hookimpl
+from abstract_api.backend import ops
 from abstract_api.backend._eager import EagerContext
 from abstract_api.backend._kernels import KernelTable
 
@@ -50,6 +52,7 @@ __all__ = [
     "ImmediateTensorHandle",
     "Kernel",
     "KernelTable",
+    "Kernels",
     "Op",
     "OpRecord",
     "Pairing",
@@ -62,5 +65,6 @@ __all__ = [
     "check_indices",
     "dtypes",
     "hookimpl",
+    "ops",
     "read_only",
 ]

@@ -17,6 +17,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import Handles, foreign_handle
 from abstract_api._core.op import OpRecord, Signature, Tier
 from abstract_api._core.specs import TensorSpec, spec_of
+from abstract_api._dispatch.added_kernels import AddedKernels
 from abstract_api._dispatch.immediate import (
     CAPABILITIES,
     ImmediateContext,
@@ -24,6 +25,7 @@ from abstract_api._dispatch.immediate import (
     Kernel,
     live_contexts,
 )
+from abstract_api._dispatch.plugins import kernels_for
 from abstract_api.backend._kernels import KernelTable
 from abstract_api.backend._overwrite import Overwrite, unpinning
 from abstract_api.errors import TracingError, UnsupportedError
@@ -53,6 +55,8 @@ class EagerContext(ImmediateContext):
         self.capabilities = frozenset(capabilities)
         live_contexts.add(self)
         self._kernels = kernels
+        self._added: AddedKernels | None = None
+        self._plugin_name = name
         self._composite_kernels = True
         self._plans: BoundedCache[Hashable, _Plan] = BoundedCache(_MAX_PLANS)
         self._shortcuts: BoundedCache[Hashable, tuple[Kernel, TensorSpec]] = BoundedCache(
@@ -75,8 +79,17 @@ class EagerContext(ImmediateContext):
             raise UnsupportedError(f"{name}: {self.name} does not support {needed}")
         op = signature.op
         switched_off = op.tier is Tier.COMPOSITE and not self._composite_kernels
-        kernel = None if switched_off else self._kernels.find(signature, self)
+        added = self._added_kernel(signature)
+        kernel = None if switched_off else added or self._kernels.find(signature, self)
         return op.driver(signature, self) if kernel is None and op.driver else kernel
+
+    def is_overridden(self, signature: Signature) -> bool:
+        return self._added_kernel(signature) is not None
+
+    def _added_kernel(self, signature: Signature) -> Kernel | None:
+        if self._added is None:
+            self._added = kernels_for(self._plugin_name)
+        return None if self._added is None else self._added.find(signature, self)
 
     def _check_dtype(self, dtype: DType) -> DType:
         if dtype not in self.dtypes:
@@ -89,7 +102,7 @@ class EagerContext(ImmediateContext):
         EagerContext.__init__(
             twin, f"{self.name} (decomposing)", self._kernels, self.dtypes, self.capabilities
         )
-        twin._composite_kernels = False
+        twin._composite_kernels, twin._plugin_name = False, self._plugin_name
         return twin
 
     def __copy__(self) -> Self:
@@ -165,6 +178,8 @@ class EagerContext(ImmediateContext):
             else:
                 kernel = self._casting(unpinning(self, signature, kernel), signature, specs)
                 plan = _Plan(signature, self.guard(kernel), Overwrite.plan(self, signature))
+            if self._added is None:  # A plugin is being imported, and may yet add a kernel.
+                return plan
             if attrs.key is not None:
                 self._plans.put(key, plan)
         simple = not op.multiple and plan.overwrite is None and len(specs) in (1, 2)

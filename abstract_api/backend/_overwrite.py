@@ -78,7 +78,7 @@ class Overwrite(NamedTuple):
         if signature.op not in _WRITES or buffers is None:
             return None
         whole, _, *indices = signature.inputs
-        if _size(whole) < _QUICK_COPY_BYTES:
+        if _size(whole) < _QUICK_COPY_BYTES or context.is_overridden(signature):
             return None
         reading = (GATHER if indices else SLICE).resolve((whole, *indices), signature.attrs)
         (part,) = reading.outputs

@@ -7,6 +7,7 @@ from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
+from abstract_api._core.op import why_missing
 from abstract_api._core.printable import printable
 from abstract_api._core.shapes import Equality, collect_equalities, unify
 from abstract_api._core.source import SourceLine, hide_frames, on_behalf_of, user_line
@@ -56,5 +57,6 @@ __all__ = [
     "symbols",
     "unify",
     "user_line",
+    "why_missing",
     "with_fresh_symbols",
 ]

@@ -1,5 +1,11 @@
-"""The conformance suite. Run `abstract-api conformance BACKEND`, or subclass `BackendSuite`."""
+"""The conformance suite. Run `abstract-api conformance BACKEND`, or subclass `BackendSuite`.
 
+The other names are for writing the samples of a plugin's op.
+"""
+
+from abstract_conformance._exact import each, typed
+from abstract_conformance._inputs import awkward, ordinary
 from abstract_conformance._pytest_suite import BackendSuite
+from abstract_conformance._samples import Sample, samples
 
-__all__ = ["BackendSuite"]
+__all__ = ["BackendSuite", "Sample", "awkward", "each", "ordinary", "samples", "typed"]

@@ -17,7 +17,13 @@ from abstract_api.rtti import cast, isa
 from abstract_conformance import _derivatives, _modes, _ops  # noqa: F401 - _ops registers the samples
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
-from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
+from abstract_conformance._samples import (
+    GENERATORS,
+    Sample,
+    dtypes_of,
+    load_plugin_samples,
+    samples_of,
+)
 
 
 class Status(enum.Enum):
@@ -125,6 +131,7 @@ def _applies(target: Target, mode: _modes.Function, sample: Sample) -> bool:
 
 
 def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
+    load_plugin_samples()
     for op in sorted(GENERATORS):
         modes = [
             _modes.traced,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -57,6 +58,8 @@ class Sample:
     """The derivative that must raise `UnsupportedError`: "jvp" or "traced gradient"."""
     needs: str | None = None
     """The capability that it takes."""
+    imports: str = ""
+    """Statements that bind any further names in `code`."""
 
     @property
     def raises(self) -> type[Exception] | None:
@@ -67,7 +70,7 @@ class Sample:
     def function(self) -> Callable[..., ab.Tensor]:
         """The expression, as a function of the inputs."""
         scope: dict[str, Any] = {}
-        exec(_PRELUDE, scope)
+        exec(f"{_PRELUDE}\n{self.imports}", scope)
         return eval(f"lambda {', '.join(self.inputs)}: {self.code}", scope)  # type: ignore[no-any-return]
 
     @functools.cached_property
@@ -79,7 +82,7 @@ class Sample:
 
     def snippet(self, backend: str) -> str:
         """A program that evaluates the expression."""
-        lines = [_PRELUDE, f"with ab.context({backend!r}):"]
+        lines = [_PRELUDE, *self.imports.splitlines(), f"with ab.context({backend!r}):"]
         for name, array in self.inputs.items():
             data = (
                 f"ab.asarray({literal(exact(array).ravel().tolist())}, dtype=ab.{array.dtype.name})"
@@ -102,6 +105,17 @@ def samples(
         return generator
 
     return register
+
+
+def load_plugin_samples() -> None:
+    """Import the modules in which plugins register the samples of their ops."""
+    for op in list(OPS.values()):
+        if op.samples is not None:
+            try:
+                importlib.import_module(op.samples)
+            except Exception as error:
+                message = f"cannot import {op.samples}, the samples of {op.name}: {error}"
+                raise ab.errors.BackendError(message) from error
 
 
 def dtypes_of(op: str) -> list[DType]:

@@ -105,7 +105,7 @@ def _loop(
         for value in dict.fromkeys(step.inputs):
             if last_read[value] is step and names[value][0] == "t":
                 free[parts[value].spec].append(names[value])
-        if into := buffers.into(part.signature):
+        if into := part.is_own and buffers.into(part.signature):
             if result not in names:
                 names[result] = free[spec].pop() if free[spec] else f"t{len(setup)}"
             if names[result] == f"t{len(setup)}":

@@ -67,6 +67,8 @@ class Step:
     """Whether the kernel gives a sequence."""
     single_op: bool = True
     """Whether the kernel computes `signature` and nothing else."""
+    is_own: bool = True
+    """False if a plugin gave the kernel. Then none of the backend's may take its place."""
     room: Sequence[Value] | None = None
     """For a chain, the inputs that it could write over. Its kernel is first told which it may."""
     targets: Sequence[Target] = ()
@@ -76,13 +78,13 @@ class Step:
 
     @property
     def type(self) -> str | None:
-        """The name of the op, if it is just one."""
-        return self.signature.op.name if self.single_op else None
+        """The name of the op, if it is just one, and the backend's."""
+        return self.signature.op.name if self.single_op and self.is_own else None
 
     @property
     def is_elementwise(self) -> bool:
         """Whether it is one elementwise op, whose result is new memory."""
-        return self.single_op and self.signature.op.elementwise and not self.may_alias
+        return self.type is not None and self.signature.op.elementwise and not self.may_alias
 
     @property
     def may_alias(self) -> bool:
@@ -116,7 +118,8 @@ class Code:
         op = OPS[name]
         signature = op.resolve(tuple(value.spec for value in inputs), op.bind(attrs))
         kernel = self.target.kernel(signature)
-        return kernel and Step(signature, kernel, inputs, (Value(signature.outputs[0]),), False)
+        outputs, is_own = (Value(signature.outputs[0]),), not self.target.is_overridden(signature)
+        return kernel and Step(signature, kernel, inputs, outputs, False, is_own=is_own)
 
 
 def byte_size(spec: TensorSpec) -> int:

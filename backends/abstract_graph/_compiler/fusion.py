@@ -17,7 +17,7 @@ def fuse(code: Code) -> None:
         return
     uses = code.use_counts()
     producers = {value: step for value, step in producers.items() if uses[value] == 1}
-    absorbed = {_absorb(code, step, producers) for step in code.steps if step.single_op}
+    absorbed = {_absorb(code, step, producers) for step in code.steps if step.type}
     code.steps = [step for step in code.steps if step not in absorbed]
 
 

@@ -63,6 +63,7 @@ class _Lowering(GraphContext):
         super().__init__()
         self.code = Code(target)
         self._kernels: dict[Signature, Kernel | None] = {}
+        self._overridden: set[Signature] = set()
         self._constants = Constants(target, self.new_value)
         self._folder = Folder(target)
         self._sums = PaddedSums(self.emit)
@@ -85,6 +86,8 @@ class _Lowering(GraphContext):
         if signature not in self._kernels:
             # Asked first, so that an op which the backend refuses raises even if it could go.
             self._kernels[signature] = self.code.target.kernel(signature)
+            if self.code.target.is_overridden(signature):
+                self._overridden.add(signature)
         if (simpler := simplify(self.emit, signature, inputs)) is not None:
             return (simpler,)
         if signature.op.name == "add" and (update := self._sums.rewrite(signature, inputs)):
@@ -100,6 +103,7 @@ class _Lowering(GraphContext):
     ) -> tuple[Value, ...]:
         outputs = tuple([self.new_value(spec) for spec in signature.outputs])
         step = Step(signature, kernel, inputs, outputs, signature.op.multiple)
+        step.is_own = signature not in self._overridden
         borrowed = step.may_alias and _borrows(signature, inputs)
         for value in outputs:
             value.signature, value.operands, value.borrowed = signature, inputs, borrowed

@@ -17,7 +17,7 @@ def pair_with_backward(code: Code) -> None:
     if not pairings:
         return
     forwards: dict[Hashable, Step] = {}
-    for step in code.steps:
+    for step in filter(lambda step: step.is_own, code.steps):
         name, params = step.signature.op.name, step.signature.params
         if name in pairings:
             forwards[f"{name}_backward", step.inputs[0]] = step

@@ -26,7 +26,7 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
     for i, step in enumerate(code.steps):
         signature, is_update = step.signature, step.type in UPDATES
         room = step.room
-        if step.single_op and step.outputs and not step.may_alias:
+        if step.type and step.outputs and not step.may_alias:
             if signature not in kernels:
                 kernels[signature] = _overwriting(buffers, signature, is_update)
             if overwriting := kernels[signature]:
@@ -39,7 +39,7 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
             ]
             step.targets = [Target(x, True) for x in unsure]
             step.targets += [Target(x, False) for x in dead if x in owned]
-        if step.may_alias:
+        if step.may_alias or not step.is_own:
             owned.difference_update(step.inputs)
         else:
             owned.update(step.outputs)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from abstract_api.backend import OPS
+from abstract_api.backend.tracing import why_missing
 from abstract_api.errors import FormatError
 from abstract_graph._files import limits
 from abstract_graph._files.schema import brief, entry, fields, typed, within
@@ -72,9 +73,11 @@ def _operation(raw: Any) -> OperationEntry:
         )
     )
     if operation.op not in OPS:
+        hint = why_missing(operation.op[:200]) or (
+            "If a newer abstract_api wrote the file, upgrade to read it."
+        )
         raise FormatError(
-            f"{brief(operation.name)} names the unknown op {brief(operation.op)}. If a newer "
-            "abstract_api wrote the file, upgrade to read it."
+            f"{brief(operation.name)} names the unknown op {brief(operation.op)}. {hint}"
         )
     # Checking its attribute would start whichever backend the file names.
     if operation.op == "to_device":

@@ -76,7 +76,7 @@ class _Writer:
 
     def _operation(self, operation: Operation) -> dict[str, Any]:
         if OPS.get(operation.type) is not operation._node.signature.op:
-            raise FormatError(f"the op {operation.type!r} is not one of the library's")
+            raise FormatError(f"the op {operation.type!r} is neither the library's nor a plugin's")
         encode = self.values.encode
         return {
             "name": operation.name,
