@@ -55,6 +55,7 @@ def _define(
     result: Callable[[DType], DType] = floating,
     shapes: Sequence[tuple[int, ...]] = _SQUARE,
     scale: float = 4,
+    needs: str | None = "linalg",
 ) -> None:
     code = f"ab.linalg.{call}"
 
@@ -74,7 +75,7 @@ def _define(
                 scale=scale,
                 signed_zeros=False,
                 smooth=True,
-                needs="linalg",
+                needs=needs,
             )
         yield Sample(code, {"x": ordinary((3,), dtype)}, errors.ShapeError)
         if shapes is _SQUARE:
@@ -156,7 +157,8 @@ _define("qr", "qr(x).R", lambda a: _qr(a)[1], shapes=_ANY_SHAPE)
 _define("pinv", "pinv(x)", _pinv, shapes=_ANY_SHAPE, scale=1)
 _define("matrix_rank", "matrix_rank(x)", lambda a: 2, lambda dtype: dt.int64, _ANY_SHAPE)
 for _n in (0, 1, -1):
-    _define("matrix_power", f"matrix_power(x, {_n})", partial(lambda n, a: a**n, _n), scale=1)
+    _power, _needs = partial(lambda n, a: a**n, _n), "linalg" if _n < 0 else None
+    _define("matrix_power", f"matrix_power(x, {_n})", _power, scale=1, needs=_needs)
 
 _NORMS: dict[str, Callable[[Any], Any]] = {
     "'fro'": lambda a: mp.mnorm(a, "f"),
@@ -167,11 +169,18 @@ _NORMS: dict[str, Callable[[Any], Any]] = {
     "-2": lambda a: _svd(a)[1][-1],
 }
 for _order, _norm in _NORMS.items():
-    _define("matrix_norm", f"matrix_norm(x, ord={_order})", _norm, _real, _ANY_SHAPE)
+    _needs = "linalg" if _order in ("'nuc'", "2", "-2") else None
+    _define("matrix_norm", f"matrix_norm(x, ord={_order})", _norm, _real, _ANY_SHAPE, needs=_needs)
 
 
 def _special(
-    subject: str, code: str, x: Any, reference: Any, smooth: bool = False, **more: Any
+    subject: str,
+    code: str,
+    x: Any,
+    reference: Any,
+    smooth: bool = False,
+    needs: str | None = "linalg",
+    **more: Any,
 ) -> None:
     @samples(subject, frozenset([dt.float32, dt.float64]))
     def generate(dtype: DType) -> Iterator[Sample]:
@@ -186,7 +195,7 @@ def _special(
             scale=4,
             signed_zeros=False,
             smooth=smooth,
-            needs="linalg",
+            needs=needs,
         )
 
 
@@ -247,7 +256,13 @@ _special("det", "ab.linalg.det(x[:0, :0])", _GOOD, 1)
 _special("slogdet", "ab.stack(ab.linalg.slogdet(x))", _SINGULAR, [0, -math.inf])
 _special("pinv", "ab.linalg.pinv(x)", _SINGULAR, [[0.04, 0.08], [0.08, 0.16]])
 _special("pinv", "ab.linalg.pinv(x)", [[1, 0], [0, 1], [0, 0]], _stacked(_pinv, True), True)
-_special("matrix_power", "ab.linalg.matrix_power(x, 11)", [[1, 1], [1, 0]], [[144, 89], [89, 55]])
+_special(
+    "matrix_power",
+    "ab.linalg.matrix_power(x, 11)",
+    [[1, 1], [1, 0]],
+    [[144, 89], [89, 55]],
+    needs=None,
+)
 # The further columns of a full factor are not unique, but the space that they span is.
 for _subject, _full in [
     ("svd", "ab.linalg.svd(x).U"),
