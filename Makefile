@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
 
-.PHONY: demo test test-network lint format bench gpu-check
+.PHONY: demo test test-network lint format docs bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -25,6 +25,11 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(INSTALLED)
+	for page in $(basename $(notdir $(wildcard docs/generators/*.py))); do \
+		text=$$($(BIN)/python docs/generators/$$page.py) && printf '%s\n' "$$text" > docs/$$page.md || exit; \
+	done
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py

@@ -10,6 +10,7 @@ from pathlib import Path
 from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_checkpoint
 from abstract_api._core.printable import printable
 from abstract_api._dispatch.plugins import backends, read_function
+from abstract_api._scaffold import write_backend
 from abstract_api._tools.describe import describe_function
 from abstract_api.errors import Error, UnsupportedError
 
@@ -39,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     suite.add_argument("--json", metavar="FILE", type=Path, help="also write each result to FILE")
     suite.set_defaults(run=_conformance)
 
+    new = commands.add_parser("new-backend", help="write a working backend to start from")
+    new.add_argument("name", metavar="NAME", help="such as acme, for a folder abstract-acme")
+    new.set_defaults(run=_new_backend)
+
     inspection = commands.add_parser("inspect", help="describe a graph file or a checkpoint")
     inspection.add_argument(
         "file", metavar="FILE", help="a graph file, or a checkpoint's file, folder or URL"
@@ -65,6 +70,14 @@ def _backends(arguments: argparse.Namespace) -> int:
     for info in backends():
         table.add_row(info.name, "yes" if info.available else "no", info.provider, info.reason)
     Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 400).print(table)
+    return 0
+
+
+def _new_backend(arguments: argparse.Namespace) -> int:
+    folder = write_backend(arguments.name)
+    print(f"Wrote {folder}. Its README.md says what to change. To install and check it:\n")
+    print(f'    pip install --editable "./{folder}[test]"')
+    print(f"    abstract-api conformance {arguments.name}")
     return 0
 
 

@@ -63,6 +63,14 @@ def register(tmp_path):
 
 
 @pytest.fixture
+def acme(python, register, tmp_path):
+    """The backend that `new-backend acme` writes, likewise."""
+    python("-m", "abstract_api", "new-backend", "acme")
+    (tmp_path / "abstract-acme" / "abstract_acme").rename(tmp_path / "abstract_acme")
+    register("acme", "abstract_acme")
+
+
+@pytest.fixture
 def install(register, tmp_path):
     """Makes source code a plugin, likewise."""
 

@@ -1,10 +1,9 @@
 import doctest
 import re
+import runpy
 from pathlib import Path
 
 import pytest
-
-from abstract_api.backend import OPS, Tier
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,8 +29,7 @@ def test_the_examples_run(page):
         assert (page.parent / link).exists()
 
 
-def test_the_architecture_page_lists_the_primitives():
-    section = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("## Primitives")[1]
-    rows = [line for line in section.split("\n## ")[0].splitlines() if line.startswith("|")]
-    listed = set(re.findall(r"`(\w+)`", "".join(rows)))
-    assert listed == {op.name for op in OPS.values() if op.tier is Tier.PRIMITIVE}
+@pytest.mark.parametrize("script", sorted(ROOT.glob("docs/generators/*.py")), ids=lambda p: p.stem)
+def test_a_generated_page_is_current(script):
+    written = (ROOT / "docs" / f"{script.stem}.md").read_text(encoding="utf-8")
+    assert written == runpy.run_path(str(script))["page"](), "run `make docs`"

@@ -229,9 +229,9 @@ def test_bad_input_gets_a_short_message(gpt2, write, damage, arguments, message)
 
 
 @pytest.mark.network
-def test_distilgpt2_from_the_hub(gpt2, transformers, python):
+def test_distilgpt2_from_the_hub(gpt2, transformers, python, acme):
     name, prompt = "distilbert/distilgpt2", "Alan Turing theorized that computers would one day"
     check(gpt2, transformers, name, prompt, 20)
     text = reference(transformers, name, prompt, 20)[3]
-    for options in [], ["--backend", "torch"]:
+    for options in [], ["--backend", "torch"], ["--backend", "acme"]:
         assert python(str(EXAMPLE), *options, prompt).startswith(text + "\n")

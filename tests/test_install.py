@@ -60,3 +60,16 @@ def test_it_runs_beside_a_users_own_backends_package(source, tmp_path):
         cwd=project,
     )
     assert ", 0 failed" in report
+
+
+def test_a_new_backend_installs_and_conforms(tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "venv", cwd=tmp_path)
+    scripts, project = tmp_path / "venv" / "bin", tmp_path / "abstract-acme"
+    run(scripts / "pip", "install", from_wheel(tmp_path / "source"), cwd=tmp_path)
+    run(scripts / "abstract-api", "new-backend", "acme", cwd=tmp_path)
+    run(scripts / "pip", "install", ".[test]", cwd=project)
+
+    report = run(scripts / "abstract-api", "conformance", "acme", cwd=tmp_path)
+    assert ", 0 failed" in report
+    assert " passed" in run(scripts / "pytest", "-k", "interface or erf", cwd=project)
+    run(sys.executable, "-m", "mypy", "--python-executable", scripts / "python", cwd=project)

@@ -276,6 +276,12 @@ def backends() -> list[BackendInfo]:
     return sorted(infos + plugins.refused, key=lambda info: info.name)
 
 
+def backend_names() -> set[str]:
+    """The names of the installed backends, working or not. This starts none of them."""
+    plugins = _plugins()
+    return {*plugins.backends, *(info.name for info in plugins.refused)}
+
+
 def all_contexts() -> list[AbstractContext]:
     """A context for each device of each backend that works."""
     found = []

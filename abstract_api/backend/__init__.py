@@ -1,4 +1,4 @@
-"""All that the author of an eager backend imports. docs/architecture.md shows how it fits."""
+"""All that the author of an eager backend imports. docs/writing-a-backend.md is the guide."""
 
 from abstract_api._array.gathering import check_indices
 from abstract_api._array.op import Op
