@@ -335,7 +335,7 @@ UNSTORABLE = {
     "arguments: .* is a function": lambda: ab.trace(lambda d: (), Dense(SCALAR, ab.tanh)),
     "results: .* is a set": lambda: ab.trace(set),
     "results: .* is not a dtype of tensors": lambda: ab.trace(lambda: np.array(["a"])),
-    "not one of the library's": lambda: with_op(OWN_OP),
+    "neither the library's nor a plugin's": lambda: with_op(OWN_OP),
     "nesting of a tree is 33": lambda: ab.trace(lambda x: (), nested(SCALAR, 33)),
     "nest far deeper": lambda: ab.trace(lambda: nested(None, 900)),
     "nesting of functions is 33": lambda: calls(33),
