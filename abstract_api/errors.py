@@ -59,7 +59,14 @@ class DonatedError(Error, RuntimeError):
 
 
 class UnsupportedError(Error):
-    """An op is unknown, or this backend or mode cannot do what was asked."""
+    """An op is unknown, or this backend or mode cannot do what was asked.
+
+    Where a backend lacks a kernel, `op` and `dtype` name it. Where it lacks a dtype, `dtype` does.
+    """
+
+    def __init__(self, *args: object, op: str | None = None, dtype: str | None = None) -> None:
+        super().__init__(*args)
+        self.op, self.dtype = op, dtype
 
 
 class NaNError(Error, FloatingPointError):

@@ -9,9 +9,10 @@ import pytest
 import abstract_api as ab
 from abstract_api.backend import OPS, KernelTable, Tier, dtypes
 from abstract_conformance import _running
-from abstract_conformance._checks import Status, collect
+from abstract_conformance._checks import collect
 from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
 from abstract_conformance._selection import matcher, sampled
+from abstract_conformance._verdicts import Result, Status
 from abstract_numpy._context import NumpyContext
 from abstract_numpy._kernels import KERNELS
 
@@ -190,7 +191,7 @@ def test_many_checks_are_shared_among_processes(monkeypatch):
     monkeypatch.setattr(OPS["sin"], "vjp", None)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
     found = list(_running.results_of(_running.Request("numpy", "sin-float32")))
-    assert found == [(Status.PASSED, "")] * len(collect("numpy", matcher("sin-float32")))
+    assert found == [Result(Status.PASSED)] * len(collect("numpy", matcher("sin-float32")))
 
 
 def test_a_dtype_that_a_backend_lacks_is_unsupported_not_failed():
@@ -240,7 +241,7 @@ def test_a_known_failure_needs_a_reason_and_fails_if_it_passes():
     passing, failing = results(context, "cosh-float32-eager")
     assert (passing.status, failing) == (
         Status.FAILED,
-        (Status.KNOWN, "the vendor's library is off"),
+        Result(Status.KNOWN, "the vendor's library is off"),
     )
     with pytest.raises(ab.errors.ArgumentError, match="reason"):
         collect("numpy", known_failures={"*": ""})

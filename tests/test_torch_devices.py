@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import abstract_api as ab
-from abstract_conformance._checks import Status, collect
+from abstract_conformance._checks import collect
 from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
+from abstract_conformance._verdicts import Status
 from abstract_torch._context import TorchContext
 
 META = TorchContext(torch.device("meta"))

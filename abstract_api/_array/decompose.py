@@ -12,7 +12,7 @@ from abstract_api._core.op import Signature
 from abstract_api._dispatch.scope import Scope, dispatch
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api.errors import UnsupportedError
-from abstract_api.rtti import dyn_cast
+from abstract_api.rtti import dyn_cast, isa
 
 
 def promote_inputs(context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:
@@ -42,7 +42,10 @@ def decompose(
             return _by_float32(context, signature, inputs)
         rule = op.by_parts if op.by_parts and signature.dtype in dt.COMPLEX else op.decomposition
         if rule is None:
-            raise UnsupportedError(f"{op.name} on {signature.dtype}: {lacking}")
+            message = f"{op.name} on {signature.dtype}: {lacking}"
+            if isa(context, TransformContext):  # What it lacks is a rule, and no kernel.
+                raise UnsupportedError(message)
+            raise UnsupportedError(message, op=op.name, dtype=signature.dtype.name)
         results = rule(*map(wrap, inputs), **signature.params)
         return tuple(x.handle for x in results) if op.multiple else (results.handle,)
 

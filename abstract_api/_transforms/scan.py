@@ -193,7 +193,8 @@ def _stacker(spec: TensorSpec, context: ImmediateContext) -> Callable[[list[Any]
     def kernel(op: Any, specs: tuple[TensorSpec, ...], **attrs: Any) -> Any:
         found = context.kernel(op.resolve(specs, op.bind(attrs)))
         if found is None:
-            raise UnsupportedError(f"scan: {context.name} has no {op.name} for {spec.dtype}")
+            message = f"scan: {context.name} has no {op.name} for {spec.dtype}"
+            raise UnsupportedError(message, op=op.name, dtype=spec.dtype.name)
         return found
 
     if not spec.shape[0]:

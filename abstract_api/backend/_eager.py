@@ -93,7 +93,7 @@ class EagerContext(ImmediateContext):
 
     def _check_dtype(self, dtype: DType) -> DType:
         if dtype not in self.dtypes:
-            raise UnsupportedError(f"{self.name} does not support {dtype}")
+            raise UnsupportedError(f"{self.name} does not support {dtype}", dtype=dtype.name)
         return dtype
 
     def decomposing(self) -> Self:
@@ -202,5 +202,6 @@ class EagerContext(ImmediateContext):
     def _cast_kernel(self, spec: TensorSpec, dtype: DType) -> Kernel:
         kernel = self.kernel(ASTYPE.resolve((spec,), ASTYPE.bind({"dtype": dtype})))
         if kernel is None:
-            raise UnsupportedError(f"astype on {spec.dtype}: {self.name} has no kernel for it")
+            message = f"astype on {spec.dtype}: {self.name} has no kernel for it"
+            raise UnsupportedError(message, op="astype", dtype=spec.dtype.name)
         return kernel

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import enum
+import contextlib
 import fnmatch
 import functools
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import abstract_api as ab
 from abstract_api.backend import OPS, DType, EagerContext, Tier, dtypes as dt
 from abstract_api.rtti import cast, isa
-from abstract_conformance import _derivatives, _modes, _ops  # noqa: F401 - _ops registers the samples
+from abstract_conformance import _derivatives, _hooks, _modes, _ops  # noqa: F401 - they register
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
+from abstract_conformance._probe import REQUIRED_DTYPES, Need, Probe
 from abstract_conformance._samples import (
     GENERATORS,
     Sample,
@@ -24,18 +24,7 @@ from abstract_conformance._samples import (
     load_plugin_samples,
     samples_of,
 )
-
-
-class Status(enum.Enum):
-    PASSED = "passed"
-    FAILED = "failed"
-    UNSUPPORTED = "unsupported"
-    KNOWN = "known to fail"
-
-
-class Result(NamedTuple):
-    status: Status
-    detail: str = ""
+from abstract_conformance._verdicts import Result, Status, blocked, judge, rehearse
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,7 @@ class Check:
     subject: str
     dtype: DType | None
     mode: str
-    body: Callable[[], Result | None]
+    body: Callable[[], Result]
     known_failure: str | None = None
 
     @property
@@ -54,8 +43,10 @@ class Check:
 
     def run(self) -> Result:
         """Run the check. A warning fails it, and so does passing when it is known to fail."""
-        result = self._attempt()
-        if self.known_failure is None or result.status is Status.UNSUPPORTED:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            result = self.body()
+        if self.known_failure is None or result.status in (Status.UNSUPPORTED, Status.BLOCKED):
             return result
         if result.status is Status.FAILED:
             return Result(Status.KNOWN, self.known_failure)
@@ -63,17 +54,12 @@ class Check:
             Status.FAILED, f"passes, but is listed as known to fail: {self.known_failure}"
         )
 
-    def _attempt(self) -> Result:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            try:
-                return self.body() or Result(Status.PASSED)
-            except Exception as error:
-                return Result(Status.FAILED, _describe(error))
 
-
-def _describe(error: Exception) -> str:
-    return str(error) if type(error) is AssertionError else f"{type(error).__name__}: {error}"
+def _target(backend: str | ab.AbstractContext) -> Target:
+    context = ab.context(backend)
+    traces = isa(context, ab.TracingContext)
+    host = cast(ab.context("numpy") if traces else context, ab.ImmediateContext)
+    return Target(str(backend), host, traces)
 
 
 def collect(
@@ -82,11 +68,8 @@ def collect(
     known_failures: Mapping[str, str] | None = None,
 ) -> list[Check]:
     """The checks of a backend, given by name or as an eager context, whose names are `wanted`."""
-    context = ab.context(backend)
-    traces = isa(context, ab.TracingContext)
-    host = cast(ab.context("numpy") if traces else context, ab.ImmediateContext)
-    target = Target(str(backend), host, traces)
-    known = {**({} if traces else host.known_failures), **(known_failures or {})}
+    target = _target(backend)
+    known = {**({} if target.traces else target.host.known_failures), **(known_failures or {})}
     for pattern, reason in known.items():
         if not isinstance(reason, str) or not reason.strip():
             raise ab.errors.ArgumentError(f"the known failure {pattern!r} needs a reason")
@@ -104,8 +87,8 @@ def collect(
 
 
 def _interface_checks(target: Target) -> Iterator[Check]:
-    def body(rule: Callable[[Workbench], None], traced: bool) -> None:
-        rule(Workbench(target, traced))
+    def body(rule: Callable[[Workbench], None], traced: bool) -> Result:
+        return judge(target, lambda target: rule(Workbench(target, traced)))
 
     for rule, modes in INTERFACE_CHECKS:
         for mode in modes:
@@ -133,7 +116,7 @@ def _applies(target: Target, mode: _modes.Function, sample: Sample) -> bool:
 def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
     load_plugin_samples()
     for op in sorted(GENERATORS):
-        modes = [
+        modes: list[_modes.Function] = [
             _modes.traced,
             _modes.symbolic,
             _modes.vmap,
@@ -151,29 +134,68 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
                 if repeats or not wanted(f"{op}-{dtype}-{mode.__name__}"):
                     continue
                 if chosen := [s for s in samples_of(op, dtype) if _applies(target, mode, s)]:
-                    body = functools.partial(_run_samples, target, mode, chosen)
+                    body = functools.partial(_run_samples, target, op, dtype, mode, chosen)
                     yield Check(op, dtype, mode.__name__, body)
 
 
 def _run_samples(
-    target: Target, mode: Callable[[Target, Sample], None], chosen: list[Sample]
-) -> Result | None:
-    lacking: set[object] = set()
-    offered = {*target.host.dtypes, *target.host.capabilities, None}
-    ran = False
+    target: Target, op: str, dtype: DType, mode: _modes.Function, chosen: list[Sample]
+) -> Result:
+    offered = {*target.host.dtypes, *REQUIRED_DTYPES, *target.host.capabilities, None}
+    tests_kernel = mode is _modes.eager and dtype in target.host.dtypes
+    results = []
     for sample in chosen:
         used = {sample.dtype, sample.needs, *(dt.as_dtype(x.dtype) for x in sample.inputs.values())}
-        try:
-            if used <= offered:
-                mode(target, sample)
-                ran = True
-                continue
-            lacking |= used - offered
-            if not sample.raises:
-                with _modes.raising(ab.errors.UnsupportedError), target.host:
-                    sample.function(*(ab.asarray(x, copy=True) for x in sample.inputs.values()))
-        except Exception as error:
+        if used <= offered:
+            trial = functools.partial(mode, sample=sample)
+            result = judge(target, trial, op if tests_kernel else None)
+        else:
+            result = _refused(target, sample, used - offered)
+        if result.status is Status.FAILED:
             snippet = textwrap.indent(sample.snippet(target.host.name), "    ")
-            return Result(Status.FAILED, f"{sample.code}: {_describe(error)}\n\n{snippet}")
+            return result._replace(detail=f"{sample.code}: {result.detail}\n\n{snippet}")
+        results.append(result)
+    if needs := frozenset().union(*(result.needs for result in results)):
+        tested = (
+            tests_kernel
+            and Need(op, dtype.name) not in needs
+            and any(op in _probed(target, sample).usable for sample in chosen)
+        )
+        return Result(Status.PASSED) if tested else blocked(needs)
+    # To refuse bad input takes no kernel, so that alone is no pass for an op that is unsupported.
+    valid = [result for sample, result in zip(chosen, results, strict=True) if not sample.raises]
+    return min(valid or results, key=lambda result: result.status is not Status.PASSED)
+
+
+def _refused(target: Target, sample: Sample, lacking: Iterable[object]) -> Result:
+    def trial(target: Target) -> None:
+        with contextlib.suppress(ab.errors.UnsupportedError), target.host:
+            sample.function(*(ab.asarray(x, copy=True) for x in sample.inputs.values()))
+            raise AssertionError("expected UnsupportedError, but nothing was raised")
+
+    if not sample.raises and (result := judge(target, trial)).status is Status.FAILED:
+        return result
     names = ", ".join(sorted(map(str, lacking)))
-    return None if ran else Result(Status.UNSUPPORTED, f"{target.host.name} lacks {names}")
+    return Result(Status.UNSUPPORTED, f"{target.host.name} lacks {names}")
+
+
+def has_kernel(backend: str | ab.AbstractContext, op: str) -> bool:
+    """Whether the backend has a kernel of its own that the samples of `op` would reach."""
+    target = _target(backend)
+    if target.traces or op not in OPS or op not in GENERATORS:
+        return False
+    return any(
+        op in _probed(target, sample).kernels
+        for dtype in dtypes_of(op)
+        if dtype in target.host.dtypes | REQUIRED_DTYPES
+        for sample in _valid(samples_of(op, dtype))
+    )
+
+
+def _valid(samples: list[Sample]) -> list[Sample]:
+    """A few of the samples that give a result."""
+    return [sample for sample in samples if not sample.raises][:3]
+
+
+def _probed(target: Target, sample: Sample) -> Probe:
+    return rehearse(target, functools.partial(_modes.eager, sample=sample))[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -15,14 +15,20 @@ from rich.table import Table
 
 from abstract_api.backend import DType, dtypes as dt
 from abstract_api.errors import ArgumentError
-from abstract_conformance._checks import Check, Result, Status
+from abstract_conformance._report import Cells, Report, worst
 from abstract_conformance._running import Request, results_of, selected
+from abstract_conformance._verdicts import Status
 
-_FAILURES_SHOWN = 20
-Results = list[tuple[Check, Result]]
+_MARKS: dict[Status | None, str] = {
+    Status.FAILED: "FAIL",
+    Status.KNOWN: "known",
+    Status.BLOCKED: "wait",
+    Status.PASSED: "ok",
+    Status.UNSUPPORTED: "n/a",
+}
 
 
-def run(request: Request, report: Path | None, brief: bool) -> int:
+def run(request: Request, path: Path | None, brief: bool) -> int:
     """Run the suite, print its report, and return the exit status."""
     started = time.perf_counter()
     backend, expression = request.backend, request.expression
@@ -33,77 +39,58 @@ def run(request: Request, report: Path | None, brief: bool) -> int:
     console = Console(markup=False, emoji=False, highlight=False, width=None if terminal else 120)
 
     # The file is opened first, so that a bad path does not cost a whole run.
-    with report.open("w", encoding="utf-8") if report else nullcontext() as file:
+    with path.open("w", encoding="utf-8") if path else nullcontext() as file:
         pairs = zip(checks, results_of(request), strict=True)
         results = list(
             track(
                 pairs, backend, len(checks), console=console, transient=True, disable=not terminal
             )
         )
-        counts = Counter(result.status for _, result in results)
+        report = Report(backend, results)
         if file:
-            summary = {status.name.lower(): counts[status] for status in Status}
-            json.dump({**request._asdict(), **summary, "checks": _records(results)}, file, indent=1)
+            json.dump({**request._asdict(), **report.as_json()}, file, indent=1)
 
-    failures = [(check, result) for check, result in results if result.status is Status.FAILED]
     if brief:
-        for check, result in failures:
+        for fault in report.faults:
+            check, result = fault.failures[0]
             line = result.detail.partition("\n")[0]
-            console.print(f"FAILED {check.name}: {line}", soft_wrap=True)
+            more = f" (and {len(fault.failures) - 1} more)" if fault.failures[1:] else ""
+            console.print(f"FAILED {check.name}{more}: {line}", soft_wrap=True)
     else:
-        _print_in_full(console, results, failures)
-    tally = ", ".join(f"{counts[status]} {status.value}" for status in Status)
+        _print_table(console, report)
+        if report.faults:
+            console.print(f"\n{report.describe_faults()}", soft_wrap=True)
+    counts = report.counts
+    if counts[Status.BLOCKED]:
+        console.print(f"\n{report.describe_gaps()}", soft_wrap=True)
+    shown = [status for status in Status if counts[status] or status is not Status.BLOCKED]
+    tally = ", ".join(f"{counts[status]} {status.value}" for status in shown)
     console.print(f"\n{backend}: {tally} in {time.perf_counter() - started:.0f} s")
-    return 1 if failures else 0
+    return 1 if counts[Status.FAILED] or counts[Status.BLOCKED] else 0
 
 
-def _print_in_full(console: Console, results: Results, failures: Results) -> None:
-    console.print(_table(results))
-    console.print(
-        "ok: passed in every mode   n/a: unsupported   known: known to fail   FAIL: see below"
-    )
-    for check, result in failures[:_FAILURES_SHOWN]:
-        console.print(f"\nFAILED {check.name}: {result.detail}", soft_wrap=True)
-    if len(failures) > _FAILURES_SHOWN:
+def _print_table(console: Console, report: Report) -> None:
+    if not report.is_unfinished:
+        cells: Cells = defaultdict(lambda: defaultdict(set))
+        for check, result in report.results:
+            cells[check.subject if check.dtype else "(interfaces)"][check.dtype].add(result.status)
+        console.print(_table("op", cells))
         console.print(
-            f"\n{len(failures) - _FAILURES_SHOWN} more failed; use -k or --json to see them."
+            "ok: passed in every mode   n/a: unsupported   known: known to fail   FAIL: see below"
         )
+    elif report.kernels:
+        console.print(_table("kernel", report.kernels))
+        console.print("ok: passed   wait: blocked   known: known to fail   FAIL: see below")
 
 
-def _records(results: Results) -> list[dict[str, object]]:
-    return [
-        {
-            "name": check.name,
-            "subject": check.subject,
-            "dtype": check.dtype and check.dtype.name,
-            "mode": check.mode,
-            "status": result.status.name.lower(),
-            "detail": result.detail,
-        }
-        for check, result in results
-    ]
-
-
-def _table(results: Results) -> Table:
-    cells: dict[str, dict[DType | None, set[Status]]] = defaultdict(lambda: defaultdict(set))
-    for check, result in results:
-        cells[check.subject if check.dtype else "(interfaces)"][check.dtype].add(result.status)
-    dtypes = dt.in_order(frozenset(check.dtype for check, _ in results if check.dtype))
-    table = Table("op", *(map(_short, dtypes) if dtypes else [""]), box=None, padding=(0, 1, 0, 0))
+def _table(title: str, cells: Cells) -> Table:
+    dtypes = dt.in_order(frozenset(dtype for row in cells.values() for dtype in row if dtype))
+    table = Table(title, *(map(_short, dtypes) if dtypes else [""]), box=None, padding=(0, 1, 0, 0))
     for subject, row in cells.items():
-        table.add_row(subject, *(_cell(row[key]) for key in ([None] if None in row else dtypes)))
+        keys = [None] if None in row else dtypes
+        table.add_row(subject, *(_MARKS.get(worst(row.get(key, ())), "") for key in keys))
     return table
 
 
 def _short(dtype: DType) -> str:
     return {dt.bool: "bool", dt.bfloat16: "bf16"}.get(dtype, f"{dtype.name[0]}{dtype.bits}")
-
-
-def _cell(statuses: set[Status]) -> str:
-    marks = {
-        Status.FAILED: "FAIL",
-        Status.KNOWN: "known",
-        Status.PASSED: "ok",
-        Status.UNSUPPORTED: "n/a",
-    }
-    return next((mark for status, mark in marks.items() if status in statuses), "")

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -32,12 +32,19 @@ class Target:
         return ab.context(self.name if self.traces else "graph")
 
 
+def is_gap(error: Exception) -> TypeGuard[ab.errors.UnsupportedError]:
+    """Whether the error says that the backend lacks a kernel or a dtype."""
+    return isinstance(error, ab.errors.UnsupportedError) and error.dtype is not None
+
+
 @contextmanager
 def raising(error: type[Exception], *phrases: str) -> Iterator[None]:
     """Require the block to raise `error`, with these phrases in its message."""
     try:
         yield
     except error as raised:
+        if is_gap(raised):
+            raise
         for phrase in phrases:
             require(phrase in str(raised), f"the message lacks {phrase!r}: {raised}")
     else:
@@ -88,8 +95,9 @@ def _check_value(
     layout: Callable[[HostArray], HostArray] = np.copy,
     fresh: bool = False,
     inputs: Mapping[str, HostArray] | None = None,
-) -> None:
-    inputs = inputs or sample.inputs
+) -> bool:
+    """Check the result, and say whether it shares memory with an input."""
+    inputs, shared = inputs or sample.inputs, False
     with device:
         tensors = [ab.asarray(layout(array)) for array in inputs.values()]
         if sample.raises:
@@ -101,13 +109,15 @@ def _check_value(
             require(not (fresh and shared), "the result shares memory with an input")
     for (name, array), tensor in zip(inputs.items(), tensors, strict=True):
         require(np.asarray(tensor).tobytes() == array.tobytes(), f"the input {name} was changed")
+    return shared
 
 
-def eager(target: Target, sample: Sample) -> None:
-    """Op by op, on contiguous, strided and reversed inputs."""
+def eager(target: Target, sample: Sample) -> bool:
+    """Op by op, on contiguous, strided and reversed inputs. True if a result was a view."""
     has_layout = not sample.raises and any(x.ndim for x in sample.inputs.values())
-    for layout in (np.copy, _strided, _reversed) if has_layout else (np.copy,):
-        _check_value(sample.function, sample, target.host, layout, sample.fresh)
+    layouts = (np.copy, _strided, _reversed) if has_layout else (np.copy,)
+    views = [_check_value(sample.function, sample, target.host, f, sample.fresh) for f in layouts]
+    return any(views)
 
 
 def traced(target: Target, sample: Sample) -> None:

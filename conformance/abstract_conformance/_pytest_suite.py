@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from abstract_conformance._checks import Check, Status, collect
+from abstract_conformance._checks import Check, collect
+from abstract_conformance._report import Outcome, Report, culprit_of
 from abstract_conformance._selection import sampled
+from abstract_conformance._verdicts import Status
 
 if TYPE_CHECKING:
     import pytest
+
+_FAILURES_OF_ONE_OP = 2
 
 
 class BackendSuite:
@@ -23,6 +28,20 @@ class BackendSuite:
     """How many checks to run, spread over all ops and interface checks. None is all of them."""
     seed: ClassVar[int] = 0
     """What decides the sample."""
+    _blocked: ClassVar[list[Outcome]]
+    _failed: ClassVar[Counter[str]]
+
+    def __init_subclass__(cls) -> None:
+        cls._blocked, cls._failed = [], Counter()
+
+    @classmethod
+    def teardown_class(cls) -> None:
+        """Blocked checks are skipped one by one, and fail here together."""
+        import pytest
+
+        blocked, cls._blocked, cls._failed = cls._blocked, [], Counter()
+        if blocked:
+            pytest.fail(Report(cls.backend, blocked).describe_gaps(), pytrace=False)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "check" in metafunc.fixturenames:
@@ -38,5 +57,12 @@ class BackendSuite:
             pytest.skip(result.detail)
         if result.status is Status.KNOWN:
             pytest.xfail(result.detail)
+        if result.status is Status.BLOCKED:
+            self._blocked.append((check, result))
+            pytest.skip("blocked by what the backend lacks")
         if result.status is Status.FAILED:
+            culprit = culprit_of(check, result)
+            self._failed[culprit] += 1
+            if self._failed[culprit] > _FAILURES_OF_ONE_OP:
+                pytest.skip(f"fails too, through {culprit}")
             pytest.fail(result.detail, pytrace=False)

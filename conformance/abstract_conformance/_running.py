@@ -11,8 +11,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
 from abstract_api.errors import BackendError
-from abstract_conformance._checks import Check, Result, collect
+from abstract_conformance._checks import Check, collect
 from abstract_conformance._selection import matcher, sampled
+from abstract_conformance._verdicts import Result
 
 # A worker takes seconds to start, and on a GPU takes memory of its own.
 _CHECKS_PER_WORKER, _MAX_WORKERS = 1000, 4

@@ -84,10 +84,8 @@ class Sample:
         """A program that evaluates the expression."""
         lines = [_PRELUDE, *self.imports.splitlines(), f"with ab.context({backend!r}):"]
         for name, array in self.inputs.items():
-            data = (
-                f"ab.asarray({literal(exact(array).ravel().tolist())}, dtype=ab.{array.dtype.name})"
-            )
-            lines.append(f"    {name} = {data}.reshape({array.shape})")
+            data = literal(exact(array).tolist()) if array.size else f"np.zeros({array.shape})"
+            lines.append(f"    {name} = ab.asarray({data}, dtype=ab.{array.dtype.name})")
         return "\n".join([*lines, f"    print({self.code})"])
 
 

@@ -31,6 +31,7 @@ def _astype(dtype: DType) -> Iterator[Sample]:
         for sign in (1, -1)
     ]
     values = typed(elements(exact(awkward(dtype))) + edges * (dtype in dt.FLOATING), dtype)
+    yield Sample("run('astype', x, dtype=x.dtype)", {"x": values}, lambda x: x, dtype)
     for target in dt.in_order(dt.ALL_DTYPES - {dtype}):
         if dtype in dt.COMPLEX and target in dt.REAL:
             yield Sample(f"ab.astype(x, ab.{target})", {"x": values}, errors.DTypeError)
