@@ -46,6 +46,11 @@ def culprit_of(check: Check, result: Result) -> str:
     return result.culprit or check.subject
 
 
+def _indirectness(failure: Outcome) -> tuple[bool, ...]:
+    check, result = failure
+    return check.subject != culprit_of(check, result), bool(result.needs), check.mode != "eager"
+
+
 class Report:
     """The results of a backend's checks, summed up."""
 
@@ -54,7 +59,7 @@ class Report:
         self.counts = Counter(result.status for _, result in results)
         self._backend = backend
         self._has_kernel = functools.cache(functools.partial(has_kernel, backend))
-        self._needs = [result.needs for _, result in results if result.needs]
+        self._needs = [result.needs for _, result in results if result.status is Status.BLOCKED]
         self.missing_dtypes = sorted({n.dtype for needs in self._needs for n in needs if not n.op})
 
     @property
@@ -69,10 +74,7 @@ class Report:
         for check, result in self.results:
             if result.status is Status.FAILED:
                 groups[culprit_of(check, result)].append((check, result))
-        faults = [
-            Fault(op, sorted(group, key=lambda x: (x[0].subject != op, x[0].mode != "eager")))
-            for op, group in groups.items()
-        ]
+        faults = [Fault(op, sorted(group, key=_indirectness)) for op, group in groups.items()]
         return sorted(faults, key=lambda f: (not f.failures[0][1].culprit, -len(f.failures)))
 
     @functools.cached_property

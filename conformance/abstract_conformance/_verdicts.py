@@ -34,7 +34,7 @@ class Result(NamedTuple):
     status: Status
     detail: str = ""
     needs: frozenset[Need] = frozenset()
-    """All that a blocked check waits for."""
+    """All that the backend lacks to run the check by itself."""
     culprit: str | None = None
     """The op whose kernel is enough to fail the check, or `CONVERSIONS`."""
 
@@ -85,7 +85,7 @@ def _stopped(
     needs = frozenset([Need(gap.op, str(gap.dtype)), *probe.needs])
     if error is None and op in probe.usable and (fault := _fault_of(op, target, trial)):
         note = f"\nNumPy stood in for {_names(needs)}"
-        return _bad_conversion(target) or fault._replace(detail=fault.detail + note)
+        return _bad_conversion(target) or fault._replace(detail=fault.detail + note, needs=needs)
     return blocked(needs)
 
 
