@@ -3,8 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
+JAX_VENV := .venv-jax
+JAX_BACKEND := backends/abstract_jax
 
-.PHONY: demo test test-network lint format docs bench gpu-check
+.PHONY: demo test test-jax test-network lint format docs bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -16,11 +18,14 @@ test: $(INSTALLED)
 test-network: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m "network or compiler"
 
+test-jax: $(JAX_VENV)/.installed
+	$(JAX_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=$(JAX_BACKEND)/src $(BIN)/lint-imports
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
@@ -49,6 +54,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-$(PEERS): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+$(PEERS): $(INSTALLED) $(JAX_BACKEND)/pyproject.toml
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]" \
+		--editable $(JAX_BACKEND)
+	touch $@
+
+$(JAX_VENV)/.installed: pyproject.toml $(JAX_BACKEND)/pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(JAX_VENV)
+	$(JAX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[conformance]" --editable "$(JAX_BACKEND)[test]"
 	touch $@

@@ -77,6 +77,10 @@ class ImmediateContext(AbstractContext):
     """The optional groups of ops that it has kernels for, among `CAPABILITIES`."""
     known_failures: Mapping[str, str] = MappingProxyType({})
     """Patterns for the conformance checks that this context fails, each with the reason."""
+    flushes_subnormals: bool = False
+    """Whether its arithmetic takes numbers below the normal range of float32 and float64 for 0."""
+    folds_constants: bool = True
+    """Whether the compiler runs ops on constants ahead. An executor may do that better itself."""
     dlpack_device: tuple[int, int] = (1, 0)
     """The DLPack device type and number. The default is the CPU."""
     buffers: Buffers | None = None

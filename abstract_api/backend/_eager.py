@@ -15,7 +15,7 @@ from abstract_api._core.dims import symbols
 from abstract_api._core.dtypes import ALL_DTYPES, DType, DTypes, as_dtype
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import Handles, foreign_handle
-from abstract_api._core.op import OpRecord, Signature, Tier
+from abstract_api._core.op import OpRecord, Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.added_kernels import AddedKernels
 from abstract_api._dispatch.immediate import (
@@ -78,7 +78,7 @@ class EagerContext(ImmediateContext):
             name, needed = signature.op.name, signature.op.capability
             raise UnsupportedError(f"{name}: {self.name} does not support {needed}")
         op = signature.op
-        switched_off = op.tier is Tier.COMPOSITE and not self._composite_kernels
+        switched_off = op.decomposition is not None and not self._composite_kernels
         added = self._added_kernel(signature)
         kernel = None if switched_off else added or self._kernels.find(signature, self)
         return op.driver(signature, self) if kernel is None and op.driver else kernel

@@ -174,6 +174,7 @@ def row(name: str, how: str, size: Size, entry: Callable[..., Contestant], *pair
         "Keras on torch": partial(with_keras, size),
     }
     sides = {"numpy": partial(entry, size, "numpy"), "torch": partial(entry, size, "torch:cpu")}
+    sides["jax"] = partial(entry, size, "jax:cpu")
     return Row(name, f"MLP step, {size}, {how}", sides, peers, pairs, TOLERANCE)
 
 
@@ -182,12 +183,12 @@ def rows(small: Size = SMALL, large: Size = LARGE) -> list[Row]:
         partial(Pair, "numpy", "hand-derived numpy"),
         partial(Pair, "torch", "torch eager"),
     )
-    jax = Pair("numpy", "jax.jit")
+    jax = Pair("numpy", "jax.jit"), Pair("jax", "jax.jit", 1.25)
     others = Pair("torch", "torch.compile"), Pair("torch", "Keras on torch")
     autograd = Pair("numpy", "autograd", 0.7)
     return [
-        row("mlp-small", "jit", small, ours, hand(1.1), jax, eager(0.6), *others),
+        row("mlp-small", "jit", small, ours, hand(1.1), *jax, eager(0.6), *others),
         row("mlp-modules", "jit, with `ab.nn` and `ab.optim`", small, our_modules, hand(), eager()),
         row("mlp-eager", "eager grad", small, partial(ours, jit=False), autograd, eager()),
-        row("mlp-large", "jit", large, ours, hand(1), jax, eager(1), *others),
+        row("mlp-large", "jit", large, ours, hand(1), *jax, eager(1), *others),
     ]

@@ -10,7 +10,8 @@ import numpy as np
 
 import abstract_api as ab
 from abstract_api.backend import DType, dtypes as dt
-from abstract_conformance._exact import exact, positions, spacing
+from abstract_api.rtti import isa
+from abstract_conformance._exact import FORMATS, exact, positions, spacing
 from abstract_conformance._samples import Sample
 
 
@@ -38,15 +39,16 @@ def compare(result: ab.Tensor, sample: Sample, device: ab.AbstractContext) -> No
     if array.tobytes() == expected.astype(array.dtype).tobytes():
         return
     found = exact(array)
+    flushes = isa(device, ab.ImmediateContext) and device.flushes_subnormals
     for index in positions(expected.shape):
         wanted = expected[index]
-        if not _close(found[index], wanted, dtype, sample):
+        if not _close(found[index], wanted, dtype, sample, flushes):
             where = f"at {list(index)}, " if index else ""
             allowed = f" within {sample.ulps} ULP" if sample.ulps and dtype in dt.FLOATING else ""
             raise AssertionError(f"{where}got {found[index]!r}, expected {wanted!r}{allowed}")
 
 
-def _close(found: Any, wanted: Any, dtype: DType, sample: Sample) -> bool:
+def _close(found: Any, wanted: Any, dtype: DType, sample: Sample, flushes: bool = False) -> bool:
     if dtype not in dt.FLOATING:
         return bool(found == wanted)
     if dtype in dt.COMPLEX:
@@ -55,10 +57,15 @@ def _close(found: Any, wanted: Any, dtype: DType, sample: Sample) -> bool:
         scale = max([sample.scale, *(abs(part) for part in parts if math.isfinite(part))])
         whole = replace(sample, scale=scale)
         pairs = zip((found.real, found.imag), parts, strict=True)
-        return all(_close(a, b, dt.real_dtype(dtype), whole) for a, b in pairs)
+        return all(_close(a, b, dt.real_dtype(dtype), whole, flushes) for a, b in pairs)
     if math.isnan(wanted) or math.isnan(found):
         return math.isnan(wanted) and math.isnan(found)
-    if found == wanted:
+    if found == wanted or (flushes and found == 0 and _is_flushed(wanted, dtype)):
         return not sample.signed_zeros or math.copysign(1, found) == math.copysign(1, wanted)
     allowed = sample.ulps * spacing(max(abs(wanted), sample.scale), dtype)
     return math.isfinite(wanted) and bool(abs(found - wanted) <= allowed)
+
+
+def _is_flushed(value: float, dtype: DType) -> bool:
+    """Whether it is subnormal where it is computed, which for a 16-bit float is in float32."""
+    return abs(value) < math.ldexp(1, FORMATS[dt.float32 if dtype in dt.HALF else dtype][1])

@@ -19,6 +19,8 @@ class Folder:
 
     def fold(self, step: Step) -> bool:
         """Whether the outputs of `step` have been made constants."""
+        if not self._target.folds_constants:
+            return False
         natives = []
         for value in step.inputs:
             if value.constant is None:

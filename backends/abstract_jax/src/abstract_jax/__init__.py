@@ -1,0 +1,38 @@
+"""The JAX backend. Importing this module does not import JAX."""
+
+import sys
+
+from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, hookimpl
+from abstract_api.errors import BackendError
+
+ABSTRACT_API_VERSION = 1
+
+
+@hookimpl
+def abstract_api_backends() -> list[Backend]:
+    return [Backend("jax", _create, adopt=_adopt, devices=_devices)]
+
+
+def _create(device: str | None) -> AbstractContext:
+    try:
+        from abstract_jax._context import context_for
+    except ModuleNotFoundError as error:
+        if error.name != "jax":
+            raise
+        raise BackendError("jax is not installed: install it with `pip install jax`") from None
+    return context_for(device)
+
+
+def _devices() -> list[str]:
+    from abstract_jax._context import devices
+
+    return list(devices())
+
+
+def _adopt(array: object) -> AbstractTensorHandle | None:
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(array, jax.Array):
+        return None
+    from abstract_jax._context import adopt
+
+    return adopt(array)

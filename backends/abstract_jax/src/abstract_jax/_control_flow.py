@@ -1,0 +1,173 @@
+"""The kernels for ops that hold functions or have effects. They pass the status along."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import io_callback
+
+from abstract_api.backend import AbstractFunction, ImmediateContext, Kernel, Signature, TensorSpec
+from abstract_api.errors import Error
+from abstract_jax._faults import Status, current
+from abstract_jax._kernels import KERNELS
+
+Arrays = tuple[Array, ...]
+
+
+def _subgraph(
+    function: AbstractFunction,
+    context: ImmediateContext,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+) -> Kernel:
+    """`function`, from a status and arrays to a status and a tuple of arrays.
+
+    It is lowered here, before any trace. If it does not fit these shapes, that is a fault only of
+    the runs that reach it.
+    """
+    run: Kernel
+    try:
+        run = function.compile(context, tuple(inputs))
+    except Error as error:
+        run = _failing(error, outputs)
+
+    def with_status(status: Status, *arrays: Array) -> tuple[Status, Arrays]:
+        faults = current.get()
+        outer, faults.status = faults.status, status
+        results = tuple(run(*arrays))
+        status, faults.status = faults.status, outer
+        return status, results
+
+    return with_status
+
+
+def _failing(error: Error, outputs: Sequence[TensorSpec]) -> Kernel:
+    def raiser(detail: int) -> NoReturn:
+        raise copy.copy(error)
+
+    def run(*arrays: Array) -> list[Array]:
+        current.get().report(True, raiser)
+        return [jnp.zeros(spec.shape, spec.dtype.numpy) for spec in outputs]
+
+    return run
+
+
+@KERNELS.specialize("cond")
+def _cond(signature: Signature, context: ImmediateContext) -> Kernel:
+    branches = [
+        _subgraph(signature.params[name], context, signature.inputs[1:], signature.outputs)
+        for name in ("if_true", "if_false")
+    ]
+
+    def kernel(pred: Array, *operands: Array) -> Any:
+        faults = current.get()
+        faults.status, results = lax.cond(pred, *map(_fresh, branches), faults.status, *operands)
+        return results
+
+    return kernel
+
+
+def _fresh(function: Kernel) -> Kernel:
+    """JAX remembers the trace of a function, whose faults would then go unreported in the next."""
+    return lambda *args: function(*args)
+
+
+@KERNELS.specialize("while_loop")
+def _while_loop(signature: Signature, context: ImmediateContext) -> Kernel:
+    params, specs, count = signature.params, signature.inputs, len(signature.outputs)
+    test = params["condition"]
+    condition = _subgraph(test, context, specs, test.output_specs)
+    body = _subgraph(params["body"], context, specs, signature.outputs)
+
+    def kernel(*arrays: Array) -> Any:
+        # The condition may fail or print, so it runs where it can change the status.
+        def tested(status: Status, carry: Arrays) -> tuple[Array, Status, Arrays]:
+            status, (going,) = condition(status, *carry, *arrays[count:])
+            return going & (status.fault == 0), status, carry
+
+        def step(state: tuple[Array, Status, Arrays]) -> tuple[Array, Status, Arrays]:
+            return tested(*body(state[1], *state[2], *arrays[count:]))
+
+        faults = current.get()
+        start = tested(faults.status, arrays[:count])
+        _, faults.status, carry = lax.while_loop(lambda state: state[0], step, start)
+        return carry
+
+    return kernel
+
+
+@KERNELS.specialize("scan")
+def _scan(signature: Signature, context: ImmediateContext) -> Kernel:
+    params, inputs, outputs = signature.params, signature.inputs, signature.outputs
+    count, length = params["carries"], int(params["length"])
+    end = count + params["sequences"]
+    if not length:
+        empty = [np.zeros(spec.shape, spec.dtype.numpy) for spec in outputs[count:]]
+        return lambda *arrays: (*arrays[:count], *empty)
+    body = _subgraph(
+        params["body"],
+        context,
+        [*inputs[:count], *map(_row, inputs[count:end]), *inputs[end:]],
+        [*outputs[:count], *map(_row, outputs[count:])],
+    )
+
+    def kernel(*arrays: Array) -> Any:
+        def step(state: tuple[Status, Arrays], xs: Arrays) -> tuple[Any, Arrays]:
+            status, results = body(state[0], *state[1], *xs, *arrays[end:])
+            return (status, results[:count]), results[count:]
+
+        faults = current.get()
+        (faults.status, carry), ys = lax.scan(
+            step, (faults.status, arrays[:count]), arrays[count:end], length, params["reverse"]
+        )
+        return *carry, *ys
+
+    return kernel
+
+
+def _row(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.shape[1:], spec.dtype)
+
+
+@KERNELS.specialize("debug_print")
+def _on_host(signature: Signature, context: ImmediateContext) -> Kernel:
+    assert signature.op.driver is not None
+    effect = signature.op.driver(signature, context)
+
+    def kernel(*arrays: Array) -> tuple[()]:
+        raised: list[Exception] = []
+
+        def callback(is_clear: Array, *packed: Array) -> Any:
+            try:
+                if is_clear:
+                    effect(*map(_unpacked, packed, signature.inputs))
+            except Exception as error:  # XLA would turn it into text.
+                raised.append(error)
+                return np.True_
+            return np.False_
+
+        def raiser(detail: int) -> NoReturn:
+            raise raised.pop()
+
+        # Each callback reads the status and changes it, which orders it among the others.
+        faults, flag = current.get(), jax.ShapeDtypeStruct((), np.bool_)
+        failed = io_callback(callback, flag, faults.status.fault == 0, *map(_packed, arrays))
+        faults.report(failed, raiser)
+        return ()
+
+    return kernel
+
+
+def _packed(x: Array) -> Array:
+    """The bytes of `x`. A callback runs in a thread of XLA's, where JAX would narrow 64 bits."""
+    return x.ravel().view(np.uint8)
+
+
+def _unpacked(packed: Array, spec: TensorSpec) -> Any:
+    return np.asarray(packed).view(spec.dtype.numpy).reshape(spec.shape)

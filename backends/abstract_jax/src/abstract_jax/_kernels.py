@@ -1,0 +1,91 @@
+"""The kernels for creation, shapes, reductions and products.
+
+A kernel is only ever traced. What is missing for 16-bit floats, the core computes in float32.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from abstract_api.backend import DType, Kernel, KernelTable, Signature, dtypes as dt
+from abstract_jax._faults import current
+
+KERNELS = KernelTable()
+WIDE = dt.ALL_DTYPES - dt.HALF
+FLOATS = dt.REAL_FLOATING - dt.HALF
+
+
+def same_name(names: str) -> dict[str, Kernel]:
+    """The functions of `jax.numpy` that have these names."""
+    return {name: getattr(jnp, name) for name in names.split()}
+
+
+def with_zeros_hidden(x: Any) -> Any:
+    """`x`, behind a barrier if it is a constant zero. XLA would take -0.0 + 0 for -0.0."""
+    if isinstance(x, jax.core.Tracer) or dt.as_dtype(x.dtype) not in dt.FLOATING:
+        return x
+    return x if np.asarray(x).any() else lax.optimization_barrier(x)
+
+
+@KERNELS.register("full")
+def _full(*, shape: tuple[int, ...], fill_value: Any, dtype: DType) -> Any:
+    return lax.broadcast(with_zeros_hidden(np.array(fill_value, dtype.numpy)), shape)
+
+
+@KERNELS.specialize("astype")
+def _astype(signature: Signature, context: object) -> Kernel:
+    source, target = signature.dtype, signature.outputs[0].dtype
+    if source in dt.INTEGRAL - {dt.uint64} and target is dt.int64:
+        return lambda x: current.get().same_values(jnp.astype(x, np.int64), x)
+    if source is target or dt.HALF.isdisjoint([source, target]):
+        return lambda x: jnp.astype(x, target.numpy)
+    return lambda x: jnp.astype(jnp.astype(x, np.float32), target.numpy)
+
+
+KERNELS.add(
+    {
+        "iota": lambda size: lax.iota(np.int64, size),
+        "bitcast": lambda x, dtype: lax.bitcast_convert_type(x, dtype.numpy),
+        "reshape": lambda x, shape: current.get().same_values(lax.reshape(x, shape), x),
+        "permute_dims": lambda x, axes: lax.transpose(x, axes),
+        "broadcast_to": jnp.broadcast_to,
+        "concat": lambda *xs, axis: lax.concatenate(xs, axis),
+        **dict.fromkeys(["copy", "positive", "stop_gradient"], lambda x: x),
+    }
+)
+
+
+@KERNELS.specialize("sum", "prod", "max", "min", "any", "all", dtypes=WIDE)
+def _reduction(signature: Signature, context: object) -> Kernel:
+    reduce, params = getattr(jnp, signature.op.name), signature.params
+    dtype = signature.outputs[0].dtype.numpy
+    return lambda x: reduce(x, params["axis"], keepdims=params["keepdims"]).astype(dtype)
+
+
+@KERNELS.specialize("argmax", "argmin", dtypes=WIDE)
+def _position(signature: Signature, context: object) -> Kernel:
+    find, axis = getattr(jnp, signature.op.name), signature.params["axis"]
+    return lambda x: find(x, axis[0] if len(axis) == 1 else None).reshape(
+        signature.outputs[0].shape
+    )
+
+
+KERNELS.add(
+    {
+        "cumulative_sum": lambda x, axis, **_: jnp.cumsum(x, axis, x.dtype),
+        "cumulative_prod": lambda x, axis, **_: jnp.cumprod(x, axis, x.dtype),
+        "argsort": lambda x, axis: jnp.argsort(x, axis, stable=True).astype(np.int64),
+        "matmul": jnp.matmul,
+    },
+    WIDE,
+)
+
+
+@KERNELS.register("searchsorted", dtypes=WIDE)
+def _searchsorted(haystack: Array, needles: Array, *, side: str) -> Any:
+    return jnp.searchsorted(haystack, needles, side).astype(np.int64)
