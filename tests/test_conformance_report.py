@@ -63,6 +63,12 @@ def test_a_kernel_passes_or_fails_with_no_other(op):
     assert op in {need.op for need in result(backend([]), name).needs}
 
 
+def test_one_kernel_of_a_capability_declares_it_and_the_rest_are_then_missing():
+    context = backend([*PRIMITIVES, "det"])
+    assert context.capabilities == {"linalg"}
+    assert result(context, "cholesky-float32-eager").needs == {("cholesky", "float32")}
+
+
 def test_kernels_are_judged_without_bool_and_int64_which_are_asked_for_once():
     five = ["astype", "concat", "full", "sum", "update_slice"]
     names = [f"{op}-{d}-eager" for op in [*five, "less"] for d in ("bool", "int64", "float32")]

@@ -41,18 +41,23 @@ class _Plan(NamedTuple):
 
 
 class EagerContext(ImmediateContext):
-    """The base of eager backends. A subclass gives a `KernelTable`, `from_numpy` and `to_numpy`."""
+    """The base of eager backends. A subclass gives a `KernelTable`, `from_numpy` and `to_numpy`.
+
+    Unless `capabilities` are given, they are those for which the table has any kernel.
+    """
 
     def __init__(
         self,
         name: str,
         kernels: KernelTable,
         dtypes: DTypes = ALL_DTYPES,
-        capabilities: Iterable[str] = CAPABILITIES,
+        capabilities: Iterable[str] | None = None,
     ) -> None:
         super().__init__(name)
         self.dtypes = frozenset(dtypes)
-        self.capabilities = frozenset(capabilities)
+        self.capabilities = frozenset(
+            CAPABILITIES & kernels._capabilities if capabilities is None else capabilities
+        )
         live_contexts.add(self)
         self._kernels = kernels
         self._added: AddedKernels | None = None

@@ -25,6 +25,7 @@ class KernelTable:
 
     def __init__(self) -> None:
         self._specializers: dict[str, list[tuple[DTypes, Specializer]]] = {}
+        self._capabilities: set[str | None] = set()
 
     def add(self, kernels: Mapping[str, Kernel], dtypes: DTypes = ALL_DTYPES) -> None:
         """Add kernels by the names of their ops."""
@@ -45,9 +46,9 @@ class KernelTable:
 
         def decorate(specializer: _F) -> _F:
             for name in names:
-                self._specializers.setdefault(find_op(name).name, []).insert(
-                    0, (dtypes, specializer)
-                )
+                op = find_op(name)
+                self._specializers.setdefault(op.name, []).insert(0, (dtypes, specializer))
+                self._capabilities.add(op.capability)
             return specializer
 
         return decorate

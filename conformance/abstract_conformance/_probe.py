@@ -34,8 +34,8 @@ class Need(NamedTuple):
 
 
 def is_required(op: OpRecord) -> bool:
-    """Whether a backend must have a kernel for `op`, on the dtypes that it declares."""
-    return op.tier is Tier.PRIMITIVE or op.name in ("complex", "real", "imag")
+    """Whether a backend must have a kernel for `op`, if it declares its dtype and capability."""
+    return op.tier is not Tier.COMPOSITE and op.plugin is None
 
 
 class Probe(EagerContext):

@@ -26,9 +26,5 @@ class AcmeContext(EagerContext):
         return np.asarray(native)
 
 
-CONTEXT = AcmeContext(
-    "acme",
-    KERNELS,
-    dtypes=dtypes.ALL_DTYPES,  # Any set that has bool and int64.
-    capabilities=(),  # "linalg" and "fft", once they have kernels.
-)
+# Declare any set of dtypes that has bool and int64.
+CONTEXT = AcmeContext("acme", KERNELS, dtypes.ALL_DTYPES)
