@@ -15,7 +15,7 @@ from abstract_api.backend import Kernel, Signature, TensorSpec
 from abstract_jax._faults import Faults, current
 from abstract_jax._kernels import with_zeros_hidden
 
-_OPTIONS = {
+OPTIONS: dict[str, Any] = {
     # The algebraic simplifier takes x / 3 for x * (1 / 3), x + 0 for x and log(exp(x)) for x.
     "xla_disable_hlo_passes": "algsimp",
     # A cast to 16 bits and back would otherwise not round.
@@ -45,12 +45,13 @@ def _our_settings() -> Iterator[None]:
 
 
 @functools.cache
-def _options() -> dict[str, Any]:
+def _options_for_one_op() -> dict[str, Any]:
+    """XLA's older code generator takes half the time, and its code is a tenth slower."""
     try:
         jax.jit(lambda: ()).lower().compile(_QUICKER_COMPILING)
     except jax.errors.JaxRuntimeError:  # XLA refuses an option that it has retired.
-        return _OPTIONS
-    return _OPTIONS | _QUICKER_COMPILING
+        return OPTIONS
+    return OPTIONS | _QUICKER_COMPILING
 
 
 class Computation:
@@ -59,7 +60,10 @@ class Computation:
     Called while another is being traced, it becomes a part of that one.
     """
 
-    def __init__(self, function: Kernel, inputs: Sequence[TensorSpec], device: Any) -> None:
+    def __init__(
+        self, function: Kernel, inputs: Sequence[TensorSpec], device: Any, options: dict[str, Any]
+    ) -> None:
+        self._options = options
         self._function = function
         self._inputs = inputs
         self._device = device
@@ -93,7 +97,7 @@ class Computation:
                 for spec in self._inputs
             ]
             lowered = jax.jit(run, out_shardings=here).lower(*inputs)
-            self._compiled = compiled = lowered.compile(_options()), faults
+            self._compiled = compiled = lowered.compile(self._options), faults
         return compiled
 
 
@@ -108,7 +112,7 @@ class OpComputations:
     def get(self, signature: Signature, kernel: Kernel, is_overridden: bool) -> Kernel:
         """`kernel`, as a function that can be both called and traced."""
         if signature.attrs.key is None:
-            return Computation(kernel, signature.inputs, self._device).call
+            return Computation(kernel, signature.inputs, self._device, OPTIONS).call
         key = signature.op, signature.attrs.key, signature.inputs, is_overridden
 
         def call(*arrays: Any) -> Any:
@@ -123,5 +127,6 @@ class OpComputations:
         with self._lock:
             if len(self._compiled) >= _MAX_OP_EXECUTABLES:
                 self._compiled.popitem(last=False)
-            computation = self._compiled[key] = Computation(kernel, signature.inputs, self._device)
+            computation = Computation(kernel, signature.inputs, self._device, _options_for_one_op())
+            self._compiled[key] = computation
         return computation

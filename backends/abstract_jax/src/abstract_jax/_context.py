@@ -21,7 +21,7 @@ from abstract_api.backend import (
 )
 from abstract_api.errors import BackendError, DTypeError, TracingError
 from abstract_jax import _complex, _control_flow, _indexing, _linalg, _neural  # noqa: F401 - they add kernels
-from abstract_jax._computation import Computation, OpComputations
+from abstract_jax._computation import OPTIONS, Computation, OpComputations
 from abstract_jax._kernels import KERNELS
 
 
@@ -74,7 +74,7 @@ class JaxContext(EagerContext):
         return self._hand_over if name is None else super().executor(name)
 
     def _hand_over(self, program: Program) -> Kernel:
-        return Computation(program.run, program.inputs, self.jax_device).call
+        return Computation(program.run, program.inputs, self.jax_device, OPTIONS).call
 
 
 @functools.cache
