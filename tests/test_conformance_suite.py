@@ -245,3 +245,18 @@ def test_a_known_failure_needs_a_reason_and_fails_if_it_passes():
     )
     with pytest.raises(ab.errors.ArgumentError, match="reason"):
         collect("numpy", known_failures={"*": ""})
+
+
+@pytest.mark.parametrize(
+    ("declared", "below", "status"),
+    [(False, 1, Status.FAILED), (True, 1, Status.PASSED), (True, 2, Status.FAILED)],
+)
+def test_a_backend_may_flush_only_subnormals_and_only_if_it_says_so(declared, below, status):
+    def multiply(a, b):
+        product = np.multiply(a, b)
+        return np.where(np.abs(product) < below * np.finfo("f").tiny, product * 0, product)
+
+    context = backend_with({"multiply": multiply})
+    context.flushes_subnormals = declared
+    (check,) = collect(context, lambda name: name == "multiply-float32-eager")
+    assert check.run().status is status

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import abstract_api as ab
-from abstract_api._dispatch.entry_points import own_entries
+from abstract_api._dispatch.entry_points import has_others, own_entries
 
 
 def test_one_op_loads_only_the_arrays_and_their_backend(python):
@@ -18,7 +18,9 @@ def test_one_op_loads_only_the_arrays_and_their_backend(python):
     loaded = set(python("-c", program).split())
     ours = {name.split(".")[1] for name in loaded if name.startswith("abstract_api.")}
     assert ours == {"_array", "_core", "_dispatch", "backend", "errors", "rtti", "tree"}
-    assert not loaded & {"importlib.metadata", "json", "hashlib", "abstract_graph._context"}
+    assert not loaded & {"abstract_graph._context", "jax"}
+    # Another distribution's plugin may add kernels, so the first op has to look it up.
+    assert has_others() or not loaded & {"importlib.metadata", "json", "hashlib"}
 
 
 def test_every_name_that_a_type_checker_sees_is_there_in_a_fresh_process(python):

@@ -123,7 +123,7 @@ def test_nothing_heavy_is_imported_until_it_is_used(python):
     ("name", "phrase"),
     [
         ("nmupy", "Did you mean 'numpy'"),
-        ("", "graph, numpy, torch"),
+        ("", "graph, .*numpy, torch"),
         ("torch:tpu", "cuda:N"),
         ("numpy:cuda", "CPU"),
         ("torch:cuda:99", "not available"),

@@ -3,7 +3,7 @@ import pytest
 import abstract_api as ab
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def device():
     with ab.context("jax:cpu") as context:
         yield context

@@ -16,6 +16,8 @@ from abstract_api.errors import BackendError, DTypeError, TracingError
 from abstract_api.rtti import isa
 from abstract_jax._context import JaxContext, JaxTensorHandle
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def test_a_jax_array_is_adopted_and_given_back(device):
     array = jax.device_put(np.float32([1, 2]), jax.devices("cpu")[0])

@@ -10,6 +10,8 @@ import pytest
 import abstract_api as ab
 from abstract_api.errors import IndexingError, ShapeError
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 @pytest.fixture
 def compiled(monkeypatch):

@@ -3,7 +3,6 @@
 import sys
 
 from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, hookimpl
-from abstract_api.errors import BackendError
 
 ABSTRACT_API_VERSION = 1
 
@@ -14,12 +13,8 @@ def abstract_api_backends() -> list[Backend]:
 
 
 def _create(device: str | None) -> AbstractContext:
-    try:
-        from abstract_jax._context import context_for
-    except ModuleNotFoundError as error:
-        if error.name != "jax":
-            raise
-        raise BackendError("jax is not installed: install it with `pip install jax`") from None
+    from abstract_jax._context import context_for
+
     return context_for(device)
 
 

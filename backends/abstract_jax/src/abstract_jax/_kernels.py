@@ -5,6 +5,7 @@ A kernel is only ever traced. What is missing for 16-bit floats, the core comput
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -65,6 +66,22 @@ def _reduction(signature: Signature, context: object) -> Kernel:
     reduce, params = getattr(jnp, signature.op.name), signature.params
     dtype = signature.outputs[0].dtype.numpy
     return lambda x: reduce(x, params["axis"], keepdims=params["keepdims"]).astype(dtype)
+
+
+_LONGEST_PLAIN_SUM, _BLOCK = 256, 32
+
+
+@KERNELS.register("sum", dtypes=dt.FLOATING - dt.HALF)
+def float_sum(x: Array, *, axis: tuple[int, ...], keepdims: bool, **_: Any) -> Any:
+    """XLA may add all the terms in a row, and its error then grows with their number."""
+    if math.prod(x.shape[i] for i in axis) <= _LONGEST_PLAIN_SUM or not x.size:
+        return jnp.sum(x, axis, keepdims=keepdims)
+    for i in axis:
+        while (size := x.shape[i]) > _BLOCK:
+            x = jnp.pad(x, [(0, -size % _BLOCK if j == i else 0) for j in range(x.ndim)])
+            x = x.reshape(*x.shape[:i], -1, _BLOCK, *x.shape[i + 1 :]).sum(i + 1)
+        x = x.sum(i, keepdims=True)
+    return x if keepdims else x.squeeze(axis)
 
 
 @KERNELS.specialize("argmax", "argmin", dtypes=WIDE)

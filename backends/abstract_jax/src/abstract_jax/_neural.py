@@ -9,7 +9,7 @@ from jax import Array
 
 from abstract_jax._arithmetic import rounded_product
 from abstract_jax._faults import current
-from abstract_jax._kernels import FLOATS, KERNELS
+from abstract_jax._kernels import FLOATS, KERNELS, float_sum
 
 
 def _is_label(labels: Array, classes: int) -> Any:
@@ -22,7 +22,7 @@ def _cross_entropy(logits: Array, labels: Array, *counted: Array) -> Any:
     if counted:
         logits = jnp.where(counted[0][..., None], logits, 0)
     shifted = logits - logits.max(-1, keepdims=True, initial=-jnp.inf)
-    logs = shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+    logs = shifted - jnp.log(float_sum(jnp.exp(shifted), axis=(logits.ndim - 1,), keepdims=True))
     return -jnp.where(_is_label(labels, logits.shape[-1]), logs, 0).sum(-1), logs
 
 
