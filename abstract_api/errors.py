@@ -15,6 +15,7 @@ __all__ = [
     "ShapeError",
     "TracingError",
     "UnsupportedError",
+    "WaitError",
 ]
 
 
@@ -75,6 +76,10 @@ class NaNError(Error, FloatingPointError):
 
 class FormatError(Error):
     """A file is not what it should be."""
+
+
+class WaitError(Error, TimeoutError):
+    """What was being waited for did not come in time."""
 
 
 class RetraceWarning(UserWarning):
