@@ -72,6 +72,9 @@ REAL = INTEGRAL | REAL_FLOATING
 NUMERIC = REAL | COMPLEX
 ORDERED = BOOLEAN | REAL
 ALL_DTYPES = BOOLEAN | NUMERIC
+WIDE = ALL_DTYPES - HALF
+"""What a kernel that computes should take. The library then does 16-bit floats in float32."""
+WIDE_REAL_FLOATING = REAL_FLOATING - HALF
 
 _BY_PYTHON_TYPE: dict[object, DType] = {
     builtins.bool: bool,

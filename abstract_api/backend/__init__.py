@@ -28,11 +28,13 @@ from abstract_api._dispatch.immediate import (
 from abstract_api._dispatch.plugins import API_VERSION, Backend, hookimpl
 from abstract_api.backend import ops
 from abstract_api.backend._eager import EagerContext
-from abstract_api.backend._kernels import KernelTable
+from abstract_api.backend._host import host_kernel
+from abstract_api.backend._kernels import LONGEST_PLAIN_SUM, KernelTable
 
 __all__ = [
     "API_VERSION",
     "FUNCTION",
+    "LONGEST_PLAIN_SUM",
     "OPS",
     "AbstractContext",
     "AbstractFunction",
@@ -65,6 +67,7 @@ __all__ = [
     "check_indices",
     "dtypes",
     "hookimpl",
+    "host_kernel",
     "ops",
     "read_only",
 ]

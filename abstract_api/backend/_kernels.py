@@ -9,9 +9,13 @@ from typing import Any, TypeVar
 from abstract_api._core.dtypes import ALL_DTYPES, DTypes
 from abstract_api._core.op import Signature, find_op
 from abstract_api._dispatch.immediate import Kernel
+from abstract_api.errors import ArgumentError
 
 Specializer = Callable[[Signature, Any], Kernel | None]
 """Gets one use of an op, and the context. Gives a function of the arrays alone, or declines."""
+
+LONGEST_PLAIN_SUM = 256
+"""The most floats that a kernel should add in a row. More are added pairwise, or in blocks."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -31,6 +35,15 @@ class KernelTable:
         """Add kernels by the names of their ops."""
         for name, kernel in kernels.items():
             self.specialize(name, dtypes=dtypes)(functools.partial(_with_params, kernel))
+
+    def add_from(self, module: object, names: str, dtypes: DTypes = ALL_DTYPES) -> None:
+        """Add the functions of `module` that are named as their ops. `names` has spaces between."""
+        if missing := [name for name in names.split() if not hasattr(module, name)]:
+            raise ArgumentError(
+                f"{getattr(module, '__name__', module)} has no function named "
+                f"{', '.join(missing)}. Give a kernel that has another name to `add`."
+            )
+        self.add({name: getattr(module, name) for name in names.split()}, dtypes)
 
     def register(self, *names: str, dtypes: DTypes = ALL_DTYPES) -> Callable[[_F], _F]:
         """A decorator that adds a kernel for these ops."""

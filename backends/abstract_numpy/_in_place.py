@@ -90,7 +90,7 @@ _WRITERS: dict[str, Kernel] = {
 
 
 @IN_PLACE.specialize("scatter")
-@IN_PLACE.specialize("scatter_add", "scatter_max", dtypes=dt.ALL_DTYPES - dt.HALF)
+@IN_PLACE.specialize("scatter_add", "scatter_max", dtypes=dt.WIDE)
 def _scatter(signature: Signature, context: object) -> Kernel:
     write = _WRITERS[signature.op.name]
     # NumPy checks every index before it writes, but may check none when nothing is selected.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from abstract_api.backend import (
+    LONGEST_PLAIN_SUM,
     DType,
     HostArray as Array,
     Kernel,
@@ -17,41 +18,36 @@ from abstract_api.backend import (
     Signature,
     cast_array,
     dtypes as dt,
+    host_kernel,
 )
 
 KERNELS = KernelTable()
 INTO = KernelTable()
 """Kernels that take `out`, besides the ufuncs."""
-_WIDE = dt.ALL_DTYPES - dt.HALF
-_WIDE_REAL_FLOATS = dt.REAL_FLOATING - dt.HALF
-
-
-def _same_name(names: str) -> dict[str, Kernel]:
-    return {name: getattr(np, name) for name in names.split()}
 
 
 # Elementwise
 
-KERNELS.add(_same_name("add subtract multiply divide negative where"))
-KERNELS.add(
-    _same_name(
-        "abs square conj maximum minimum floor ceil trunc floor_divide remainder "
-        "exp log sqrt hypot copysign nextafter signbit logaddexp "
-        "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
-        "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
-        "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift "
-        "logical_and logical_or logical_xor logical_not"
-    ),
-    _WIDE,
+KERNELS.add_from(np, "add subtract multiply divide negative where")
+KERNELS.add_from(
+    np,
+    "abs square conj real imag maximum minimum ceil trunc remainder "
+    "exp log sqrt hypot copysign nextafter signbit logaddexp "
+    "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh "
+    "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
+    "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift "
+    "logical_and logical_or logical_xor logical_not",
+    dt.WIDE,
 )
+_CORRECTED = "floor round floor_divide pow expm1 log1p log2 log10 tanh erf erfc complex"
+KERNELS.specialize(*_CORRECTED.split())(lambda use, _: host_kernel(use))
 # On complex numbers NumPy is inaccurate or departs from the standard in these; the core is not.
-KERNELS.add(_same_name("expm1 log1p log2 log10 sign pow reciprocal"), _WIDE - dt.COMPLEX)
-KERNELS.add({"round": np.rint, "real": np.real, "imag": np.imag}, _WIDE)
-KERNELS.add(dict.fromkeys(["floor", "ceil", "trunc", "round"], np.positive), dt.INTEGRAL)
+KERNELS.add_from(np, "sign reciprocal", dt.WIDE - dt.COMPLEX)
+KERNELS.add(dict.fromkeys(["ceil", "trunc"], np.positive), dt.INTEGRAL)
 
 
-@INTO.specialize("where", dtypes=_WIDE - dt.COMPLEX - dt.BOOLEAN)
-@KERNELS.specialize("where", dtypes=_WIDE - dt.COMPLEX - dt.BOOLEAN)
+@INTO.specialize("where", dtypes=dt.WIDE - dt.COMPLEX - dt.BOOLEAN)
+@KERNELS.specialize("where", dtypes=dt.WIDE - dt.COMPLEX - dt.BOOLEAN)
 def _select_bits(signature: Signature, context: object) -> Kernel | None:
     shape, dtype = signature.outputs[0].shape, signature.dtype
     if math.prod(shape) < 4096:
@@ -69,70 +65,15 @@ def _select_bits(signature: Signature, context: object) -> Kernel | None:
     return kernel
 
 
-@INTO.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
-@KERNELS.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
+@INTO.specialize("clip", dtypes=dt.WIDE_REAL_FLOATING)
+@KERNELS.specialize("clip", dtypes=dt.WIDE_REAL_FLOATING)
 def _clip(signature: Signature, context: object) -> Kernel | None:
     if any(limit.shape for limit in signature.inputs[1:]):  # NumPy would change the sign of a zero.
         return None
     return lambda x, low, high, out=None: x.clip(low, high, out)
 
 
-@KERNELS.specialize("erf", "erfc", dtypes=_WIDE_REAL_FLOATS)
-def _special_function(signature: Signature, context: object) -> Kernel:
-    import scipy.special
-
-    return getattr(scipy.special, signature.op.name)  # type: ignore[no-any-return]
-
-
-@KERNELS.register("erfc", dtypes=frozenset([dt.float64]))
-def _double_erfc(x: Array) -> Any:
-    from scipy.special import erfc, erfcx
-
-    # SciPy rounds x * x before it takes the exponential. The square of `head` is exact.
-    tail = np.clip(x, 1, 30)
-    head = np.floor(tail * 2**20) / 2**20
-    precise = erfcx(tail) * np.exp((head - tail) * (head + tail)) * np.exp(-head * head)
-    return np.where(x > 1, precise, erfc(x))
-
-
-@KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)
-def _floor_divide(a: Array, b: Array) -> Array:
-    # At infinities NumPy follows Python, and the standard follows true division.
-    return np.where(np.isinf(a) | np.isinf(b), a / b, np.floor_divide(a, b))
-
-
-@KERNELS.register("pow", dtypes=_WIDE_REAL_FLOATS)
-def _float_power(a: Array, b: Array) -> Any:
-    result = np.power(a, b)
-    half = b == 0.5
-    if not half.any():
-        return result
-    # NumPy may take a square root for this, which differs at -inf and -0.0.
-    return np.where(half & ((a == -np.inf) | (a == 0)), np.abs(a), result)
-
-
-@KERNELS.register("tanh", dtypes=dt.COMPLEX)
-def _complex_tanh(z: Array) -> Any:
-    # At infinity, the sign of the imaginary zero is that of `z` in the standard, but not in C.
-    w = np.tanh(z)
-    return _complex(w.real, np.where(np.isinf(z.real), np.copysign(w.imag, z.imag), w.imag))
-
-
-@KERNELS.register("pow", dtypes=dt.SIGNED)
-def _integer_power(a: Array, b: Array) -> Array:
-    # NumPy refuses negative exponents. Only their parity matters, and only for bases of 1 and -1.
-    negative = b < 0
-    return np.where(negative & (a != 1) & (a != -1), 0, np.power(a, np.where(negative, b & 1, b)))
-
-
 # Creation and conversion
-
-
-@KERNELS.register("complex")
-def _complex(real: Array, imag: Array) -> Array:
-    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
-    result.real, result.imag = real, imag
-    return result
 
 
 def _is_plain_cast(signature: Signature) -> bool:
@@ -184,7 +125,6 @@ KERNELS.specialize("reshape")(lambda use, _: operator.methodcaller("reshape", us
 
 # Reductions
 
-_LONGEST_PLAIN_SUM = 256
 _BLOCK = 32
 _SMALL_PRODUCT = 1 << 20
 _REDUCERS = {
@@ -219,7 +159,7 @@ def _by_product(signature: Signature) -> Kernel | None:
     return (lambda x: total(x).reshape(kept)) if len(kept) == len(shape) else total
 
 
-@KERNELS.specialize(*_REDUCERS, dtypes=_WIDE)
+@KERNELS.specialize(*_REDUCERS, dtypes=dt.WIDE)
 def _reduction(signature: Signature, context: object) -> Kernel:
     name, dtype = signature.op.name, signature.dtype.numpy
     axis, keepdims = signature.params["axis"], signature.params["keepdims"]
@@ -237,11 +177,11 @@ def _reduction(signature: Signature, context: object) -> Kernel:
 
     total: Kernel = plain
     if name in ("sum", "mean") and signature.dtype in dt.FLOATING:
-        total = careful if count > _LONGEST_PLAIN_SUM else _by_product(signature) or plain
+        total = careful if count > LONGEST_PLAIN_SUM else _by_product(signature) or plain
     return (lambda x: total(x) / count) if name == "mean" else total
 
 
-@KERNELS.specialize("argmax", "argmin", dtypes=_WIDE)
+@KERNELS.specialize("argmax", "argmin", dtypes=dt.WIDE)
 def _position(signature: Signature, context: object) -> Kernel:
     find, axis = getattr(np, signature.op.name), signature.params["axis"]
     return lambda x: find(
@@ -249,7 +189,7 @@ def _position(signature: Signature, context: object) -> Kernel:
     )
 
 
-@KERNELS.specialize("cumulative_sum", "cumulative_prod", dtypes=_WIDE)
+@KERNELS.specialize("cumulative_sum", "cumulative_prod", dtypes=dt.WIDE)
 def _cumulative(signature: Signature, context: object) -> Kernel:
     accumulate = (np.add if signature.op.name == "cumulative_sum" else np.multiply).accumulate
     axis, dtype = signature.params["axis"], signature.dtype.numpy
@@ -257,7 +197,7 @@ def _cumulative(signature: Signature, context: object) -> Kernel:
     return lambda x: accumulate(x, axis, wide).astype(dtype, copy=False)
 
 
-@KERNELS.specialize("matmul", dtypes=_WIDE)
+@KERNELS.specialize("matmul", dtypes=dt.WIDE)
 def _matmul(signature: Signature, context: object) -> Kernel:
     (a, b), shape = (spec.shape for spec in signature.inputs), signature.outputs[0].shape
     # `dot` is quicker to call. With a size of 1 it may scale by 0 instead, which would lose a NaN.
@@ -283,5 +223,5 @@ KERNELS.add(
         "searchsorted": np.searchsorted,
         "true_first": _true_first,
     },
-    _WIDE,
+    dt.WIDE,
 )

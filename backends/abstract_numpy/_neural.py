@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from abstract_api.backend import (
+    LONGEST_PLAIN_SUM,
     OPS,
     DType,
     HostArray as Array,
@@ -25,9 +26,7 @@ from abstract_api.backend import (
 )
 from abstract_numpy._kernels import INTO, KERNELS
 
-_WIDE = dt.REAL_FLOATING - dt.HALF
 _LONGEST_SHORT_ROW = 48
-_LONGEST_PLAIN_SUM = 256
 _FEWEST_KEYS_TO_CUT = 128
 _Maker = Callable[[Signature], Kernel]
 
@@ -36,7 +35,7 @@ def _fused(name: str) -> Callable[[_Maker], _Maker]:
     """A decorator for the function that makes an op's kernel."""
 
     def decorate(make: _Maker) -> _Maker:
-        @KERNELS.specialize(name, dtypes=_WIDE)
+        @KERNELS.specialize(name, dtypes=dt.WIDE_REAL_FLOATING)
         def specialize(signature: Signature, context: object) -> Kernel | None:
             last = len(signature.inputs[0].shape) - 1
             empty = any(0 in spec.shape for spec in signature.inputs + signature.outputs)
@@ -57,7 +56,7 @@ def _scalar(value: float, signature: Signature) -> Array:
 
 def _row_sum(size: int, signature: Signature) -> Kernel:
     """The function that adds up each row of this size, and keeps the axis."""
-    if size > _LONGEST_PLAIN_SUM:
+    if size > LONGEST_PLAIN_SUM:
         # NumPy adds pairwise only along contiguous memory.
         return lambda x: np.add.reduce(np.ascontiguousarray(x), -1, keepdims=True)
     ones = np.ones((size, 1), signature.dtype.numpy)
@@ -296,7 +295,7 @@ def _weighing(signature: Signature, keys: int | None) -> Kernel:
     """The function that gives the attention weights, for this many keys or for any number."""
     scale, causal = _scale(signature), signature.params["causal"]
     lowest, one = _scalar(np.finfo(scale.dtype).min, signature), _scalar(1, signature)
-    size = keys or _LONGEST_PLAIN_SUM + 1
+    size = keys or LONGEST_PLAIN_SUM + 1
     peak, total = _row_max((*signature.inputs[0].shape[:-1], size)), _row_sum(size, signature)
 
     def weights(q: Array, k: Array, *mask: Array) -> Any:
@@ -351,4 +350,4 @@ def _attention_backward(signature: Signature) -> Kernel:
 
 
 _TAKE_OUT = "relu relu_backward softmax log_softmax cross_entropy cross_entropy_backward"
-INTO.specialize(*_TAKE_OUT.split(), dtypes=_WIDE)(KERNELS.find)
+INTO.specialize(*_TAKE_OUT.split(), dtypes=dt.WIDE_REAL_FLOATING)(KERNELS.find)

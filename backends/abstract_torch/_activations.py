@@ -22,17 +22,16 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 # In 16 bits, a kernel of several steps would round at each.
-_WIDE = dt.REAL_FLOATING - dt.HALF
 _above: Callable[..., Tensor] = aten.threshold_backward.default
 _above_into: Callable[..., Tensor] = aten.threshold_backward.grad_input
 
 KERNELS.add({"relu": torch.relu}, dt.REAL_FLOATING)
-KERNELS.add({"add_product": torch.addcmul}, _WIDE)
+KERNELS.add({"add_product": torch.addcmul}, dt.WIDE_REAL_FLOATING)
 INTO.add(
     {"relu": lambda x, out: x.relu_() if out is x else torch.clamp_min(x, 0, out=out)},
     dt.REAL_FLOATING,
 )
-INTO.add({"add_product": torch.addcmul, "sigmoid": torch.sigmoid}, _WIDE)
+INTO.add({"add_product": torch.addcmul, "sigmoid": torch.sigmoid}, dt.WIDE_REAL_FLOATING)
 
 
 @INTO.register("relu_backward", dtypes=dt.REAL_FLOATING)
@@ -41,8 +40,8 @@ def _relu_backward(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
     return _above(g, y, 0) if out is None else _above_into(g, y, 0, grad_input=out)
 
 
-@INTO.specialize("gelu", "gelu_tanh", "silu", dtypes=_WIDE)
-@KERNELS.specialize("gelu", "gelu_tanh", "silu", dtypes=_WIDE)
+@INTO.specialize("gelu", "gelu_tanh", "silu", dtypes=dt.WIDE_REAL_FLOATING)
+@KERNELS.specialize("gelu", "gelu_tanh", "silu", dtypes=dt.WIDE_REAL_FLOATING)
 def _gated(signature: Signature, context: TorchContext) -> Kernel:
     # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
     linear, place = math.sqrt(8 / math.pi), context.torch_device
@@ -70,7 +69,7 @@ _SLOPES: dict[str, Kernel] = {
 }
 
 
-@KERNELS.specialize(*_SLOPES, dtypes=_WIDE)
+@KERNELS.specialize(*_SLOPES, dtypes=dt.WIDE_REAL_FLOATING)
 def _gated_backward(signature: Signature, context: TorchContext) -> Kernel:
     backward, shape = _SLOPES[signature.op.name], signature.outputs[0].shape
 

@@ -40,8 +40,8 @@ def _backward(g: Tensor, logs: Tensor, labels: Tensor, out: Tensor | None = None
         raise
 
 
-@INTO.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.REAL_FLOATING - dt.HALF)
-@KERNELS.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.REAL_FLOATING - dt.HALF)
+@INTO.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.WIDE_REAL_FLOATING)
+@KERNELS.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.WIDE_REAL_FLOATING)
 def _cross_entropy(signature: Signature, context: TorchContext) -> Kernel | None:
     if not context.on_host or any(0 in spec.shape for spec in signature.inputs):
         return None

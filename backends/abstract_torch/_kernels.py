@@ -22,23 +22,17 @@ INTO = KernelTable()
 NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 """The dtypes that torch has kernels for."""
 _INTEGERS = dt.INTEGRAL & NATIVE
-_WIDE_REAL_FLOATS = dt.REAL_FLOATING - dt.HALF
-
-
-def _same_name(names: str) -> dict[str, Kernel]:
-    return {name: getattr(torch, name) for name in names.split()}
 
 
 # Elementwise
 
-KERNELS.add(
-    _same_name(
-        "where maximum minimum floor ceil trunc "
-        "exp log sqrt hypot "
-        "sin cos tan asin acos atan atan2 tanh asinh acosh atanh "
-        "isnan isinf isfinite bitwise_and bitwise_or bitwise_xor "
-        "bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor logical_not"
-    ),
+KERNELS.add_from(
+    torch,
+    "where maximum minimum floor ceil trunc "
+    "exp log sqrt hypot "
+    "sin cos tan asin acos atan atan2 tanh asinh acosh atanh "
+    "isnan isinf isfinite bitwise_and bitwise_or bitwise_xor "
+    "bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor logical_not",
     NATIVE,
 )
 KERNELS.add(
@@ -56,16 +50,17 @@ KERNELS.add(
     NATIVE,
 )
 # On complex numbers torch mishandles infinities, zeros or small values in these; the core does not.
-KERNELS.add(
-    _same_name("add abs square reciprocal round expm1 log1p log2 log10"), NATIVE - dt.COMPLEX
+KERNELS.add_from(
+    torch, "add abs square reciprocal round expm1 log1p log2 log10", NATIVE - dt.COMPLEX
 )
 KERNELS.add({"subtract": torch.sub, "negative": torch.neg}, NATIVE - dt.COMPLEX)
-KERNELS.add(_same_name("pow erf erfc copysign nextafter signbit"), NATIVE - dt.HALF - dt.COMPLEX)
-KERNELS.add(_same_name("sinh cosh"), dt.COMPLEX)
-KERNELS.add({**_same_name("complex real imag"), "conj": torch.conj_physical})
+KERNELS.add_from(torch, "pow erf erfc copysign nextafter signbit", NATIVE - dt.HALF - dt.COMPLEX)
+KERNELS.add_from(torch, "sinh cosh", dt.COMPLEX)
+KERNELS.add_from(torch, "complex real imag")
+KERNELS.add({"conj": torch.conj_physical})
 
 
-@INTO.specialize("where", dtypes=_WIDE_REAL_FLOATS)
+@INTO.specialize("where", dtypes=dt.WIDE_REAL_FLOATING)
 def _select_bits(signature: Signature, context: TorchContext) -> Kernel | None:
     shape = signature.outputs[0].shape
     is_full = any(spec.shape == shape for spec in signature.inputs[1:])
@@ -82,8 +77,8 @@ def _select_bits(signature: Signature, context: TorchContext) -> Kernel | None:
     return kernel
 
 
-@INTO.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
-@KERNELS.specialize("clip", dtypes=_WIDE_REAL_FLOATS)
+@INTO.specialize("clip", dtypes=dt.WIDE_REAL_FLOATING)
+@KERNELS.specialize("clip", dtypes=dt.WIDE_REAL_FLOATING)
 def _clip(signature: Signature, context: TorchContext) -> Kernel | None:
     # CUDA's kernel may change the sign of a zero.
     if not context.on_host or any(limit.shape for limit in signature.inputs[1:]):
@@ -97,13 +92,13 @@ def _clip(signature: Signature, context: TorchContext) -> Kernel | None:
     return kernel
 
 
-@KERNELS.register("floor_divide", dtypes=_WIDE_REAL_FLOATS)
+@KERNELS.register("floor_divide", dtypes=dt.WIDE_REAL_FLOATING)
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     # At infinities torch follows Python, and the standard follows true division.
     return torch.where(a.isinf() | b.isinf(), a / b, torch.floor_divide(a, b))
 
 
-@KERNELS.register("remainder", dtypes=_WIDE_REAL_FLOATS)
+@KERNELS.register("remainder", dtypes=dt.WIDE_REAL_FLOATING)
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
     # torch gives NaN where `a / b` overflows, so `a` is first reduced by large multiples of `b`.
     wide_a, wide_b = a.double(), b.double()
@@ -113,7 +108,7 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
     return torch.copysign(torch.remainder(wide_a, wide_b), wide_b).to(a.dtype)
 
 
-@KERNELS.specialize("sinh", "cosh", dtypes=_WIDE_REAL_FLOATS)
+@KERNELS.specialize("sinh", "cosh", dtypes=dt.WIDE_REAL_FLOATING)
 def _hyperbolic(signature: Signature, context: TorchContext) -> Kernel:
     plain, odd = getattr(torch, signature.op.name), signature.op.name == "sinh"
 
@@ -251,7 +246,7 @@ def is_row_by_large_matrix(product: Signature) -> bool:
     """Whether a product is bound by reading its second operand, as in decoding a token."""
     a, b = (spec.shape for spec in product.inputs)
     is_large = len(b) == 2 and math.prod(b) >= 1 << 20
-    return is_large and math.prod(a[:-1]) == 1 and product.dtype in _WIDE_REAL_FLOATS
+    return is_large and math.prod(a[:-1]) == 1 and product.dtype in dt.WIDE_REAL_FLOATING
 
 
 def _by_column_blocks(row: Tensor, matrix: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
 
 aten = torch.ops.aten
-_WIDE = dt.REAL_FLOATING - dt.HALF
 
 
 def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...] | None:
@@ -40,7 +39,7 @@ def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...]
     return window, stride, before, pooled[2:] != down
 
 
-@KERNELS.specialize("max_pool", dtypes=_WIDE)
+@KERNELS.specialize("max_pool", dtypes=dt.WIDE_REAL_FLOATING)
 def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
     whole = signature.inputs[0].shape
     if (arguments := _arguments(signature, whole, signature.outputs[0].shape)) is None:
@@ -52,7 +51,7 @@ def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
     return lambda x: tuple(y[:, :, 0] for y in pool(x[:, :, None], *geometry, 1, ceil_mode))
 
 
-@KERNELS.specialize("max_pool_backward", dtypes=_WIDE)
+@KERNELS.specialize("max_pool_backward", dtypes=dt.WIDE_REAL_FLOATING)
 def _max_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
     shape = signature.params["shape"]
     if 0 in shape or not context.on_host:
@@ -72,7 +71,7 @@ def _max_pool_backward(signature: Signature, context: TorchContext) -> Kernel | 
     return kernel
 
 
-@KERNELS.specialize("avg_pool", dtypes=_WIDE)
+@KERNELS.specialize("avg_pool", dtypes=dt.WIDE_REAL_FLOATING)
 def _avg_pool(signature: Signature, context: TorchContext) -> Kernel | None:
     whole = signature.inputs[0].shape
     if (arguments := _arguments(signature, whole, signature.outputs[0].shape)) is None:
@@ -83,7 +82,7 @@ def _avg_pool(signature: Signature, context: TorchContext) -> Kernel | None:
     return lambda x: pool(x[:, :, None], *arguments, False)[:, :, 0]
 
 
-@KERNELS.specialize("avg_pool_backward", dtypes=_WIDE)
+@KERNELS.specialize("avg_pool_backward", dtypes=dt.WIDE_REAL_FLOATING)
 def _avg_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
     whole = signature.params["shape"]
     if (arguments := _arguments(signature, whole, signature.inputs[0].shape)) is None:

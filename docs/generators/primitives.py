@@ -35,7 +35,7 @@ _KINDS = {
     "int64": frozenset([dt.int64]),
     "uint64": frozenset([dt.uint64]),
     "half": dt.HALF,
-    "float": dt.REAL_FLOATING - dt.HALF,
+    "float": dt.WIDE_REAL_FLOATING,
     "complex": dt.COMPLEX,
 }
 _NOTES = {

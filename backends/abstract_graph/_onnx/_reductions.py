@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import dtypes as dt
+from abstract_api.backend import LONGEST_PLAIN_SUM, dtypes as dt
 from abstract_graph._onnx._builder import Value
 from abstract_graph._onnx._carriers import ordered
 from abstract_graph._onnx._cumulative import running_product, widened
@@ -17,7 +17,6 @@ from abstract_graph._onnx._sizes import filled, may_be_zero, reshape, size
 
 Axes = tuple[int, ...]
 
-_LONGEST_PLAIN_SUM = 256
 _BLOCK = 32
 _LEVELS_OF_BLOCKS = 3
 
@@ -53,7 +52,7 @@ def _integer_sum(use: Use, x: Value, *, axis: Axes, keepdims: bool) -> Value:
 def _float_sum(use: Use, x: Value, *, axis: Axes, keepdims: bool) -> Value:
     """ReduceSum adds in a row, so that its error grows with the length."""
     count = _count(use, axis)
-    if isinstance(count, int) and count <= _LONGEST_PLAIN_SUM:
+    if isinstance(count, int) and count <= LONGEST_PLAIN_SUM:
         return _reduce("ReduceSum", x, axis, keepdims)
     if x.dtype is dt.float32:
         return _reduce("ReduceSum", widened(x), axis, keepdims)

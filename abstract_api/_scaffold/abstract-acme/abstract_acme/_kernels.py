@@ -1,8 +1,9 @@
 """The kernels of the primitives, by family. The library builds every other op from these.
 
 A kernel gets native arrays, already promoted and validated, and the op's attributes as keywords. It
-never writes to them. To swap a family, change its `placeholders(...)` to `KERNELS.add(...)` with
-your own functions. The helpers show where NumPy's meaning differs from ours; yours may too.
+never writes to them. To swap a family, change `placeholders({...})` to `KERNELS.add({...})` with
+your own functions, and `elementwise("add ...")` to `KERNELS.add_from(framework, "add ...")`. Give
+`dt.WIDE` for the dtypes of whatever computes: the library then does 16-bit floats in float32.
 """
 
 import math
@@ -20,31 +21,37 @@ from abstract_api.backend import (
     cast_array,
     check_indices,
     dtypes as dt,
+    host_kernel,
 )
-from scipy import special  # type: ignore[import-untyped, unused-ignore]
 
 KERNELS = KernelTable()  # Of two kernels for one op and dtype, the later one wins.
-WIDE = dt.ALL_DTYPES - dt.HALF  # With no kernel for 16-bit floats, the library uses float32.
-FLOATS = dt.REAL_FLOATING - dt.HALF
 
 
-def placeholders(kernels: Mapping[str, Kernel], dtypes: dt.DTypes = WIDE) -> None:
-    """Add NumPy functions as kernels. They go through the host, so suit any native array."""
+def _through_host(function: Kernel, context: EagerContext) -> Kernel:
+    """A NumPy function as a kernel. It goes through the conversions, so suits any native array."""
 
-    def through_numpy(signature: Signature, context: EagerContext) -> Kernel:
-        function = partial(kernels[signature.op.name], **signature.params)
+    def kernel(*arrays: Any) -> Any:
+        with np.errstate(all="ignore"):  # Kernels never warn.
+            return context.from_numpy(np.asarray(function(*map(context.to_numpy, arrays))))
 
-        def kernel(*arrays: Any) -> Any:
-            with np.errstate(all="ignore"):  # Kernels never warn.
-                return context.from_numpy(np.asarray(function(*map(context.to_numpy, arrays))))
-
-        return kernel
-
-    KERNELS.specialize(*kernels, dtypes=dtypes)(through_numpy)
+    return kernel
 
 
-def same_name(names: str) -> dict[str, Kernel]:
-    return {name: getattr(np, name) for name in names.split()}
+def placeholders(functions: Mapping[str, Kernel], dtypes: dt.DTypes = dt.WIDE) -> None:
+    """Let these NumPy functions stand in for kernels."""
+
+    @KERNELS.specialize(*functions, dtypes=dtypes)
+    def specialize(signature: Signature, context: EagerContext) -> Kernel:
+        return _through_host(partial(functions[signature.op.name], **signature.params), context)
+
+
+def elementwise(names: str, dtypes: dt.DTypes = dt.WIDE) -> None:
+    """Let the library's own NumPy functions stand in for the kernels of these elementwise ops."""
+
+    @KERNELS.specialize(*names.split(), dtypes=dtypes)
+    def specialize(signature: Signature, context: EagerContext) -> Kernel | None:
+        function = host_kernel(signature)
+        return None if function is None else _through_host(function, context)
 
 
 # Creation, casts and shapes. These only move values, so they take 16-bit floats as they are.
@@ -64,66 +71,30 @@ placeholders(
 )
 
 
-# Arithmetic, comparisons and bits. Integers wrap, and their division by zero gives 0.
+# Arithmetic, comparisons and bits. Integers wrap, and their division by zero gives 0. The comments
+# here and below say where frameworks often differ from the library.
 
-
-def _floor_divide(a: Array, b: Array) -> Any:
-    # At infinities the standard follows true division, and NumPy follows Python.
-    return np.where(np.isinf(a) | np.isinf(b), a / b, a // b)
-
-
-def _float_power(a: Array, b: Array) -> Any:
-    # NumPy may take a square root for 0.5, which differs at -inf and -0.0.
-    return np.power(np.where((b == 0.5) & ((a == -np.inf) | (a == 0)), np.abs(a), a), b)
-
-
-def _integer_power(a: Array, b: Array) -> Any:
-    # A negative exponent gives 0, unless the base is 1 or -1.
-    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
-
-
-placeholders(same_name("add subtract multiply divide remainder negative abs maximum minimum"))
-placeholders(same_name("equal less less_equal where bitwise_and bitwise_or bitwise_xor"))
-placeholders(same_name("bitwise_invert bitwise_left_shift bitwise_right_shift"))
-placeholders({"floor_divide": _floor_divide, "pow": _float_power}, FLOATS)
-placeholders({"floor_divide": np.floor_divide, "pow": _integer_power}, dt.INTEGRAL)
-placeholders({"floor": np.floor, "round": np.rint}, FLOATS)
-placeholders({"floor": np.copy, "round": np.copy}, dt.INTEGRAL)
+elementwise("add subtract multiply divide remainder negative abs maximum minimum")
+elementwise("equal less less_equal where bitwise_and bitwise_or bitwise_xor")
+elementwise("bitwise_invert bitwise_left_shift bitwise_right_shift")
+elementwise("floor round", dt.WIDE - dt.COMPLEX)  # Halves go to even, and integers stay integers.
+elementwise("floor_divide")  # If either float is infinite, this is true division.
+elementwise("pow", dt.WIDE_REAL_FLOATING)  # To the power 0.5, -inf gives inf and -0.0 gives 0.0.
+elementwise("pow", dt.INTEGRAL)  # A negative exponent gives 0, unless the base is 1 or -1.
 
 
 # Exponentials and trigonometry.
 
-
-def _double_erfc(x: Array) -> Any:
-    # SciPy rounds x * x, which loses digits in the tail. The square of `head` is exact.
-    tail = np.clip(x, 1, 30)
-    head = np.floor(tail * 2**20) / 2**20
-    precise = special.erfcx(tail) * np.exp((head - tail) * (head + tail)) * np.exp(-head * head)
-    return np.where(x > 1, precise, special.erfc(x))
-
-
-placeholders(same_name("exp log sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"))
-placeholders(same_name("expm1 log1p log2 log10 hypot atan2"), FLOATS)
-placeholders({"erf": special.erf, "erfc": special.erfc}, FLOATS)
-placeholders({"erfc": _double_erfc}, frozenset([dt.float64]))
+elementwise("exp log sqrt sin cos tan asin acos atan sinh cosh asinh acosh atanh")
+elementwise("tanh")  # If the real part is infinite, the imaginary zero has the sign of the input's.
+elementwise("expm1 log1p log2 log10 hypot atan2 erf", dt.WIDE_REAL_FLOATING)
+elementwise("erfc", dt.WIDE_REAL_FLOATING)  # Rounding x * x would lose digits in the tail.
 
 
 # Complex numbers. Delete this family if the context declares no complex dtype.
 
-
-def _complex(real: Array, imag: Array) -> Array:
-    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
-    result.real, result.imag = real, imag  # real + 1j * imag would turn inf into NaN.
-    return result
-
-
-def _complex_tanh(z: Array) -> Array:
-    w = np.tanh(z)  # At infinity, the standard gives the imaginary zero the sign of z's.
-    return _complex(w.real, np.where(np.isinf(z.real), np.copysign(w.imag, z.imag), w.imag))
-
-
-placeholders({"complex": _complex, "real": np.real, "imag": np.imag})
-placeholders({"tanh": _complex_tanh}, dt.COMPLEX)
+elementwise("real imag")
+elementwise("complex")  # real + 1j * imag would turn inf into NaN.
 
 
 # Indexing. Index arrays select along the leading axes. One out of range must raise.
@@ -173,9 +144,12 @@ def _accumulate(ufunc: np.ufunc, x: Array, axis: int) -> Any:
     return ufunc.accumulate(x, axis, wide).astype(x.dtype)
 
 
-placeholders({name: partial(_reduce, f) for name, f in same_name("max min argmax argmin").items()})
 placeholders(
     {
+        "max": partial(_reduce, np.max),
+        "min": partial(_reduce, np.min),
+        "argmax": partial(_reduce, np.argmax),
+        "argmin": partial(_reduce, np.argmin),
         "sum": partial(_reduce, lambda x, axis: x.sum(axis, x.dtype)),
         "prod": partial(_reduce, lambda x, axis: x.prod(axis, x.dtype)),
         "cumulative_sum": partial(_accumulate, np.add),

@@ -9,30 +9,29 @@ import numpy as np
 from jax import Array, lax
 
 from abstract_api.backend import dtypes as dt
-from abstract_jax._kernels import FLOATS, KERNELS, WIDE, same_name
+from abstract_jax._kernels import KERNELS
 
 KERNELS.add({"where": jnp.where})
-KERNELS.add(
-    same_name(
-        "add subtract negative multiply divide conj real imag maximum minimum "
-        "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
-        "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift "
-        "logical_and logical_or logical_xor logical_not"
-    ),
-    WIDE,
+KERNELS.add_from(
+    jnp,
+    "add subtract negative multiply divide conj real imag maximum minimum "
+    "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
+    "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift "
+    "logical_and logical_or logical_xor logical_not",
+    dt.WIDE,
 )
 # The core builds these from their parts for complex numbers.
-KERNELS.add(same_name("abs floor ceil round"), WIDE - dt.COMPLEX)
+KERNELS.add_from(jnp, "abs floor ceil round", dt.WIDE - dt.COMPLEX)
 
 
-@KERNELS.register("multiply", dtypes=FLOATS)
+@KERNELS.register("multiply", dtypes=dt.WIDE_REAL_FLOATING)
 def rounded_product(a: Array, b: Array) -> Any:
     # LLVM would fuse the product with a sum that follows, and a * b - a * b would not be 0.
     product = a * b
     return jnp.where(product != product, np.nan, product)
 
 
-@KERNELS.register("remainder", dtypes=FLOATS)
+@KERNELS.register("remainder", dtypes=dt.WIDE_REAL_FLOATING)
 def _remainder(a: Array, b: Array) -> Any:
     rest = jnp.fmod(a, b)
     return jnp.where(
@@ -40,7 +39,7 @@ def _remainder(a: Array, b: Array) -> Any:
     )
 
 
-@KERNELS.register("floor_divide", dtypes=FLOATS)
+@KERNELS.register("floor_divide", dtypes=dt.WIDE_REAL_FLOATING)
 def _floor_divide(a: Array, b: Array) -> Any:
     quotient, rest = a / b, jnp.fmod(a, b)
     whole = jnp.round((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))

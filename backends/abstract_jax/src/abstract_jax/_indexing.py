@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from abstract_api.backend import dtypes as dt
 from abstract_jax._faults import current
-from abstract_jax._kernels import KERNELS, WIDE
+from abstract_jax._kernels import KERNELS
 
 KERNELS.add({"slice": lambda x, key: jnp.asarray(x)[key]})
 
@@ -63,13 +64,13 @@ def _scatter(x: Array, updates: Array, *indices: Array) -> Any:
     return jnp.asarray(x).at[indices].set(updates, mode="drop")
 
 
-@KERNELS.register("scatter_add", dtypes=WIDE)
+@KERNELS.register("scatter_add", dtypes=dt.WIDE)
 def _scatter_add(x: Array, updates: Array, *indices: Array) -> Any:
     _check(x, indices)
     return jnp.asarray(x).at[indices].add(updates, mode="drop") if x.size else x
 
 
-@KERNELS.register("scatter_max", dtypes=WIDE)
+@KERNELS.register("scatter_max", dtypes=dt.WIDE)
 def _scatter_max(x: Array, updates: Array, *indices: Array) -> Any:
     _check(x, indices)
     return jnp.asarray(x).at[indices].max(updates, mode="drop") if x.size else x

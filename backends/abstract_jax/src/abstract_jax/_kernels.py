@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from abstract_api.backend import DType, Kernel, KernelTable, Signature, dtypes as dt
+from abstract_api.backend import (
+    LONGEST_PLAIN_SUM,
+    DType,
+    Kernel,
+    KernelTable,
+    Signature,
+    dtypes as dt,
+)
 from abstract_jax._faults import current
 
 KERNELS = KernelTable()
-WIDE = dt.ALL_DTYPES - dt.HALF
-FLOATS = dt.REAL_FLOATING - dt.HALF
-
-
-def same_name(names: str) -> dict[str, Kernel]:
-    """The functions of `jax.numpy` that have these names."""
-    return {name: getattr(jnp, name) for name in names.split()}
 
 
 def with_zeros_hidden(x: Any) -> Any:
@@ -61,20 +61,20 @@ KERNELS.add(
 )
 
 
-@KERNELS.specialize("sum", "prod", "max", "min", "any", "all", dtypes=WIDE)
+@KERNELS.specialize("sum", "prod", "max", "min", "any", "all", dtypes=dt.WIDE)
 def _reduction(signature: Signature, context: object) -> Kernel:
     reduce, params = getattr(jnp, signature.op.name), signature.params
     dtype = signature.outputs[0].dtype.numpy
     return lambda x: reduce(x, params["axis"], keepdims=params["keepdims"]).astype(dtype)
 
 
-_LONGEST_PLAIN_SUM, _BLOCK = 256, 32
+_BLOCK = 32
 
 
 @KERNELS.register("sum", dtypes=dt.FLOATING - dt.HALF)
 def float_sum(x: Array, *, axis: tuple[int, ...], keepdims: bool, **_: Any) -> Any:
     """XLA may add all the terms in a row, and its error then grows with their number."""
-    if math.prod(x.shape[i] for i in axis) <= _LONGEST_PLAIN_SUM or not x.size:
+    if math.prod(x.shape[i] for i in axis) <= LONGEST_PLAIN_SUM or not x.size:
         return jnp.sum(x, axis, keepdims=keepdims)
     for i in axis:
         while (size := x.shape[i]) > _BLOCK:
@@ -84,7 +84,7 @@ def float_sum(x: Array, *, axis: tuple[int, ...], keepdims: bool, **_: Any) -> A
     return x if keepdims else x.squeeze(axis)
 
 
-@KERNELS.specialize("argmax", "argmin", dtypes=WIDE)
+@KERNELS.specialize("argmax", "argmin", dtypes=dt.WIDE)
 def _position(signature: Signature, context: object) -> Kernel:
     find, axis = getattr(jnp, signature.op.name), signature.params["axis"]
     return lambda x: find(x, axis[0] if len(axis) == 1 else None).reshape(
@@ -99,10 +99,10 @@ KERNELS.add(
         "argsort": lambda x, axis: jnp.argsort(x, axis, stable=True).astype(np.int64),
         "matmul": jnp.matmul,
     },
-    WIDE,
+    dt.WIDE,
 )
 
 
-@KERNELS.register("searchsorted", dtypes=WIDE)
+@KERNELS.register("searchsorted", dtypes=dt.WIDE)
 def _searchsorted(haystack: Array, needles: Array, *, side: str) -> Any:
     return jnp.searchsorted(haystack, needles, side).astype(np.int64)
