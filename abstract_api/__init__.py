@@ -57,11 +57,13 @@ newaxis = None
 pi = 3.141592653589793
 
 # All else is imported at first use, which keeps `import abstract_api` quick.
-_SUBMODULES = "fft", "interop", "linalg", "nn", "optim", "random"
+_SUBMODULES = "distributed", "fft", "interop", "linalg", "nn", "optim", "random"
 _DEFINED_IN = {
     "load": "_checkpoints.loading",
     "CheckpointReader": "_checkpoints.reader",
     "save": "_checkpoints.saving",
+    "ParallelContext": "_parallel.context",
+    "parallel": "_parallel.context",
     "compare": "_tools.compare",
     "check_grads": "_tools.gradients",
     "debug_nans": "_tools.nans",
@@ -84,7 +86,7 @@ _DEFINED_IN = {
     "vmap": "_transforms.vmap",
     "while_loop": "_transforms.while_loop",
 }
-_defer_ops([f"{__name__}.linalg"])
+_defer_ops([f"{__name__}.linalg", f"{__name__}.distributed._ops"])
 _defer_ops(
     f"{__name__}._transforms.{module}"
     for module in ("call", "cond", "custom_vjp", "printing", "remat", "scan", "while_loop")
@@ -92,6 +94,7 @@ _defer_ops(
 
 if _typing.TYPE_CHECKING:
     from abstract_api import (
+        distributed as distributed,
         fft as fft,
         interop as interop,
         linalg as linalg,
@@ -102,6 +105,10 @@ if _typing.TYPE_CHECKING:
     from abstract_api._checkpoints.loading import load as load
     from abstract_api._checkpoints.reader import CheckpointReader as CheckpointReader
     from abstract_api._checkpoints.saving import save as save
+    from abstract_api._parallel.context import (
+        ParallelContext as ParallelContext,
+        parallel as parallel,
+    )
     from abstract_api._tools.compare import compare as compare
     from abstract_api._tools.gradients import check_grads as check_grads
     from abstract_api._tools.nans import debug_nans as debug_nans

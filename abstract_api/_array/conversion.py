@@ -209,7 +209,7 @@ def move(x: Tensor, device: AbstractContext | str) -> Tensor:
     if transform is not None and transform.home(handle.device) is not handle.device:
         transform.home(target)  # A tracer refuses any device but its own.
         return wrap(handle)
-    return TO_DEVICE(x, device=target)
+    return target._receive(x, TO_DEVICE)
 
 
 def to_device(x: Any, device: AbstractContext | str, /) -> Any:

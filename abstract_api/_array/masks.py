@@ -59,11 +59,14 @@ TRUE_FIRST = define(
 )
 
 
+def _flat_positions(mask: Tensor) -> Tensor:
+    return TRUE_FIRST(xp.reshape(mask, -1), count=int(xp.sum(mask)))
+
+
 def true_positions(mask: Tensor, what: str, remedy: str) -> tuple[Tensor, ...]:
     """The coordinates of the true elements, in row-major order. The texts are for errors."""
     with data_dependent(what, remedy):
-        count = int(xp.sum(mask))
-    flat = TRUE_FIRST(xp.reshape(mask, -1), count=count)
+        flat = mask.device._part_by_part(_flat_positions, mask)
     coordinates = []
     for size in mask.shape[:0:-1]:
         coordinates.append(flat % size)

@@ -65,6 +65,12 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
     axis = checked_axis("repeat", axis, x.ndim)
     if not isinstance(repeats, (Tensor, np.ndarray, *SEQUENCE_TYPES)):
         return _repeat_evenly(x, axis, checked_count("repeat", "repeats", repeats), axis + 1)
+    if isinstance(repeats, Tensor) and repeats.device is x.device:
+        return x.device._part_by_part(lambda x, n: _repeat_each(x, n, axis), x, repeats)
+    return _repeat_each(x, repeats, axis)
+
+
+def _repeat_each(x: Tensor, repeats: Operand, axis: int) -> Tensor:
     with data_dependent("repeat with a tensor of counts", "Give the counts as an int or a list"):
         counts = host_array(repeats)
     if counts.size and dt.as_dtype(counts.dtype) not in dt.INTEGRAL:

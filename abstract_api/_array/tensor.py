@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -14,6 +15,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._core.shapes import Shape, element_count
+from abstract_api._core.source import is_users_frame
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active
 from abstract_api.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TracingError
@@ -72,13 +74,23 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        """The sizes. Under tracing, one may be an `ab.Dim`."""
+        """The sizes. Under tracing, one may be an `ab.Dim`.
+
+        One that differs between the parts of a packed tensor is None, or under a transform a `Dim`.
+        """
+        spec = self._handle.spec
+        return spec.shape if spec._is_exact else self._inexact_shape()
+
+    def _inexact_shape(self) -> Shape:
         shape: Shape | None = self._handle.spec.shape
         if shape is None:
             raise TracingError(
                 f"the rank of {self._handle.describe()} is unknown, and this needs it. "
                 "Give the parameter a shape, with None for each unknown size."
             )
+        # The standard has None for such a size. The library's own functions compute with the Dim.
+        if active() is None and isa(self._handle, ImmediateTensorHandle) and is_users_frame(2):
+            return tuple(None if isinstance(size, Dim) else size for size in shape)
         return shape
 
     @property
@@ -88,8 +100,10 @@ class Tensor:
 
     @property
     def size(self) -> Any:
-        """The number of elements. Under tracing, it may be an `ab.Dim`."""
-        return element_count(self.shape)
+        """The number of elements. Under tracing, it may be an `ab.Dim`. See `shape` for None."""
+        spec = self._handle.spec
+        shape = spec.shape if spec._is_exact else self._inexact_shape()
+        return None if any(size is None for size in shape) else element_count(shape)
 
     @property
     def device(self) -> AbstractContext:
@@ -226,11 +240,11 @@ class Tensor:
             handle = self.handle.value("repr")
         except (TracingError, DonatedError):
             return f"Tensor(<{self.handle.describe()}>)"
-        array = np.asarray(handle)
-        array = array.astype(np.float32) if self.dtype is dt.bfloat16 else array
-        text = np.array2string(array, separator=", ", prefix="Tensor(")
-        shape = f", shape={self.shape}" if "..." in text or not array.size else ""
-        return f"Tensor({text}{shape}, dtype={self.dtype}, device={self.device.name!r})"
+        parts = cast(handle, ImmediateTensorHandle)._parts()
+        if parts[0] is handle:
+            return _shown(handle)
+        lines = "".join(f"{_shown(part)},\n" for part in parts)
+        return f"Tensor(parts=[\n{textwrap.indent(lines, '    ')}])"
 
     def __format__(self, format_spec: str) -> str:
         return format(self._number("formatting"), format_spec) if format_spec else repr(self)
@@ -408,6 +422,14 @@ class Tensor:
 
     def __irshift__(self, other: Operand) -> Self:
         return self._update(self >> other)
+
+
+def _shown(handle: AbstractTensorHandle) -> str:
+    array = np.asarray(handle)
+    array = array.astype(np.float32) if handle.dtype is dt.bfloat16 else array
+    text = np.array2string(array, separator=", ", prefix="Tensor(")
+    shape = f", shape={handle.shape}" if "..." in text or not array.size else ""
+    return f"Tensor({text}{shape}, dtype={handle.dtype}, device={handle.device.name!r})"
 
 
 def is_operand(value: object) -> bool:

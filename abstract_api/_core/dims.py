@@ -38,6 +38,8 @@ class _Atom:
     symbols: frozenset[Dim] = field(compare=False, default=frozenset())
     degree: int = field(compare=False, default=1)
     depth: int = field(compare=False, default=0)
+    parts: tuple[int, ...] = field(compare=False, default=())
+    """For a size that differs between the parts of a packed tensor, what it is in each."""
 
 
 _functions: WeakValueDictionary[tuple[str, str, str], _Atom] = WeakValueDictionary()
@@ -142,6 +144,8 @@ class Dim:
         def decide(a: Size, b: Size) -> bool:
             low, high = bounds(_subtract(a, b))
             outcomes = {compare(value, 0) for value in (low, min(max(0, low), high), high)}
+            if len(outcomes) > 1 and (gaps := per_part(_subtract(a, b))):
+                outcomes = {compare(gap, 0) for gap in gaps}
             if len(outcomes) > 1:
                 self._refuse(f"`{a} {symbol} {b}`")
             return outcomes.pop()
@@ -170,6 +174,11 @@ class Dim:
         self._refuse("using it as a Python number")
 
     def _refuse(self, what: str) -> NoReturn:
+        if sizes := per_part(self):
+            raise TracingError(
+                f"{user_line()}: a dimension is {sizes} in the parts of a packed tensor, and "
+                f"{what} needs one value. Unpack it, or compute with ab.asarray(dim, dtype=...)."
+            )
         raise TracingError(
             f"{user_line()}: the dimension {self} is known only at the call, and {what} needs its "
             "value now. Give it a fixed size, or compute with ab.asarray(dim, dtype=...)."
@@ -403,5 +412,29 @@ def fresh_symbol(text: str) -> Dim:
 
 
 def namesake(dim: Dim) -> Dim:
-    """A fresh symbol that prints as `dim` does."""
-    return fresh_symbol(f"({dim})" if len(dim._terms) > 1 else repr(dim))
+    """A fresh symbol that prints as `dim` does, and has the same size in each part."""
+    text = f"({dim})" if len(dim._terms) > 1 else repr(dim)
+    sizes = per_part(dim)
+    return _varying(_serial_key(), text, sizes) if sizes else fresh_symbol(text)
+
+
+def ragged(sizes: tuple[int, ...]) -> Size:
+    """The size of an axis that has these sizes in the parts of a packed tensor."""
+    if len(set(sizes)) == 1:
+        return sizes[0]
+    text = "|".join(map(str, sizes))
+    return _varying(f"<{text}>", text, sizes)
+
+
+def _varying(key: str, text: str, sizes: tuple[int, ...]) -> Dim:
+    atom = _Atom(key, text, (min(sizes), max(sizes)), parts=sizes)
+    return _collect([((atom,), 1)])  # type: ignore[return-value]
+
+
+def per_part(size: Size) -> tuple[int, ...]:
+    """What a size that is made of ragged ones alone is in each part. Empty for any other."""
+    known = {symbol: next(iter(symbol._terms))[0].parts for symbol in symbols(size)}
+    if len(set(map(len, known.values()))) != 1:
+        return ()
+    rows = zip(*known.values(), strict=True)
+    return tuple(substitute(size, dict(zip(known, row, strict=True))) for row in rows)

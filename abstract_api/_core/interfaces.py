@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
 from abstract_api._core.cache import BoundedCache
@@ -19,6 +19,7 @@ from abstract_api._core.suggest import suggest
 from abstract_api.errors import ArgumentError, BackendError, Error, TracingError
 from abstract_api.rtti import Kinded, cast, isa
 
+_T = TypeVar("_T")
 Handles: TypeAlias = "tuple[AbstractTensorHandle, ...]"
 _Placement: TypeAlias = "tuple[AbstractContext, _Placement] | None"
 
@@ -167,7 +168,7 @@ class AbstractFunction(Kinded, ABC):
     ) -> Consuming:
         key = "compiled", context, specs, executor
         compiled: Consuming | None = self._derived.get(key)
-        return compiled or self._derived.put(key, self.compile(context, specs, executor))
+        return compiled or self._derived.put(key, context._compile(self, specs, executor))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It is immutable.
@@ -308,6 +309,21 @@ class AbstractContext(Kinded, ABC):
     ) -> AbstractFunction:
         """Close the graph, and return it as a function. Only a tracing context can."""
         raise self._not_tracing("finalize")
+
+    # A parallel context has its own way of doing these three.
+
+    def _compile(
+        self, function: AbstractFunction, specs: tuple[TensorSpec, ...], executor: str | None
+    ) -> Consuming:
+        return function.compile(self, specs, executor)
+
+    def _part_by_part(self, f: Callable[..., _T], *tensors: Any) -> _T:
+        """`f(*tensors)`, for a function that reads the values of this context's tensors."""
+        return f(*tensors)
+
+    def _receive(self, tensor: Any, transfer: Callable[..., _T]) -> _T:
+        """Another context's tensor on this one, to which `transfer` can copy it."""
+        return transfer(tensor, device=self)
 
     def _not_tracing(self, method: str) -> TracingError:
         return TracingError(

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from abstract_api._core.dims import Dim, Size, bounds, same
+from abstract_api._core.dims import Dim, Size, bounds, per_part, same
 from abstract_api.errors import AxisError, ShapeError
 
 Shape = tuple[Any, ...]
@@ -38,9 +38,10 @@ def unify(a: Size, b: Size) -> Size | None:
     if same(a, b):
         return a
     low, high = bounds(a - b)
-    if low > 0 or high < 0:
+    if low > 0 or high < 0 or any(gaps := per_part(a - b)):
         return None
-    _assumed.get().append((a, b))
+    if not gaps:
+        _assumed.get().append((a, b))
     return b if isinstance(a, Dim) and not isinstance(b, Dim) else a
 
 

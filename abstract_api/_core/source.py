@@ -60,6 +60,12 @@ def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _library_packages
 
 
+def is_users_frame(depth: int) -> bool:
+    """Whether the code `depth` calls above the caller is the user's, and no rule of an op."""
+    module = sys._getframe(depth + 1).f_globals.get("__name__")
+    return _origin.get() is None and not is_library(module)
+
+
 def user_line(skip: int = 0) -> SourceLine:
     """The innermost line on the stack that is not the library's.
 

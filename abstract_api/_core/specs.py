@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
-from abstract_api._core.dims import Dim, Size, bounds, is_symbol, substitute
+from abstract_api._core.dims import Dim, Size, bounds, is_symbol, per_part, ragged, substitute
 from abstract_api._core.dtypes import DType, as_dtype, float32
 from abstract_api._core.shapes import Shape, element_count, format_shape, unify
 from abstract_api.errors import DTypeError, ShapeError
@@ -27,7 +27,9 @@ class TensorSpec:
     None is of unknown rank. Equal specs are one object, which makes them cheap cache keys.
     """
 
-    __slots__ = ("__weakref__", "dtype", "shape")
+    __slots__ = ("__weakref__", "_is_exact", "dtype", "shape")
+    _is_exact: bool
+    """Whether its rank and all its sizes are known."""
     shape: Any
     dtype: DType
 
@@ -72,6 +74,7 @@ def spec_of(shape: Shape | None, dtype: DType) -> TensorSpec:
         spec = object.__new__(TensorSpec)
         object.__setattr__(spec, "shape", shape)
         object.__setattr__(spec, "dtype", dtype)
+        object.__setattr__(spec, "_is_exact", shape is not None and Dim not in map(type, shape))
         with _interning:
             spec = _interned.setdefault((shape, dtype), spec)
     return spec
@@ -92,6 +95,14 @@ def with_fresh_symbols(spec: TensorSpec) -> TensorSpec:
     if spec.shape is None:
         return spec
     return spec_of(tuple(Dim() if size is None else size for size in spec.shape), spec.dtype)
+
+
+def as_packed(spec: TensorSpec) -> TensorSpec:
+    """`spec` as a packed tensor has it: a size is a number or one symbol, never an expression."""
+    if spec._is_exact:
+        return spec
+    sizes = (ragged(parts) if (parts := per_part(size)) else size for size in spec.shape)
+    return spec_of(tuple(sizes), spec.dtype)
 
 
 def bind_dimensions(wanted: Sequence[TensorSpec], given: Sequence[TensorSpec]) -> dict[Dim, Size]:

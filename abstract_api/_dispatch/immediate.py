@@ -41,6 +41,10 @@ class ImmediateTensorHandle(AbstractTensorHandle):
     def value(self, purpose: str, *, export: bool = False) -> ImmediateTensorHandle:
         return self
 
+    def _parts(self) -> tuple[ImmediateTensorHandle, ...]:
+        """The handles that hold one array each: just this, unless it is a parallel context's."""
+        return (self,)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         array = read_only(self.context.to_numpy(self.native))
         return array.__array__(dtype, copy=copy)

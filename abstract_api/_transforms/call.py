@@ -6,9 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from abstract_api import tree
+from abstract_api._array import namespace as xp
 from abstract_api._array.op import wrap
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import symbols
 from abstract_api._core.interfaces import FUNCTION, AbstractContext, AbstractFunction
 from abstract_api._core.op import Effect
 from abstract_api._core.specs import TensorSpec
@@ -86,13 +89,17 @@ def _halves(
     with Scope(None, device), StagingContext(device).running() as outer:
         inputs = [wrap(outer.graph.add_parameter(spec)) for spec in specs]
         run = Linearized(lambda *xs: inline(*xs, function=function), inputs, wanted, device)
+        # Sizes are symbolic only on a parallel context. An empty tensor carries each one over.
+        sizes = sorted(symbols(tuple(spec.shape for spec in specs)), key=repr)
+        carriers = [xp.zeros((size, 0), dtype=dt.bool) for size in sizes]
         with StagingContext(device).running() as inner:
-            gradients = run.pull(
-                [
-                    wrap(inner.graph.add_parameter(y._handle.spec)) if flag else None
-                    for y, flag in zip(run.outputs, has_gradient, strict=True)
-                ]
-            )
+            cotangents = [
+                wrap(inner.graph.add_parameter(y._handle.spec)) if flag else None
+                for y, flag in zip(run.outputs, has_gradient, strict=True)
+            ]
+            for carrier in carriers:
+                inner.read(carrier)
+            gradients = run.pull(cotangents)
             found = [g.handle for g in gradients if g is not None]
             backward = inner.graph.finalize(found, f"{function.name}.backward")
         kept = [x.handle for x in (*run.outputs, *inner.captured)]

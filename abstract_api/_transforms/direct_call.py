@@ -9,7 +9,7 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
-from abstract_api._core.specs import TensorSpec
+from abstract_api._core.specs import TensorSpec, as_packed
 from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import placement
 from abstract_api._transforms.call import CALL
@@ -32,7 +32,7 @@ class DirectCall:
     ) -> None:
         self._function = function
         self._context = context
-        self._specs = CALL.resolve(specs, function._call_attrs).outputs
+        self._specs = tuple(map(as_packed, CALL.resolve(specs, function._call_attrs).outputs))
         self._run = context.guard(function._compiled(context, specs, executor).consume)
         self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
         convention: Any = function._convention

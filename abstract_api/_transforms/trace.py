@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from abstract_api import tree
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.dims import namesake, substitute, symbols
+from abstract_api._core.dims import Dim, namesake, per_part, substitute, symbols
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
@@ -36,11 +36,20 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
         leaf if isinstance(leaf, TensorSpec) else None if array is None else spec_of_array(array)
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
+    # The function is for any sizes, and not only for those that an example's parts have.
+    varying = [s for s in symbols(tuple(spec.shape for spec in specs if spec)) if per_part(s)]
+    specs = _with_sizes(specs, {symbol: Dim() for symbol in varying})
     device = common_device("trace", arrays)
     staging = StagingContext(device or placement(), settled=device is not None, snapshot=True)
     function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
     function._set_names(_names(f, function._convention))
     return function
+
+
+def _with_sizes(
+    specs: Sequence[TensorSpec | None], sizes: dict[Dim, Dim]
+) -> list[TensorSpec | None]:
+    return [spec and TensorSpec(substitute(spec.shape, sizes), spec.dtype) for spec in specs]
 
 
 def _names(f: Callable[..., Any], convention: Any) -> list[str]:
@@ -66,7 +75,7 @@ def record(
     if staging.parent is not None:
         # An enclosing trace may use the same names, and its sizes must not pass for ours.
         fresh = {s: namesake(s) for s in symbols(tuple(spec.shape for spec in specs if spec))}
-        specs = [spec and TensorSpec(substitute(spec.shape, fresh), spec.dtype) for spec in specs]
+        specs = _with_sizes(specs, fresh)
     with staging.running():
         parameters = [staging.graph.add_parameter(spec) for spec in specs if spec is not None]
         inputs = list(map(wrap, parameters))

@@ -18,7 +18,7 @@ from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._transforms.carry import Carry, spread_carry
 from abstract_api._transforms.cond import PREDICATE, cond, predicate, readable
 from abstract_api._transforms.derived import by_lane, confined, lift, present, push, with_zeros
@@ -38,6 +38,7 @@ from abstract_api._transforms.sources import looped, reached_by, sources_of
 from abstract_api._transforms.subgraphs import Subgraphs
 from abstract_api._transforms.wrapping import innermost
 from abstract_api.errors import UnsupportedError
+from abstract_api.rtti import cast
 
 _CONDITION = "while_loop: the result of `cond_fun`"
 
@@ -75,14 +76,19 @@ def _in_python(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], c
         current = carry.structure.unflatten(values)
         pred = predicate(_CONDITION, cond_fun(current))
         going = readable(pred)
-        if going is None and np.any(innermost(pred.handle).value(_CONDITION)):
-            # Under vmap, it goes on until every lane has finished.
+        if going is None and _holds_anywhere(pred):
+            # It goes on until every lane of a vmap, and every part, has finished.
             values = tree.leaves(cond(pred, body_fun, lambda value: value, current))
         elif going:
             found = carry.step(lambda value: (body_fun(value), None), values, False)
             values = carry.tensors(device) if found is None else list(map(xp.asarray, found[0]))
         else:
             return current
+
+
+def _holds_anywhere(pred: Tensor) -> bool:
+    handle = cast(innermost(pred.handle).value(_CONDITION), ImmediateTensorHandle)
+    return any(np.any(part) for part in handle._parts())
 
 
 def _infer(

@@ -1,0 +1,1 @@
+"""`ab.parallel`: one context that runs each op on several."""

@@ -1,0 +1,25 @@
+"""The record of an op in which the parts of a parallel context have to do with each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from abstract_api._array.op import Op
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.interfaces import AbstractFunction
+from abstract_api._core.op import OPS
+
+
+@dataclass(eq=False, repr=False)
+class Collective(Op):
+    """An op with one input and one output on each rank, and the attribute `group`."""
+
+    _: KW_ONLY
+    among_parts: Callable[..., Sequence[Tensor]]
+    """`among_parts(parts, **params)` gives each part's result, in new memory on its device."""
+
+
+def has_collectives(function: AbstractFunction) -> bool:
+    """Whether parts that run this function will have to wait for each other."""
+    return any(isinstance(OPS[name], Collective) for name in function.op_types)

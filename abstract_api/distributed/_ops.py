@@ -1,0 +1,193 @@
+"""The records of the collectives.
+
+Their derivatives are those of the sum of all ranks' losses, so the vjp of each is its transpose as
+one linear map from all ranks' inputs to all ranks' outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import check_dtype, wrap
+from abstract_api._array.rules import Lanes, Step, linear, next_axis, per_input
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import INT, STRING, AttrType
+from abstract_api._core.dtypes import DType
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.op import Effect, Signature, register_op
+from abstract_api._core.promotion import floating_dtype
+from abstract_api._core.shapes import Shape, normalize_axis, unify
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.scope import Scope
+from abstract_api._parallel.collective import Collective
+from abstract_api._parallel.context import ParallelContext
+from abstract_api._parallel.team import seat
+from abstract_api._transforms.grad import jvp, vjp
+from abstract_api.distributed import _parts
+from abstract_api.distributed._processes import Processes, processes
+from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.rtti import cast, isa
+
+# None is whatever the ranks are where the op runs: the parts, or else all processes.
+_GROUP = AttrType("a group of processes", processes).optional()
+_NONLINEAR: dict[str, Callable[..., Tensor]] = {"prod": xp.prod, "min": xp.min, "max": xp.max}
+
+
+def size_of(group: Processes | None, device: AbstractContext) -> int:
+    """How many ranks a collective on `device` has."""
+    if group is None and isa(device, ParallelContext):
+        return len(device._members)
+    return processes(group).size
+
+
+def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
+    def kernel(native: Any) -> Any:
+        handle = context.wrap(native, signature.inputs[0])
+        if seat.meet is not None:
+            return seat.meet(signature, (handle,)).native
+        with Scope(None, context):
+            result = processes(signature.params["group"]).run(signature, wrap(handle))
+        return cast(result._handle, ImmediateTensorHandle).native
+
+    return kernel
+
+
+def _collective(name: str, attrs: dict[str, AttrType], **record: Any) -> Collective:
+    record.setdefault("dtype", lambda x, **attrs: ((x,), x))
+    record.setdefault("shape", lambda x, **params: x.shape)
+    record.setdefault("batch", lambda lanes: lanes.again(*lanes.inputs))
+    op = Collective(
+        name,
+        ("x",),
+        attrs={**attrs, "group": _GROUP},
+        effect=Effect.ORDERED,
+        driver=_drive,
+        widens=False,
+        **record,
+    )
+    register_op(op)
+    return op
+
+
+def _reduction_dtype(x: DType, *, op: str, **_: Any) -> tuple[Sequence[DType], DType]:
+    if op not in _parts.COMBINERS:
+        raise ArgumentError(f"`op` is one of {', '.join(map(repr, _parts.COMBINERS))}; not {op!r}")
+    x = floating_dtype(x) if op == "mean" else x
+    return (check_dtype(x, dt.ORDERED if op in ("min", "max") else dt.NUMERIC),), x
+
+
+def _along_axis(x: TensorSpec, *, axis: int, size: int, **rest: Any) -> dict[str, Any]:
+    if size < 1:
+        raise ArgumentError(f"`size` is a number of ranks, not {size}")
+    return {"axis": normalize_axis(axis, len(x.shape)), "size": size, **rest}
+
+
+def _gathered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
+    return (*x.shape[:axis], x.shape[axis] * size, *x.shape[axis + 1 :])
+
+
+def _scattered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
+    if unify(x.shape[axis] % size, 0) is None:
+        raise ShapeError(f"axis {axis} of {x} does not divide evenly among {size} ranks")
+    return (*x.shape[:axis], x.shape[axis] // size, *x.shape[axis + 1 :])
+
+
+def _reduced_locally(step: Step) -> Callable[[Tensor], Tensor]:
+    """all_reduce by way of all_gather, so that zeros and ties fare as in `ab.prod` and `ab.max`."""
+    group, reduce = step.params["group"], _NONLINEAR[step.params["op"]]
+    size = size_of(group, step.inputs[0].device)
+    return lambda x: reduce(ALL_GATHER(x[None], axis=0, size=size, group=group), axis=0)
+
+
+def _all_reduce_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+    if step.params["op"] in _NONLINEAR:
+        return vjp(_reduced_locally(step), *step.inputs)[1](g)  # type: ignore[no-any-return]
+    return [ALL_REDUCE(g, **step.params)]
+
+
+def _all_reduce_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
+    if step.params["op"] in _NONLINEAR:
+        return [jvp(_reduced_locally(step), tuple(step.inputs), (t,))[1]]
+    return linear(step, t)
+
+
+def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+    op, axis, size, group = (step.params[name] for name in ("op", "axis", "size", "group"))
+    whole = ALL_GATHER(g, axis=axis, size=size, group=group)
+    if op in _NONLINEAR:
+        return _all_reduce_vjp(step, whole / size)  # It sums what every rank gives it.
+    return [whole / size if op == "mean" else whole]
+
+
+def _reduce_scatter_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
+    if step.params["op"] in _NONLINEAR:
+        # Every rank has the whole tangent, so their mean is that.
+        return [REDUCE_SCATTER(*_all_reduce_jvp(step, t), **{**step.params, "op": "mean"})]
+    return linear(step, t)
+
+
+def _broadcast_vjp(g: Tensor, y: Tensor, x: Tensor, *, root: int, group: Any) -> Tensor:
+    is_root = RANK(xp.asarray(False, device=g.device), group=group) == root
+    return xp.where(is_root, ALL_REDUCE(g, op="sum", group=group), 0)
+
+
+def _rank_of_lanes(lanes: Lanes) -> Tensor:
+    return xp.broadcast_to(lanes.again(*lanes.inputs), (lanes.size,))
+
+
+ALL_REDUCE: Collective = _collective(
+    "all_reduce",
+    {"op": STRING},
+    dtype=_reduction_dtype,
+    vjp=_all_reduce_vjp,
+    jvp=_all_reduce_jvp,
+    holomorphic=False,
+    among_parts=_parts.all_reduce,
+)
+
+ALL_GATHER: Collective = _collective(
+    "all_gather",
+    {"axis": INT, "size": INT},
+    normalize=_along_axis,
+    shape=_gathered_shape,
+    vjp=per_input(lambda g, y, x, **params: REDUCE_SCATTER(g, op="sum", **params)),
+    jvp=linear,
+    batch=next_axis,
+    among_parts=_parts.all_gather,
+)
+
+REDUCE_SCATTER: Collective = _collective(
+    "reduce_scatter",
+    {"op": STRING, "axis": INT, "size": INT},
+    dtype=_reduction_dtype,
+    normalize=_along_axis,
+    shape=_scattered_shape,
+    vjp=_reduce_scatter_vjp,
+    jvp=_reduce_scatter_jvp,
+    holomorphic=False,
+    batch=next_axis,
+    among_parts=_parts.reduce_scatter,
+)
+
+BROADCAST: Collective = _collective(
+    "broadcast",
+    {"root": INT},
+    vjp=per_input(_broadcast_vjp),
+    jvp=linear,
+    among_parts=_parts.broadcast,
+)
+
+# Its input only says where it runs.
+RANK: Collective = _collective(
+    "rank",
+    {},
+    dtype=lambda x, group: ((x,), dt.int64),
+    shape=lambda x, group: (),
+    differentiable=False,
+    batch=_rank_of_lanes,
+    among_parts=_parts.rank,
+)
