@@ -64,6 +64,7 @@ _DEFINED_IN = {
     "save": "_checkpoints.saving",
     "ParallelContext": "_parallel.context",
     "parallel": "_parallel.context",
+    "prefetch": "_prefetch",
     "compare": "_tools.compare",
     "check_grads": "_tools.gradients",
     "debug_nans": "_tools.nans",
@@ -109,6 +110,7 @@ if _typing.TYPE_CHECKING:
         ParallelContext as ParallelContext,
         parallel as parallel,
     )
+    from abstract_api._prefetch import prefetch as prefetch
     from abstract_api._tools.compare import compare as compare
     from abstract_api._tools.gradients import check_grads as check_grads
     from abstract_api._tools.nans import debug_nans as debug_nans

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from model_steps import STEPS, assert_steps_agree
@@ -79,3 +80,18 @@ def test_threads_on_their_own_streams_share_a_graph():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(count_from, range(4))) == [(n + 100, n + 100) for n in range(4)]
+
+
+def test_prefetched_batches_outlast_the_kernels_that_read_them():
+    def batches():
+        buffer = np.empty(1 << 20, np.float32)
+        for i in range(50):
+            buffer[:] = i
+            yield buffer
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        busy, found = ab.eye(2048), []
+        for batch in ab.prefetch(batches()):
+            busy = busy @ busy  # The stream falls behind, so a batch is freed before it is read.
+            found.append((ab.min(batch), ab.max(batch)))
+        assert [(low.item(), high.item()) for low, high in found] == [(i, i) for i in range(50)]

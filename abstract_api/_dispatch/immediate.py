@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakSet
@@ -116,6 +117,14 @@ class ImmediateContext(AbstractContext):
         elif can_say_read_only:
             array = read_only(array)
         return array.__dlpack__(**options)
+
+    def uploading(self) -> AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
+        """How a background thread, such as that of `prefetch`, puts host arrays on this device.
+
+        The thread that will use the tensors calls this, and the background one enters the result.
+        That gives a function like `constant`, whose handle never shares the array's memory.
+        """
+        return nullcontext(lambda array: self.constant(array.copy()))
 
     def synchronize(self) -> None:
         """Wait for the device, and raise any error that it has been holding."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from abstract_api.backend import (
+    AbstractTensorHandle,
     EagerContext,
     HostArray,
     ImmediateTensorHandle,
@@ -33,6 +34,7 @@ from abstract_torch._kernels import KERNELS
 from abstract_torch._neural import FUSED
 from abstract_torch._opaque import is_opaque, opaque
 from abstract_torch._pairings import pairings_for
+from abstract_torch._upload import pinned_uploads
 
 
 @dataclass
@@ -131,6 +133,13 @@ class TorchContext(EagerContext):
 
     def unstack(self, native: torch.Tensor, spec: TensorSpec) -> tuple[torch.Tensor, ...]:
         return native.unbind()
+
+    def uploading(
+        self,
+    ) -> contextlib.AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
+        if self.torch_device.type != "cuda":
+            return super().uploading()
+        return pinned_uploads(self, torch.cuda.current_stream(self.torch_device))
 
     def synchronize(self) -> None:
         if self.torch_device.type == "cuda":
