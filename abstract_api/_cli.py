@@ -24,7 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     listing.set_defaults(run=_backends)
 
     suite = commands.add_parser("conformance", help="run the conformance suite on a backend")
-    suite.add_argument("backend", metavar="BACKEND", help="such as numpy, torch:cuda or graph")
+    suite.add_argument(
+        "backend",
+        metavar="BACKEND",
+        help="such as numpy, torch:cuda or graph; numpy,torch is the two in parallel",
+    )
     suite.add_argument(
         "-k",
         metavar="EXPR",

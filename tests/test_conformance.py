@@ -1,3 +1,4 @@
+import abstract_api as ab
 from abstract_conformance import BackendSuite
 
 
@@ -11,3 +12,8 @@ class TestTorch(BackendSuite):
 
 class TestGraph(BackendSuite):
     backend = "graph"
+
+
+class TestParallel(BackendSuite):
+    backend = ab.parallel([ab.parallel(["numpy"]), "torch:cpu"])
+    sample = 600

@@ -72,7 +72,9 @@ class Signature:
         if not self.attrs:
             return self.op.effect is Effect.PURE
         return self.op.effect is Effect.PURE and all(
-            OPS[name].effect is Effect.PURE for f in self.functions.values() for name in f.op_types
+            name in OPS and OPS[name].effect is Effect.PURE
+            for f in self.functions.values()
+            for name in f.op_types
         )
 
 

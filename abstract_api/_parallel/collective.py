@@ -22,4 +22,4 @@ class Collective(Op):
 
 def has_collectives(function: AbstractFunction) -> bool:
     """Whether parts that run this function will have to wait for each other."""
-    return any(isinstance(OPS[name], Collective) for name in function.op_types)
+    return any(isinstance(OPS.get(name), Collective) for name in function.op_types)

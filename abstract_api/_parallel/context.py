@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -184,14 +184,14 @@ class ParallelContext(ImmediateContext):
     def _packed(self, parts: Sequence[Any]) -> ImmediateTensorHandle:
         return self.wrap(tuple(parts), joined([part.spec for part in parts]))
 
-    def to_numpy(self, native: Parts) -> NoReturn:
+    def to_numpy(self, native: Parts) -> HostArray:
         raise _NoSingleValue(
             f"{user_line()}: this tensor has a part on each device of {self}, and no single "
             "value. Take the parts with x.device.unpack(x)."
         )
 
-    def to_native(self, native: Parts) -> NoReturn:
-        self.to_numpy(native)
+    def to_native(self, native: Parts) -> Any:
+        return self.to_numpy(native)
 
     def synchronize(self) -> None:
         for member in self._members:
@@ -215,7 +215,7 @@ class ParallelContext(ImmediateContext):
         if op is UNPACK:
             return natives[0]  # type: ignore[no-any-return]
         if op is TO_DEVICE:
-            self.to_numpy(natives[0])
+            return (attrs["device"].constant(np.asarray(inputs[0])),)
         rows = list(zip(*natives, strict=True)) or [()] * len(self._members)
         if isinstance(op, Collective):
             signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)

@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import abstract_api as ab
@@ -16,6 +16,7 @@ from abstract_api.rtti import cast, isa
 from abstract_conformance import _derivatives, _hooks, _modes, _ops  # noqa: F401 - they register
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
+from abstract_conformance._parts import readers_of
 from abstract_conformance._probe import REQUIRED_DTYPES, Need, Probe
 from abstract_conformance._samples import (
     GENERATORS,
@@ -56,7 +57,8 @@ class Check:
 
 
 def _target(backend: str | ab.AbstractContext) -> Target:
-    context = ab.context(backend)
+    several = isinstance(backend, str) and "," in backend
+    context = ab.parallel(str(backend).split(",")) if several else ab.context(backend)
     traces = isa(context, ab.TracingContext)
     host = cast(ab.context("numpy") if traces else context, ab.ImmediateContext)
     return Target(str(backend), host, traces)
@@ -67,7 +69,10 @@ def collect(
     wanted: Callable[[str], bool] = lambda name: True,
     known_failures: Mapping[str, str] | None = None,
 ) -> list[Check]:
-    """The checks of a backend, given by name or as an eager context, whose names are `wanted`."""
+    """The checks of a backend, given by name or as an eager context, whose names are `wanted`.
+
+    Names with commas between them are a parallel context, whose checks hold for each part.
+    """
     target = _target(backend)
     known = {**({} if target.traces else target.host.known_failures), **(known_failures or {})}
     for pattern, reason in known.items():
@@ -79,11 +84,23 @@ def collect(
             (known[pattern] for pattern in known if fnmatch.fnmatchcase(name, pattern)), None
         )
 
-    checks = [
-        *(c for c in _interface_checks(target) if wanted(c.name)),
-        *_op_checks(target, wanted),
-    ]
+    def checks_of(host: ab.ImmediateContext) -> list[Check]:
+        one = replace(target, host=host)
+        return [*(c for c in _interface_checks(one) if wanted(c.name)), *_op_checks(one, wanted)]
+
+    if isa(target.host, ab.ParallelContext):
+        rows = zip(*map(checks_of, readers_of(target.host)), strict=True)
+        checks = [replace(row[0], body=functools.partial(_in_each_part, row)) for row in rows]
+    else:
+        checks = checks_of(target.host)
     return [replace(check, known_failure=reason_for(check.name)) for check in checks]
+
+
+def _in_each_part(checks: Sequence[Check]) -> Result:
+    for part, check in enumerate(checks):
+        if (result := check.body()).status is not Status.PASSED:
+            return result._replace(detail=f"in part {part}: {result.detail}")
+    return Result(Status.PASSED)
 
 
 def _interface_checks(target: Target) -> Iterator[Check]:
@@ -182,7 +199,7 @@ def _refused(target: Target, sample: Sample, lacking: Iterable[object]) -> Resul
 def has_kernel(backend: str | ab.AbstractContext, op: str) -> bool:
     """Whether the backend has a kernel of its own that the samples of `op` would reach."""
     target = _target(backend)
-    if target.traces or op not in OPS or op not in GENERATORS:
+    if not isa(target.host, EagerContext) or target.traces or op not in OPS or op not in GENERATORS:
         return False
     return any(
         op in _probed(target, sample).kernels

@@ -420,4 +420,8 @@ def prints_come_in_order(w: Workbench) -> None:
         total = ab.scan(step, 0.0, x)[0]
         ab.debug_print("{}", x > 1)
         require_equal(w.read(total.handle), [3])
-    require_equal(printed.getvalue(), "0.0 + 1.0\n1.0 + 2.0\n[False  True]\n")
+    loop, last = "0.0 + 1.0\n1.0 + 2.0\n", "[False  True]\n"
+    # The parts of a parallel context take turns at each op, or at a whole graph.
+    parts = ab.distributed.world_size(w.host) if isa(w.host, ab.ParallelContext) else 1
+    expected = (loop + last) * parts if w.traced else loop * parts + last * parts
+    require_equal(printed.getvalue(), expected)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
+from abstract_api import AbstractContext
 from abstract_conformance._checks import Check, collect
 from abstract_conformance._report import Outcome, Report, culprit_of
 from abstract_conformance._selection import sampled
@@ -20,8 +21,8 @@ _FAILURES_OF_ONE_OP = 2
 class BackendSuite:
     """Subclass this under a name that starts with `Test`, and set `backend`."""
 
-    backend: ClassVar[str]
-    """What `ab.context` takes."""
+    backend: ClassVar[str | AbstractContext]
+    """What `ab.context` takes, or several names with commas for a parallel context."""
     known_failures: ClassVar[Mapping[str, str]] = {}
     """Patterns such as "erf-float16-*", each with its reason, besides those of the context."""
     sample: ClassVar[int | None] = None
@@ -41,7 +42,7 @@ class BackendSuite:
 
         blocked, cls._blocked, cls._failed = cls._blocked, [], Counter()
         if blocked:
-            pytest.fail(Report(cls.backend, blocked).describe_gaps(), pytrace=False)
+            pytest.fail(Report(str(cls.backend), blocked).describe_gaps(), pytrace=False)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "check" in metafunc.fixturenames:

@@ -11,6 +11,7 @@ import numpy as np
 
 import abstract_api as ab
 from abstract_api.backend import OPS, dtypes as dt
+from abstract_api.rtti import isa
 from abstract_conformance._compare import require, require_equal
 from abstract_conformance._inputs import ordinary
 from abstract_conformance._locations import defined_at, raised_at
@@ -53,8 +54,8 @@ def judge(target: Target, trial: Trial, op: str | None = None) -> Result:
     try:
         saw_view = trial(target)
     except Exception as error:
-        if target.traces:
-            return _failed(error)
+        if target.traces or (isa(target.host, ab.ParallelContext) and not is_gap(error)):
+            return _failed(error)  # No kernel of its own is to blame.
         return _stopped(target, trial, error, op) if is_gap(error) else _blame(target, trial, error)
     # A decomposition may give a view where a kernel may not, so it matters which one ran.
     if saw_view and op and op in OPS and not OPS[op].may_alias and target.host.buffers is not None:

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from abstract_api.backend import (
+    OPS,
     EagerContext,
+    Effect,
     Executor,
     HostArray,
     ImmediateTensorHandle,
@@ -65,6 +67,8 @@ class JaxContext(EagerContext):
         jax.block_until_ready(jax.live_arrays(self.jax_device.platform))
 
     def kernel(self, signature: Signature) -> Kernel | None:
+        if signature.op.driver and _needs_the_host(signature):
+            return signature.op.driver(signature, self)
         kernel = super().kernel(signature)
         if kernel is None:
             return None
@@ -73,8 +77,19 @@ class JaxContext(EagerContext):
     def executor(self, name: str | None) -> Executor | None:
         return self._hand_over if name is None else super().executor(name)
 
-    def _hand_over(self, program: Program) -> Kernel:
+    def _hand_over(self, program: Program) -> Kernel | None:
+        if any(map(_needs_the_host, program.signatures)):
+            return None
         return Computation(program.run, program.inputs, self.jax_device, OPTIONS).call
+
+
+def _needs_the_host(signature: Signature) -> bool:
+    """Whether it is or holds an op that must run in the caller's thread, as a collective must."""
+    inner = (name for function in signature.functions.values() for name in function.op_types)
+    return any(
+        op.driver and op.effect is Effect.ORDERED and op.name != "debug_print"
+        for op in (signature.op, *(OPS[name] for name in inner if name in OPS))
+    )
 
 
 @functools.cache
