@@ -57,7 +57,7 @@ newaxis = None
 pi = 3.141592653589793
 
 # All else is imported at first use, which keeps `import abstract_api` quick.
-_SUBMODULES = "distributed", "fft", "interop", "linalg", "nn", "optim", "random"
+_SUBMODULES = "distributed", "fft", "interop", "linalg", "monitoring", "nn", "optim", "random"
 _DEFINED_IN = {
     "load": "_checkpoints.loading",
     "CheckpointReader": "_checkpoints.reader",
@@ -68,6 +68,7 @@ _DEFINED_IN = {
     "compare": "_tools.compare",
     "check_grads": "_tools.gradients",
     "debug_nans": "_tools.nans",
+    "profile": "_tools.profiling",
     "cond": "_transforms.cond",
     "custom_vjp": "_transforms.custom_vjp",
     "disable_jit": "_transforms.disable",
@@ -99,6 +100,7 @@ if _typing.TYPE_CHECKING:
         fft as fft,
         interop as interop,
         linalg as linalg,
+        monitoring as monitoring,
         nn as nn,
         optim as optim,
         random as random,
@@ -114,6 +116,7 @@ if _typing.TYPE_CHECKING:
     from abstract_api._tools.compare import compare as compare
     from abstract_api._tools.gradients import check_grads as check_grads
     from abstract_api._tools.nans import debug_nans as debug_nans
+    from abstract_api._tools.profiling import profile as profile
     from abstract_api._transforms.cond import cond as cond
     from abstract_api._transforms.custom_vjp import custom_vjp as custom_vjp
     from abstract_api._transforms.disable import disable_jit as disable_jit

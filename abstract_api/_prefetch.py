@@ -14,10 +14,8 @@ from numbers import Integral, Real
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-import numpy as np
-
 from abstract_api import tree
-from abstract_api._array.conversion import COPY
+from abstract_api._array.conversion import COPY, by_way_of_host
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._core.host import HostArray
@@ -194,4 +192,4 @@ def _copied(leaf: Any, target: ImmediateContext, upload: _Upload) -> Any:
             array = wrap(array.handle.value("prefetch", export=True))
         if array.device is target:
             return COPY(array)
-    return wrap(upload(np.asarray(array)))
+    return by_way_of_host(array, upload)

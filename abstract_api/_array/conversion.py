@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from abstract_api._array.rules import (
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, TENSOR, AttrType
+from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.host import (
@@ -33,9 +34,11 @@ from abstract_api._core.host import (
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
 from abstract_api._core.shapes import format_shape
+from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.plugins import adopt, context
 from abstract_api._dispatch.scope import active, as_device, home, placement
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+from abstract_api.rtti import isa
 
 __all__ = ["asarray", "astype", "to_device"]
 
@@ -181,8 +184,21 @@ BITCAST = define(
 )
 
 
+def by_way_of_host(x: Tensor | HostArray, upload: Callable[[HostArray], Any]) -> Tensor:
+    """A tensor for the handle that `upload` makes of the values of `x`. It counts as one move."""
+    token = IN_TRANSIT.set(True)
+    try:
+        handle = upload(array := np.asarray(x))
+    finally:
+        IN_TRANSIT.reset(token)
+    source = x.device.name if isinstance(x, Tensor) else HOST
+    for part in handle._parts() if isa(handle, ImmediateTensorHandle) else ():
+        BYTES_MOVED.add(array.nbytes, source, part.context.name)
+    return wrap(handle)
+
+
 def _transfer(x: Tensor, *, device: AbstractContext) -> Tensor:
-    return wrap(device.constant(np.asarray(x)))
+    return by_way_of_host(x, device.constant)
 
 
 TO_DEVICE = define(

@@ -7,12 +7,15 @@ from typing import Any
 from abstract_api._array.conversion import ASTYPE
 from abstract_api._array.op import wrap
 from abstract_api._core import dtypes as dt
+from abstract_api._core.counters import DECOMPOSITIONS
 from abstract_api._core.interfaces import AbstractContext, Handles
 from abstract_api._core.op import Signature
 from abstract_api._dispatch.scope import Scope, dispatch
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api.errors import UnsupportedError
 from abstract_api.rtti import dyn_cast, isa
+
+_NEVER_KERNELS = frozenset(["constant", "stop_gradient", "to_device"])
 
 
 def promote_inputs(context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:
@@ -48,6 +51,17 @@ def decompose(
             raise UnsupportedError(message, op=op.name, dtype=signature.dtype.name)
         results = rule(*map(wrap, inputs), **signature.params)
         return tuple(x.handle for x in results) if op.multiple else (results.handle,)
+
+
+def decompose_for(
+    backend: AbstractContext, context: AbstractContext, signature: Signature, inputs: Handles
+) -> Handles:
+    """`decompose` an op that `backend` has no kernel for, and count that."""
+    op = signature.op
+    results = decompose(context, signature, inputs, f"{backend.name} has no kernel for it")
+    if not signature.functions and op.name not in _NEVER_KERNELS:
+        DECOMPOSITIONS.add(1, backend.name, op.name)
+    return results
 
 
 def _by_float32(context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:

@@ -11,9 +11,11 @@ from typing import Any, Self, TypeAlias, TypeVar
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
 from abstract_api._core.cache import BoundedCache
 from abstract_api._core.consuming import Consuming
+from abstract_api._core.counters import COMPILATIONS
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray
 from abstract_api._core.op import OpRecord, find_op
+from abstract_api._core.spans import compiling
 from abstract_api._core.specs import TensorSpec
 from abstract_api._core.suggest import suggest
 from abstract_api.errors import ArgumentError, BackendError, Error, TracingError
@@ -315,7 +317,10 @@ class AbstractContext(Kinded, ABC):
     def _compile(
         self, function: AbstractFunction, specs: tuple[TensorSpec, ...], executor: str | None
     ) -> Consuming:
-        return function.compile(self, specs, executor)
+        with compiling(function.name):
+            compiled = function.compile(self, specs, executor)
+        COMPILATIONS.add(1, self.name, function.name)
+        return compiled
 
     def _part_by_part(self, f: Callable[..., _T], *tensors: Any) -> _T:
         """`f(*tensors)`, for a function that reads the values of this context's tensors."""

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 from weakref import WeakSet
 
+from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._core.dtypes import DTypes
 from abstract_api._core.host import HostArray, read_only
 from abstract_api._core.interfaces import (
@@ -18,6 +19,7 @@ from abstract_api._core.interfaces import (
     Handles,
 )
 from abstract_api._core.op import OpRecord, Signature, find_op
+from abstract_api._core.spans import RECORDERS, span
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch import plugins
 from abstract_api._dispatch.buffers import Buffers
@@ -47,8 +49,15 @@ class ImmediateTensorHandle(AbstractTensorHandle):
         return (self,)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        array = read_only(self.context.to_numpy(self.native))
-        return array.__array__(dtype, copy=copy)
+        context = self.context
+        if RECORDERS:
+            with span("to_host", "transfer", context):
+                array = context.to_numpy(self.native)
+        else:
+            array = context.to_numpy(self.native)
+        if not IN_TRANSIT.get():
+            BYTES_MOVED.add(array.nbytes, context.name, HOST)
+        return read_only(array).__array__(dtype, copy=copy)
 
 
 class ImmediateOperation(AbstractOperation):

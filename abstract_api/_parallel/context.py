@@ -25,6 +25,7 @@ from abstract_api._core.interfaces import (
 )
 from abstract_api._core.op import OpRecord, Signature
 from abstract_api._core.source import user_line
+from abstract_api._core.spans import followed
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.plugins import context
@@ -93,6 +94,7 @@ class ParallelContext(ImmediateContext):
         self.devices = tuple(devices)
         self._members: tuple[ImmediateContext, ...] = sum(map(_members_of, devices), ())
         self._team = Team(len(self._members))
+        self._anchors = [member.constant(np.zeros((), bool)) for member in self._members]
         self.dtypes = frozenset.intersection(*(device.dtypes for device in devices))
         self.capabilities = frozenset.intersection(*(device.capabilities for device in devices))
         self.flushes_subnormals = any(device.flushes_subnormals for device in devices)
@@ -176,7 +178,7 @@ class ParallelContext(ImmediateContext):
 
     @property
     def _anchor(self) -> ImmediateTensorHandle:
-        return self.constant(np.zeros((), bool))
+        return self._packed(self._anchors)
 
     def constant(self, array: HostArray) -> ImmediateTensorHandle:
         return self._packed([member.constant(array) for member in self._members])
@@ -279,7 +281,7 @@ class ParallelContext(ImmediateContext):
         def compile_part(rank: int) -> tuple[Kernel, tuple[TensorSpec, ...]]:
             own = tuple(spec_of(s[rank], x.dtype) for s, x in zip(shapes, specs, strict=True))
             compiled = function._compiled(members[rank], own, executor)
-            return members[rank].guard(compiled.consume), function.infer(own)
+            return followed(members[rank].guard(compiled.consume)), function.infer(own)
 
         programs = self._on_each(compile_part, False)
 

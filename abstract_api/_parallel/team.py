@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from abstract_api._core.op import Signature
+from abstract_api._core.source import on_behalf_of, user_line
 from abstract_api._parallel.handles import Parts
 from abstract_api.errors import BackendError
 
@@ -102,9 +103,10 @@ class Team:
             others = []
             errors: list[BaseException | None] = [None]
             try:
-                for rank in range(1, self._size):
-                    within = contextvars.copy_context().run
-                    others.append(self._pool().submit(within, meeting.attend, rank, task))
+                with on_behalf_of(user_line()):  # The workers' stacks do not show it.
+                    for rank in range(1, self._size):
+                        within = contextvars.copy_context().run
+                        others.append(self._pool().submit(within, meeting.attend, rank, task))
                 first = meeting.attend(0, task)
             except BaseException as error:
                 meeting.leave(0)

@@ -1,1 +1,1 @@
-"""Tools for checking model code."""
+"""Tools for checking and profiling model code."""

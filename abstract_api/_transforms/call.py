@@ -14,6 +14,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import symbols
 from abstract_api._core.interfaces import FUNCTION, AbstractContext, AbstractFunction
 from abstract_api._core.op import Effect
+from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope
 from abstract_api._transforms.derived import derive, lift, present, pull, push
@@ -86,7 +87,11 @@ def _halves(
     device: AbstractContext,
 ) -> _Halves:
     """The backward half is traced inside the forward one, so it captures just what it needs."""
-    with Scope(None, device), StagingContext(device).running() as outer:
+    with (
+        span(function.name, "trace"),
+        Scope(None, device),
+        StagingContext(device).running() as outer,
+    ):
         inputs = [wrap(outer.graph.add_parameter(spec)) for spec in specs]
         run = Linearized(lambda *xs: inline(*xs, function=function), inputs, wanted, device)
         # Sizes are symbolic only on a parallel context. An empty tensor carries each one over.

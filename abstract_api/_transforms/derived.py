@@ -16,6 +16,7 @@ from abstract_api._core.interfaces import (
     Handles,
 )
 from abstract_api._core.op import OpRecord
+from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._transforms.batching import run_batched
@@ -97,7 +98,11 @@ def derive(
     found: AbstractFunction | None = function._derived.get(key)
     if found is None:
         device = placement()
-        with Scope(None, device), staging(device).running() as context:
+        with (
+            span(function.name, "trace"),
+            Scope(None, device),
+            staging(device).running() as context,
+        ):
             results = f(*(wrap(context.graph.add_parameter(spec)) for spec in specs))
             found = context.graph.finalize([y.handle for y in results], function.name)
         function._derived.put(key, found)

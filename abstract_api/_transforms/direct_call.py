@@ -9,8 +9,9 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
+from abstract_api._core.spans import RECORDERS, followed
 from abstract_api._core.specs import TensorSpec, as_packed
-from abstract_api._dispatch.immediate import ImmediateContext
+from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._dispatch.scope import placement
 from abstract_api._transforms.call import CALL
 from abstract_api._transforms.donation import DonatedHandle
@@ -44,7 +45,8 @@ class DirectCall:
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         arrays = [x._handle.native for x in inputs]
-        natives = self._donating(inputs, arrays) if self._donated else self._run(arrays)
+        run = followed(self._run) if RECORDERS else self._run
+        natives = self._donating(run, inputs, arrays) if self._donated else run(arrays)
         context = self._context
         new_handle = context.handle_type
         results = []
@@ -61,12 +63,12 @@ class DirectCall:
             return self._structure.unflatten(results)
         return self._function._results([x._handle for x in results], inputs)
 
-    def _donating(self, inputs: Sequence[Tensor], arrays: list[Any]) -> Any:
+    def _donating(self, run: Kernel, inputs: Sequence[Tensor], arrays: list[Any]) -> Any:
         """Once the tensors have let go, the code may write to whatever no one else can see."""
         for position, handle in self._donated:
             inputs[position]._handle = handle
         try:
-            return self._run(arrays)
+            return run(arrays)
         except BaseException:
             for position, handle in self._donated if arrays else ():
                 if arrays[position] is not None:

@@ -16,6 +16,7 @@ from abstract_api import tree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import AXES
 from abstract_api._core.cache import BoundedCache, exact_key
+from abstract_api._core.counters import CACHE_HITS
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.source import user_line
@@ -117,6 +118,7 @@ class _Jitted:
         self._f = f
         self._name = function_name(f)
         self._traces: BoundedCache[TraceKey, _Trace] = BoundedCache(_MAX_TRACES)
+        self._hits = CACHE_HITS.ticker(self._name)
         self._tracing = threading.RLock()
         self._trace_count = 0
         self._latest: TraceKey | None = None
@@ -148,6 +150,7 @@ class _Jitted:
                 if captured:
                     leaves = [*leaves, *captured]
                 if not function._assigns_to_alias(leaves):
+                    next(self._hits)
                     return run(leaves)
         return self._call_in_full(args, kwargs, key)
 
@@ -189,6 +192,8 @@ class _Jitted:
         if trace is None or trace.bindings.rebound():
             with self._tracing:
                 trace = self._trace(key, leaves, specs)
+        else:
+            next(self._hits)
 
         inputs = [*arrays, *trace.captured]
         if trace.function._assigns_to_alias(inputs):
@@ -227,7 +232,8 @@ class _Jitted:
         earlier = self._traces.get(key)
         rebound = earlier and earlier.bindings.rebound()
         if earlier and not rebound:
-            return earlier  # Another thread was first.
+            next(self._hits)  # Another thread was first.
+            return earlier
         bindings = Bindings()
 
         def apply(arguments: Any) -> Any:

@@ -21,6 +21,7 @@ from abstract_api._core.host import host_array
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.promotion import SCALAR_TYPES, default_dtype, kind_rank
 from abstract_api._core.shapes import collect_equalities, unify
+from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._dispatch.transform import TransformContext
@@ -85,7 +86,7 @@ class Subgraphs:
         for x in self._opened[-1].captured if self._opened else ():
             subgraph.capture(x._handle)
         self._opened.append(subgraph)
-        with Scope(subgraph, self.device):
+        with span(self.name, "trace"), Scope(subgraph, self.device):
             yield subgraph, parameters
         if subgraph.captured:
             self.device, self._settled = subgraph.device, True

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from abstract_api import tree
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.counters import TRACES
 from abstract_api._core.dims import Dim, namesake, per_part, substitute, symbols
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.source import user_line
+from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement
 from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
@@ -76,7 +78,8 @@ def record(
         # An enclosing trace may use the same names, and its sizes must not pass for ours.
         fresh = {s: namesake(s) for s in symbols(tuple(spec.shape for spec in specs if spec))}
         specs = _with_sizes(specs, fresh)
-    with staging.running():
+    TRACES.add(1, name)
+    with span(name, "trace"), staging.running():
         parameters = [staging.graph.add_parameter(spec) for spec in specs if spec is not None]
         inputs = list(map(wrap, parameters))
         template = tuple(

@@ -14,6 +14,7 @@ from abstract_api._core.interfaces import (
     Handles,
 )
 from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
+from abstract_api._core.spans import compiling
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.added_kernels import Kernels
 from abstract_api._dispatch.buffers import Buffers
@@ -65,6 +66,7 @@ __all__ = [
     "attributes",
     "cast_array",
     "check_indices",
+    "compiling",
     "dtypes",
     "hookimpl",
     "host_kernel",

@@ -7,15 +7,17 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
-from abstract_api._array.conversion import ASTYPE
-from abstract_api._array.decompose import decompose, promote_inputs
+from abstract_api._array.conversion import ASTYPE, TO_DEVICE
+from abstract_api._array.decompose import decompose_for, promote_inputs
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.cache import BoundedCache
+from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT, OPS_RUN, Ticker
 from abstract_api._core.dims import symbols
 from abstract_api._core.dtypes import ALL_DTYPES, DType, DTypes, as_dtype
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import Handles, foreign_handle
 from abstract_api._core.op import OpRecord, Signature
+from abstract_api._core.spans import RECORDERS, followed, span
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.added_kernels import AddedKernels
 from abstract_api._dispatch.immediate import (
@@ -37,6 +39,8 @@ class _Plan(NamedTuple):
     signature: Signature
     kernel: Kernel | None
     """Takes the inputs as given, and casts them if it must. None if the op is to be decomposed."""
+    runs: Ticker | None = None
+    """None if other ops are counted in its place: those of a call, or of a decomposition."""
     overwrite: Overwrite | None = None
 
 
@@ -64,7 +68,7 @@ class EagerContext(ImmediateContext):
         self._plugin_name = name
         self._composite_kernels = True
         self._plans: BoundedCache[Hashable, _Plan] = BoundedCache(_MAX_PLANS)
-        self._shortcuts: BoundedCache[Hashable, tuple[Kernel, TensorSpec]] = BoundedCache(
+        self._shortcuts: BoundedCache[Hashable, tuple[Kernel, TensorSpec, Ticker]] = BoundedCache(
             _MAX_PLANS
         )
 
@@ -74,7 +78,14 @@ class EagerContext(ImmediateContext):
 
     def constant(self, array: HostArray) -> ImmediateTensorHandle:
         spec = spec_of(array.shape, self._check_dtype(as_dtype(array.dtype)))
-        return self.wrap(self.from_numpy(array), spec)
+        if RECORDERS and array.shape:  # Python numbers among operands would only be noise.
+            with span("from_host", "transfer", self):
+                native = self.from_numpy(array)
+        else:
+            native = self.from_numpy(array)
+        if not IN_TRANSIT.get():
+            BYTES_MOVED.add(array.nbytes, HOST, self.name)
+        return self.wrap(native, spec)
 
     def kernel(self, signature: Signature) -> Kernel | None:
         for spec in signature.inputs + signature.outputs:
@@ -121,16 +132,18 @@ class EagerContext(ImmediateContext):
         if count == 2:
             a, b = inputs
             shortcut = self._shortcuts.get((op, attrs.key, a.spec, b.spec))
-            if shortcut is None or a.context is not self or b.context is not self:
+            if shortcut is None or a.context is not self or b.context is not self or RECORDERS:
                 return self._execute(op, inputs, attrs)
-            kernel, spec = shortcut
+            kernel, spec, runs = shortcut
+            next(runs)
             native = kernel(a.native, b.native)
         elif count == 1:
             (a,) = inputs
             shortcut = self._shortcuts.get((op, attrs.key, a.spec))
-            if shortcut is None or a.context is not self:
+            if shortcut is None or a.context is not self or RECORDERS:
                 return self._execute(op, inputs, attrs)
-            kernel, spec = shortcut
+            kernel, spec, runs = shortcut
+            next(runs)
             native = kernel(a.native)
         else:
             return self._execute(op, inputs, attrs)
@@ -140,21 +153,25 @@ class EagerContext(ImmediateContext):
         handle.native = native
         return (handle,)
 
-    def _execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
+    def _execute(self, op: OpRecord, inputs: Any, attrs: Attrs, timed: bool = False) -> Handles:
+        if RECORDERS and not timed and op.name != "call":
+            with span(op.name, "op", self):
+                return self._execute(op, inputs, attrs, timed=True)
         for handle in inputs:
             if handle.context is not self:
                 raise foreign_handle(op.name, self, handle)
         specs = tuple([handle.spec for handle in inputs])
-        signature, kernel, overwrite = self._plan(op, specs, attrs)
+        signature, kernel, runs, overwrite = self._plan(op, specs, attrs)
+        if overwrite is not None and specs != signature.inputs:
+            return self._execute(op, promote_inputs(self, signature, inputs), attrs, timed)
+        if runs is not None:
+            next(runs)
         if overwrite is not None:
-            if specs != signature.inputs:
-                return self._execute(op, promote_inputs(self, signature, inputs), attrs)
             result = overwrite.attempt(inputs[0], *[handle.native for handle in inputs[1:]])
             if result is not None:
                 return (result,)
         if kernel is None:
-            promoted = promote_inputs(self, signature, inputs)
-            return decompose(self, signature, promoted, f"{self.name} has no kernel for it")
+            return decompose_for(self, self, signature, promote_inputs(self, signature, inputs))
         result = kernel(*[handle.native for handle in inputs])
         if op.multiple:
             return tuple(map(self.wrap, result, signature.outputs))
@@ -165,7 +182,8 @@ class EagerContext(ImmediateContext):
             function = attrs["function"]
             plan: _Plan | None = function._derived.get((self, specs))
             if plan is None:
-                plan = _Plan(op.resolve(specs, attrs), self.guard(function._compiled(self, specs)))
+                signature = op.resolve(specs, attrs)
+                plan = _Plan(signature, followed(self.guard(function._compiled(self, specs))))
                 function._derived.put((self, specs), plan)
             return plan
 
@@ -178,18 +196,19 @@ class EagerContext(ImmediateContext):
                 )
             signature = op.resolve(specs, attrs)
             kernel = self.kernel(signature)
+            runs = OPS_RUN.ticker(self.name, op.name)
             if kernel is None:
-                plan = _Plan(signature, None)
+                plan = _Plan(signature, None, runs if op is TO_DEVICE else None)
             else:
                 kernel = self._casting(unpinning(self, signature, kernel), signature, specs)
-                plan = _Plan(signature, self.guard(kernel), Overwrite.plan(self, signature))
+                plan = _Plan(signature, self.guard(kernel), runs, Overwrite.plan(self, signature))
             if self._added is None:  # A plugin is being imported, and may yet add a kernel.
                 return plan
             if attrs.key is not None:
                 self._plans.put(key, plan)
         simple = not op.multiple and plan.overwrite is None and len(specs) in (1, 2)
-        if plan.kernel and simple and attrs.key is not None:
-            self._shortcuts.put(key, (plan.kernel, plan.signature.outputs[0]))
+        if plan.kernel and plan.runs and simple and attrs.key is not None:
+            self._shortcuts.put(key, (plan.kernel, plan.signature.outputs[0], plan.runs))
         return plan
 
     def _casting(

@@ -1,12 +1,13 @@
 """What a tracing backend needs besides `abstract_api.backend`."""
 
-from abstract_api._array.decompose import decompose, promote_inputs
+from abstract_api._array.decompose import decompose, decompose_for, promote_inputs
 from abstract_api._core.atomic import replacing
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
+from abstract_api._core.meter import Meter
 from abstract_api._core.op import why_missing
 from abstract_api._core.printable import printable
 from abstract_api._core.shapes import Equality, collect_equalities, unify
@@ -26,6 +27,7 @@ __all__ = [
     "Convention",
     "Equality",
     "Expression",
+    "Meter",
     "Outline",
     "Scope",
     "SourceLine",
@@ -41,6 +43,7 @@ __all__ = [
     "collect_equalities",
     "complexity",
     "decompose",
+    "decompose_for",
     "dispatch",
     "foreign_handle",
     "hide_frames",

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import math
 from typing import Any
 
+from abstract_api._core.columns import in_columns
 from abstract_api._core.dtypes import as_dtype
-from abstract_api._core.printable import printable
 from abstract_api._core.shapes import format_shape
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._layout import layout_of
@@ -19,24 +18,18 @@ def summary(module: Module, /) -> str:
 
     It reads no values, so the leaves may be `TensorSpec`s.
     """
-    from rich.console import Console
-    from rich.table import Column, Table
-
     if not isinstance(module, Module):
         raise ArgumentError(f"summary takes a Module, not a {type(module).__name__}")
     layout, leaves = layout_of(module), leaves_of(module)
     counts = [_count(name, x) for name, x in zip(layout.names, leaves, strict=True)]
-    columns = "parameter", "dtype", "shape", Column("count", justify="right"), ""
-    table = Table(*columns, box=None, pad_edge=False)
+    rows = []
     for name, i in layout.index.items():
-        row = printable(name), str(as_dtype(leaves[i].dtype)), format_shape(leaves[i].shape)
+        row = name, str(as_dtype(leaves[i].dtype)), format_shape(leaves[i].shape)
         if name == layout.names[i]:
-            table.add_row(*row, f"{counts[i]:,}", "frozen" if i in layout.frozen else "")
+            rows.append((*row, f"{counts[i]:,}", "frozen" if i in layout.frozen else ""))
         else:
-            table.add_row(*row, "", f"tied to {printable(layout.names[i])}")
-    text = io.StringIO()
-    options: dict[str, Any] = {"markup": False, "emoji": False, "force_jupyter": False}
-    Console(file=text, width=10_000, color_system=None, **options).print(table)
+            rows.append((*row, "", f"tied to {layout.names[i]}"))
+    lines = in_columns(["parameter", "dtype", "shape", "count", ""], rows, ["count"])
 
     frozen = sum(counts[i] for i in layout.frozen)
     size = sum(n * as_dtype(x.dtype).numpy.itemsize for n, x in zip(counts, leaves, strict=True))
@@ -44,7 +37,7 @@ def summary(module: Module, /) -> str:
         f"{type(module).__name__}: {sum(counts):,} parameters, {sum(counts) - frozen:,} trainable, "
         f"{size:,} bytes"
     )
-    return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), totals])
+    return "\n".join([*lines, totals])
 
 
 def _count(name: str, leaf: Any) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from abstract_api.backend import OPS, Effect, Program
+from abstract_api.backend import OPS, Effect, Program, compiling
 from abstract_api.errors import BackendError
 from abstract_torch._dtypes import FROM_TORCH, WIDE_UNSIGNED
 
@@ -62,7 +62,8 @@ class CudaGraphs:
                     stream.wait_stream(self._last_stream)
                 self._last_stream = stream
                 if graph is None:
-                    graph = self._capture(program, arrays)
+                    with compiling(program.name):
+                        graph = self._capture(program, arrays)
                 return graph.replay(arrays)
 
         return run

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abstract_api.backend import AbstractFunction, Executor, ImmediateContext, Program, TensorSpec
 from abstract_api.backend.tracing import Consuming
 from abstract_graph._compiler.chains import group_chains
-from abstract_graph._compiler.codegen import generate, generate_plain
+from abstract_graph._compiler.codegen import generate, generate_plain, meter_for
 from abstract_graph._compiler.dead_code import remove_dead_code
 from abstract_graph._compiler.detaching import detach_views
 from abstract_graph._compiler.fusion import fuse
@@ -34,7 +34,7 @@ def compile_function(
         plain = generate_plain(function.name, code)
         run = executor(Program(function.name, plain, specs, outputs, signatures))
         if run is not None:
-            return Consuming(lambda arrays: run(*arrays))
+            return Consuming(meter_for(function.name, code).as_whole(run))
     if target.buffers is not None:
         hoist_reads(code)
         detach_views(code)

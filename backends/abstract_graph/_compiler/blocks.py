@@ -49,8 +49,10 @@ def chain_step(
             buffers.run_blocks(functools.partial(loop, *arrays, *results), blocks)
         return results
 
-    signature = chain[-1].signature
-    return Step(signature, kernel, tuple(inputs), tuple(outputs), True, single_op=False, room=room)
+    whole = Step(chain[-1].signature, kernel, tuple(inputs), tuple(outputs), True, single_op=False)
+    whole.room, whole.source = room, chain[0].source
+    whole.merged = tuple(step.signature.op.name for step in chain[:-1])
+    return whole
 
 
 def _blocks(shape: _Shape, limit: int) -> dict[_Shape, list[_Block]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from abstract_api.backend import OPS, ImmediateContext, Kernel, Signature, TensorSpec
+from abstract_api.backend.tracing import SourceLine
 from abstract_graph._graph import GraphTensorHandle
 
 UPDATES = frozenset(["update_slice", "scatter", "scatter_add", "scatter_max"])
@@ -75,6 +76,15 @@ class Step:
     """The inputs that may be written over, the best first."""
     overwriting: Kernel | None = None
     """Unless it is a chain, the kernel that writes over a target."""
+    source: SourceLine | None = None
+    """The line that traced its first op. None if the compiler added it."""
+    merged: tuple[str, ...] = ()
+    """The names of the ops that it has taken in, before its last."""
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The names of all the ops that it computes."""
+        return *self.merged, self.signature.op.name
 
     @property
     def type(self) -> str | None:

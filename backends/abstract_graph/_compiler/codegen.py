@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from abstract_api.backend.tracing import Consuming
+from abstract_api.backend.tracing import Consuming, Meter
 from abstract_api.errors import Error
 from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value
 from abstract_graph._compiler.source import Source
@@ -29,6 +30,11 @@ _SOLE_ITEM = 2
 def generate(name: str, code: Code) -> Callable[[list[Any]], tuple[Any, ...]]:
     """A function of a list of arrays, for `Consuming`."""
     return _Writer(code, consumes=True).function(name)
+
+
+def meter_for(name: str, code: Code) -> Meter:
+    """What counts and times the runs of `code`."""
+    return Meter(name, code.target, [(step.ops, step.source) for step in code.steps])
 
 
 def generate_plain(name: str, code: Code) -> Callable[..., tuple[Any, ...]]:
@@ -54,6 +60,8 @@ class _Writer:
         }
         self._positions = {value: i for i, value in enumerate(code.parameters)}
         """The parameter that a value is, or is a view of."""
+        self._kernels: set[str] = set()
+        """The globals of which each step calls exactly one."""
         self._free: list[str] = []
         self._fresh = (f"v{i}" for i in itertools.count())
 
@@ -74,10 +82,15 @@ class _Writer:
             self._write(lines, i, step, on_error)
         parts[-1].append(f"return ({self._listed(code.outputs)})")
         if self._is_long:
-            run = _in_turn([source.function(name, "s, arrays", lines) for lines in parts])
-            return run if self._consumes else lambda *arrays: run(list(arrays))
+            functions = [source.name(source.function(name, "s, arrays", lines)) for lines in parts]
+            *calls, final = [f"{function}(s, arrays)" for function in functions]
+            body = ["s = dict(enumerate(arrays))", *calls, f"return {final}"]
+            if self._consumes:
+                return _metered(source, name, body, meter_for(name, code), self._kernels)
+            return source.function(name, "*arrays", body)
         if self._consumes:
-            return source.function(name, "arrays", [f"({parameters}) = arrays", *parts[0]])
+            body = [f"({parameters}) = arrays", *parts[0]]
+            return _metered(source, name, body, meter_for(name, code), self._kernels)
         return source.function(name, parameters, parts[0])
 
     def _release_for(self, lines: list[str], i: int, step: Step) -> str | None:
@@ -109,7 +122,7 @@ class _Writer:
         if self._consumes and isinstance(step.kernel, Consuming):
             lines += [f"given = [{operands}]", *(f"del {name}" for name in dying)]
             self._free += dead
-            call = f"{self._source.name(step.kernel.consume)}(given)"
+            call = f"{self._kernel(step.kernel.consume)}(given)"
             dead, deleted = [], ["given"]
         else:
             call = self._call(step, operands)
@@ -133,7 +146,7 @@ class _Writer:
             lines.append(f"del {', '.join(dead + deleted)}")
 
     def _call(self, step: Step, operands: str) -> str:
-        kernel = self._source.name(step.kernel)
+        kernel = self._kernel(step.kernel)
         if step.room is not None:
             offered = {target.value: self._either(target, "{}", "None") for target in step.targets}
             free = ", ".join(offered.get(value, "None") for value in step.room)
@@ -141,9 +154,14 @@ class _Writer:
         call = f"{kernel}({operands})"
         for target in reversed(step.targets):
             out = "" if step.type in UPDATES else "out={}"
-            overwrite = f"{self._source.name(step.overwriting)}({operands}{out})"
+            overwrite = f"{self._kernel(step.overwriting)}({operands}{out})"
             call = self._either(target, overwrite, call)
         return call
+
+    def _kernel(self, kernel: object) -> str:
+        name = self._source.name(kernel)
+        self._kernels.add(name)
+        return name
 
     def _either(self, target: Target, if_free: str, otherwise: str) -> str:
         """An expression that chooses. `{}` in `if_free` stands for the target."""
@@ -166,9 +184,24 @@ class _Writer:
         return "".join([f"{names[value]}, " for value in values])
 
 
-def _in_turn(functions: list[Callable[..., Any]]) -> Callable[..., Any]:
-    def run(arrays: list[Any]) -> Any:
-        shared = dict(enumerate(arrays))
-        return [function(shared, arrays) for function in functions][-1]
+def _metered(
+    source: Source, name: str, body: list[str], meter: Meter, kernels: Iterable[str]
+) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """A function of `arrays` that counts its runs.
 
+    In a profile the same code runs with a clock around each kernel, so it reuses the same memory.
+    """
+    profiles = source.name(meter.profiles)
+
+    @functools.cache
+    def timed() -> Callable[..., Any]:
+        clocked = {kernel: meter.clocked(source.globals[kernel]) for kernel in kernels}
+        return source.variant(run, {**clocked, profiles: ()})
+
+    header = [
+        f"if {profiles} and {source.name(meter)}.is_watched():",
+        f"    return {source.name(meter)}.by_steps({source.name(timed)}(), arrays)",
+        f"next({source.name(meter.runs)})",
+    ]
+    run = source.function(name, "arrays", header + body)
     return run

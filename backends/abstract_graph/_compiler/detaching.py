@@ -34,5 +34,6 @@ def detach_views(code: Code) -> None:
                 and (copy := code.new_step("copy", view))
             ):
                 step.outputs, copy.outputs = (view,), (part,)
+                copy.source = step.source
                 steps.append(copy)
     code.steps = steps

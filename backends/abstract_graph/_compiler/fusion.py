@@ -32,5 +32,6 @@ def _absorb(code: Code, step: Step, producers: dict[Value, Step]) -> Step | None
         if kernel is not None:
             step.inputs = first.inputs + step.inputs[:position] + step.inputs[position + 1 :]
             step.kernel, step.single_op = kernel, False
+            step.source, step.merged = first.source, first.ops
             return first
     return None

@@ -14,7 +14,7 @@ from abstract_api.backend import (
     Signature,
     TensorSpec,
 )
-from abstract_api.backend.tracing import Scope, SourceLine, decompose
+from abstract_api.backend.tracing import Scope, SourceLine, decompose_for, user_line
 from abstract_graph._compiler.code import Code, Step, Value, byte_size
 from abstract_graph._compiler.common_subexpressions import CommonSubexpressions
 from abstract_graph._compiler.constants import Constants
@@ -93,16 +93,15 @@ class _Lowering(GraphContext):
         if signature.op.name == "add" and (update := self._sums.rewrite(signature, inputs)):
             return (update,)
         if (kernel := self._kernels[signature]) is None:
-            lacking = f"{self.code.target.name} has no kernel for it"
             with self._known.scope_of(signature):
-                return decompose(self, signature, inputs, lacking)
+                return decompose_for(self.code.target, self, signature, inputs)
         return self._known.get_or_make(signature, inputs, kernel, self._add_step)
 
     def _add_step(
         self, signature: Signature, inputs: tuple[Value, ...], kernel: Kernel
     ) -> tuple[Value, ...]:
         outputs = tuple([self.new_value(spec) for spec in signature.outputs])
-        step = Step(signature, kernel, inputs, outputs, signature.op.multiple)
+        step = Step(signature, kernel, inputs, outputs, signature.op.multiple, source=user_line())
         step.is_own = signature not in self._overridden
         borrowed = step.may_alias and _borrows(signature, inputs)
         for value in outputs:

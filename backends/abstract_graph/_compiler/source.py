@@ -7,6 +7,7 @@ user's can become code.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 
@@ -14,7 +15,8 @@ class Source:
     """The globals of generated functions."""
 
     def __init__(self) -> None:
-        self.globals: dict[str, Any] = {}
+        # The name makes their frames the library's, when the user's line is looked for.
+        self.globals: dict[str, Any] = {"__name__": __name__}
         self._names: dict[int, str] = {}
 
     def name(self, value: object) -> str:
@@ -30,3 +32,16 @@ class Source:
         text = "\n    ".join([f"def run({parameters}):", *lines])
         exec(compile(text, f"<compiled {title!r}>", "exec"), self.globals)
         return self.globals.pop("run")  # type: ignore[no-any-return]
+
+    def variant(self, function: Callable[..., Any], changes: dict[str, Any]) -> Callable[..., Any]:
+        """One of these functions, with other values for some globals, also in those it calls."""
+        changed = self.globals | changes
+
+        def rebound(original: Any) -> FunctionType:
+            # Python tunes a code object to its globals, so the two do not share one.
+            return FunctionType(original.__code__.replace(), changed)
+
+        for name, value in self.globals.items():
+            if isinstance(value, FunctionType) and value.__globals__ is self.globals:
+                changed[name] = rebound(value)
+        return rebound(function)

@@ -24,6 +24,8 @@ def absorb_transposes(code: Code) -> None:
             absorbed.add(transposes[result])
             product[-1].outputs = transposes[result].outputs
             product[-1].outputs[0].signature = product[-1].signature
+            for part in product:
+                part.source = step.source
             steps += product
         elif step not in absorbed:
             steps.append(step)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from abstract_api.backend import Kernel, Signature, TensorSpec
+from abstract_api.backend import Kernel, Signature, TensorSpec, compiling
 from abstract_jax._faults import Faults, current
 from abstract_jax._kernels import with_zeros_hidden
 
@@ -61,8 +61,14 @@ class Computation:
     """
 
     def __init__(
-        self, function: Kernel, inputs: Sequence[TensorSpec], device: Any, options: dict[str, Any]
+        self,
+        name: str,
+        function: Kernel,
+        inputs: Sequence[TensorSpec],
+        device: Any,
+        options: dict[str, Any],
     ) -> None:
+        self._name = name
         self._options = options
         self._function = function
         self._inputs = inputs
@@ -91,7 +97,7 @@ class Computation:
                 return self._function(*arrays), faults.final_status()
 
         here = jax.sharding.SingleDeviceSharding(self._device)
-        with _our_settings():
+        with compiling(self._name), _our_settings():
             inputs = [
                 jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy, sharding=here)
                 for spec in self._inputs
@@ -112,7 +118,9 @@ class OpComputations:
     def get(self, signature: Signature, kernel: Kernel, is_overridden: bool) -> Kernel:
         """`kernel`, as a function that can be both called and traced."""
         if signature.attrs.key is None:
-            return Computation(kernel, signature.inputs, self._device, OPTIONS).call
+            return Computation(
+                signature.op.name, kernel, signature.inputs, self._device, OPTIONS
+            ).call
         key = signature.op, signature.attrs.key, signature.inputs, is_overridden
 
         def call(*arrays: Any) -> Any:
@@ -127,6 +135,7 @@ class OpComputations:
         with self._lock:
             if len(self._compiled) >= _MAX_OP_EXECUTABLES:
                 self._compiled.popitem(last=False)
-            computation = Computation(kernel, signature.inputs, self._device, _options_for_one_op())
+            name, options = signature.op.name, _options_for_one_op()
+            computation = Computation(name, kernel, signature.inputs, self._device, options)
             self._compiled[key] = computation
         return computation

@@ -80,7 +80,7 @@ class JaxContext(EagerContext):
     def _hand_over(self, program: Program) -> Kernel | None:
         if any(map(_needs_the_host, program.signatures)):
             return None
-        return Computation(program.run, program.inputs, self.jax_device, OPTIONS).call
+        return Computation(program.name, program.run, program.inputs, self.jax_device, OPTIONS).call
 
 
 def _needs_the_host(signature: Signature) -> bool:
