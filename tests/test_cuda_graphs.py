@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import abstract_api as ab
 from abstract_torch._context import TorchContext
-from abstract_torch._cuda_graphs import CudaGraphs
+from abstract_torch._cuda_graphs import CAPTURING, CudaGraphs
 
 
 def addresses(tree):
@@ -217,3 +217,17 @@ def test_threads_take_turns_and_their_streams_wait_for_each_other(gpu, cuda):
 def test_on_the_cpu_the_plain_program_runs():
     x = ab.asarray([0.0], device="torch:cpu")
     np.testing.assert_array_equal(replayed(ab.exp)(x), [1])
+
+
+def test_a_profile_does_not_wait_for_the_device_during_a_capture(gpu, monkeypatch):
+    waits = []
+    monkeypatch.setattr(gpu, "synchronize", lambda: waits.append(CAPTURING.locked()))
+
+    def looping(x):
+        return ab.scan(lambda c, _: (ab.sin(c), None), x, None, 3)[0]
+
+    f, x = replayed(looping), ab.ones(2)
+    with ab.profile() as p:
+        f(x), f(x)
+    assert set(waits) == {False}
+    assert [(row.kind, row.calls) for row in p.rows() if row.backend] == [("executor", 2)]

@@ -165,3 +165,15 @@ def test_donation_leaves_other_names_for_the_array_whole():
     native = ab.to_native(x)
     assert ab.jit(lambda x: x + 1, donate_argnums=0)(x).tolist() == [2, 3]
     assert native.tolist() == [1, 2]
+
+
+def test_a_profile_shows_a_graph_as_one_row_and_its_compiling_as_another():
+    def looping(x):
+        return ab.scan(lambda c, _: (ab.sin(c), None), x, None, 3)[0]
+
+    f, x = ab.jit(looping), ab.ones(2)
+    with ab.profile() as p:
+        f(x), f(x)
+    rows = {row.kind: row.calls for row in p.rows() if row.name == "looping"}
+    assert rows == {"trace": 1, "compile": 2, "executor": 2}  # Our compiler, and then XLA.
+    assert not any(row.kind == "op" for row in p.rows())
