@@ -10,6 +10,7 @@ __all__ = [
     "FormatError",
     "IndexingError",
     "NaNError",
+    "PackedError",
     "RangeError",
     "RetraceWarning",
     "ShapeError",
@@ -53,6 +54,10 @@ class TracingError(Error, TypeError):
 
 class BackendError(Error):
     """A backend or device is unknown or unavailable, or two of them met in one operation."""
+
+
+class PackedError(BackendError, TracingError):
+    """A tensor of a parallel context was read as one value, which like a traced one it lacks."""
 
 
 class DonatedError(Error, RuntimeError):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import TO_DEVICE
+from abstract_api._array.decompose import promote_inputs
 from abstract_api._array.op import wrap_all
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
@@ -20,6 +22,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import (
     AbstractContext,
     AbstractFunction,
+    AbstractTensorHandle,
     Handles,
     foreign_handle,
 )
@@ -45,8 +48,8 @@ from abstract_api._parallel.team import Team
 from abstract_api.errors import (
     ArgumentError,
     BackendError,
+    PackedError,
     ShapeError,
-    TracingError,
     UnsupportedError,
 )
 from abstract_api.rtti import isa
@@ -73,10 +76,6 @@ def parallel(devices: Iterable[AbstractContext | str], /) -> ParallelContext:
     if not members:
         raise ArgumentError("parallel needs at least one device")
     return ParallelContext(members)
-
-
-class _NoSingleValue(BackendError, TracingError):
-    """Like a traced tensor, a packed one cannot be read. What copes with one copes with both."""
 
 
 class ParallelContext(ImmediateContext):
@@ -187,13 +186,24 @@ class ParallelContext(ImmediateContext):
         return self.wrap(tuple(parts), joined([part.spec for part in parts]))
 
     def to_numpy(self, native: Parts) -> HostArray:
-        raise _NoSingleValue(
+        raise PackedError(
             f"{user_line()}: this tensor has a part on each device of {self}, and no single "
             "value. Take the parts with x.device.unpack(x)."
         )
 
     def to_native(self, native: Parts) -> Any:
         return self.to_numpy(native)
+
+    def uploading(self) -> AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
+        managers = [member.uploading() for member in self._members]
+
+        @contextmanager
+        def to_all() -> Iterator[Callable[[HostArray], AbstractTensorHandle]]:
+            with ExitStack() as stack:
+                uploads = list(map(stack.enter_context, managers))
+                yield lambda array: self._packed([upload(array) for upload in uploads])
+
+        return to_all()
 
     def synchronize(self) -> None:
         for member in self._members:
@@ -218,10 +228,11 @@ class ParallelContext(ImmediateContext):
             return natives[0]  # type: ignore[no-any-return]
         if op is TO_DEVICE:
             return (attrs["device"].constant(np.asarray(inputs[0])),)
-        rows = list(zip(*natives, strict=True)) or [()] * len(self._members)
         if isinstance(op, Collective):
             signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)
-            return (self._packed(self._settle(signature, rows)),)
+            promoted: Any = promote_inputs(self, signature, inputs)[0]
+            return (self._packed(self._settle(signature, [(x,) for x in promoted.native])),)
+        rows = list(zip(*natives, strict=True)) or [()] * len(self._members)
         each = self._attrs_of_parts(op, attrs)
         results = self._on_each(
             lambda rank: self._members[rank].execute(op, rows[rank], each[rank]),

@@ -28,10 +28,6 @@ class _Seat(threading.local):
 seat = _Seat()
 
 
-class _Abandoned(BackendError):
-    """A part waited at a collective for one that will not come."""
-
-
 class _Meeting:
     """Where the parts wait for each other during one call. The last to come does the work."""
 
@@ -42,6 +38,8 @@ class _Meeting:
         self._waiting: dict[int, tuple[Signature, Parts]] = {}
         self._results: dict[int, Any] = {}
         self._gone: list[int] = []
+        self.abandoned: set[int] = set()
+        """The parts that failed only because they waited for one that did not come."""
 
     def attend(self, rank: int, task: Callable[[int], _T]) -> _T:
         seat.meet = lambda signature, inputs: self._meet(rank, signature, inputs)
@@ -63,7 +61,8 @@ class _Meeting:
                 self._conclude()
             self._changed.wait_for(lambda: rank in self._results or self._gone)
             if rank not in self._results:
-                raise _Abandoned(
+                self.abandoned.add(rank)
+                raise BackendError(
                     f"part {rank} reached {signature.op.name}, and part {self._gone[0]} finished "
                     "without it. Every part must run the same collectives, in the same order."
                 )
@@ -112,9 +111,10 @@ class Team:
                 meeting.leave(0)
                 errors = [error]
             wait(others)
-        causes = [e for e in (*errors, *(other.exception() for other in others)) if e is not None]
-        if causes:
-            raise min(causes, key=lambda error: isinstance(error, _Abandoned))
+        errors += [other.exception() for other in others]
+        for rank in sorted(range(len(errors)), key=meeting.abandoned.__contains__):
+            if (cause := errors[rank]) is not None:
+                raise cause
         return [first, *(other.result() for other in others)]
 
     def _pool(self) -> ThreadPoolExecutor:

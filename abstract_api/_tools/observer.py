@@ -12,13 +12,14 @@ from abstract_api._core.attributes import Attrs
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op import OpRecord
+from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, execute_in, home, placement
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._dispatch.transform import BystanderContext
 from abstract_api._transforms.higher_order import HigherOrderOp
 from abstract_api._transforms.wrapping import innermost
 from abstract_api.errors import UnsupportedError
-from abstract_api.rtti import isa
+from abstract_api.rtti import cast, isa
 
 Callback = Callable[[OpRecord, Handles, Handles], "Handles | None"]
 
@@ -50,6 +51,7 @@ class ObserverContext(BystanderContext):
 
 
 def values_of(handle: AbstractTensorHandle) -> HostArray:
-    """A handle's values, of all lanes, in a dtype that NumPy can compute with."""
-    array = np.asarray(innermost(handle).value("observing"))
+    """A handle's values, of all lanes and parts, in a dtype that NumPy can compute with."""
+    parts = cast(innermost(handle).value("observing"), ImmediateTensorHandle)._parts()
+    array = np.concatenate(list(map(np.ravel, parts))) if parts[1:] else np.asarray(parts[0])
     return array.astype(np.float32) if handle.dtype in dt.HALF else array

@@ -177,3 +177,17 @@ def test_a_profile_shows_a_graph_as_one_row_and_its_compiling_as_another():
     rows = {row.kind: row.calls for row in p.rows() if row.name == "looping"}
     assert rows == {"trace": 1, "compile": 2, "executor": 2}  # Our compiler, and then XLA.
     assert not any(row.kind == "op" for row in p.rows())
+
+
+def test_collectives_join_jax_to_another_backend_also_inside_a_loop():
+    def f(x):
+        def step(c, _):
+            return ab.distributed.all_reduce(c * c), None
+
+        return ab.scan(step, x, None, length=2)[0]
+
+    devices = ab.parallel(["numpy", "jax"])
+    x = devices.pack([1.0, 2.0])
+    assert [y.item() for y in devices.unpack(ab.jit(f)(x))] == [50, 50]
+    # The two losses add up to 4 * (a * a + b * b) ** 2.
+    assert [g.item() for g in devices.unpack(ab.jit(ab.grad(f))(x))] == [80, 160]
