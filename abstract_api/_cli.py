@@ -15,8 +15,8 @@ from abstract_api._tools.describe import describe_function
 from abstract_api.errors import Error, UnsupportedError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. The status is 0 on success, 1 if a check failed, and 2 if none could run."""
+def make_parser() -> argparse.ArgumentParser:
+    """The commands and their flags."""
     parser = argparse.ArgumentParser(prog="abstract-api", description="Tools for abstract_api.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -56,8 +56,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--graph", action="store_true", help="also print every operation of a graph"
     )
     inspection.set_defaults(run=_inspect)
+    return parser
 
-    arguments = parser.parse_args(argv)
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0 on success, 1 if a check failed, and 2 if none could run."""
+    arguments = make_parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))
     except (Error, OSError) as error:

@@ -206,7 +206,7 @@ def test_the_builder_names_a_missing_plugin():
 def test_kernels_are_for_a_backend_or_some_of_its_devices():
     names = ["torch:cpu", "torch:cuda:1", "torch:cuda:10", "torchlike"]
     served = {
-        device: [name for name in names if Kernels(device, list).serves(name)]
+        device: [name for name in names if Kernels(device, list)._serves(name)]
         for device in ("torch", "torch:cuda", "torch:cuda:1")
     }
     assert served == {"torch": names[:3], "torch:cuda": names[1:3], "torch:cuda:1": names[1:2]}

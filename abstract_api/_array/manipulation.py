@@ -196,7 +196,7 @@ def broadcast_to(x: Operand, /, shape: ShapeLike) -> Tensor:
 
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape that these shapes broadcast to."""
-    checked = [BROADCAST_TO.check_attr("shape", shape) for shape in shapes]
+    checked = [BROADCAST_TO._check_attr("shape", shape) for shape in shapes]
     with collect_equalities():  # The op that uses the shape records them.
         return TensorSpec(broadcast(*checked)).shape  # type: ignore[no-any-return]
 

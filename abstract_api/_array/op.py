@@ -38,7 +38,7 @@ class Op(OpRecord):
         super().__post_init__()
         self._bind_plain = functools.lru_cache(1024, typed=True)(lambda **values: self.bind(values))
 
-    def bind_cached(self, attrs: dict[str, Any]) -> Attrs:
+    def _bind_cached(self, attrs: dict[str, Any]) -> Attrs:
         """`bind`, which costs more than a small kernel, and so checks plain values only once."""
         if not _PLAIN.issuperset(map(type, attrs.values())):
             for value in attrs.values():
@@ -50,7 +50,7 @@ class Op(OpRecord):
         return self._bind_plain(**attrs)
 
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
-        bound = self.bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
+        bound = self._bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
         transform = active()
         if len(operands) == 1 and type(x := operands[0]) is Tensor:
             handles: Handles = (x._handle if transform is None else transform.read(x),)
@@ -64,12 +64,12 @@ class Op(OpRecord):
 
     def outputs(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
         """Call an op that has several outputs."""
-        bound = self.bind_cached(attrs)
+        bound = self._bind_cached(attrs)
         return tuple(map(wrap, dispatch(self, operand_handles(self, operands, bound), bound)))
 
     def create(self, device: AbstractContext, **attrs: Any) -> Tensor:
         """Call an op that has no inputs, for a result on `device`."""
-        return wrap(home(device).execute(self, (), self.bind_cached(attrs))[0])
+        return wrap(home(device).execute(self, (), self._bind_cached(attrs))[0])
 
 
 def define(name: str, inputs: str, **record: Any) -> Op:

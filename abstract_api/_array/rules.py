@@ -23,6 +23,7 @@ class Step(NamedTuple):
 
     @property
     def params(self) -> Mapping[str, Any]:
+        """The op's attributes, normalised."""
         return self.signature.params
 
 
@@ -86,6 +87,7 @@ class Lanes(NamedTuple):
 
     @property
     def params(self) -> Mapping[str, Any]:
+        """The op's attributes, normalised."""
         return self.signature.params
 
     def again(self, *inputs: Tensor, **changed: Any) -> Any:

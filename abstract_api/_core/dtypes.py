@@ -10,6 +10,45 @@ import numpy as np
 
 from abstract_api.errors import DTypeError
 
+__all__ = [
+    "ALL_DTYPES",
+    "BOOLEAN",
+    "COMPLEX",
+    "FLOATING",
+    "HALF",
+    "INTEGRAL",
+    "NUMERIC",
+    "ORDERED",
+    "REAL",
+    "REAL_FLOATING",
+    "SIGNED",
+    "UNSIGNED",
+    "WIDE",
+    "WIDE_REAL_FLOATING",
+    "DType",
+    "DTypes",
+    "as_dtype",
+    "bfloat16",
+    "bool",
+    "complex64",
+    "complex128",
+    "float16",
+    "float32",
+    "float64",
+    "in_order",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "integer_dtype",
+    "integer_range",
+    "real_dtype",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+
 Category = Literal[
     "bool", "signed integer", "unsigned integer", "real floating", "complex floating"
 ]
@@ -19,6 +58,11 @@ _BY_NAME: dict[str, DType] = {}
 
 class DType:
     """The type of a tensor's elements. There is one object for each, shared by all backends."""
+
+    name: str
+    category: Category
+    """Its kind, as `ab.isdtype` names it."""
+    bits: int
 
     def __init__(self, name: str, category: Category, bits: int) -> None:
         self.name = name

@@ -72,6 +72,10 @@ class AbstractTensorHandle(Kinded):
 class AbstractFunction(Kinded, ABC):
     """A finished graph. It belongs to no backend, and runs on any."""
 
+    name: str
+    input_specs: tuple[TensorSpec, ...]
+    output_specs: tuple[TensorSpec, ...]
+
     def __init__(
         self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
     ) -> None:
@@ -186,6 +190,9 @@ FUNCTION = AttrType("a function", lambda value: cast(value, AbstractFunction), c
 class AbstractOperation(Kinded, ABC):
     """One use of an op. It gathers inputs and attributes in any order, and then executes."""
 
+    context: AbstractContext
+    name: str
+
     def __init__(self, context: AbstractContext, op: OpRecord, name: str) -> None:
         self.context = context
         self.name = name
@@ -215,11 +222,11 @@ class AbstractOperation(Kinded, ABC):
 
     def set_attr(self, name: str, value: object) -> None:
         """Set an attribute, replacing any earlier value."""
-        self._attrs[name] = self._op.check_attr(name, value)
+        self._attrs[name] = self._op._check_attr(name, value)
 
     def get_attr(self, name: str) -> Any:
         """An attribute's value, or its default. Lists come back as tuples, tensors as arrays."""
-        default = self._op.attr_type(name).default
+        default = self._op._attr_type(name).default
         value = self._attrs.get(name, default)
         if value is REQUIRED:
             raise ArgumentError(f"the attribute `{name}` of {self.name} has not been set")
@@ -248,9 +255,15 @@ class AbstractContext(Kinded, ABC):
     Inside `with context:`, new tensors of the current thread go to this context.
     """
 
+    name: str
+    device: AbstractContext
+    """Where its values live: itself, unless it is a transform or stands in for another."""
+    closed: bool
+    """Whether it was a graph or a transform that has ended."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self.device: AbstractContext = self
+        self.device = self
         self.closed = False
         self._scalars: BoundedCache[object, AbstractTensorHandle] = BoundedCache(1024)
         self._functions: dict[str, tuple[AbstractFunction]] = {}

@@ -155,7 +155,7 @@ class OpRecord:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def attr_type(self, name: str) -> AttrType:
+    def _attr_type(self, name: str) -> AttrType:
         """The type of the attribute `name`."""
         if not isinstance(name, str) or name not in self.attrs:
             raise ArgumentError(
@@ -163,9 +163,9 @@ class OpRecord:
             )
         return self.attrs[name]
 
-    def check_attr(self, name: str, value: object) -> Any:
+    def _check_attr(self, name: str, value: object) -> Any:
         """The canonical form of one attribute's value."""
-        kind = self.attr_type(name)
+        kind = self._attr_type(name)
         if value is None and kind.default is None:
             return None
         try:
@@ -187,14 +187,14 @@ class OpRecord:
             if name in values:
                 given += 1
                 if values[name] is not value:
-                    value = self.check_attr(name, values[name])
+                    value = self._check_attr(name, values[name])
             elif value is REQUIRED:
                 raise ArgumentError(f"{self.name} needs the attribute `{name}`, {kind.description}")
             attrs[name] = value
             key.append(value if kind.key is None or value is None else kind.key(value))
         if given != len(values):
             for name in values:
-                self.attr_type(name)
+                self._attr_type(name)
         attrs.key = tuple(key) if self._cacheable else None
         return attrs
 

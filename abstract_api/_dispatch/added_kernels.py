@@ -24,7 +24,7 @@ class Kernels:
     priority: int = 0
     """Of two plugins that take the same use of an op, the higher serves. A tie is an error."""
 
-    def serves(self, context: str) -> bool:
+    def _serves(self, context: str) -> bool:
         """Whether these are for the context of this name."""
         return f"{context}:".startswith(f"{self.device}:")
 

@@ -227,7 +227,7 @@ def kernels_for(context: str) -> AddedKernels | None:
     """What plugins add to the context of this name. None while they are still being loaded."""
     if has_others() and not _plugins().has_searched(_installed):
         return None
-    return AddedKernels([offer for offer in _found.kernels if offer[1].serves(context)])
+    return AddedKernels([offer for offer in _found.kernels if offer[1]._serves(context)])
 
 
 def _create(backend: Backend, device: str | None) -> AbstractContext:

@@ -2,7 +2,7 @@
 
 from abstract_api._array.gathering import check_indices
 from abstract_api._array.op import Op
-from abstract_api._core import attributes, dtypes
+from abstract_api._core import dtypes
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray, cast_array, read_only
 from abstract_api._core.interfaces import (
@@ -63,7 +63,6 @@ __all__ = [
     "Signature",
     "TensorSpec",
     "Tier",
-    "attributes",
     "cast_array",
     "check_indices",
     "compiling",

@@ -9,7 +9,17 @@ from typing import Any
 from abstract_api._array import elementwise as _elementwise, op as _op
 from abstract_api._array.op import Op, promoting
 from abstract_api._array.rules import Lanes, Step, broadcasting, per_input, summed
-from abstract_api._core.attributes import AXES, BOOL, DTYPE, FLOAT, INT, SHAPE, STRING, AttrType
+from abstract_api._core.attributes import (
+    AXES,
+    BOOL,
+    DTYPE,
+    FLOAT,
+    INT,
+    SHAPE,
+    STRING,
+    TENSOR,
+    AttrType,
+)
 from abstract_api._core.dtypes import DType
 from abstract_api._core.shapes import broadcast, unify
 from abstract_api.errors import ArgumentError
@@ -22,6 +32,8 @@ __all__ = [
     "INT",
     "SHAPE",
     "STRING",
+    "TENSOR",
+    "AttrType",
     "Lanes",
     "Op",
     "Step",

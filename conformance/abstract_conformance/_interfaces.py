@@ -13,7 +13,7 @@ import numpy as np
 
 import abstract_api as ab
 from abstract_api import errors
-from abstract_api.backend import FUNCTION, AbstractTensorHandle, Handles, Op, attributes as types
+from abstract_api.backend import FUNCTION, AbstractTensorHandle, Handles, Op, ops as types
 from abstract_api.rtti import cast, dyn_cast, isa
 from abstract_conformance._compare import require, require_equal
 from abstract_conformance._modes import Target, raising

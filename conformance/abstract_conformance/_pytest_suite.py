@@ -45,12 +45,14 @@ class BackendSuite:
             pytest.fail(Report(str(cls.backend), blocked).describe_gaps(), pytrace=False)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Make a test of each check."""
         if "check" in metafunc.fixturenames:
             checks = collect(self.backend, known_failures=self.known_failures)
             checks = sampled(checks, self.sample, self.seed)
             metafunc.parametrize("check", checks, ids=[check.name for check in checks])
 
     def test_conforms(self, check: Check) -> None:
+        """Run one check. Only the first failures that one kernel causes are reported."""
         import pytest
 
         result = check.run()
