@@ -203,8 +203,9 @@ def test_bad_devices_are_refused(argument, error, phrase):
         ab.parallel(argument)
 
 
-def test_bad_packing_is_refused(devices):
+def test_misuse_is_refused(devices):
     x, other = devices.pack([1.0, 2.0]), ab.parallel(devices.devices)
+    key, tokens = ab.random.key(0, devices), devices.pack([[1], [1, 2]])
     cases = [
         (lambda: devices.pack([1.0]), errors.ArgumentError, "2 parts.*got 1"),
         (lambda: devices.pack([x, x]), errors.BackendError, "packed .* already"),
@@ -215,6 +216,8 @@ def test_bad_packing_is_refused(devices):
         (lambda: devices.pack([[2.0], 1.0]), errors.ShapeError, "number of dimensions"),
         (lambda: devices.unpack(ab.ones(2)), errors.BackendError, "not packed.*numpy"),
         (lambda: devices.unpack([1, 2]), errors.ArgumentError, "a packed tensor"),
+        (lambda: ab.compare(ab.sin, 1.0, on=["numpy", devices]), errors.ArgumentError, "one by"),
+        (lambda: ab.nn.Embedding(2, 1, key=key)(tokens), errors.IndexingError, "token is out of"),
         (lambda: other.unpack(x), errors.BackendError, "another parallel"),
         (lambda: x + ab.ones(()), errors.BackendError, "to_device"),
         (lambda: ab.jit(devices.unpack)(x), errors.UnsupportedError, "cannot unpack"),

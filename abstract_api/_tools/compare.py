@@ -19,8 +19,10 @@ from abstract_api._core.source import SourceLine, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.plugins import context
 from abstract_api._dispatch.scope import Scope
+from abstract_api._parallel.context import ParallelContext
 from abstract_api._tools.observer import ObserverContext, values_of
 from abstract_api.errors import ArgumentError
+from abstract_api.rtti import isa
 
 _SUMS = {"add", "subtract", "sum", "mean", "cumulative_sum", "scatter_add", "matmul"}
 _UNIQUE_OUTPUT = {"eig": 0, "eigh": 0, "svd": 1, "qr": 1}
@@ -67,6 +69,9 @@ def compare(
     devices = [] if isinstance(on, str) else list(map(context, on))
     if len(devices) < 2:
         raise ArgumentError(f"compare: `on` must list two backends or more, not {on!r}")
+    for device in devices:
+        if isa(device, ParallelContext):
+            raise ArgumentError(f"compare: `on` takes the devices of {device} one by one")
     expected: list[_Value] = []
     _run(f, args, devices[0], lambda op, inputs, outputs: expected.extend(_values(op, outputs)))
     for device in devices[1:]:

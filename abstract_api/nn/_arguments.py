@@ -60,7 +60,7 @@ def within_range(
         return take(indices)
     except IndexingError:
         try:
-            culprit = f"the {noun} {indices[(indices < 0) | (indices >= count)][0].item()}"
+            culprit = f"the {noun} {indices[(indices < 0) | (indices >= count)].tolist()[0]}"
         except TracingError:
             culprit = f"a {noun}"
         raise IndexingError(
