@@ -304,9 +304,9 @@ class Mode(enum.IntEnum):
     FAST = 1
 
 
-def nested(tree, depth):
+def nested(tree, depth, container=list):
     for _ in range(depth):
-        tree = [tree]
+        tree = container([tree])
     return tree
 
 
@@ -337,7 +337,8 @@ UNSTORABLE = {
     "results: .* is not a dtype of tensors": lambda: ab.trace(lambda: np.array(["a"])),
     "neither the library's nor a plugin's": lambda: with_op(OWN_OP),
     "nesting of a tree is 33": lambda: ab.trace(lambda x: (), nested(SCALAR, 33)),
-    "nest far deeper": lambda: ab.trace(lambda: nested(None, 900)),
+    "tree is 33, and the limit is 32": lambda: ab.trace(lambda: nested(None, 900)),
+    "nesting of a value is 129": lambda: ab.trace(lambda: {nested(0, 900, tuple): None}),
     "nesting of functions is 33": lambda: calls(33),
     "with calls expanded": lambda: calls(21, width=2),
     "nesting of a size is 1,025": lambda: ab.trace(lambda x: halved(x, 1025), N),

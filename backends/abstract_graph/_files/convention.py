@@ -22,6 +22,8 @@ from abstract_graph._files.schema import brief, entry, fields, tagged
 from abstract_graph._files.values import Decoder, Encoder
 
 _REMEDY = "Trace a function that neither takes nor returns it, such as a lambda around this one."
+# The tuple that holds the arguments is not the user's, and does not count as a level.
+_ROOT_DEPTH = {"arguments": -1, "results": 0}
 
 
 def encode_convention(convention: Convention, encoder: Encoder) -> Any:
@@ -33,11 +35,12 @@ def encode_convention(convention: Convention, encoder: Encoder) -> Any:
         except Error as error:
             raise FormatError(f"in the {side}: {error}. {_REMEDY}") from None
 
-    def encode(tree: Outline, leaves: Iterator[Any], side: str) -> Any:
+    def encode(tree: Outline, leaves: Iterator[Any], side: str, depth: int) -> Any:
+        _check_depth(depth)
         if tree.kind == "leaf":
             leaf = next(leaves)
             return "tensor" if leaf is TENSOR else {"static": static(leaf, side)}
-        children = [encode(child, leaves, side) for child in tree.children]
+        children = [encode(child, leaves, side, depth + 1) for child in tree.children]
         if tree.kind in ("tuple", "list"):
             return {tree.kind: children}
         body = {"name": tree.name, "static": static(tree.static, side), "children": children}
@@ -47,7 +50,10 @@ def encode_convention(convention: Convention, encoder: Encoder) -> Any:
         "arguments": (convention.arguments, convention.argument_leaves),
         "results": (convention.results, convention.result_leaves),
     }
-    trees = {side: encode(Outline.of(s), iter(leaves), side) for side, (s, leaves) in sides.items()}
+    trees = {
+        side: encode(Outline.of(structure), iter(leaves), side, _ROOT_DEPTH[side])
+        for side, (structure, leaves) in sides.items()
+    }
     return {**trees, "assigned": list(convention.written)}
 
 
@@ -58,8 +64,8 @@ def decode_convention(
     arguments, results, assigned = fields(raw, "it", arguments=dict, results=object, assigned=list)
     taken: list[Any] = []
     returned: list[Any] = []
-    # The tuple that holds the arguments is not the user's, and does not count as a level.
-    takes, returns = _tree(arguments, decoder, taken, -1), _tree(results, decoder, returned, 0)
+    takes = _tree(arguments, decoder, taken, _ROOT_DEPTH["arguments"])
+    returns = _tree(results, decoder, returned, _ROOT_DEPTH["results"])
     if takes.kind != "tuple" or any(isinstance(leaf, np.ndarray) for leaf in taken):
         raise FormatError("the arguments must be a tuple, with no static array")
     bound = symbols(tuple(spec.shape for spec in inputs))
@@ -89,8 +95,12 @@ def _may_be_equal(a: TensorSpec, b: TensorSpec) -> bool:
         )
 
 
-def _tree(raw: Any, decoder: Decoder, leaves: list[Any], depth: int) -> Outline:
+def _check_depth(depth: int) -> None:
     limits.check(depth, limits.TREE_DEPTH, "the nesting of a tree")
+
+
+def _tree(raw: Any, decoder: Decoder, leaves: list[Any], depth: int) -> Outline:
+    _check_depth(depth)
     if raw is None:
         return Outline("none")
     if raw == "tensor":

@@ -15,7 +15,6 @@ from abstract_graph._function import GraphFunction
 def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
     """Write `function` to `path`, or else leave what is there."""
     name = _file_name(path)
-    refusal = f"cannot save {function.name!r} to {name!r}"
     try:
         document, arrays = write_document(function)
         data = container.to_json(document)
@@ -23,9 +22,9 @@ def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
         # Reading it back is the one sure way to refuse what `load` would.
         read_document(container.from_json(data), lambda specs: arrays)
     except Error as error:
-        raise FormatError(printable(f"{refusal}: {error}")) from None
-    except RecursionError:
-        raise FormatError(f"{refusal}: its trees nest far deeper than the limit") from None
+        raise FormatError(
+            printable(f"cannot save {function.name!r} to {name!r}: {error}")
+        ) from None
     with replacing(name) as file:
         container.write(file, data, arrays)
 

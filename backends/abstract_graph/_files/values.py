@@ -27,8 +27,11 @@ class Encoder:
         self._array_numbers: dict[int, int] = {}
         self._dim_numbers: dict[Dim, int] = {}
 
-    def encode(self, value: Any, function: Callable[[Any], int] | None = None) -> Any:
+    def encode(
+        self, value: Any, function: Callable[[Any], int] | None = None, depth: int = 0
+    ) -> Any:
         """`value` as JSON. Where functions may occur, `function` gives their numbers."""
+        limits.check(depth, limits.JSON_DEPTH, "the nesting of a value")
         kind = type(value)
         if value is None or kind is bool or kind is str:
             return value
@@ -37,11 +40,11 @@ class Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
         if kind is tuple:
-            return [self.encode(item, function) for item in value]
+            return [self.encode(item, function, depth + 1) for item in value]
         if kind is complex:
             return {"complex": self.encode((value.real, value.imag))}
         if kind is slice:
-            return {"slice": self.encode((value.start, value.stop, value.step))}
+            return {"slice": self.encode((value.start, value.stop, value.step), None, depth)}
         if value is Ellipsis:
             return {"ellipsis": None}
         if kind is bytes:
