@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import abstract_api as ab
 from abstract_conformance._checks import collect
 from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
-from abstract_conformance._verdicts import Status
+from abstract_conformance._verdicts import Result, Status
 from abstract_torch._context import TorchContext
 
 META = TorchContext(torch.device("meta"))
@@ -103,7 +103,7 @@ def test_the_kernels_meant_for_a_gpu_conform(as_gpu):
         as_gpu, lambda name: name.startswith(("gather", "scatter", "matmul")) and "int32" in name
     )
     assert checks
-    assert {check.run() for check in checks} == {(Status.PASSED, "")}
+    assert {check.run() for check in checks} == {Result(Status.PASSED)}
 
 
 def test_on_a_gpu_a_bad_index_raises_at_the_next_read_and_only_once(as_gpu):
