@@ -14,7 +14,7 @@ from abstract_api._dispatch.plugins import torch_bridge
 from abstract_api._transforms.higher_order import Tensors
 from abstract_api._transforms.tape import Linearized
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._layout import layout_of
+from abstract_api.nn._places import places
 
 if TYPE_CHECKING:
     import torch
@@ -55,33 +55,18 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
         )
     if any(isinstance(leaf, TensorSpec) for leaf in tree.leaves(model)):
         raise ArgumentError("torch_module: the model holds specs. Load or draw its weights first.")
-    parts, outline = tree._optree().tree_flatten(
-        model, is_leaf=lambda part: isinstance(part, nn.Module), namespace=tree._SORTED
-    )
+    parts, outline = tree._flatten_down_to(nn.Module, model)
     # From here on requires_grad says what is frozen, and torch code may change it.
     thawed = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]
     module: torch.nn.Module = torch_bridge().wrap_model(
         model,
         apply,
-        places=_places(tree._steps(outline), parts),
+        places=[(place.name or "weight", place.number) for place in places(model)],
         trainable=nn.trainable(model),
         thawed=tree.structure(outline.unflatten(thawed)),
         linearize=_linearize,
     )
     return module
-
-
-def _places(paths: list[list[str]], parts: list[Any]) -> list[tuple[str, int]]:
-    """Each dotted name with the number of its leaf. A tied leaf has several, as it has in torch."""
-    places, count = [], 0
-    for path, part in zip(paths, parts, strict=True):
-        if isinstance(part, nn.Module):
-            index = layout_of(part).index
-            places += [(".".join([*path, name]), count + i) for name, i in index.items()]
-        else:
-            places.append((".".join(path) or "weight", count))
-        count += len(tree.leaves(part))
-    return places
 
 
 def _linearize(

@@ -45,6 +45,11 @@ def _flatten_as_written(tree: Any) -> tuple[list[Any], PyTreeSpec]:
     return _optree().tree_flatten(tree, namespace=_AS_WRITTEN)  # type: ignore[no-any-return]
 
 
+def _flatten_down_to(cls: type, tree: Any) -> tuple[list[Any], PyTreeSpec]:
+    """Like `flatten`, but each instance of `cls` is a leaf."""
+    return _optree().tree_flatten(tree, lambda x: isinstance(x, cls), namespace=_SORTED)  # type: ignore[no-any-return]
+
+
 def _spread(prefix: Any, tree: Any) -> list[Any]:
     """For each leaf of `tree`, the leaf or None that stands over it in `prefix`."""
     values, outline = _optree().tree_flatten(prefix, none_is_leaf=True, namespace=_SORTED)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -13,13 +12,14 @@ import numpy as np
 from abstract_api import tree as trees
 from abstract_api._transforms.leaves import Array, as_array
 from abstract_api.errors import ArgumentError, Error
-from abstract_api.nn._layout import layout_of
-from abstract_api.nn._module import Module
+from abstract_api.nn._places import places
 
 
 def named_leaves(subject: str, tree: Any) -> tuple[dict[str, Any], dict[str, str]]:
     """The leaves by name, and for each further name that a module has for a leaf, its first."""
-    names, further = trees.names(tree), list(_further_names(tree))
+    names = trees.names(tree)
+    # A module's tied parameter is one leaf, but a file may have it under any of its names.
+    further = [(name, first) for name, first, _ in places(tree) if name != first]
     counts = Counter([*names, *(name for name, _ in further)])
     repeated = [name for name, count in counts.items() if count > 1]
     if repeated:
@@ -28,19 +28,6 @@ def named_leaves(subject: str, tree: Any) -> tuple[dict[str, Any], dict[str, str
             "is the keys on the way to a leaf, joined by dots: change one of the keys."
         )
     return dict(zip(names, trees.leaves(tree), strict=True)), dict(further)
-
-
-def _further_names(tree: Any) -> Iterator[tuple[str, str]]:
-    """A module's tied parameter is one leaf, but a file may have it under any of its names."""
-    parts, outline = trees._optree().tree_flatten(
-        tree, is_leaf=lambda part: isinstance(part, Module), namespace=trees._SORTED
-    )
-    for steps, part in zip(trees._steps(outline), parts, strict=True):
-        if isinstance(part, Module):
-            layout = layout_of(part)
-            for name, number in layout.index.items():
-                if name != layout.names[number]:
-                    yield ".".join([*steps, name]), ".".join([*steps, layout.names[number]])
 
 
 def is_code(leaf: object) -> bool:
