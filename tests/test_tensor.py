@@ -233,11 +233,11 @@ def test_trees_move_between_backends():
     for source, target in itertools.permutations(["numpy", "torch:cpu"]):
         tree = {
             "x": ab.ones(2, dtype=ab.bfloat16, device=source),
-            "rest": [np.arange(2), None, "a"],
+            "rest": [np.arange(2), None, "a", np.float32],
         }
         moved = ab.to_device(tree, target)
         assert moved["x"].device is moved["rest"][0].device is ab.context(target)
-        assert (moved["x"].tolist(), moved["rest"][1:]) == ([1, 1], [None, "a"])
+        assert (moved["x"].tolist(), moved["rest"][1:]) == ([1, 1], [None, "a", np.float32])
 
 
 def test_to_native_gives_the_frameworks_own_array(device):

@@ -29,6 +29,7 @@ from abstract_api._core.host import (
     HostArray,
     check_castable,
     host_array,
+    is_array,
     leaf_types,
 )
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext
@@ -233,8 +234,7 @@ def to_device(x: Any, device: AbstractContext | str, /) -> Any:
     target = context(device)
 
     def place(leaf: Any) -> Any:
-        is_array = hasattr(leaf, "__array__") and not isinstance(leaf, np.generic)
-        return move(asarray(leaf, device=target), target) if is_array else leaf
+        return move(asarray(leaf, device=target), target) if is_array(leaf) else leaf
 
     return tree.map(place, x)
 

@@ -12,12 +12,17 @@ from abstract_api._core import dtypes as dt
 __all__ = ["copysign", "nextafter", "signbit"]
 
 
-def _bits(x: Tensor) -> Tensor:
+def bits_of(x: Tensor) -> Tensor:
+    """The bits of each float, as a signed integer."""
     return BITCAST(x, dtype=dt.integer_dtype(x.dtype.bits, signed=True))
 
 
 SIGNBIT = unary(
-    "signbit", dt.REAL_FLOATING, result=dt.bool, decomposition=lambda x: _bits(x) < 0, widens=False
+    "signbit",
+    dt.REAL_FLOATING,
+    result=dt.bool,
+    decomposition=lambda x: bits_of(x) < 0,
+    widens=False,
 )
 
 
@@ -27,8 +32,8 @@ def signbit(x: Operand, /) -> Tensor:
 
 
 def _copysign(a: Tensor, b: Tensor) -> Tensor:
-    sign, magnitude = dt.integer_range(_bits(a).dtype)
-    return BITCAST(_bits(a) & magnitude | _bits(b) & sign, dtype=a.dtype)
+    sign, magnitude = dt.integer_range(bits_of(a).dtype)
+    return BITCAST(bits_of(a) & magnitude | bits_of(b) & sign, dtype=a.dtype)
 
 
 COPYSIGN = binary(
@@ -50,7 +55,7 @@ def _nextafter(a: Tensor, b: Tensor) -> Tensor:
     # Floats of one sign are ordered as their bits are.
     start = xp.where(a == 0, copysign(a, b), a)
     outwards = (a == 0) | ((a < b) == (a > 0))
-    moved = BITCAST(xp.where(outwards, _bits(start) + 1, _bits(start) - 1), dtype=a.dtype)
+    moved = BITCAST(xp.where(outwards, bits_of(start) + 1, bits_of(start) - 1), dtype=a.dtype)
     return xp.where(xp.isnan(a) | xp.isnan(b), a + b, xp.where(a == b, b, moved))
 
 

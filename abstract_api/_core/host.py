@@ -18,6 +18,11 @@ SEQUENCE_TYPES = (list, tuple, range)
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
 
+def is_array(value: object) -> bool:
+    """Whether `value` is a tensor or another library's array, and not a NumPy scalar or a class."""
+    return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
+
+
 def check_castable(source: DType, target: DType) -> None:
     """Raise if the cast would silently drop an imaginary part."""
     if source in dt.COMPLEX and target in dt.REAL:

@@ -91,7 +91,7 @@ def call_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | No
         elif type(leaf) is np.ndarray:
             key.append((np.ndarray, leaf.shape, leaf.dtype))
         elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | type):
-            return None
+            return None  # That is `is_array`, without a call for each static leaf.
         else:
             key.append(exact_key(leaf))
     return tuple(key) if placed else (*key, placement())

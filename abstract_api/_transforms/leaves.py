@@ -15,9 +15,9 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import AXES
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import as_dtype
-from abstract_api._core.host import HostArray, host_array
+from abstract_api._core.host import HostArray, host_array, is_array
 from abstract_api._core.interfaces import AbstractContext, foreign_handle
-from abstract_api._core.promotion import SCALAR_TYPES, kind_rank
+from abstract_api._core.promotion import kind_rank
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.plugins import adopt
 from abstract_api.errors import ArgumentError, DTypeError
@@ -29,7 +29,7 @@ def as_array(leaf: object) -> Array | None:
     """`leaf` as a tensor, or as a host array that can go to any device. None if it is static."""
     if isinstance(leaf, Tensor):
         return leaf
-    if isinstance(leaf, (*SCALAR_TYPES, type)) or not hasattr(leaf, "__array__"):
+    if not is_array(leaf):
         return None
     handle = None if isinstance(leaf, np.ndarray) else adopt(leaf)
     return host_array(leaf) if handle is None else wrap(handle)

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.host import is_array
 from abstract_api._core.suggest import suggest
 from abstract_api.errors import ArgumentError, Error
 from abstract_api.nn._layout import Layout, ModuleBase, Text, layout_of
-from abstract_api.nn._survey import is_array, one_level, survey
+from abstract_api.nn._survey import one_level, survey
 
 _STATIC = "abstract_api.static"
 _LINE = 88

@@ -8,9 +8,8 @@ from collections.abc import Collection, Hashable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
 from abstract_api import tree
+from abstract_api._core.host import is_array
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._layout import (
@@ -24,11 +23,6 @@ from abstract_api.nn._layout import (
     builder,
     layout_of,
 )
-
-
-def is_array(value: object) -> bool:
-    """Whether `value` is a tensor or another library's array."""
-    return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
 
 
 def _is_bound_to_parameters(value: Any) -> bool:

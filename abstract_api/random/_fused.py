@@ -9,6 +9,7 @@ import math
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import BITCAST
+from abstract_api._array.float_bits import bits_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 
@@ -24,15 +25,11 @@ def multiply_add(u: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
     error, lost = sum_error + product_error, _error_of_sum(sum_error, product_error)
     # An inexact error is rounded to odd, so that it cannot pass for a tie in the last sum.
     odd = xp.nextafter(error, xp.copysign(math.inf, lost))
-    return rounded + xp.where((lost != 0) & (_bits(error) & 1 == 0), odd, error)
-
-
-def _bits(x: Tensor) -> Tensor:
-    return BITCAST(x, dtype=dt.integer_dtype(x.dtype.bits, signed=True))
+    return rounded + xp.where((lost != 0) & (bits_of(error) & 1 == 0), odd, error)
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    high = BITCAST(_bits(x) & -(1 << (27 if x.dtype is dt.float64 else 12)), dtype=x.dtype)
+    high = BITCAST(bits_of(x) & -(1 << (27 if x.dtype is dt.float64 else 12)), dtype=x.dtype)
     return high, x - high
 
 
