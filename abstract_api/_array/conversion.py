@@ -120,7 +120,7 @@ def restore(array: HostArray, device: str) -> Tensor:
     return asarray(array, device=device, copy=True)
 
 
-CONSTANT = define(
+define(
     "constant",
     "",
     attrs={"value": TENSOR},
@@ -164,6 +164,11 @@ ASTYPE = define(
 def astype(x: Operand, dtype: DType, /, *, copy: bool = True, device: Device = None) -> Tensor:
     """`x` as `dtype`. From float to integer it truncates and saturates, and NaN becomes 0."""
     return _from_tensor(tensor_of(x), as_dtype(dtype), device, copy or None)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` as float32 if it is a 16-bit float, in which sums and small steps would be lost."""
+    return astype(x, dt.float32) if x.dtype in dt.HALF else x
 
 
 def _bitcast_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DType]:

@@ -24,7 +24,7 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, INT
 from abstract_api._core.dtypes import DType
-from abstract_api._core.shapes import Shape, normalize_axis, unify
+from abstract_api._core.shapes import Shape, normalize_axis, unify, with_size
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
@@ -37,7 +37,7 @@ def axis_params(x: TensorSpec, *others: TensorSpec, axis: int, **_: Any) -> dict
 
 
 def _prepend(x: Tensor, value: int, axis: int) -> Tensor:
-    shape = [1 if i == axis else size for i, size in enumerate(x.shape)]
+    shape = with_size(x.shape, axis, 1)
     return xp.concat([xp.full(shape, value, dtype=x.dtype, device=x.device), x], axis=axis)
 
 
@@ -170,7 +170,7 @@ def diff(
     axis = checked_axis("diff", axis, x.ndim)
     if checked_count("diff", "n", n) == 0:
         return x[...]
-    edge = [1 if i == axis else size for i, size in enumerate(x.shape)]
+    edge = with_size(x.shape, axis, 1)
     parts = as_tensors([part for part in (prepend, x, append) if part is not None], x.device)
     dtype = common_dtype(parts)
     parts = [xp.asarray(part, dtype=dtype, device=x.device) for part in parts]

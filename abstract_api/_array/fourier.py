@@ -19,7 +19,7 @@ from abstract_api._core.attributes import INT, SIZE, STRING
 from abstract_api._core.dims import Size, bounds, same, smaller
 from abstract_api._core.dtypes import DType
 from abstract_api._core.promotion import promote
-from abstract_api._core.shapes import Shape, normalize_axis, unify
+from abstract_api._core.shapes import Shape, normalize_axis, unify, with_size
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
@@ -32,7 +32,7 @@ def resized(x: Tensor, size: Size, axis: int) -> Tensor:
     if same(x.shape[axis], size):
         return x
     key = along(axis, slice(smaller(size, x.shape[axis])))
-    shape = [size if i == axis else n for i, n in enumerate(x.shape)]
+    shape = with_size(x.shape, axis, size)
     return xp.zeros(shape, dtype=x.dtype, device=x.device).at[key].set(x[key])
 
 
@@ -59,7 +59,7 @@ def _transform(
         return {"n": n, "axis": axis, "norm": norm}
 
     def shape(x: TensorSpec, *, n: Size, axis: int, norm: str) -> Shape:
-        return (*x.shape[:axis], _half(n) if real_in else n, *x.shape[axis + 1 :])
+        return with_size(x.shape, axis, _half(n) if real_in else n)
 
     return define(
         name,

@@ -23,6 +23,7 @@ from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, larger, same
 from abstract_api._core.host import SEQUENCE_TYPES, host_array
+from abstract_api._core.shapes import with_size
 from abstract_api._core.specs import spec_of
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
@@ -54,7 +55,7 @@ def _repeat_evenly(x: Tensor, axis: int, count: Size, position: int) -> Tensor:
         return x[...]
     before, after = x.shape[:position], x.shape[position:]
     stretched = xp.broadcast_to(x[along(position, None)], (*before, count, *after))
-    return xp.reshape(stretched, [n * count if i == axis else n for i, n in enumerate(x.shape)])
+    return xp.reshape(stretched, with_size(x.shape, axis, x.shape[axis] * count))
 
 
 def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tensor:

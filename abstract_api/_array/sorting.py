@@ -20,7 +20,7 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING
 from abstract_api._core.dims import bounds
-from abstract_api._core.shapes import element_count
+from abstract_api._core.shapes import element_count, with_size
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, ShapeError
 
@@ -70,7 +70,7 @@ def top_k(
     if bounds(x.shape[axis] - k)[1] < 0:
         raise ShapeError(f"top_k: axis {axis} of {x._handle.spec} has fewer than {k} elements")
     best = argsort(x, axis=axis, descending=mode == "largest")[along(axis, slice(k))]
-    best = xp.broadcast_to(best, [k if i == axis else size for i, size in enumerate(x.shape)])
+    best = xp.broadcast_to(best, with_size(x.shape, axis, k))
     return TopK(xp.take_along_axis(x, best, axis=axis), best)
 
 

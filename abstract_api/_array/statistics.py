@@ -7,6 +7,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.complex_numbers import squared_modulus
+from abstract_api._array.conversion import widened
 from abstract_api._array.op import promoting
 from abstract_api._array.reductions import Axis, count_along, reduction
 from abstract_api._array.rules import (
@@ -26,7 +27,7 @@ def _mean(x: Tensor, *, axis: Axis, keepdims: bool) -> Tensor:
 
 def _mean_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axis) -> Tensor:
     # The count may be beyond the range of a 16-bit float.
-    wide = xp.astype(g, dt.float32) if g.dtype in dt.HALF else g
+    wide = widened(g)
     return xp.broadcast_to(xp.astype(wide / count_along(x, axis), g.dtype, copy=False), x.shape)
 
 

@@ -55,6 +55,11 @@ def element_count(shape: Sequence[Any]) -> Any:
     return math.prod(shape)
 
 
+def with_size(shape: Shape, axis: int, size: Size) -> Shape:
+    """`shape` with another size along an axis, which is counted from the front."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def stretches(size: Size, to: Size) -> bool:
     """Whether `size` is repeated to fill `to`.
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_count
+from abstract_api._array.conversion import widened
 from abstract_api._array.creation import FULL
 from abstract_api._array.manipulation import CONCAT, RESHAPE
 from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
-from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL, INT, SIZE
 from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import Size, bounds, same
@@ -258,7 +258,7 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
 
         totals = with_zeros(loop.split(needed)[2], [None] * len(constants), constants)
         # The steps' 16-bit gradients are added up in float32.
-        wide = tree.map(lambda g: xp.astype(g, dt.float32) if g.dtype in dt.HALF else g, totals)
+        wide = tree.map(widened, totals)
         start, saved = (
             (with_zeros(needed[: loop.carries], carry_g, init), wide),
             (history, xs, ys_g),

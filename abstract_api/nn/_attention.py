@@ -9,6 +9,7 @@ from abstract_api import random
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.attention import attention, causal_mask
+from abstract_api._array.conversion import widened
 from abstract_api._array.op import tensor_of
 from abstract_api._array.softmax import softmax
 from abstract_api._array.tensor import Operand, Tensor
@@ -180,7 +181,7 @@ def _combined(masks: list[Tensor]) -> Tensor | None:
 
 def _weights(q: Tensor, k: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
     """The attention weights, which `nn.attention` does not show."""
-    wide = xp.astype(q, dt.float32) if q.dtype in dt.HALF else q
+    wide = widened(q)
     scores = (wide / math.sqrt(q.shape[-1])) @ k.mT
     if causal:
         masks = [*masks, causal_mask(q.shape[-2], k.shape[-2], q)]

@@ -36,8 +36,3 @@ def trained(name: str, params: Any) -> dict[int, Tensor]:
         if x.dtype in dt.REAL_FLOATING:
             found[i] = x
     return found
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in the dtype that its update is computed in."""
-    return xp.astype(x, dt.float32) if x.dtype in dt.HALF else x

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
+from abstract_api._array.conversion import widened
 from abstract_api._array.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.optim._arguments import checked_scalar
-from abstract_api.optim._leaves import trained, widened
+from abstract_api.optim._leaves import trained
 from abstract_api.optim._schedules import Schedule
 
 _T = TypeVar("_T")
