@@ -8,17 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
+from addresses import address
 
 import abstract_api as ab
 from abstract_api.errors import ArgumentError, DonatedError
 from abstract_numpy import _threads
 
 SIZES = [50_000, 600_001]  # The second runs in blocks.
-
-
-def address(x):
-    native = ab.to_native(x)
-    return native.ctypes.data if isinstance(native, np.ndarray) else native.data_ptr()
 
 
 @pytest.fixture

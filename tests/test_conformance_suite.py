@@ -5,9 +5,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from faulty_backend import backend_with
 
 import abstract_api as ab
-from abstract_api.backend import OPS, KernelTable, Tier, dtypes
+from abstract_api.backend import OPS, Tier, dtypes
 from abstract_conformance import _running
 from abstract_conformance._checks import collect
 from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
@@ -15,13 +16,6 @@ from abstract_conformance._selection import matcher, sampled
 from abstract_conformance._verdicts import Result, Status
 from abstract_numpy._context import NumpyContext
 from abstract_numpy._kernels import KERNELS
-
-
-def backend_with(kernels, supported=dtypes.ALL_DTYPES):
-    table = KernelTable()
-    table.specialize(*OPS)(KERNELS.find)
-    table.add(kernels)
-    return NumpyContext("faulty", table, supported)
 
 
 def results(context, expression):
@@ -148,7 +142,7 @@ def test_a_wrong_backend_is_caught(fault):
     name, kernel = FAULTS[fault]
 
     def status(kernels):
-        checks = collect(backend_with(kernels), f"{name}-eager".__eq__)
+        checks = collect(backend_with(**kernels), f"{name}-eager".__eq__)
         return [check.run().status for check in checks]
 
     assert status({}) == [Status.PASSED]
@@ -179,7 +173,7 @@ def test_a_wrong_forward_or_batching_rule_is_caught(monkeypatch, op, rule, wrong
 
 
 def test_a_failure_prints_a_program_that_reproduces_it(python):
-    (result,) = results(backend_with({"cosh": np.sinh}), "cosh-float32-eager and not acosh")
+    (result,) = results(backend_with(cosh=np.sinh), "cosh-float32-eager and not acosh")
     program = result.detail.split("\n\n")[1].replace("'faulty'", "'numpy'")
     assert "dtype=float32" in python("-c", f"if True:\n{program}")
 
@@ -196,7 +190,7 @@ def test_many_checks_are_shared_among_processes(monkeypatch):
 
 
 def test_a_dtype_that_a_backend_lacks_is_unsupported_not_failed():
-    context = backend_with({}, dtypes.ALL_DTYPES - {ab.float64})
+    context = backend_with(dtypes.ALL_DTYPES - {ab.float64})
     assert {r.status for r in results(context, "tanh-float64")} == {Status.UNSUPPORTED}
     assert {r.status for r in results(context, "tanh-float32")} == {Status.PASSED}
 
@@ -237,7 +231,7 @@ def test_a_capability_that_a_backend_lacks_is_refused_and_unsupported():
 
 
 def test_a_known_failure_needs_a_reason_and_fails_if_it_passes():
-    context = backend_with({"cosh": np.sinh})
+    context = backend_with(cosh=np.sinh)
     context.known_failures = {"*cosh-float32-eager": "the vendor's library is off"}
     passing, failing = results(context, "cosh-float32-eager")
     assert (passing.status, failing) == (
@@ -257,7 +251,7 @@ def test_a_backend_may_flush_only_subnormals_and_only_if_it_says_so(declared, be
         product = np.multiply(a, b)
         return np.where(np.abs(product) < below * np.finfo("f").tiny, product * 0, product)
 
-    context = backend_with({"multiply": multiply})
+    context = backend_with(multiply=multiply)
     context.flushes_subnormals = declared
     (check,) = collect(context, lambda name: name == "multiply-float32-eager")
     assert check.run().status is status

@@ -9,6 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from addresses import address
 
 import abstract_api as ab
 from abstract_api import nn
@@ -22,11 +23,6 @@ def numbered(shape=SHAPE, dtype="float32"):
     """A tensor that owns its memory, and an array of the same values."""
     array = (np.arange(np.prod(shape)).reshape(shape) % 101).astype(dtype)
     return copy.deepcopy(ab.asarray(array)), array
-
-
-def address(x):
-    native = ab.to_native(x)
-    return native.data_ptr() if isinstance(native, torch.Tensor) else native.ctypes.data
 
 
 def assert_equal(x, expected):

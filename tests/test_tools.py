@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
+from faulty_backend import backend_with
 
 import abstract_api as ab
-from abstract_api.backend import OPS, KernelTable
-from abstract_numpy._context import NumpyContext
-from abstract_numpy._kernels import KERNELS
 
 
 def model(x):
@@ -15,13 +13,6 @@ def model(x):
 
 def line(offset):
     return f"test_tools.py:{model.__code__.co_firstlineno + offset}"
-
-
-def backend_with(**kernels):
-    table = KernelTable()
-    table.specialize(*OPS)(KERNELS.find)
-    table.add(kernels)
-    return NumpyContext("faulty", table)
 
 
 def test_compare_finds_that_backends_agree(mode):
