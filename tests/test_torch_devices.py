@@ -13,9 +13,13 @@ from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
 from abstract_conformance._verdicts import Result, Status
 from abstract_torch._context import TorchContext
 
-META = TorchContext(torch.device("meta"))
 # On CUDA these check their input on the host, though they have no need to on the meta device.
 CHECK_ON_HOST = ("linalg_", "_linalg_", "one_hot", "multinomial", "histc", "_assert")
+
+
+def meta():
+    """A fresh context. One that has indexed holds an error flag, which no later test could read."""
+    return TorchContext(torch.device("meta"))
 
 
 class Stalls(TorchDispatchMode):
@@ -46,7 +50,7 @@ class Stalls(TorchDispatchMode):
 @pytest.mark.parametrize(
     "stall",
     [
-        lambda x: x + ab.to_native(ab.asarray([1.0], device=META)),
+        lambda x: x + ab.to_native(ab.asarray([1.0], device=meta())),
         lambda x: x.index_put((x > 0,), x[0]),
         lambda x: torch.linalg.cholesky(x[None]),
     ],
@@ -60,7 +64,7 @@ def test_stalls_are_noticed(stall):
 
 @pytest.mark.parametrize("make", STEPS)
 def test_a_jitted_step_neither_waits_for_the_device_nor_copies_to_it(make, monkeypatch):
-    with TorchContext(torch.device("meta")):
+    with meta():
         step, state, batch = make()
         step = ab.jit(step)
         state, _ = step(state, *batch)
@@ -78,11 +82,11 @@ def test_a_jitted_step_neither_waits_for_the_device_nor_copies_to_it(make, monke
 )
 def test_kernels_stay_on_their_device_and_never_read_from_it(op):
     # A tensor on the meta device has no data, so a host read raises. Those four need one.
-    checked = 0
+    context, checked = meta(), 0
     for dtype in {ab.bool, ab.float32, ab.int32, ab.uint64, ab.complex64} & set(dtypes_of(op)):
         for sample in samples_of(op, dtype):
             if not sample.raises and sample.traceable:
-                with META:
+                with context:
                     result = sample.function(*map(ab.asarray, sample.inputs.values()))
                 assert result.handle.native.device.type == "meta"
                 assert result.handle.native.shape == sample.expected.shape
