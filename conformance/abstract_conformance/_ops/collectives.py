@@ -38,6 +38,8 @@ def _all_gather(dtype: DType) -> Iterator[Sample]:
 def _reduce_scatter(dtype: DType) -> Iterator[Sample]:
     code = "ab.distributed.reduce_scatter(ab.distributed.all_gather(x, axis=1), 'mean', axis=-1)"
     yield Sample(code, {"x": ordinary((2, 3), dtype)}, _same, dtype, ulps=2, smooth=True)
+    # Only an empty axis divides among any number of ranks without being gathered first.
+    yield Sample("ab.distributed.reduce_scatter(x)", {"x": ordinary((0, 3), dtype)}, _same, dtype)
 
 
 @samples("broadcast")
