@@ -15,6 +15,7 @@ from abstract_api._array.exchange import *
 from abstract_api._array.float_bits import *
 from abstract_api._array.indexing import *
 from abstract_api._array.inspection import *
+from abstract_api._array.joining import *
 from abstract_api._array.linear_algebra import *
 from abstract_api._array.manipulation import *
 from abstract_api._array.rearranging import *

@@ -11,7 +11,8 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_count
 from abstract_api._array.conversion import widened
 from abstract_api._array.creation import FULL
-from abstract_api._array.manipulation import CONCAT, RESHAPE
+from abstract_api._array.joining import CONCAT
+from abstract_api._array.manipulation import RESHAPE
 from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
