@@ -9,7 +9,7 @@ from pathlib import Path
 
 from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_checkpoint
 from abstract_api._core.printable import printable
-from abstract_api._dispatch.plugins import backends, read_function
+from abstract_api._dispatch.plugins import additions, backends, read_function
 from abstract_api._scaffold import write_backend
 from abstract_api._tools.describe import describe_function
 from abstract_api.errors import Error, UnsupportedError
@@ -78,6 +78,8 @@ def _backends(arguments: argparse.Namespace) -> int:
     for info in backends():
         table.add_row(info.name, "yes" if info.available else "no", info.provider, info.reason)
     Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 400).print(table)
+    for plugin, what in additions():
+        print(printable(f"{plugin} adds {what}"))
     return 0
 
 

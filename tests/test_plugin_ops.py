@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import abstract_api as ab
-from abstract_api.backend import Kernels, dtypes, ops
+from abstract_api.backend import ExtraKernels, KernelTable, dtypes, ops
 from abstract_api.errors import ArgumentError
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu_plugin"
@@ -86,7 +86,7 @@ def test_a_graph_loads_its_plugin_by_itself_or_names_the_one_that_is_missing(swi
 def kernels(table, device="numpy", priority=0):
     return f"""
         import numpy as np
-        from abstract_api.backend import Kernels, KernelTable, dtypes, hookimpl
+        from abstract_api.backend import ExtraKernels, KernelTable, dtypes, hookimpl
         ABSTRACT_API_VERSION = 1
 
         def table():
@@ -96,7 +96,7 @@ def kernels(table, device="numpy", priority=0):
 
         @hookimpl
         def abstract_api_kernels():
-            return [Kernels({device!r}, table, priority={priority})]
+            return [ExtraKernels({device!r}, table, priority={priority})]
     """
 
 
@@ -206,7 +206,62 @@ def test_the_builder_names_a_missing_plugin():
 def test_kernels_are_for_a_backend_or_some_of_its_devices():
     names = ["torch:cpu", "torch:cuda:1", "torch:cuda:10", "torchlike"]
     served = {
-        device: [name for name in names if Kernels(device, list)._serves(name)]
+        device: [name for name in names if ExtraKernels(device, list)._serves(name)]
         for device in ("torch", "torch:cuda", "torch:cuda:1")
     }
     assert served == {"torch": names[:3], "torch:cuda": names[1:3], "torch:cuda:1": names[1:2]}
+
+
+def test_an_ops_own_derivative_survives_vmap_and_its_decomposition_is_checked(run):
+    output = run("""
+        from abstract_api.backend import ops
+
+        rules = dict(dtype=ops.promoting(), shape=lambda x, *rest: x.shape)
+        through = ops.per_input(lambda g, y, x, scale: g * scale)
+        rounded = lambda x, scale: ab.round(x)
+        f = ops.define("p.round", "x scale", vjp=through, decomposition=rounded, **rules)
+        slope = ab.grad(lambda x: ab.sum(ab.vmap(f, (0, None))(x, ab.asarray(3.0))))
+        print(slope(ab.ones((2, 1))).tolist(), ab.jit(slope)(ab.ones(2)).tolist())
+        for name, rule in [("sum", ab.sum), ("wide", lambda x: ab.astype(x, ab.float64))]:
+            g = ops.define(f"p.{name}", "x", decomposition=rule, **rules)
+            for way in (g, ab.jit(g)):
+                try:
+                    way(ab.ones(2))
+                except ab.errors.BackendError as error:
+                    print(error)
+    """)
+    declared = "but its `shape` and `dtype` say float32[2]"
+    assert output.splitlines() == [
+        "[[3.0], [3.0]] [3.0, 3.0]",
+        *[f"p.sum: its decomposition gives float32[], {declared}"] * 2,
+        *[f"p.wide: its decomposition gives float64[2], {declared}"] * 2,
+    ]
+
+
+def test_a_device_may_go_by_another_name_and_the_command_lists_additions(install, run, python):
+    source = """
+        import numpy as np
+        from abstract_api.backend import ExtraKernels, KernelTable, hookimpl
+
+        ABSTRACT_API_VERSION = 1
+
+        def table():
+            kernels = KernelTable()
+            kernels.add({"exp": np.negative}, {np.float32})
+            return kernels
+
+        @hookimpl
+        def abstract_api_kernels():
+            return [ExtraKernels("numpy:cpu", table), ExtraKernels("nunpy", table)]
+    """
+    install("odd", source)
+    assert run("print(ab.exp(ab.asarray(2.0)).item())") == "-2.0\n"
+    assert python("-m", "abstract_api", "backends").splitlines()[-2:] == [
+        "odd adds kernels to numpy:cpu",
+        "odd adds kernels to nunpy, which is not installed",
+    ]
+
+
+def test_a_table_refuses_what_is_no_dtype():
+    with pytest.raises(ab.errors.DTypeError, match="'float'"):
+        KernelTable().add({"exp": abs}, {"float"})

@@ -6,13 +6,16 @@ from typing import Any
 
 from abstract_api._array.conversion import ASTYPE
 from abstract_api._array.op import wrap
+from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.counters import DECOMPOSITIONS
 from abstract_api._core.interfaces import AbstractContext, Handles
 from abstract_api._core.op import Signature
+from abstract_api._core.shapes import collect_equalities, unify
+from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, dispatch
 from abstract_api._dispatch.transform import TransformContext
-from abstract_api.errors import UnsupportedError
+from abstract_api.errors import BackendError, UnsupportedError
 from abstract_api.rtti import dyn_cast, isa
 
 _NEVER_KERNELS = frozenset(["constant", "stop_gradient", "to_device"])
@@ -50,7 +53,27 @@ def decompose(
                 raise UnsupportedError(message)
             raise UnsupportedError(message, op=op.name, dtype=signature.dtype.name)
         results = rule(*map(wrap, inputs), **signature.params)
+        if op.plugin is not None:
+            _check_results(signature, list(results) if op.multiple else [results])
         return tuple(x.handle for x in results) if op.multiple else (results.handle,)
+
+
+def _check_results(signature: Signature, results: list[Any]) -> None:
+    """A graph goes by what the op declares, and an eager call by what it computes."""
+
+    def fits(x: Any, spec: TensorSpec) -> bool:
+        if not isinstance(x, Tensor) or x.dtype is not spec.dtype or x.ndim != len(spec.shape):
+            return False
+        return None not in map(unify, x.shape, spec.shape)
+
+    with collect_equalities():
+        if len(results) == len(signature.outputs) and all(map(fits, results, signature.outputs)):
+            return
+    found = (x._handle.spec if isinstance(x, Tensor) else type(x).__name__ for x in results)
+    raise BackendError(
+        f"{signature.op.name}: its decomposition gives {', '.join(map(str, found))}, but its "
+        f"`shape` and `dtype` say {', '.join(map(str, signature.outputs))}"
+    )
 
 
 def decompose_for(

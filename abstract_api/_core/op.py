@@ -67,6 +67,11 @@ class Signature:
         }
 
     @property
+    def has_collectives(self) -> bool:
+        """Whether it is or holds a collective, which only its driver can run, in this thread."""
+        return self.op._is_collective or any(map(has_collectives, self.functions.values()))
+
+    @property
     def is_pure(self) -> bool:
         """Whether the op, and every op in its functions, may be dropped if its result is unused."""
         if not self.attrs:
@@ -135,6 +140,8 @@ class OpRecord:
     """Whether 16-bit floats may be computed in float32 and rounded once."""
     samples: str | None = None
     """For a plugin's op, the module that registers its conformance samples."""
+
+    _is_collective = False
 
     def __post_init__(self) -> None:
         self._cacheable = all(kind.cacheable for kind in self.attrs.values())
@@ -276,6 +283,11 @@ class _Ops(Mapping[str, OpRecord]):
 
 OPS: Mapping[str, OpRecord] = _Ops()
 """Every op that can be named, by name."""
+
+
+def has_collectives(function: Any) -> bool:
+    """Whether the ranks that run this function will have to wait for each other."""
+    return any(name in OPS and OPS[name]._is_collective for name in function.op_types)
 
 
 def defer_ops(modules: Iterable[str]) -> None:

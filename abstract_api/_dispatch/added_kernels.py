@@ -13,7 +13,7 @@ SKIP_VARIABLE = "ABSTRACT_API_SKIP_PLUGINS"
 
 
 @dataclass(frozen=True)
-class Kernels:
+class ExtraKernels:
     """Kernels for someone else's backend. They come before its own, and may decline."""
 
     device: str
@@ -32,7 +32,7 @@ class Kernels:
 class AddedKernels:
     """Those of every plugin, for one context. Each offer comes with its plugin's name."""
 
-    def __init__(self, offers: Sequence[tuple[str, Kernels]]) -> None:
+    def __init__(self, offers: Sequence[tuple[str, ExtraKernels]]) -> None:
         self._tables = []
         for plugin, kernels in offers:
             try:

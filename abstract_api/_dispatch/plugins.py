@@ -12,9 +12,9 @@ from typing import Any
 import pluggy
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
-from abstract_api._core.op import OpRecord, defer_plugins
+from abstract_api._core.op import OPS, OpRecord, defer_plugins
 from abstract_api._core.suggest import suggest
-from abstract_api._dispatch.added_kernels import SKIP_VARIABLE, AddedKernels, Kernels
+from abstract_api._dispatch.added_kernels import SKIP_VARIABLE, AddedKernels, ExtraKernels
 from abstract_api._dispatch.entry_points import GROUP, Entry, all_entries, has_others, own_entries
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
@@ -64,7 +64,7 @@ class _Hooks:
         """The ops that this plugin defines. Each name starts with that of its entry point."""
 
     @_hookspec
-    def abstract_api_kernels(self) -> Iterable[Kernels]:  # type: ignore[empty-body]
+    def abstract_api_kernels(self) -> Iterable[ExtraKernels]:  # type: ignore[empty-body]
         """The kernels that this plugin adds to other backends."""
 
     @_hookspec(firstresult=True)
@@ -94,7 +94,7 @@ class _Plugins:
     def __init__(self) -> None:
         self.manager = _new_manager()
         self.backends: dict[str, tuple[Backend, str]] = {}
-        self.kernels: list[tuple[str, Kernels]] = []
+        self.kernels: list[tuple[str, ExtraKernels]] = []
         self.loaded: set[str] = set()
         self.refused: list[BackendInfo] = []
         self._lock = threading.RLock()
@@ -167,8 +167,8 @@ class _Plugins:
                 raise BackendError(f"expected an op named {entry.name}.NAME, got {op!r}")
         added = [kernels for group in trial.hook.abstract_api_kernels() for kernels in group]
         for kernels in added:
-            if not isinstance(kernels, Kernels):
-                raise BackendError(f"expected Kernels, got {kernels!r}")
+            if not isinstance(kernels, ExtraKernels):
+                raise BackendError(f"expected ExtraKernels, got {kernels!r}")
         if not (offered or ops or added or trial.hook.abstract_api_tracer.get_hookimpls()):
             raise BackendError("it provides nothing: mark its hooks with @hookimpl")
         self.manager.register(plugin, f"{provider}:{entry.name}")
@@ -227,7 +227,26 @@ def kernels_for(context: str) -> AddedKernels | None:
     """What plugins add to the context of this name. None while they are still being loaded."""
     if has_others() and not _plugins().has_searched(_installed):
         return None
-    return AddedKernels([offer for offer in _found.kernels if offer[1]._serves(context)])
+    return AddedKernels([offer for offer in _found.kernels if _is_for(offer[1], context)])
+
+
+def _is_for(kernels: ExtraKernels, name: str) -> bool:
+    if kernels.device.partition(":")[0] == name:  # As "numpy:cpu" is another name of "numpy".
+        with contextlib.suppress(Error):
+            return context(kernels.device).name == name
+    return kernels._serves(name)
+
+
+def additions() -> list[tuple[str, str]]:
+    """What plugins add besides backends: for each, its name and the rest of a sentence."""
+    plugins, installed = _plugins(), backend_names()
+    found = [(op.plugin, f"the op {op.name}") for op in OPS.values() if op.plugin]
+    for plugin, kernels in plugins.kernels:
+        is_there = kernels.device.partition(":")[0] in installed
+        found.append(
+            (plugin, f"kernels to {kernels.device}{', which is not installed' * (not is_there)}")
+        )
+    return sorted(found)
 
 
 def _create(backend: Backend, device: str | None) -> AbstractContext:

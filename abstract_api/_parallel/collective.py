@@ -7,8 +7,6 @@ from dataclasses import KW_ONLY, dataclass
 
 from abstract_api._array.op import Op
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.interfaces import AbstractFunction
-from abstract_api._core.op import OPS
 
 
 @dataclass(eq=False, repr=False)
@@ -19,7 +17,4 @@ class Collective(Op):
     among_parts: Callable[..., Sequence[Tensor]]
     """`among_parts(parts, **params)` gives each part's result, in new memory on its device."""
 
-
-def has_collectives(function: AbstractFunction) -> bool:
-    """Whether parts that run this function will have to wait for each other."""
-    return any(isinstance(OPS.get(name), Collective) for name in function.op_types)
+    _is_collective = True

@@ -26,14 +26,14 @@ from abstract_api._core.interfaces import (
     Handles,
     foreign_handle,
 )
-from abstract_api._core.op import OpRecord, Signature
+from abstract_api._core.op import OpRecord, Signature, has_collectives
 from abstract_api._core.source import user_line
 from abstract_api._core.spans import followed
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.plugins import context
 from abstract_api._dispatch.scope import Scope, home
-from abstract_api._parallel.collective import Collective, has_collectives
+from abstract_api._parallel.collective import Collective
 from abstract_api._parallel.handles import (
     PACK,
     UNPACK,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from itertools import compress
+from typing import Any, NoReturn
 
 from abstract_api._array.decompose import decompose
 from abstract_api._array.op import wrap
@@ -61,12 +62,15 @@ class BatchContext(WrappingContext):
 
     def apply(self, signature: Signature, inputs: Handles) -> Handles:
         op = signature.op
-        if op.batch is None:
+        # A plugin's own derivative may differ from its decomposition's, and must not be lost.
+        keeps_op = op.plugin is not None and (op.vjp or op.jvp or not op.decomposition)
+        rule = op.batch or (_lane_by_lane if keeps_op else None)
+        if rule is None:
             return decompose(self, signature, inputs, "it has no batching rule")
         with Scope(self.parent, inputs[0].device):
             values = [wrap(self.unwrap(handle)) for handle in inputs]
             batched = list(map(self.owns, inputs))
-            result = op.batch(Lanes(signature, values, batched, self._size, self._active))
+            result = rule(Lanes(signature, values, batched, self._size, self._active))
             if not op.multiple:
                 return (self.one_lane(result),)
             # An output of a function may be the same in every lane, and then has no axis for them.
@@ -74,6 +78,17 @@ class BatchContext(WrappingContext):
                 x.handle if x.ndim == len(spec.shape) else self.one_lane(x)
                 for x, spec in zip(result, signature.outputs, strict=True)
             )
+
+
+def _lane_by_lane(lanes: Lanes) -> Any:
+    from abstract_api._transforms.scan import scan  # Its own rules need this module.
+
+    def step(carry: None, rows: Sequence[Tensor]) -> tuple[None, Any]:
+        own = iter(rows)
+        pairs = zip(lanes.inputs, lanes.batched, strict=True)
+        return None, lanes.again(*(next(own) if is_batched else x for x, is_batched in pairs))
+
+    return scan(step, None, list(compress(lanes.inputs, lanes.batched)))[1]
 
 
 def run_batched(

@@ -16,7 +16,7 @@ from abstract_api._core.interfaces import (
 from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
 from abstract_api._core.spans import compiling
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.added_kernels import Kernels
+from abstract_api._dispatch.added_kernels import ExtraKernels
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor, Program
 from abstract_api._dispatch.fusions import Fusion, Pairing
@@ -47,6 +47,7 @@ __all__ = [
     "EagerContext",
     "Effect",
     "Executor",
+    "ExtraKernels",
     "Fusion",
     "Handles",
     "HostArray",
@@ -55,7 +56,6 @@ __all__ = [
     "ImmediateTensorHandle",
     "Kernel",
     "KernelTable",
-    "Kernels",
     "Op",
     "OpRecord",
     "Pairing",

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from abstract_api._core.dtypes import ALL_DTYPES, DTypes
+from abstract_api._core.dtypes import ALL_DTYPES, DTypes, as_dtype
 from abstract_api._core.op import Signature, find_op
 from abstract_api._dispatch.immediate import Kernel
 from abstract_api.errors import ArgumentError
@@ -56,6 +56,9 @@ class KernelTable:
 
     def specialize(self, *names: str, dtypes: DTypes = ALL_DTYPES) -> Callable[[_F], _F]:
         """A decorator that adds a `Specializer`. It runs once for each distinct use of an op."""
+        # A set of NumPy's dtypes, taken as it is, would match nothing and say nothing.
+        is_several = isinstance(dtypes, Iterable) and not isinstance(dtypes, str)
+        dtypes = frozenset(map(as_dtype, dtypes if is_several else [dtypes]))
 
         def decorate(specializer: _F) -> _F:
             for name in names:

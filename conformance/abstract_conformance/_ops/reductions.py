@@ -187,6 +187,23 @@ define("std", _deviation, _real, ulps=8)
 define("logsumexp", _logsumexp, floating, ulps=4, scale=1)
 
 
+def _one_nan_among_many(code: str, dtype: DType) -> Iterator[Sample]:
+    """Libraries hand large arrays to vectorised code, which may not keep NaN."""
+    x = np.ones((2, 8192), dtype.numpy)
+    x[1, 5000] = np.nan
+    first = 8192 if "sum" in code else 1
+    yield Sample(code, {"x": x}, returning([first, math.nan]), dtype)
+
+
+for _name, _code in {
+    "max": "ab.max(x, axis=1)",
+    "min": "ab.min(x, axis=1)",
+    "maximum": "ab.sum(ab.maximum(x, 0), axis=1)",
+    "minimum": "ab.sum(ab.minimum(x, 2), axis=1)",
+}.items():
+    samples(_name, frozenset([dt.float32]))(partial(_one_nan_among_many, _code))
+
+
 @samples("sum", dt.REAL)
 def _long_and_typed_sums(dtype: DType) -> Iterator[Sample]:
     tenth = typed(0.1 if dtype in dt.FLOATING else 100, dtype)

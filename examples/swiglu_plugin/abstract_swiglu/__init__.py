@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import abstract_api as ab
-from abstract_api.backend import Kernels, KernelTable, dtypes, hookimpl, ops
+from abstract_api.backend import ExtraKernels, KernelTable, dtypes, hookimpl, ops
 from abstract_api.errors import ShapeError
 
 ABSTRACT_API_VERSION = 1
@@ -73,5 +73,5 @@ def abstract_api_ops() -> list[ops.Op]:
 
 
 @hookimpl
-def abstract_api_kernels() -> list[Kernels]:
-    return [Kernels("torch", _torch_kernels)]
+def abstract_api_kernels() -> list[ExtraKernels]:
+    return [ExtraKernels("torch", _torch_kernels)]

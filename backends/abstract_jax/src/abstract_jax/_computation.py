@@ -15,7 +15,7 @@ from abstract_api.backend import Kernel, Signature, TensorSpec, compiling
 from abstract_jax._faults import Faults, current
 from abstract_jax._kernels import with_zeros_hidden
 
-OPTIONS: dict[str, Any] = {
+_OPTIONS: dict[str, Any] = {
     # The algebraic simplifier takes x / 3 for x * (1 / 3), x + 0 for x and log(exp(x)) for x.
     "xla_disable_hlo_passes": "algsimp",
     # A cast to 16 bits and back would otherwise not round.
@@ -23,6 +23,13 @@ OPTIONS: dict[str, Any] = {
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
 }
+# YNNPACK is kept to products: its maximum and minimum drop NaN, in a fused loop too.
+_PRODUCTS_ONLY = {
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    )
+}
+# XLA's older code generator takes half the time, and its code is a tenth slower.
 _QUICKER_COMPILING = {"xla_cpu_use_fusion_emitters": False}
 # Each executable takes several memory mappings, of which Linux allows a process 65,530.
 _MAX_OP_EXECUTABLES = 2048
@@ -45,13 +52,14 @@ def _our_settings() -> Iterator[None]:
 
 
 @functools.cache
-def _options_for_one_op() -> dict[str, Any]:
-    """XLA's older code generator takes half the time, and its code is a tenth slower."""
-    try:
-        jax.jit(lambda: ()).lower().compile(_QUICKER_COMPILING)
-    except jax.errors.JaxRuntimeError:  # XLA refuses an option that it has retired.
-        return OPTIONS
-    return OPTIONS | _QUICKER_COMPILING
+def _options(one_op: bool) -> dict[str, Any]:
+    options = dict(_OPTIONS)
+    for extra in (_PRODUCTS_ONLY, _QUICKER_COMPILING) if one_op else (_PRODUCTS_ONLY,):
+        # XLA refuses an option that it has retired.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: ()).lower().compile(extra)
+            options |= extra
+    return options
 
 
 class Computation:
@@ -66,10 +74,11 @@ class Computation:
         function: Kernel,
         inputs: Sequence[TensorSpec],
         device: Any,
-        options: dict[str, Any],
+        *,
+        one_op: bool = False,
     ) -> None:
         self._name = name
-        self._options = options
+        self._one_op = one_op
         self._function = function
         self._inputs = inputs
         self._device = device
@@ -103,7 +112,7 @@ class Computation:
                 for spec in self._inputs
             ]
             lowered = jax.jit(run, out_shardings=here).lower(*inputs)
-            self._compiled = compiled = lowered.compile(self._options), faults
+            self._compiled = compiled = lowered.compile(_options(self._one_op)), faults
         return compiled
 
 
@@ -118,9 +127,7 @@ class OpComputations:
     def get(self, signature: Signature, kernel: Kernel, is_overridden: bool) -> Kernel:
         """`kernel`, as a function that can be both called and traced."""
         if signature.attrs.key is None:
-            return Computation(
-                signature.op.name, kernel, signature.inputs, self._device, OPTIONS
-            ).call
+            return Computation(signature.op.name, kernel, signature.inputs, self._device).call
         key = signature.op, signature.attrs.key, signature.inputs, is_overridden
 
         def call(*arrays: Any) -> Any:
@@ -135,7 +142,7 @@ class OpComputations:
         with self._lock:
             if len(self._compiled) >= _MAX_OP_EXECUTABLES:
                 self._compiled.popitem(last=False)
-            name, options = signature.op.name, _options_for_one_op()
-            computation = Computation(name, kernel, signature.inputs, self._device, options)
+            name = signature.op.name
+            computation = Computation(name, kernel, signature.inputs, self._device, one_op=True)
             self._compiled[key] = computation
         return computation

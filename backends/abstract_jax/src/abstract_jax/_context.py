@@ -9,9 +9,7 @@ import jax
 import numpy as np
 
 from abstract_api.backend import (
-    OPS,
     EagerContext,
-    Effect,
     Executor,
     HostArray,
     ImmediateTensorHandle,
@@ -23,7 +21,7 @@ from abstract_api.backend import (
 )
 from abstract_api.errors import BackendError, DTypeError, TracingError
 from abstract_jax import _complex, _control_flow, _indexing, _linalg, _neural  # noqa: F401 - they add kernels
-from abstract_jax._computation import OPTIONS, Computation, OpComputations
+from abstract_jax._computation import Computation, OpComputations
 from abstract_jax._kernels import KERNELS
 
 
@@ -67,7 +65,7 @@ class JaxContext(EagerContext):
         jax.block_until_ready(jax.live_arrays(self.jax_device.platform))
 
     def kernel(self, signature: Signature) -> Kernel | None:
-        if signature.op.driver and _needs_the_host(signature):
+        if signature.op.driver and signature.has_collectives:
             return signature.op.driver(signature, self)
         kernel = super().kernel(signature)
         if kernel is None:
@@ -78,18 +76,9 @@ class JaxContext(EagerContext):
         return self._hand_over if name is None else super().executor(name)
 
     def _hand_over(self, program: Program) -> Kernel | None:
-        if any(map(_needs_the_host, program.signatures)):
+        if any(signature.has_collectives for signature in program.signatures):
             return None
-        return Computation(program.name, program.run, program.inputs, self.jax_device, OPTIONS).call
-
-
-def _needs_the_host(signature: Signature) -> bool:
-    """Whether it is or holds an op that must run in the caller's thread, as a collective must."""
-    inner = (name for function in signature.functions.values() for name in function.op_types)
-    return any(
-        op.driver and op.effect is Effect.ORDERED and op.name != "debug_print"
-        for op in (signature.op, *(OPS[name] for name in inner if name in OPS))
-    )
+        return Computation(program.name, program.run, program.inputs, self.jax_device).call
 
 
 @functools.cache
