@@ -80,7 +80,7 @@ def _check_spelling(label: str, value: str) -> None:
     if label in _DEVICE_LABELS:
         known = {*backend_names(), *(context.name for context in list(live_contexts))}
         if label != "backend":
-            known.add(counters.HOST)
+            known |= {counters.HOST, counters.RANKS}
         if value not in known and value.partition(":")[0] not in known:
             raise ArgumentError(f"there is no {label} {value!r:.80}. {suggest(value, known)}")
 

@@ -19,6 +19,8 @@ Labels = tuple[str, ...]
 Ticker = Iterator[None]
 
 HOST = "host"
+RANKS = "ranks"
+"""The other processes of a collective."""
 IN_TRANSIT: ContextVar[bool] = ContextVar("abstract_api.in_transit", default=False)
 """Whether bytes are passing through the host, on a move that is counted as a whole."""
 

@@ -79,6 +79,10 @@ class _Hooks:
     def abstract_api_torch_bridge(self) -> Any:
         """What `ab.interop` needs torch for: `to_torch`, `from_torch` and `wrap_model`."""
 
+    @_hookspec(firstresult=True)
+    def abstract_api_process_groups(self) -> Any:
+        """What `ab.distributed` needs torch for: `start`, `stop`, `world` and `wire`."""
+
 
 class _NameTaken(BackendError):
     def __init__(self, name: str, owner: str) -> None:
@@ -353,3 +357,8 @@ def torch_bridge() -> Any:
     if bridge is None:
         raise BackendError("no plugin reaches torch; see `abstract-api backends` for its backend")
     return bridge
+
+
+def process_groups() -> Any:
+    """The half of `ab.distributed` that imports torch, or None if no plugin has one."""
+    return _plugins().manager.hook.abstract_api_process_groups()

@@ -1,12 +1,35 @@
-"""Collectives, over the parts of a parallel context or a group of processes."""
+"""Collectives and data-parallel training, over a parallel context or a group of processes."""
 
+from abstract_api.distributed._buckets import average_gradients, broadcast_tree
 from abstract_api.distributed._collectives import (
     all_gather,
     all_reduce,
+    barrier,
     broadcast,
     rank,
     reduce_scatter,
     world_size,
 )
+from abstract_api.distributed._saving import save
+from abstract_api.distributed._shares import rank_key, shard
+from abstract_api.distributed._state import get_state, set_state
+from abstract_api.distributed._world import init, shutdown
 
-__all__ = ["all_gather", "all_reduce", "broadcast", "rank", "reduce_scatter", "world_size"]
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "average_gradients",
+    "barrier",
+    "broadcast",
+    "broadcast_tree",
+    "get_state",
+    "init",
+    "rank",
+    "rank_key",
+    "reduce_scatter",
+    "save",
+    "set_state",
+    "shard",
+    "shutdown",
+    "world_size",
+]

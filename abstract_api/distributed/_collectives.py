@@ -9,6 +9,7 @@ from abstract_api._array.arguments import checked_axis
 from abstract_api._array.manipulation import along
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import per_part
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._dispatch.scope import placement
@@ -21,14 +22,15 @@ from abstract_api.distributed._ops import (
     REDUCE_SCATTER,
     size_of,
 )
-from abstract_api.distributed._processes import Processes, processes
+from abstract_api.distributed._processes import ProcessGroup, UnevenLengths
+from abstract_api.distributed._world import processes
 from abstract_api.errors import BackendError
 from abstract_api.rtti import isa
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
 
 
-def group_for(name: str, device: AbstractContext, group: object) -> Processes | None:
+def group_for(name: str, device: AbstractContext, group: object) -> ProcessGroup | None:
     """The attribute for a `group=` argument, for a collective on a tensor of `device`."""
     if not isa(group, ParallelContext):
         return None if group is None else processes(group)
@@ -77,7 +79,8 @@ def all_reduce(x: Operand, op: Reduction = "sum", *, group: Any = None) -> Tenso
 def all_gather(x: Operand, *, axis: int = 0, group: Any = None) -> Tensor:
     """On every rank, all ranks' `x` joined along `axis`, in their order. Scalars give a vector.
 
-    The parts of a packed `x` may differ in length along `axis`. For a new axis, gather `x[None]`.
+    Their lengths along `axis` may differ, except between processes in a traced function. For a new
+    axis, gather `x[None]`.
     """
     x = tensor_of(x)
     x = x if x.ndim else x[None]
@@ -86,7 +89,12 @@ def all_gather(x: Operand, *, axis: int = 0, group: Any = None) -> Tensor:
     attrs = {"axis": axis, "size": size_of(attribute, x.device), "group": attribute}
     lengths = per_part(x.shape[axis]) if attribute is None else ()
     if not lengths:
-        return ALL_GATHER(x, **attrs)
+        try:
+            return ALL_GATHER(x, **attrs)
+        except UnevenLengths as uneven:  # The processes have just compared their shapes.
+            if isa(x.device, ParallelContext):
+                raise
+            lengths = uneven.lengths
     longest = max(lengths)
     widths = [(0, longest - n if i == axis else 0) for i, n in enumerate(x.shape)]
     padded = ALL_GATHER(xp.pad(x, widths), **attrs)
@@ -107,3 +115,13 @@ def broadcast(x: Operand, root: int = 0, *, group: Any = None) -> Tensor:
     """On every rank, the `x` of the rank `root`. The others' must have its shape and dtype."""
     x = tensor_of(x)
     return BROADCAST(x, root=root, group=group_for("broadcast", x.device, group))
+
+
+def barrier(group: Any = None) -> None:
+    """Wait until every rank has come here. In a traced function, that happens at each call.
+
+    With no `group`, it is the current placement if that is parallel, and else all processes.
+    """
+    device = _where(group)
+    nothing = xp.zeros(0, dtype=dt.bool, device=device)
+    ALL_REDUCE(nothing, op="max", label="barrier", group=group_for("barrier", device, group))

@@ -28,16 +28,19 @@ from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.team import seat
 from abstract_api._transforms.grad import jvp, vjp
 from abstract_api.distributed import _parts
-from abstract_api.distributed._processes import Processes, processes
+from abstract_api.distributed._processes import ProcessGroup
+from abstract_api.distributed._world import processes
 from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.rtti import cast, isa
 
 # None is whatever the ranks are where the op runs: the parts, or else all processes.
 _GROUP = AttrType("a group of processes", processes).optional()
+# The call that a collective is part of, which errors name and the processes must agree on.
+_LABEL = STRING.optional()
 _NONLINEAR: dict[str, Callable[..., Tensor]] = {"prod": xp.prod, "min": xp.min, "max": xp.max}
 
 
-def size_of(group: Processes | None, device: AbstractContext) -> int:
+def size_of(group: ProcessGroup | None, device: AbstractContext) -> int:
     """How many ranks a collective on `device` has."""
     if group is None and isa(device, ParallelContext):
         return len(device._members)
@@ -130,7 +133,7 @@ def _reduce_scatter_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
     return linear(step, t)
 
 
-def _broadcast_vjp(g: Tensor, y: Tensor, x: Tensor, *, root: int, group: Any) -> Tensor:
+def _broadcast_vjp(g: Tensor, y: Tensor, x: Tensor, *, root: int, group: Any, **_: Any) -> Tensor:
     is_root = RANK(xp.asarray(False, device=g.device), group=group) == root
     return xp.where(is_root, ALL_REDUCE(g, op="sum", group=group), 0)
 
@@ -141,7 +144,7 @@ def _rank_of_lanes(lanes: Lanes) -> Tensor:
 
 ALL_REDUCE: Collective = _collective(
     "all_reduce",
-    {"op": STRING},
+    {"op": STRING, "label": _LABEL},
     dtype=_reduction_dtype,
     vjp=_all_reduce_vjp,
     jvp=_all_reduce_jvp,
@@ -175,18 +178,18 @@ REDUCE_SCATTER: Collective = _collective(
 
 BROADCAST: Collective = _collective(
     "broadcast",
-    {"root": INT},
+    {"root": INT, "label": _LABEL},
     vjp=per_input(_broadcast_vjp),
     jvp=linear,
     among_parts=_parts.broadcast,
 )
 
-# Its input only says where it runs.
+# Its input only says where it runs. With a `size`, it refuses a group of any other.
 RANK: Collective = _collective(
     "rank",
-    {},
-    dtype=lambda x, group: ((x,), dt.int64),
-    shape=lambda x, group: (),
+    {"size": INT.optional()},
+    dtype=lambda x, **attrs: ((x,), dt.int64),
+    shape=lambda x, **params: (),
     differentiable=False,
     batch=_rank_of_lanes,
     among_parts=_parts.rank,

@@ -74,5 +74,6 @@ def broadcast(parts: Sequence[Tensor], *, root: int, **_: Any) -> list[Tensor]:
     return [_copy(parts[root], part) for part in parts]
 
 
-def rank(parts: Sequence[Tensor], **_: Any) -> list[Tensor]:
+def rank(parts: Sequence[Tensor], *, size: int | None, **_: Any) -> list[Tensor]:
+    check_size("rank", size or len(parts), len(parts))
     return [xp.asarray(i, dtype=dt.int64, device=part.device) for i, part in enumerate(parts)]

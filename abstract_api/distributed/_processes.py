@@ -1,25 +1,176 @@
-"""Groups of processes."""
+"""The collectives among processes. They give what `_parts` gives, however the data travels."""
 
 from __future__ import annotations
 
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.counters import BYTES_MOVED, IN_TRANSIT, RANKS
 from abstract_api._core.op import Signature
-from abstract_api.errors import ArgumentError
+from abstract_api.distributed import _parts
+from abstract_api.errors import BackendError, DTypeError, ShapeError
+
+# Every collective starts with a message of this size, so that no two can be of different sizes.
+_HEADER_BYTES, _LENGTH_BYTES = 256, 4
+# gloo refuses other dtypes, and its min and max lose NaN.
+_ADDED_ON_THE_WAY = dt.REAL_FLOATING | {dt.int32, dt.int64}
+_MOST_RANKS_SHOWN = 4
 
 
-class Processes:
+class UnevenLengths(ShapeError):
+    """The tensors of an all_gather differ only in their `lengths` along its axis."""
+
+    lengths: tuple[int, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class ProcessGroup:
     """A group of processes, as one of them sees it."""
 
-    rank = 0
-    size = 1
+    wire: Any = None
+    """The torch backend's `Wire`. A process that is on its own has none."""
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.wire is None else int(self.wire.rank)
+
+    @property
+    def size(self) -> int:
+        return 1 if self.wire is None else int(self.wire.size)
+
+    def __repr__(self) -> str:
+        return f"<group of {self.size}>"
 
     def run(self, signature: Signature, x: Tensor) -> Tensor:
         """This rank's result of a collective, in new memory on the device of `x`."""
-        return signature.op.among_parts([x], **signature.params)[0]  # type: ignore[attr-defined,no-any-return]
+        op: Any = signature.op
+        params = signature.params
+        if self.size == 1:
+            return op.among_parts([x], **params)[0]  # type: ignore[no-any-return]
+        if op.name == "rank":
+            _parts.check_size("rank", params["size"] or self.size, self.size)
+            return xp.asarray(self.rank, dtype=dt.int64, device=x.device)
+
+        name = params.get("label") or op.name
+        own = _header(signature, self.wire.route(x.device).on_host)
+        with self.wire.using(name):
+            headers = self._swap(own)
+            agreed = headers.count(own) == self.size
+            fits = (
+                params.get("size", self.size) == self.size
+                and 0 <= params.get("root", 0) < self.size
+            )
+            if agreed and fits and x.size:
+                return self._move(signature, x)
+        # Every rank has come to the same verdict and sends no more, so the group stays usable.
+        if not agreed:
+            _refuse(name, headers)
+        _parts.check_size(op.name, params.get("size", self.size), self.size)
+        _parts.check_root(params.get("root", 0), self.size)
+        return xp.zeros(signature.outputs[0].shape, dtype=x.dtype, device=x.device)
+
+    def _move(self, signature: Signature, x: Tensor) -> Tensor:
+        token = IN_TRANSIT.set(True)
+        try:
+            y = _MOVES[signature.op.name](self.wire, x, **signature.params)
+        finally:
+            IN_TRANSIT.reset(token)
+        width, device = x.dtype.numpy.itemsize, x.device.name
+        BYTES_MOVED.add(math.prod(x.shape) * width, device, RANKS)
+        BYTES_MOVED.add(math.prod(y.shape) * width, RANKS, device)
+        return y
+
+    def share(self, name: str, value: Any) -> list[Any]:
+        """Every rank's `value`, by way of JSON. `name` is the call that they must all be in."""
+        if self.size == 1:
+            return [value]
+        with self.wire.using(name):
+            headers = self._swap(json.dumps({"call": name, "value": value}).encode())
+        found = list(map(json.loads, headers))
+        if any(header["call"] != name for header in found):
+            _refuse(name, headers)
+        return [header["value"] for header in found]
+
+    def _swap(self, own: bytes) -> list[bytes]:
+        """Every rank's message. One that is too long for a header takes a second round."""
+        framed = len(own).to_bytes(_LENGTH_BYTES) + own
+        frames = self.wire.swap(framed[:_HEADER_BYTES].ljust(_HEADER_BYTES))
+        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames]
+        if max(ends) > _HEADER_BYTES:
+            frames = self.wire.swap(framed.ljust(max(ends)))
+        return [frame[_LENGTH_BYTES:end] for frame, end in zip(frames, ends, strict=True)]
 
 
-def processes(group: object) -> Processes:
-    """The group that a `group=` argument means. None is all processes of the job."""
-    if group is not None:
-        raise ArgumentError(f"`group` is a parallel context or a process group, not {group!r:.80}")
-    return Processes()
+@functools.lru_cache(1024)
+def _header(signature: Signature, on_host: bool) -> bytes:
+    """All that the ranks must agree on."""
+    params, (x,) = signature.params, signature.inputs
+    shown = ", ".join(f"{k}={params[k]!r}" for k in ("op", "axis", "size", "root") if k in params)
+    call = params.get("label") or f"{signature.op.name}({shown})"
+    header = {"call": call + " on a GPU" * (not on_host), "dtype": x.dtype.name, "shape": x.shape}
+    if signature.op.name == "all_gather":
+        header["axis"] = params["axis"]
+    return json.dumps(header).encode()
+
+
+def _refuse(name: str, headers: Sequence[bytes]) -> NoReturn:
+    """Raise the error for ranks that differ."""
+    found = list(map(json.loads, headers))
+
+    def differ(key: str) -> bool:
+        return any(header.get(key) != found[0].get(key) for header in found)
+
+    first_ranks: dict[str, int] = {}
+    for rank, header in enumerate(found):
+        if differ("call"):
+            first_ranks.setdefault(f"is in {header['call']}", rank)
+        else:
+            first_ranks.setdefault(f"has {header['dtype']}{header['shape']}", rank)
+    shown = list(first_ranks.items())[:_MOST_RANKS_SHOWN]
+    facts = f"{name}: " + ", but ".join(f"rank {rank} {text}" for text, rank in shown)
+    if differ("call"):
+        raise BackendError(f"{facts}. Every rank must run the same collectives, in the same order.")
+    if differ("dtype"):
+        raise DTypeError(f"{facts}. Every rank must give the same dtype.")
+    shapes, axis = [header["shape"] for header in found], found[0].get("axis")
+    if axis is None or len({(*shape[:axis], *shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ShapeError(f"{facts}. Every rank must give the same shape.")
+    error = UnevenLengths(f"{facts}. Only plain tensors outside a trace may differ: pad them.")
+    error.lengths = tuple(shape[axis] for shape in shapes)
+    raise error
+
+
+def _all_reduce(wire: Any, x: Tensor, *, op: str, **_: Any) -> Tensor:
+    if op not in ("sum", "mean") or x.dtype not in _ADDED_ON_THE_WAY:
+        return _parts.combined(xp.unstack(wire.stack(x)), op)
+    widened = xp.astype(x, dt.float32) if x.dtype in dt.HALF else x
+    return xp.astype(wire.add(widened, wire.size if op == "mean" else 1), x.dtype, copy=False)
+
+
+def _all_gather(wire: Any, x: Tensor, *, axis: int, **_: Any) -> Tensor:
+    shape = (*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return xp.reshape(xp.moveaxis(wire.stack(x), 0, axis), shape)
+
+
+def _reduce_scatter(wire: Any, x: Tensor, *, op: str, axis: int, **_: Any) -> Tensor:
+    pieces = xp.reshape(x, (*x.shape[:axis], wire.size, -1, *x.shape[axis + 1 :]))
+    return _parts.combined(xp.unstack(wire.deal(xp.moveaxis(pieces, axis, 0))), op)
+
+
+def _broadcast(wire: Any, x: Tensor, *, root: int, **_: Any) -> Tensor:
+    return wire.broadcast(x, root)  # type: ignore[no-any-return]
+
+
+_MOVES: Mapping[str, Callable[..., Tensor]] = {
+    "all_reduce": _all_reduce,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+    "broadcast": _broadcast,
+}

@@ -22,6 +22,14 @@ def abstract_api_torch_bridge() -> ModuleType:
     return _interop
 
 
+@hookimpl
+def abstract_api_process_groups() -> ModuleType:
+    _create("cpu")
+    from abstract_torch import _process_groups
+
+    return _process_groups
+
+
 def _create(device: str | None) -> AbstractContext:
     try:
         from abstract_torch._context import context_for

@@ -1,0 +1,113 @@
+"""Collectives on whole trees, with many small tensors in each message."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from abstract_api import tree as trees
+from abstract_api._array import namespace as xp
+from abstract_api._array.op import device_of
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import Dim
+from abstract_api._transforms.leaves import as_array, on_device
+from abstract_api.distributed._collectives import group_for
+from abstract_api.distributed._ops import ALL_REDUCE, BROADCAST
+from abstract_api.errors import ArgumentError
+
+_T = TypeVar("_T")
+BUCKET_BYTES = 25 << 20
+
+
+def average_gradients(grads: _T, *, bucket_bytes: int = BUCKET_BYTES, group: Any = None) -> _T:
+    """The mean over the ranks of each floating tensor in a tree, such as `(loss, grads)`.
+
+    Tensors of one dtype are joined into buckets of up to `bucket_bytes`, 25 MiB by default, and
+    each bucket is one `all_reduce`. Frozen parameters, integers and other leaves are kept.
+    """
+    frozen = trees._frozen(trees.structure(grads))
+    chosen = {i: x for i, x in _tensors(grads).items() if x.dtype in dt.FLOATING and not frozen[i]}
+
+    def average(x: Tensor, **attrs: Any) -> Tensor:
+        return ALL_REDUCE(x, op="mean", **attrs)
+
+    return _in_buckets("average_gradients", average, grads, chosen, bucket_bytes, group)
+
+
+def broadcast_tree(
+    tree: _T, root: int = 0, *, bucket_bytes: int = BUCKET_BYTES, group: Any = None
+) -> _T:
+    """On every rank, the tensors that the rank `root` has in `tree`. Other leaves are kept.
+
+    They travel in buckets, as in `average_gradients`.
+    """
+
+    def spread(x: Tensor, **attrs: Any) -> Tensor:
+        return BROADCAST(x, root=root, **attrs)
+
+    name = f"broadcast_tree from rank {root!s:.20}"
+    return _in_buckets(name, spread, tree, _tensors(tree), bucket_bytes, group)
+
+
+def _tensors(tree: Any) -> dict[int, Tensor]:
+    """The leaves that are arrays, as tensors, by their position among all leaves."""
+    leaves = trees.leaves(tree)
+    device, arrays = device_of(leaves), enumerate(map(as_array, leaves))
+    return {i: on_device(array, device) for i, array in arrays if array is not None}
+
+
+def _in_buckets(
+    name: str,
+    collective: Callable[..., Tensor],
+    tree: _T,
+    chosen: Mapping[int, Tensor],
+    bucket_bytes: int,
+    group: object,
+) -> _T:
+    if type(bucket_bytes) is not int or bucket_bytes < 0:
+        raise ArgumentError(f"{name}: `bucket_bytes` is an int from 0, not {bucket_bytes!r:.80}")
+    leaves, structure = trees.flatten(tree)
+    names, buckets = trees.names(tree), _buckets(chosen, bucket_bytes)
+    # The ranks compare labels, so trees that differ are refused even if their buckets are alike.
+    layout = [
+        [(names[i], chosen[i].dtype.name, _fixed_shape(chosen[i])) for i in b] for b in buckets
+    ]
+    label = f"{name} (tree {zlib.crc32(ascii(layout).encode()):08x})"
+    for bucket in buckets:
+        members = [chosen[i] for i in bucket]
+        attrs = {"label": label, "group": group_for(name, members[0].device, group)}
+        if len(members) == 1:
+            leaves[bucket[0]] = collective(members[0], **attrs)
+            continue
+        whole = collective(xp.concat(members, axis=None), **attrs)
+        ends = itertools.accumulate((math.prod(x.shape) for x in members), initial=0)
+        for i, x, (start, end) in zip(bucket, members, itertools.pairwise(ends), strict=True):
+            leaves[i] = xp.reshape(whole[start:end], x.shape)
+    return structure.unflatten(leaves)  # type: ignore[return-value]
+
+
+def _fixed_shape(x: Tensor) -> tuple[int, ...] | None:
+    return None if any(isinstance(size, Dim) for size in x.shape) else tuple(x.shape)
+
+
+def _buckets(tensors: Mapping[int, Tensor], limit: int) -> list[list[int]]:
+    """The positions in each bucket. A tensor over the limit, or of unknown size, is alone."""
+    buckets: list[list[int]] = []
+    filling: dict[object, tuple[list[int], int]] = {}
+    for i, x in tensors.items():
+        shape = _fixed_shape(x)
+        size = limit if shape is None else math.prod(shape) * x.dtype.numpy.itemsize
+        if size >= limit:
+            buckets.append([i])
+            continue
+        bucket, filled = filling.get((x.device, x.dtype), (None, 0))
+        if bucket is None or filled + size > limit:
+            bucket, filled = [], 0
+            buckets.append(bucket)
+        bucket.append(i)
+        filling[x.device, x.dtype] = bucket, filled + size
+    return buckets

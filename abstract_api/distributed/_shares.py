@@ -1,0 +1,86 @@
+"""What each rank has of its own: a share of the batch, and a key."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from abstract_api import random, tree as trees
+from abstract_api._array import namespace as xp
+from abstract_api._array.arguments import checked_axis
+from abstract_api._array.manipulation import along
+from abstract_api._array.op import tensor_of
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._dispatch.scope import home, placement
+from abstract_api._parallel.context import ParallelContext
+from abstract_api._parallel.handles import pack_parts
+from abstract_api._transforms.leaves import Array, as_array
+from abstract_api.distributed._collectives import group_for
+from abstract_api.distributed._ops import RANK, size_of
+from abstract_api.distributed._world import processes
+from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.rtti import isa
+
+_T = TypeVar("_T")
+
+
+def rank_key(key: Tensor, *, group: Any = None) -> Tensor:
+    """A different key on each rank, from one that they share: `ab.random.fold_in(key, rank)`."""
+    key = tensor_of(key)
+    device = _device_for(key, group)
+    number = RANK(xp.asarray(False, device=device), group=group_for("rank_key", device, group))
+    return random.fold_in(key.to_device(device), number)
+
+
+def shard(batch: _T, *, axis: int = 0, group: Any = None) -> _T:
+    """This rank's share of a batch that all ranks have: of each array, a run of rows along `axis`.
+
+    The shares are equal, so that the mean of their means is the mean of the batch. If the rows do
+    not divide evenly, it raises `ShapeError`. For a parallel context, the result is packed.
+    """
+    leaves, structure = trees.flatten(batch)
+    arrays = list(map(as_array, leaves))
+    if all(array is None for array in arrays):
+        raise ArgumentError(f"shard takes an array, or a tree of them, not {batch!r:.80}")
+    pairs = zip(leaves, arrays, strict=True)
+    shares = [leaf if x is None else _share(x, axis, group) for leaf, x in pairs]
+    return structure.unflatten(shares)  # type: ignore[return-value]
+
+
+def _device_for(x: Array, group: object) -> AbstractContext:
+    """Where the ranks' shares of `x` belong: on the parallel context that is meant, if one is."""
+    if isa(group, ParallelContext):
+        return group
+    current = placement().device
+    own = x.device if isinstance(x, Tensor) else current
+    spreads = group is None and isa(current, ParallelContext) and not isa(own, ParallelContext)
+    return current if spreads else own
+
+
+def _share(x: Array, axis: int, group: object) -> Array:
+    device = _device_for(x, group)
+    attribute = group_for("shard", device, group)
+    axis, count = checked_axis("shard", axis, x.ndim), size_of(attribute, device)
+    rows, left = x.shape[axis] // count, x.shape[axis] % count
+    if isinstance(left, int) and left:
+        raise ShapeError(
+            f"shard: {x.shape[axis]} rows do not divide evenly among {count} ranks. Use a batch "
+            f"size that is a multiple of {count}, and drop or pad a short last batch."
+        )
+
+    def rows_of(rank: int) -> Any:
+        key: Any = along(axis, slice(rank * rows, (rank + 1) * rows))
+        return x[key]
+
+    if home(device) is device:
+        if attribute is not None or not isa(device, ParallelContext):
+            return rows_of(processes(attribute).rank)  # type: ignore[no-any-return]
+        if not (isinstance(x, Tensor) and x.device is device):
+            members = enumerate(device._members)
+            return pack_parts(device, [xp.asarray(rows_of(i), device=d) for i, d in members])
+    # One graph serves every rank, so it asks for the rank when it runs.
+    number = RANK(xp.asarray(False, device=device), size=count, group=attribute)
+    shares = xp.reshape(
+        xp.asarray(x, device=device), (*x.shape[:axis], count, rows, *x.shape[axis + 1 :])
+    )
+    return shares[along(axis, number)]

@@ -1,0 +1,305 @@
+"""What test_process_groups.py runs on each of three ranks, in this order and in one launch."""
+
+import gc
+import itertools
+import json
+import os
+import signal
+import sys
+import traceback
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import abstract_api as ab
+from abstract_api import distributed as d, errors
+from abstract_api.backend import dtypes
+
+SIZE, RANK = 3, int(os.environ.get("RANK", 0))
+# The ranks of one job need not share a backend.
+MIXES = [["numpy"] * 3, ["torch:cpu"] * 3, ["torch:cpu", "numpy", "numpy"]]
+OPS = "sum", "mean", "prod", "min", "max"
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def values(rank, dtype, shape):
+    """Integers that wrap around, and floats whose sums are exact in float32 but not in 16 bits."""
+    source = np.random.default_rng(rank)
+    if dtype in dtypes.INTEGRAL:
+        limits = np.iinfo(dtype.numpy)
+        return np.asarray(source.integers(limits.min, limits.max, shape, dtype.numpy))
+    array = np.asarray(source.integers(-2000, 2000, shape) / 8)
+    if dtype is ab.bool:
+        return np.asarray(array > 0)
+    if array.size > 3 and dtype not in dtypes.COMPLEX:
+        array.flat[rank], array.flat[3] = np.nan, np.inf
+    return np.asarray(array % 4 * (1 + 2j) if dtype in dtypes.COMPLEX else array).astype(
+        dtype.numpy
+    )
+
+
+def same_as_parts(f, arrays, mix):
+    devices = ab.parallel(mix)
+    x = ab.asarray(arrays[RANK], device=mix[RANK])
+    before = np.array(x)
+    try:
+        expected = devices.unpack(f(devices.pack(arrays)))[RANK]
+    except errors.DTypeError:
+        with pytest.raises(errors.DTypeError):
+            f(x)
+        return
+    found = f(x)
+    assert (found.shape, found.dtype, found.device) == (expected.shape, expected.dtype, x.device)
+    wide = np.float32 if found.dtype in dtypes.HALF else None
+    np.testing.assert_array_equal(np.asarray(found, wide), np.asarray(expected, wide))
+    assert np.array(x).tobytes() == before.tobytes()
+    assert not np.shares_memory(np.asarray(found), np.asarray(x))
+
+
+@check
+def the_first_use_starts_the_group(folder):
+    assert not dist.is_initialized()
+    assert d.all_gather(d.rank()).tolist() == [0, 1, 2]
+    world = dist.group.WORLD
+    d.init(timeout=120)
+    assert dist.group.WORLD is world
+    assert (d.rank(), d.world_size()) == (RANK, SIZE)
+
+
+@check
+def every_dtype_gives_what_parts_give(folder):
+    calls = [lambda x, op=op: d.all_reduce(x, op) for op in OPS]
+    calls += [lambda x: d.broadcast(x, 1), lambda x: d.all_gather(x, axis=-1)]
+    scatters = [lambda x, op=op: d.reduce_scatter(x, op, axis=1) for op in ("sum", "max")]
+    for dtype in sorted(dtypes.ALL_DTYPES, key=str):
+        for shape in [(2, 3), (), (0, 3)]:
+            arrays = [values(rank, dtype, shape) for rank in range(SIZE)]
+            for f in calls + scatters * bool(shape):
+                if f is not calls[1] or dtype in dtypes.FLOATING:
+                    same_as_parts(f, arrays, MIXES[2])
+    assert d.all_reduce(RANK * RANK + 1, "mean").item() == np.float32(8 / 3)
+
+
+@check
+def any_layout_is_read_and_none_is_written(folder):
+    def frozen(array):
+        array.flags.writeable = False
+        return array
+
+    views = [lambda x: x.T, lambda x: x[::-2], lambda x: ab.broadcast_to(x[:1, :1], (3, 2))]
+    calls = [d.all_reduce, d.all_gather, d.reduce_scatter, lambda x: d.broadcast(x, 2)]
+    arrays = [frozen(np.arange(36.0).reshape(6, 6) * (rank + 1)) for rank in range(SIZE)]
+    for view, f in itertools.product(views, calls):
+        same_as_parts(lambda x, view=view, f=f: f(view(x)), arrays, MIXES[2])
+    for f in d.all_gather, d.broadcast:
+        same_as_parts(lambda x, f=f: f(x[1:2, 2]), arrays, MIXES[2])
+        same_as_parts(lambda x, f=f: f(ab.conj(x * 1j)), arrays, MIXES[2])
+    with torch.inference_mode():
+        assert d.all_gather(ab.asarray(RANK, device="torch:cpu")).tolist() == [0, 1, 2]
+
+
+@check
+def transforms_give_what_they_give_on_parts(folder):
+    def loss(x):
+        y = d.reduce_scatter(d.all_gather(x * x) * 2) + d.broadcast(x, 1) * d.all_reduce(x, "max")
+        return ab.sum(y * d.all_reduce(x))
+
+    arrays = [np.array([1.0, 5, -2]) * (rank - 1) + rank for rank in range(SIZE)]
+    for mix in MIXES[:2]:
+        for f in ab.grad(loss), ab.jit(ab.grad(loss)), ab.vmap(d.all_gather):
+            same_as_parts(f, arrays, mix)
+
+
+@check
+def eager_gathers_may_differ_in_length(folder):
+    arrays = [np.arange(2.0 * rank).reshape(2, rank) + rank for rank in range(SIZE)]
+
+    def gather(x):
+        return d.all_gather(x, axis=1)
+
+    np.testing.assert_array_equal(gather(arrays[RANK]), np.concatenate(arrays, axis=1))
+    slope = ab.grad(lambda x: ab.sum(gather(x) ** 2))(ab.asarray(arrays[RANK]))
+    np.testing.assert_array_equal(slope, SIZE * 2 * arrays[RANK])
+    with pytest.raises(errors.ShapeError, match=r"rank 1 has float64\[2, 1\].*outside a trace"):
+        ab.jit(gather)(arrays[RANK])
+
+
+@check
+def ranks_that_disagree_all_hear_of_it(folder):
+    odd, x = RANK == 2, ab.ones(6)
+    with pytest.raises(errors.ShapeError, match=r"0 has float32\[6\], but rank 2 has .*\[2, 3\]"):
+        d.all_reduce(x.reshape(2, 3) if odd else x)
+    with pytest.raises(errors.ShapeError, match=r"all_gather: .* same shape"):
+        d.all_gather(ab.ones((2,) + (2,) * odd))
+    with pytest.raises(errors.DTypeError, match=r"broadcast: .* rank 2 has int32"):
+        d.broadcast(x.astype(ab.int32) if odd else x)
+    others = d.all_gather, lambda x: d.all_reduce(x, "max"), lambda x: d.barrier()
+    for other in (*others, lambda x: d.save(folder / "never", x), lambda x: d.broadcast(x, 7)):
+        with pytest.raises(errors.BackendError, match=r"rank 0 is in all_reduce\(op='sum'\), but"):
+            (other if odd else d.all_reduce)(x)
+    with pytest.raises(errors.BackendError, match="rank 2 is in average_gradients"):
+        d.average_gradients({"a": None, "b": x} if odd else {"a": x, "b": None})
+    with pytest.raises(errors.ArgumentError, match="from 0 to 2, not 3"):
+        d.broadcast(x, 3)
+    assert d.all_reduce(x).tolist() == [3] * 6
+
+
+@check
+def a_subgroup_counts_its_own_ranks(folder):
+    pair = dist.new_group([1, 2])
+    if RANK == 0:
+        with pytest.raises(errors.ArgumentError, match="not a member"):
+            d.all_reduce(1, group=pair)
+        return
+    assert (d.rank(pair), d.world_size(pair)) == (RANK - 1, 2)
+    assert d.broadcast(RANK, 1, group=pair).item() == 2
+    assert d.shard(np.arange(4), group=pair).tolist() == [[0, 1], [2, 3]][RANK - 1]
+    total = ab.trace(lambda x: d.all_reduce(x, group=pair), ab.asarray(0))
+    assert total(ab.asarray(RANK)).item() == 3
+    with pytest.raises(errors.FormatError, match="ProcessGroup"):
+        total.save(folder / f"pair{RANK}.abf")
+    devices = ab.parallel(["numpy", "torch:cpu"])
+    both = d.all_reduce(d.all_reduce(devices.pack([RANK, 10 * RANK])), group=pair)
+    assert [part.item() for part in devices.unpack(both)] == [33, 33]
+
+
+@check
+def a_graph_from_one_rank_runs_on_all(folder):
+    def share_and_total(x):
+        d.barrier()
+        return d.shard(x), d.all_reduce(d.shard(x)), d.rank_key(ab.random.key(1))
+
+    if RANK == 0:
+        ab.trace(share_and_total, ab.arange(6)).save(folder / "graph.abf")
+    d.barrier()
+    share, total, key = ab.load_function(folder / "graph.abf")(ab.arange(6))
+    assert (share.tolist(), total.tolist()) == ([2 * RANK, 2 * RANK + 1], [6, 9])
+    assert key.tolist() == ab.random.fold_in(ab.random.key(1), RANK).tolist()
+
+
+@check
+def trees_are_averaged_and_broadcast(folder):
+    def tree(scale):
+        half = ab.full(2, scale, dtype=ab.bfloat16)
+        return [ab.ones((2, 3)).T * scale, None, half, ab.asarray(1.0 * scale), ab.asarray(scale)]
+
+    def lists(tree):
+        return ab.tree.map(ab.Tensor.tolist, tree)
+
+    with ab.context(MIXES[2][RANK]):
+        for mode in (lambda f: f), ab.jit:
+            averaged = mode(d.average_gradients)(tree(RANK))
+            assert lists(averaged) == lists([*tree(1)[:-1], ab.asarray(RANK)])
+            assert lists(mode(d.broadcast_tree)(tree(RANK), 2)) == lists(tree(2))
+
+
+@check
+def bytes_are_counted(folder):
+    def counts():
+        ways = ("numpy", "ranks"), ("ranks", "numpy"), ("host", "numpy")
+        return np.array([ab.monitoring.read("bytes_moved", source=a, target=b) for a, b in ways])
+
+    x = ab.ones(5)
+    before = counts()
+    d.all_gather(x)
+    assert (counts() - before).tolist() == [20, 60, 0]
+
+
+@check
+def state_reaches_the_other_ranks(folder):
+    if RANK == 1:
+        d.set_state("best/loss é", {"step": 3, "names": ["a", None]})
+        d.set_state("raw", b"\0" * (4 << 20))
+    assert d.get_state("best/loss é") == {"step": 3, "names": ["a", None]}
+    assert d.get_state("raw") == b"\0" * (4 << 20)
+    d.barrier()
+    if RANK == 2:
+        d.set_state("raw", b"")
+    d.barrier()
+    assert d.get_state("raw", timeout=0) == b""
+    with pytest.raises(errors.WaitError, match=r"no rank has set 'unset' within 0\.05 s"):
+        d.get_state("unset", timeout=0.05)
+
+
+@check
+def one_rank_writes_the_checkpoint_and_all_hear_of_failure(folder):
+    d.save(folder / f"from{RANK}", {"x": ab.asarray(RANK)})
+    assert [path.name for path in folder.glob("from*")] == ["from0"]
+    assert ab.load(folder / "from0")["x"].item() == 0
+    with pytest.raises(errors.ArgumentError, match=r"x{400}' is a object"):
+        d.save(folder / "from0", {"x" * 400: object()})
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        d.save(folder / "from0" / "model.safetensors" / "a" / "b", {"x": 1})
+    assert ab.load(folder / "from0")["x"].item() == 0
+
+
+@check
+def a_new_group_takes_the_place_of_a_destroyed_one(folder):
+    anywhere, share = ab.jit(d.all_reduce), ab.jit(d.shard)
+    there = ab.trace(lambda x: d.all_reduce(x, group=dist.group.WORLD), ab.ones(()))
+    assert anywhere(ab.ones(())).item() == there(ab.ones(())).item() == 3
+    share(ab.arange(6))
+    old = weakref.ref(dist.group.WORLD)
+    d.shutdown()
+    gc.collect()
+    assert old() is None
+    with pytest.raises(errors.BackendError, match="has been destroyed"):
+        there(ab.ones(()))
+
+    # One that the user starts is used as it is: here, of two ranks or of one.
+    size = 2 if RANK < 2 else 1
+    store = dist.FileStore(str(folder / f"store{size}"), size)
+    dist.init_process_group("gloo", store=store, rank=RANK % 2, world_size=size)
+    assert anywhere(ab.ones(())).item() == d.world_size() == size
+    with pytest.raises(errors.ShapeError, match="traced for 3 ranks"):
+        share(ab.arange(6))
+    d.barrier()
+    dist.destroy_process_group()
+
+    # torchrun's store is still the same one, as it is after a restart.
+    assert anywhere(ab.ones(())).item() == 3
+    with pytest.raises(errors.WaitError):
+        d.get_state("raw", timeout=0)
+
+
+@check
+def a_hung_rank_is_an_error_for_the_rest(folder):
+    d.save(folder / "last", {"step": 1})
+    d.init(timeout=2)
+    if RANK == 1:
+        return  # It stops once it has reported.
+    with pytest.raises(errors.WaitError, match=f"^save: rank {RANK} of 3 gave up after .* hangs"):
+        d.save(folder / "last", {"step": 2})
+    with pytest.raises(errors.WaitError, match=r"^all_gather: the group failed earlier, in save"):
+        d.all_gather(1)
+    assert ab.load(folder / "last")["step"].item() == 1
+    d.shutdown()
+    with pytest.raises(errors.WaitError, match="the process group did not start"):
+        d.init(timeout=1)
+
+
+def main(folder):
+    outcomes = {}
+    for function in CHECKS:
+        try:
+            function(folder)
+            outcomes[function.__name__] = "passed"
+        except BaseException:
+            outcomes[function.__name__] = traceback.format_exc()
+            break  # The ranks may be out of step from here on.
+    (folder / f"outcomes{RANK}.json").write_text(json.dumps(outcomes))
+    if RANK == 1 and set(outcomes.values()) == {"passed"}:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
