@@ -5,42 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
-
-import pluggy
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.op import OPS, OpRecord, defer_plugins
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.added_kernels import SKIP_VARIABLE, AddedKernels, ExtraKernels
-from abstract_api._dispatch.entry_points import GROUP, Entry, all_entries, has_others, own_entries
+from abstract_api._dispatch.entry_points import Entry, all_entries, has_others, own_entries
+from abstract_api._dispatch.hooks import API_VERSION, Backend, FilePath, new_manager
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
-
-API_VERSION = 1
-"""What a plugin's module must give as `ABSTRACT_API_VERSION`."""
-
-_Path = str | os.PathLike[str]
-
-hookimpl = pluggy.HookimplMarker(GROUP)
-_hookspec = pluggy.HookspecMarker(GROUP)
-
-
-@dataclass(frozen=True)
-class Backend:
-    """What a plugin offers: a name, and a way to get its contexts."""
-
-    name: str
-    create: Callable[[str | None], AbstractContext]
-    """Gets what follows the first colon in `ab.context("name:device")`, or None. It imports the
-    framework, and an eager backend returns the same context for the same device every time."""
-    _: KW_ONLY
-    adopt: Callable[[object], AbstractTensorHandle | None] | None = None
-    """Wraps one of the framework's own arrays, and gives None for anything else."""
-    devices: Callable[[], Iterable[str]] | None = None
-    """Lists what `create` accepts on this machine, if there is more than the default."""
 
 
 @dataclass(frozen=True)
@@ -52,36 +28,6 @@ class BackendInfo:
     reason: str | None
     provider: str
     """The distribution that it comes from."""
-
-
-class _Hooks:
-    @_hookspec
-    def abstract_api_backends(self) -> Iterable[Backend]:  # type: ignore[empty-body]
-        """The backends that this plugin provides."""
-
-    @_hookspec
-    def abstract_api_ops(self) -> Iterable[OpRecord]:  # type: ignore[empty-body]
-        """The ops that this plugin defines. Each name starts with that of its entry point."""
-
-    @_hookspec
-    def abstract_api_kernels(self) -> Iterable[ExtraKernels]:  # type: ignore[empty-body]
-        """The kernels that this plugin adds to other backends."""
-
-    @_hookspec(firstresult=True)
-    def abstract_api_tracer(self, device: AbstractContext) -> AbstractContext:  # type: ignore[empty-body]
-        """A fresh tracing context, whose handles report `device` as theirs."""
-
-    @_hookspec(firstresult=True)
-    def abstract_api_load_function(self, path: _Path) -> tuple[AbstractFunction, int]:  # type: ignore[empty-body]
-        """The function in a graph file, and the version of the file's format."""
-
-    @_hookspec(firstresult=True)
-    def abstract_api_torch_bridge(self) -> Any:
-        """What `ab.interop` needs torch for: `to_torch`, `from_torch` and `wrap_model`."""
-
-    @_hookspec(firstresult=True)
-    def abstract_api_process_groups(self) -> Any:
-        """What `ab.distributed` needs torch for: `start`, `stop`, `world` and `wire`."""
 
 
 class _NameTaken(BackendError):
@@ -96,7 +42,7 @@ class _HalfImported(Exception):
 
 class _Plugins:
     def __init__(self) -> None:
-        self.manager = _new_manager()
+        self.manager = new_manager()
         self.backends: dict[str, tuple[Backend, str]] = {}
         self.kernels: list[tuple[str, ExtraKernels]] = []
         self.loaded: set[str] = set()
@@ -156,7 +102,7 @@ class _Plugins:
                 f"wrong API version: its ABSTRACT_API_VERSION is {version!r}, not {API_VERSION}"
             )
         # A manager of its own tries the plugin out, so that a failure leaves nothing behind.
-        trial = _new_manager()
+        trial = new_manager()
         trial.register(plugin)
         trial.check_pending()
         offered = [backend for group in trial.hook.abstract_api_backends() for backend in group]
@@ -179,12 +125,6 @@ class _Plugins:
         self.kernels += [(entry.name, kernels) for kernels in added]
         self.loaded.add(entry.name)
         return offered
-
-
-def _new_manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager(GROUP)
-    manager.add_hookspecs(_Hooks)
-    return manager
 
 
 def _reason(error: BaseException) -> str:
@@ -341,7 +281,7 @@ def new_tracer(device: AbstractContext) -> Any:
     raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
 
 
-def read_function(path: _Path) -> tuple[AbstractFunction, int]:
+def read_function(path: FilePath) -> tuple[AbstractFunction, int]:
     """The function in a graph file, and the version of the file's format."""
     found = _plugins().manager.hook.abstract_api_load_function(path=path)
     if found is None:

@@ -20,13 +20,13 @@ from abstract_api._dispatch.added_kernels import ExtraKernels
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor, Program
 from abstract_api._dispatch.fusions import Fusion, Pairing
+from abstract_api._dispatch.hooks import API_VERSION, Backend, hookimpl
 from abstract_api._dispatch.immediate import (
     ImmediateContext,
     ImmediateOperation,
     ImmediateTensorHandle,
     Kernel,
 )
-from abstract_api._dispatch.plugins import API_VERSION, Backend, hookimpl
 from abstract_api.backend import ops
 from abstract_api.backend._eager import EagerContext
 from abstract_api.backend._host import host_kernel
