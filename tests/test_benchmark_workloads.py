@@ -8,7 +8,18 @@ import torch
 
 from harness.agreement import Disagreement
 from harness.turns import checked_contestants
-from workloads import adam, cnn, decoding, eager_ops, gelu, gpu, import_time, mlp, transformer
+from workloads import (
+    adam,
+    cnn,
+    data_parallel,
+    decoding,
+    eager_ops,
+    gelu,
+    gpu,
+    import_time,
+    mlp,
+    transformer,
+)
 
 # These need the `bench` extra, or a C++ compiler and many seconds.
 ELSEWHERE = "jax.jit", "autograd", "Keras", "torch.compile"
@@ -19,6 +30,7 @@ ROWS = [
     adam.row(100),
     transformer.row(transformer.TINY),
     cnn.row(cnn.Size(batch=2, side=8, channels=2)),
+    next(data_parallel.rows(mlp.Size(4, 8))),
     import_time.row(),
     *gpu.rows("cpu", transformer.TINY),
 ]

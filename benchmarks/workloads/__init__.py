@@ -10,6 +10,7 @@ from harness.rows import Row
 from workloads import (
     adam,
     cnn,
+    data_parallel,
     decoding,
     eager_ops,
     first_call,
@@ -31,6 +32,7 @@ def cpu_rows() -> list[Row]:
         adam.row(),
         transformer.row(),
         cnn.row(),
+        *data_parallel.rows(),
         decoding.row(),
         first_call.row(),
         peak_memory.row(),

@@ -86,12 +86,14 @@ def ours(size: Size, device: str, jit: bool = True, **options: Any) -> Contestan
     )
 
 
-def our_modules(size: Size, device: str) -> Contestant:
-    def make(key: ab.Tensor) -> nn.Module:
-        keys, linear = ab.random.split(key, 3), partial(nn.Linear, size.width)
-        first, second = linear(size.width, key=keys[0]), linear(size.width, key=keys[1])
-        return nn.Sequential(first, nn.relu, second, nn.relu, linear(CLASSES, key=keys[2]))
+def our_model(size: Size, key: ab.Tensor) -> nn.Module:
+    keys, linear = ab.random.split(key, 3), partial(nn.Linear, size.width)
+    first, second = linear(size.width, key=keys[0]), linear(size.width, key=keys[1])
+    return nn.Sequential(first, nn.relu, second, nn.relu, linear(CLASSES, key=keys[2]))
 
+
+def our_modules(size: Size, device: str) -> Contestant:
+    make = partial(our_model, size)
     return training.with_ours(make, ab.optim.sgd(RATE), data(size), device, donate=False)
 
 
@@ -150,11 +152,14 @@ def with_jax(size: Size) -> Contestant:
     return stepping(size, step, jax.numpy.array, jax.block_until_ready)
 
 
-def with_torch(size: Size, device: str = "cpu", compiled: bool = False) -> Contestant:
+def torch_model(size: Size) -> torch.nn.Module:
     linear, relu = partial(torch.nn.Linear, size.width), torch.nn.ReLU()
-    model = torch.nn.Sequential(linear(size.width), relu, linear(size.width), relu, linear(CLASSES))
+    return torch.nn.Sequential(linear(size.width), relu, linear(size.width), relu, linear(CLASSES))
+
+
+def with_torch(size: Size, device: str = "cpu", compiled: bool = False) -> Contestant:
     sgd = partial(torch.optim.SGD, lr=RATE)
-    return training.with_torch(model, sgd, data(size), device, compiled)
+    return training.with_torch(torch_model(size), sgd, data(size), device, compiled)
 
 
 def with_keras(size: Size) -> Contestant:

@@ -38,6 +38,7 @@ def with_ours(
     batch: Sequence[Any],
     device: str,
     donate: bool = True,
+    average: Callable[[Any], Any] = lambda grads: grads,
 ) -> Contestant:
     def loss(model: Any, x: ab.Tensor, labels: ab.Tensor) -> ab.Tensor:
         return ab.nn.cross_entropy(model(x), labels)
@@ -45,7 +46,7 @@ def with_ours(
     def step(progress: Any, x: ab.Tensor, labels: ab.Tensor) -> tuple[Any, ab.Tensor]:
         model, state = progress
         value, grads = ab.value_and_grad(loss)(model, x, labels)
-        return optimizer.update(grads, state, model), value
+        return optimizer.update(average(grads), state, model), value
 
     tensor = partial(ab.asarray, device=device, copy=True)
     shapes = shapes_of(make)
@@ -66,14 +67,16 @@ def with_torch(
     batch: Sequence[Any],
     device: str = "cpu",
     compiled: bool = False,
+    wrap: Callable[[torch.nn.Module], torch.nn.Module] = lambda model: model,
 ) -> Contestant:
     for name, parameter in model.named_parameters():
         parameter.detach().copy_(torch.from_numpy(initial(name, tuple(parameter.shape))))
     optimizer = make_optimizer(model.to(device).parameters())
     x, labels = (torch.tensor(array, device=device) for array in batch)
+    wrapped = wrap(model)
 
     def loss(x: torch.Tensor, labels: torch.Tensor) -> Any:
-        logits = model(x)
+        logits = wrapped(x)
         if logits.ndim > 2:
             logits, labels = logits.flatten(0, -2), labels.flatten()
         return torch.nn.functional.cross_entropy(logits, labels)
