@@ -23,6 +23,8 @@ SIZE, RANK = 3, int(os.environ.get("RANK", 0))
 # The ranks of one job need not share a backend.
 MIXES = [["numpy"] * 3, ["torch:cpu"] * 3, ["torch:cpu", "numpy", "numpy"]]
 OPS = "sum", "mean", "prod", "min", "max"
+LONG = 11_000
+"""Three times this many bytes are too many to travel with the description of a call."""
 CHECKS = []
 
 
@@ -81,7 +83,7 @@ def every_dtype_gives_what_parts_give(folder):
     calls += [lambda x: d.broadcast(x, 1), lambda x: d.all_gather(x, axis=-1)]
     scatters = [lambda x, op=op: d.reduce_scatter(x, op, axis=1) for op in ("sum", "max")]
     for dtype in sorted(dtypes.ALL_DTYPES, key=str):
-        for shape in [(2, 3), (), (0, 3)]:
+        for shape in [(2, 3), (), (0, 3), (LONG, 3)]:
             arrays = [values(rank, dtype, shape) for rank in range(SIZE)]
             for f in calls + scatters * bool(shape):
                 if f is not calls[1] or dtype in dtypes.FLOATING:
@@ -95,16 +97,16 @@ def any_layout_is_read_and_none_is_written(folder):
         array.flags.writeable = False
         return array
 
-    views = [lambda x: x.T, lambda x: x[::-2], lambda x: ab.broadcast_to(x[:1, :1], (3, 2))]
+    views = [lambda x: x.T, lambda x: x[::-2], lambda x: ab.broadcast_to(x[-1], x.shape)]
     calls = [d.all_reduce, d.all_gather, d.reduce_scatter, lambda x: d.broadcast(x, 2)]
-    arrays = [frozen(np.arange(36.0).reshape(6, 6) * (rank + 1)) for rank in range(SIZE)]
-    for view, f in itertools.product(views, calls):
+    for side, view, f in itertools.product([6, 120], views, calls):
+        arrays = [frozen(values(rank, ab.float64, (side, side))) for rank in range(SIZE)]
         same_as_parts(lambda x, view=view, f=f: f(view(x)), arrays, MIXES[2])
     for f in d.all_gather, d.broadcast:
-        same_as_parts(lambda x, f=f: f(x[1:2, 2]), arrays, MIXES[2])
         same_as_parts(lambda x, f=f: f(ab.conj(x * 1j)), arrays, MIXES[2])
     with torch.inference_mode():
-        assert d.all_gather(ab.asarray(RANK, device="torch:cpu")).tolist() == [0, 1, 2]
+        gathered = d.all_gather(ab.full(LONG, RANK, device="torch:cpu"))
+        assert gathered[::LONG].tolist() == [0, 1, 2]
 
 
 @check
@@ -140,6 +142,8 @@ def ranks_that_disagree_all_hear_of_it(folder):
         d.all_reduce(x.reshape(2, 3) if odd else x)
     with pytest.raises(errors.ShapeError, match=r"all_gather: .* same shape"):
         d.all_gather(ab.ones((2,) + (2,) * odd))
+    with pytest.raises(errors.ShapeError, match=f"rank 2 has float32.{LONG + 1}"):
+        d.all_reduce(ab.ones(LONG + odd))
     with pytest.raises(errors.DTypeError, match=r"broadcast: .* rank 2 has int32"):
         d.broadcast(x.astype(ab.int32) if odd else x)
     others = d.all_gather, lambda x: d.all_reduce(x, "max"), lambda x: d.barrier()
@@ -161,7 +165,8 @@ def a_subgroup_counts_its_own_ranks(folder):
             d.all_reduce(1, group=pair)
         return
     assert (d.rank(pair), d.world_size(pair)) == (RANK - 1, 2)
-    assert d.broadcast(RANK, 1, group=pair).item() == 2
+    for length in 1, LONG:
+        assert d.broadcast(ab.full(length, RANK), 1, group=pair).tolist() == [2] * length
     assert d.shard(np.arange(4), group=pair).tolist() == [[0, 1], [2, 3]][RANK - 1]
     total = ab.trace(lambda x: d.all_reduce(x, group=pair), ab.asarray(0))
     assert total(ab.asarray(RANK)).item() == 3
@@ -235,11 +240,16 @@ def one_rank_writes_the_checkpoint_and_all_hear_of_failure(folder):
     d.save(folder / f"from{RANK}", {"x": ab.asarray(RANK)})
     assert [path.name for path in folder.glob("from*")] == ["from0"]
     assert ab.load(folder / "from0")["x"].item() == 0
-    with pytest.raises(errors.ArgumentError, match=r"x{400}' is a object"):
-        d.save(folder / "from0", {"x" * 400: object()})
+    with pytest.raises(errors.ArgumentError, match="'x' is a object"):
+        d.save(folder / "from0", {"x": object()})
     with pytest.raises(OSError, match=r"model\.safetensors"):
         d.save(folder / "from0" / "model.safetensors" / "a" / "b", {"x": 1})
     assert ab.load(folder / "from0")["x"].item() == 0
+    # In a large group, an error can be too long for the message that opens a call.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("abstract_api.distributed._processes._OPENING_BYTES", 0)
+        with pytest.raises(errors.ArgumentError, match=r"x{400}' is a object"):
+            d.save(folder / "from0", {"x" * 400: object()})
 
 
 @check

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import json
 import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
+
+import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
@@ -17,8 +20,10 @@ from abstract_api._core.op import Signature
 from abstract_api.distributed import _parts
 from abstract_api.errors import BackendError, DTypeError, ShapeError
 
-# Every collective starts with a message of this size, so that no two can be of different sizes.
-_HEADER_BYTES, _LENGTH_BYTES = 256, 4
+# gloo aborts if the ranks' sizes differ, so every collective opens with a frame of a fixed size to
+# each other rank. A fast network carries them all in about the time of one message's latency.
+_OPENING_BYTES, _SMALLEST_FRAME = 1 << 16, 256
+_LENGTHS = struct.Struct("<II")
 # gloo refuses other dtypes, and its min and max lose NaN.
 _ADDED_ON_THE_WAY = dt.REAL_FLOATING | {dt.int32, dt.int64}
 _MOST_RANKS_SHOWN = 4
@@ -57,55 +62,68 @@ class ProcessGroup:
         if op.name == "rank":
             _parts.check_size("rank", params["size"] or self.size, self.size)
             return xp.asarray(self.rank, dtype=dt.int64, device=x.device)
+        token = IN_TRANSIT.set(True)
+        try:
+            y = self._exchange(signature, x)
+        finally:
+            IN_TRANSIT.reset(token)
+        BYTES_MOVED.add(_byte_count(x), x.device.name, RANKS)
+        BYTES_MOVED.add(_byte_count(y), RANKS, x.device.name)
+        return y
 
-        name = params.get("label") or op.name
-        own = _header(signature, self.wire.route(x.device).on_host)
+    def _exchange(self, signature: Signature, x: Tensor) -> Tensor:
+        op: Any = signature.op
+        params, on_host = signature.params, self.wire.route(x.device).on_host
+        name, own = params.get("label") or op.name, _header(signature, on_host)
+        count = _byte_count(x)
+        # A small tensor goes along with its header, which saves a second wait for the others.
+        enclosed = not count or (on_host and _LENGTHS.size + len(own) + count <= self._frame_bytes)
+        data = np.asarray(x).tobytes() if enclosed and count else b""
+        fits = params.get("size", self.size) == self.size and 0 <= params.get("root", 0) < self.size
         with self.wire.using(name):
-            headers = self._swap(own)
+            headers, contents = self._swap(own, data)
             agreed = headers.count(own) == self.size
-            fits = (
-                params.get("size", self.size) == self.size
-                and 0 <= params.get("root", 0) < self.size
-            )
-            if agreed and fits and x.size:
-                return self._move(signature, x)
+            if agreed and fits and not enclosed:
+                return _MOVES[op.name](self.wire, x, **params)
         # Every rank has come to the same verdict and sends no more, so the group stays usable.
         if not agreed:
             _refuse(name, headers)
         _parts.check_size(op.name, params.get("size", self.size), self.size)
         _parts.check_root(params.get("root", 0), self.size)
-        return xp.zeros(signature.outputs[0].shape, dtype=x.dtype, device=x.device)
-
-    def _move(self, signature: Signature, x: Tensor) -> Tensor:
-        token = IN_TRANSIT.set(True)
-        try:
-            y = _MOVES[signature.op.name](self.wire, x, **signature.params)
-        finally:
-            IN_TRANSIT.reset(token)
-        width, device = x.dtype.numpy.itemsize, x.device.name
-        BYTES_MOVED.add(math.prod(x.shape) * width, device, RANKS)
-        BYTES_MOVED.add(math.prod(y.shape) * width, RANKS, device)
-        return y
+        if not count:
+            return xp.zeros(signature.outputs[0].shape, dtype=x.dtype, device=x.device)
+        arrays = (np.frombuffer(part, x.dtype.numpy).reshape(x.shape) for part in contents)
+        parts = [xp.asarray(array, device=x.device) for array in arrays]
+        return op.among_parts(parts, **params)[self.rank]  # type: ignore[no-any-return]
 
     def share(self, name: str, value: Any) -> list[Any]:
         """Every rank's `value`, by way of JSON. `name` is the call that they must all be in."""
         if self.size == 1:
             return [value]
+        own = json.dumps({"call": name}).encode()
         with self.wire.using(name):
-            headers = self._swap(json.dumps({"call": name, "value": value}).encode())
-        found = list(map(json.loads, headers))
-        if any(header["call"] != name for header in found):
+            headers, contents = self._swap(own, json.dumps(value).encode())
+        if headers.count(own) != self.size:
             _refuse(name, headers)
-        return [header["value"] for header in found]
+        return list(map(json.loads, contents))
 
-    def _swap(self, own: bytes) -> list[bytes]:
-        """Every rank's message. One that is too long for a header takes a second round."""
-        framed = len(own).to_bytes(_LENGTH_BYTES) + own
-        frames = self.wire.swap(framed[:_HEADER_BYTES].ljust(_HEADER_BYTES))
-        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames]
-        if max(ends) > _HEADER_BYTES:
-            frames = self.wire.swap(framed.ljust(max(ends)))
-        return [frame[_LENGTH_BYTES:end] for frame, end in zip(frames, ends, strict=True)]
+    @property
+    def _frame_bytes(self) -> int:
+        return max(_OPENING_BYTES // (self.size - 1), _SMALLEST_FRAME)
+
+    def _swap(self, header: bytes, data: bytes) -> tuple[list[bytes], list[bytes]]:
+        """Every rank's header and data. If any are too long for a frame, it takes two rounds."""
+        own, room = _LENGTHS.pack(len(header), len(data)) + header + data, self._frame_bytes
+        frames = self.wire.swap(own[:room], room)
+        lengths = list(map(_LENGTHS.unpack_from, frames))
+        if (longest := _LENGTHS.size + max(map(sum, lengths))) > room:
+            frames = self.wire.swap(own, longest)
+        rows = [(frame[_LENGTHS.size :], *n) for frame, n in zip(frames, lengths, strict=True)]
+        return [bytes(b[:m]) for b, m, _ in rows], [bytes(b[m : m + n]) for b, m, n in rows]
+
+
+def _byte_count(x: Tensor) -> int:
+    return int(math.prod(x.shape) * x.dtype.numpy.itemsize)
 
 
 @functools.lru_cache(1024)

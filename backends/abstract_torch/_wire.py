@@ -91,15 +91,15 @@ class Wire:
         except RuntimeError as error:
             raise _Lost(reason(error)) from error
 
-    def swap(self, message: bytes) -> list[bytes]:
-        """Every rank's message. They have one length."""
-        sent = torch.frombuffer(bytearray(message * self.size), dtype=torch.uint8)
-        sent = sent.to(self._default_route().torch_device)
+    def swap(self, message: bytes, length: int) -> list[memoryview]:
+        """Every rank's message, padded to `length`."""
+        frames = np.zeros((self.size, length), np.uint8)
+        frames[:, : len(message)] = np.frombuffer(message, np.uint8)
+        sent = torch.from_numpy(frames).to(self._default_route().torch_device)
         received = torch.empty_like(sent)
         # It takes one hop, where gloo's all_gather goes round a ring.
         self._call(dist.all_to_all_single, received, sent)
-        whole, length = received.cpu().numpy().tobytes(), len(message)
-        return [whole[i * length : (i + 1) * length] for i in range(self.size)]
+        return [frame.data for frame in received.cpu().numpy()]
 
     def add(self, x: ab.Tensor, divisor: int) -> ab.Tensor:
         """The sum of all ranks' `x`, over `divisor`. Its dtype is one that gloo and NCCL add."""
