@@ -115,27 +115,28 @@ def test_a_call_is_a_trace_or_a_hit():
 
     def found():
         names = "traces", "cache_hits", "compilations"
-        return [monitoring.read(name, function=counted) for name in names]
+        return np.array([monitoring.read(name, function=counted) for name in names])
 
-    assert found() == [0, 0, 0]
+    before = found()  # Functions of one name share a count, across tests too.
     for size in (2, 2, 3, 2):
         counted(ab.ones(size))
-    assert found() == [2, 2, 2]
+    assert (found() - before).tolist() == [2, 2, 2]
     ab.grad(lambda x: counted(x).sum())(ab.ones(2))
     with ab.disable_jit():
         counted(ab.ones(2))
-    assert found()[:2] == [2, 3]
+    assert (found() - before).tolist()[:2] == [2, 3]
 
 
 def test_one_trace_is_compiled_for_each_shape():
     def symbolic(x):
         return -x
 
-    fn = ab.trace(symbolic, ab.TensorSpec((None,)))
-    for size in (1, 2, 2):
-        fn(ab.ones(size))
-    assert monitoring.read("traces", function="symbolic") == 1
-    assert monitoring.breakdown("compilations", "backend", function=fn) == {"numpy": 2}
+    with growth("traces", "function") as traces:
+        fn = ab.trace(symbolic, ab.TensorSpec((None,)))
+        with growth("compilations", "backend", function=fn) as compilations:
+            for size in (1, 2, 2):
+                fn(ab.ones(size))
+    assert (traces, compilations) == ({"symbolic": 1}, {"numpy": 2})
 
 
 def test_a_decomposition_counts_at_each_eager_op_and_once_in_compiled_code():
