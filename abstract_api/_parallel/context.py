@@ -18,7 +18,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import per_part, substitute, symbols
-from abstract_api._core.host import HostArray
+from abstract_api._core.host import HostArray, is_array
 from abstract_api._core.interfaces import (
     AbstractContext,
     AbstractFunction,
@@ -118,7 +118,7 @@ class ParallelContext(ImmediateContext):
                 f"pack: {self} takes {len(self.devices)} parts, one for each device, but got "
                 f"{len(parts)}"
             )
-        if isinstance(parts[0], list | tuple) and not any(map(_is_array, tree.leaves(parts))):
+        if isinstance(parts[0], list | tuple) and not any(map(is_array, tree.leaves(parts))):
             return self._pack_leaves(*parts)
         return tree.map(self._pack_leaves, *parts)
 
@@ -314,7 +314,3 @@ class ParallelContext(ImmediateContext):
 
 def _members_of(device: ImmediateContext) -> tuple[ImmediateContext, ...]:
     return device._members if isa(device, ParallelContext) else (device,)
-
-
-def _is_array(leaf: object) -> bool:
-    return hasattr(leaf, "__array__") and not isinstance(leaf, np.generic)
