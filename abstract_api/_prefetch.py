@@ -20,8 +20,10 @@ from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractTensorHandle
+from abstract_api._core.source import on_behalf_of, user_line
 from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import as_device, placement
+from abstract_api._transforms.batches import is_not_numeric, refuse_hidden_arrays
 from abstract_api._transforms.leaves import as_array
 from abstract_api.errors import ArgumentError, WaitError
 from abstract_api.rtti import dyn_cast, isa
@@ -125,6 +127,7 @@ class _Producer:
         self.stopped = False
         self._target = target
         self._size = size
+        self._caller = user_line()
         self._closing_error: BaseException | None = None
         # The source gets the caller's placement and no other variable, so it sees no transform.
         variables = contextvars.Context()
@@ -158,8 +161,13 @@ class _Producer:
             batch = _End() if self.stopped else next(source, _End())
             if self.stopped or isinstance(batch, _End):
                 return
-            self.ready.put(tree.map(lambda leaf: _copied(leaf, self._target, upload), batch))
+            self.ready.put(self._moved(batch, upload))
             del batch  # It would otherwise stay in memory while the thread waits.
+
+    def _moved(self, batch: Any, upload: _Upload) -> Any:
+        with on_behalf_of(self._caller):  # This thread's stack does not show it.
+            refuse_hidden_arrays("prefetch", tree.leaves(batch))
+            return tree.map(lambda leaf: _copied(leaf, self._target, upload), batch)
 
     def stop(self) -> None:
         self.stopped = True
@@ -183,6 +191,8 @@ class _Producer:
 
 def _copied(leaf: Any, target: ImmediateContext, upload: _Upload) -> Any:
     """An array or a tensor in new memory on `target`, as the source may write to its own again."""
+    if is_not_numeric(leaf):
+        return leaf.copy()
     array = as_array(leaf)
     if array is None:
         return leaf

@@ -10,6 +10,7 @@ from abstract_api._core.op import OPS
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.immediate import live_contexts
 from abstract_api._dispatch.plugins import backend_names
+from abstract_api._parallel.context import ParallelContext
 from abstract_api._transforms.leaves import function_name
 from abstract_api.errors import ArgumentError
 
@@ -88,6 +89,8 @@ def _check_spelling(label: str, value: str) -> None:
 def _text(label: str, value: object) -> str:
     if isinstance(value, str):
         return value
+    if label in _DEVICE_LABELS and isinstance(value, ParallelContext):
+        raise ArgumentError(f"{value} is counted as its parts. Give one of its `devices`.")
     if label in _DEVICE_LABELS and isinstance(value, AbstractContext):
         return value.name
     if label == "function" and callable(value):

@@ -18,6 +18,7 @@ import torch.distributed as dist
 import abstract_api as ab
 from abstract_api import distributed as d, errors
 from abstract_api.backend import dtypes
+from abstract_api.distributed import _groups, _world
 
 SIZE, RANK = 3, int(os.environ.get("RANK", 0))
 # The ranks of one job need not share a backend.
@@ -54,7 +55,9 @@ def same_as_parts(f, arrays, mix):
     x = ab.asarray(arrays[RANK], device=mix[RANK])
     before = np.array(x)
     try:
-        expected = devices.unpack(f(devices.pack(arrays)))[RANK]
+        with pytest.MonkeyPatch.context() as patch:  # The parts are those of a process on its own.
+            patch.setattr(_groups, "standing", lambda group: _world.Standing(0, 1))
+            expected = devices.unpack(f(devices.pack(arrays)))[RANK]
     except errors.DTypeError:
         with pytest.raises(errors.DTypeError):
             f(x)
@@ -158,6 +161,29 @@ def ranks_that_disagree_all_hear_of_it(folder):
 
 
 @check
+def a_derivative_is_not_taken_for_the_next_collective(folder):
+    x = ab.ones(3)
+    pairs = [
+        (d.broadcast, d.all_reduce),
+        (d.all_reduce, d.all_reduce),
+        (d.all_gather, lambda x: d.reduce_scatter(ab.tile(x, 3))),
+        (d.reduce_scatter, lambda x: d.all_gather(x[:1])),
+    ]
+    for (forward, transpose), mode in itertools.product(pairs, [lambda f: f, ab.jit]):
+
+        def loss(w, forward=forward):
+            return ab.sum(forward(w if RANK == 0 else ab.zeros(3))) * ab.sum(w)
+
+        def step(x, loss=loss, transpose=transpose):
+            return ab.grad(loss)(x), transpose(x)
+
+        with pytest.raises(errors.BackendError, match="rank 0 is in the derivative of"):
+            mode(step)(x)
+    with pytest.raises(errors.BackendError, match="rank 0 is in the derivative of all_reduce"):
+        ab.jvp(d.all_reduce, (x,), (x,)) if RANK == 0 else d.all_reduce(d.all_reduce(x))
+
+
+@check
 def a_subgroup_counts_its_own_ranks(folder):
     pair = dist.new_group([1, 2])
     if RANK == 0:
@@ -173,7 +199,11 @@ def a_subgroup_counts_its_own_ranks(folder):
     with pytest.raises(errors.FormatError, match="ProcessGroup"):
         total.save(folder / f"pair{RANK}.abf")
     devices = ab.parallel(["numpy", "torch:cpu"])
-    both = d.all_reduce(d.all_reduce(devices.pack([RANK, 10 * RANK])), group=pair)
+    packed = devices.pack([RANK, 10 * RANK])
+    for ambiguous in d.all_reduce, lambda x: d.average_gradients(x / 2):
+        with pytest.raises(errors.BackendError, match=r"could be the parts of .* or the 3 proc"):
+            ambiguous(packed)
+    both = d.all_reduce(d.all_reduce(packed, group=devices), group=pair)
     assert [part.item() for part in devices.unpack(both)] == [33, 33]
 
 
@@ -204,7 +234,7 @@ def trees_are_averaged_and_broadcast(folder):
         for mode in (lambda f: f), ab.jit:
             averaged = mode(d.average_gradients)(tree(RANK))
             assert lists(averaged) == lists([*tree(1)[:-1], ab.asarray(RANK)])
-            assert lists(mode(d.broadcast_tree)(tree(RANK), 2)) == lists(tree(2))
+            assert lists(mode(d.broadcast)(tree(RANK), 2)) == lists(tree(2))
 
 
 @check

@@ -125,9 +125,53 @@ def test_parts_of_any_length_are_gathered(devices, mode):
 def test_each_part_has_a_rank(devices, mode):
     assert dist.world_size(devices) == 3
     assert stacked(dist.all_gather(dist.rank(devices))).tolist() == [[0, 1, 2]] * 3
+    f = mode(lambda x: x * dist.world_size(x.device) + dist.rank(x.device))
+    assert stacked(f(ab.ones((), device=devices))).tolist() == [3, 4, 5]
+    assert f(ab.ones(())).item() == 1
+
+
+def test_with_no_group_the_processes_are_counted_wherever_the_call_is(devices, mode):
     f = mode(lambda x: x * dist.world_size() + dist.rank())
+    assert stacked(f(ab.ones((), device=devices))).tolist() == [1, 1, 1]
     with devices:
-        assert stacked(f(ab.ones(()))).tolist() == [3, 4, 5]
+        assert stacked(f(ab.ones(()))).tolist() == [1, 1, 1]
+
+
+def test_a_tree_gives_a_tree(devices, mode):
+    def f(x):
+        tree = {"pair": (x, -x), "count": 2, "none": None}
+        return [
+            dist.all_reduce(tree),
+            dist.all_gather(tree),
+            dist.broadcast([x, -x], 1),
+            dist.reduce_scatter({"x": ab.repeat(x, 3)}),
+        ]
+
+    x = devices.pack([[1.0], [2.0], [4.0]])
+    found = devices.unpack(mode(f)(x))[2]
+    assert ab.tree.map(ab.Tensor.tolist, found) == [
+        {"pair": ([7], [-7]), "count": 6, "none": None},
+        {"pair": ([1, 2, 4], [-1, -2, -4]), "count": [2, 2, 2], "none": None},
+        [[2], [-2]],
+        {"x": [7]},
+    ]
+
+
+def test_a_list_of_numbers_is_one_tensor():
+    assert dist.all_reduce([[1, 2]]).tolist() == [[1, 2]]
+    assert dist.all_gather([]).shape == (0,)
+    assert dist.all_reduce([{"n": 1}])[0]["n"].item() == 1
+
+
+def test_the_tools_see_a_collective_among_parts(devices, mode):
+    f, x = mode(lambda x: dist.all_reduce(x)), devices.pack([1.0, 2.0, 3.0])
+    before = ab.monitoring.read("ops", op="all_reduce")
+    with ab.profile() as profile:
+        f(x)
+    assert ab.monitoring.read("ops", op="all_reduce") - before == 3
+    assert "all_reduce" in str(profile)
+    with pytest.raises(errors.ArgumentError, match="counted as its parts"):
+        ab.monitoring.read("ops", backend=devices)
 
 
 def test_a_process_alone_is_a_world_of_one(device, mode):

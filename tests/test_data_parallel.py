@@ -1,6 +1,8 @@
 """The helpers of data-parallel training, on a parallel context and in a process on its own."""
 
+import dataclasses
 import threading
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -58,7 +60,7 @@ def test_frozen_leaves_integers_and_text_are_not_averaged(devices):
     assert text == "text"
     found = lists(devices, [model.weight, model.bias, count])
     assert found == [[[[2]], [1], 1], [[[2]], [3], 3]]
-    assert lists(devices, ab.tree.leaves(d.broadcast_tree(packed, 1))) == [[[[3]], [3], 3]] * 2
+    assert lists(devices, ab.tree.leaves(d.broadcast(packed, 1))) == [[[[3]], [3], 3]] * 2
 
 
 def test_averaging_and_sharding_take_open_sizes(devices):
@@ -75,8 +77,10 @@ def test_a_plain_batch_is_packed(devices):
     expected = [{"x": [[0, 1], [4, 5]]}, {"x": [[2, 3], [6, 7]]}]
     assert lists(devices, d.shard(batch, axis=1, group=devices)) == expected
     tensors = ab.to_device(batch, "numpy")
+    assert lists(devices, d.shard(tensors, axis=-1, group=devices)) == expected
     with devices:
-        assert lists(devices, d.shard(tensors, axis=-1)) == expected
+        assert lists(devices, d.shard(batch, axis=-1)) == expected
+        assert d.shard(tensors)["x"].tolist() == batch["x"].tolist()  # A tensor stays where it is.
         with pytest.raises(errors.ShapeError, match="5 rows do not divide evenly among 2 ranks"):
             d.shard(np.ones(5))
 
@@ -127,6 +131,7 @@ def test_state_is_a_copy_and_is_waited_for():
         (lambda: d.get_state("x", timeout=float("nan")), "number of seconds"),
         (lambda: d.init(timeout=0), "number of seconds"),
         (lambda: d.shard([1, 2]), "takes an array"),
+        (lambda: d.shard([np.ones(2), {"y": [0, 1]}]), "has an item for each row"),
         (lambda: d.barrier("all"), "`group` is a parallel context or a process group"),
         (lambda: d.average_gradients([], bucket_bytes=1.5), "`bucket_bytes` is an int"),
     ],
@@ -157,7 +162,50 @@ def test_half_of_torchruns_variables_are_an_error(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     with pytest.raises(errors.BackendError, match=r"cannot start the process group.*MASTER_ADDR"):
+        d.barrier()
+    monkeypatch.setenv("RANK", "2")
+    with pytest.raises(errors.BackendError, match=r"\$RANK is '2', which is not a rank among"):
         d.rank()
+
+
+def test_a_data_worker_takes_its_share_without_joining(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)  # So that joining would be an error.
+    assert (d.rank(), d.world_size()) == (1, 2)
+    x, names, size = d.shard((np.arange(4), np.array(list("abcd")), (1, 2, 3, 4)))
+    assert (x.tolist(), names.tolist(), size) == ([2, 3], ["c", "d"], (1, 2, 3, 4))
+    key = ab.random.key(0)
+    assert d.rank_key(key).tolist() == ab.random.fold_in(key, 1).tolist()
+
+
+@dataclasses.dataclass
+class Box:
+    content: object
+
+
+@pytest.mark.parametrize("wrap", [Box, lambda x: Box([Box(x)]), lambda x: UserDict(x=x)])
+@pytest.mark.parametrize(
+    "call", [d.shard, d.average_gradients, d.all_reduce, lambda x: next(ab.prefetch([x]))]
+)
+def test_arrays_in_a_container_that_is_no_tree_are_not_passed_over(wrap, call):
+    with pytest.raises(errors.ArgumentError, match="holds arrays, but is not a tree"):
+        call({"x": np.ones(2), "y": wrap(np.ones(2))})
+    assert call({"x": np.ones(2), "y": wrap("text")})["y"] == wrap("text")
+
+
+def test_parts_of_different_shapes_are_not_saved_as_one(devices, tmp_path):
+    with pytest.raises(errors.PackedError, match="the parts of 'x' differ in shape"):
+        d.save(tmp_path, {"x": devices.pack([[1.0], [2.0, 3.0]])})
+    assert not list(tmp_path.iterdir())
+
+
+def test_pack_keeps_the_text_that_unpack_gave_each_part(devices):
+    tree = {"w": devices.pack([1, 2]), "activation": "relu"}
+    again = devices.pack(devices.unpack(tree))
+    assert (lists(devices, again["w"]), again["activation"]) == ([1, 2], "relu")
+    with pytest.raises(errors.ArgumentError, match="must be the same in all parts"):
+        devices.pack([{"w": 1, "name": "a"}, {"w": 1, "name": "b"}])
 
 
 @pytest.mark.parametrize(

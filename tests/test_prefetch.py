@@ -169,7 +169,7 @@ def test_the_original_error_follows_the_batches_before_it(error):
 
 
 def test_a_batch_that_cannot_be_moved_raises_and_closes_the_source():
-    source = (np.array(value) for value in [1, "text", 2])
+    source = (x for x in [np.array(1), np.ma.array([1]), np.array(2)])
     batches = ab.prefetch(source)
     assert next(batches).item() == 1
     with pytest.raises(ab.errors.DTypeError):
@@ -423,3 +423,13 @@ def test_on_cuda_any_dtype_and_layout_reaches_pinned_memory(dtype, cuda):
     for found, array in zip(ab.prefetch(arrays, device=cuda[0]), arrays, strict=True):
         assert (found.dtype, found.shape) == (dtype, array.shape)
         assert np.array_equal(np.asarray(found), array)
+
+
+def test_an_array_of_text_is_copied_and_stays_an_array():
+    def batches():
+        names = np.array(["a"])
+        for name in "xy":
+            names[0] = name
+            yield {"names": names}
+
+    assert [batch["names"].tolist() for batch in list(ab.prefetch(batches()))] == [["x"], ["y"]]

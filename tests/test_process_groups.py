@@ -3,7 +3,10 @@
 import json
 import runpy
 import signal
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import loopback
 import numpy as np
@@ -86,3 +89,31 @@ def test_a_run_resumes_on_three_ranks_after_one_of_two_is_killed(example, tmp_pa
     assert not any("Step" in output for output in others)
     example["train"]("numpy", reached + 20, tmp_path / "unbroken", 1000)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_store_that_hangs_is_an_error():
+    serve = """if True:
+        import runpy, sys
+        store = runpy.run_path(sys.argv[1])["tcp_store"]("127.0.0.1", 0, is_master=True)
+        print(store.port, flush=True)
+        input()
+    """
+    use = """if True:
+        import os, signal, sys, pytest, abstract_api as ab
+        d = ab.distributed
+        d.set_state("x", 1)
+        d.init(timeout=0.1)
+        os.kill(int(sys.argv[1]), signal.SIGSTOP)
+        for call in lambda: d.get_state("x"), lambda: d.set_state("x", 2):
+            with pytest.raises(ab.errors.WaitError, match="holds the store hangs"):
+                for _ in range(10_000):  # The signal takes a moment.
+                    call()
+    """
+    command = sys.executable, "-c", serve, loopback.__file__
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        try:
+            store = SimpleNamespace(port=int(server.stdout.readline()))
+            with loopback.ranks(1, "-c", use, server.pid, store=store) as (process,):
+                assert "Traceback" not in loopback.finish(process)
+        finally:
+            server.kill()

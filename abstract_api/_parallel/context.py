@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from numbers import Number
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from abstract_api._array.op import wrap_all
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.consuming import Consuming
+from abstract_api._core.counters import OPS_RUN
 from abstract_api._core.dims import per_part, substitute, symbols
 from abstract_api._core.host import HostArray, is_array
 from abstract_api._core.interfaces import (
@@ -28,7 +30,7 @@ from abstract_api._core.interfaces import (
 )
 from abstract_api._core.op import OpRecord, Signature, has_collectives
 from abstract_api._core.source import user_line
-from abstract_api._core.spans import followed
+from abstract_api._core.spans import followed, span
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.plugins import context
@@ -103,7 +105,7 @@ class ParallelContext(ImmediateContext):
         """One tensor from a tensor, an array or a number for each device, which is moved there.
 
         The parts share a dtype and a number of dimensions, and may differ in their sizes. Trees of
-        tensors, such as models, give a tree of packed tensors.
+        tensors, such as models, give a tree of packed tensors, and keep leaves such as text.
         """
         self._check_eager("pack")
         if not isinstance(parts, Iterable) or isinstance(parts, Tensor | str | dict):
@@ -120,7 +122,9 @@ class ParallelContext(ImmediateContext):
             )
         if isinstance(parts[0], list | tuple) and not any(map(is_array, tree.leaves(parts))):
             return self._pack_leaves(*parts)
-        return tree.map(self._pack_leaves, *parts)
+        if tree.structure(parts[0]).is_leaf():
+            return tree.map(self._pack_leaves, *parts)
+        return tree.map(lambda *x: _kept(x) if _is_static(x[0]) else self._pack_leaves(*x), *parts)
 
     def _pack_leaves(self, *parts: Any) -> Tensor:
         flat: list[Tensor] = []
@@ -231,7 +235,11 @@ class ParallelContext(ImmediateContext):
         if isinstance(op, Collective):
             signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)
             promoted: Any = promote_inputs(self, signature, inputs)[0]
-            return (self._packed(self._settle(signature, [(x,) for x in promoted.native])),)
+            if attrs["group"] is None:  # Otherwise each member runs it, and counts it.
+                for member in self._members:
+                    OPS_RUN.add(1, member.name, op.name)
+            with span(op.name, "op", self):
+                return (self._packed(self._settle(signature, [(x,) for x in promoted.native])),)
         rows = list(zip(*natives, strict=True)) or [()] * len(self._members)
         each = self._attrs_of_parts(op, attrs)
         results = self._on_each(
@@ -310,6 +318,18 @@ class ParallelContext(ImmediateContext):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parallel, (self.devices,)
+
+
+def _is_static(leaf: object) -> bool:
+    return not (is_array(leaf) or isinstance(leaf, Number | np.generic))
+
+
+def _kept(leaves: Sequence[object]) -> object:
+    if any(not _is_static(leaf) or leaf != leaves[0] for leaf in leaves):
+        raise ArgumentError(
+            f"pack: a leaf that is no array or number must be the same in all parts: {leaves!r:.80}"
+        )
+    return leaves[0]
 
 
 def _members_of(device: ImmediateContext) -> tuple[ImmediateContext, ...]:

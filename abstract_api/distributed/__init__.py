@@ -1,15 +1,14 @@
 """Collectives and data-parallel training, over a parallel context or a group of processes."""
 
-from abstract_api.distributed._buckets import average_gradients, broadcast_tree
 from abstract_api.distributed._collectives import (
     all_gather,
     all_reduce,
+    average_gradients,
     barrier,
     broadcast,
-    rank,
     reduce_scatter,
-    world_size,
 )
+from abstract_api.distributed._groups import rank, world_size
 from abstract_api.distributed._saving import save
 from abstract_api.distributed._shares import rank_key, shard
 from abstract_api.distributed._state import get_state, set_state
@@ -21,7 +20,6 @@ __all__ = [
     "average_gradients",
     "barrier",
     "broadcast",
-    "broadcast_tree",
     "get_state",
     "init",
     "rank",

@@ -8,59 +8,36 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
 from abstract_api._array.op import device_of
 from abstract_api._array.tensor import Tensor
-from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim
+from abstract_api._transforms.batches import refuse_hidden_arrays
 from abstract_api._transforms.leaves import as_array, on_device
-from abstract_api.distributed._collectives import group_for
-from abstract_api.distributed._ops import ALL_REDUCE, BROADCAST
+from abstract_api.distributed._groups import group_for
 from abstract_api.errors import ArgumentError
 
 _T = TypeVar("_T")
 BUCKET_BYTES = 25 << 20
+_NUMBERS = (int, float, complex, np.number, np.bool_, Dim)
 
 
-def average_gradients(grads: _T, *, bucket_bytes: int = BUCKET_BYTES, group: Any = None) -> _T:
-    """The mean over the ranks of each floating tensor in a tree, such as `(loss, grads)`.
-
-    Tensors of one dtype are joined into buckets of up to `bucket_bytes`, 25 MiB by default, and
-    each bucket is one `all_reduce`. Frozen parameters, integers and other leaves are kept.
-    """
-    frozen = trees._frozen(trees.structure(grads))
-    chosen = {i: x for i, x in _tensors(grads).items() if x.dtype in dt.FLOATING and not frozen[i]}
-
-    def average(x: Tensor, **attrs: Any) -> Tensor:
-        return ALL_REDUCE(x, op="mean", **attrs)
-
-    return _in_buckets("average_gradients", average, grads, chosen, bucket_bytes, group)
-
-
-def broadcast_tree(
-    tree: _T, root: int = 0, *, bucket_bytes: int = BUCKET_BYTES, group: Any = None
-) -> _T:
-    """On every rank, the tensors that the rank `root` has in `tree`. Other leaves are kept.
-
-    They travel in buckets, as in `average_gradients`.
-    """
-
-    def spread(x: Tensor, **attrs: Any) -> Tensor:
-        return BROADCAST(x, root=root, **attrs)
-
-    name = f"broadcast_tree from rank {root!s:.20}"
-    return _in_buckets(name, spread, tree, _tensors(tree), bucket_bytes, group)
-
-
-def _tensors(tree: Any) -> dict[int, Tensor]:
-    """The leaves that are arrays, as tensors, by their position among all leaves."""
+def tensors_in(name: str, tree: Any, *, numbers: bool) -> dict[int, Tensor]:
+    """The leaves that are arrays, or `numbers`, as tensors, by their position among all leaves."""
     leaves = trees.leaves(tree)
-    device, arrays = device_of(leaves), enumerate(map(as_array, leaves))
-    return {i: on_device(array, device) for i, array in arrays if array is not None}
+    refuse_hidden_arrays(name, leaves)
+    device, found = device_of(leaves), {}
+    for i, leaf in enumerate(leaves):
+        array = leaf if numbers and isinstance(leaf, _NUMBERS) else as_array(leaf)
+        if array is not None:
+            found[i] = on_device(array, device)
+    return found
 
 
-def _in_buckets(
+def in_buckets(
     name: str,
     collective: Callable[..., Tensor],
     tree: _T,
@@ -68,6 +45,7 @@ def _in_buckets(
     bucket_bytes: int,
     group: object,
 ) -> _T:
+    """`tree`, with what `collective(x, label=, group=)` gives for each of the `chosen` leaves."""
     if type(bucket_bytes) is not int or bucket_bytes < 0:
         raise ArgumentError(f"{name}: `bucket_bytes` is an int from 0, not {bucket_bytes!r:.80}")
     leaves, structure = trees.flatten(tree)

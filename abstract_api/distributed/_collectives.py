@@ -1,88 +1,99 @@
-"""The collectives as users call them, and which group a call means."""
+"""The collectives as users call them."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeVar
 
+from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_axis
 from abstract_api._array.manipulation import along
 from abstract_api._array.op import tensor_of
-from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import per_part
+from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._dispatch.scope import placement
 from abstract_api._parallel.context import ParallelContext
+from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, tensors_in
+from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import (
     ALL_GATHER,
     ALL_REDUCE,
     BROADCAST,
-    RANK,
     REDUCE_SCATTER,
     size_of,
 )
-from abstract_api.distributed._processes import ProcessGroup, UnevenLengths
-from abstract_api.distributed._world import processes
-from abstract_api.errors import BackendError
+from abstract_api.distributed._processes import UnevenLengths
 from abstract_api.rtti import isa
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
 
 
-def group_for(name: str, device: AbstractContext, group: object) -> ProcessGroup | None:
-    """The attribute for a `group=` argument, for a collective on a tensor of `device`."""
-    if not isa(group, ParallelContext):
-        return None if group is None else processes(group)
-    if group is not device:
-        raise BackendError(
-            f"{name}: the group is {group}, but the tensor is not packed there: it is on {device}"
-        )
-    return None
+_T = TypeVar("_T")
 
 
-def _where(group: object) -> AbstractContext:
-    return group if isa(group, ParallelContext) else placement().device
+def _is_tree(x: object) -> bool:
+    """Whether `x` is a container, and not one operand, which a list of numbers is."""
+    if isinstance(x, Tensor):
+        return False
+    leaves, structure = trees.flatten(x)
+    if type(x) in (list, tuple) and not any(map(is_array, leaves)):
+        return any(isinstance(item, dict) for item in x)  # type: ignore[attr-defined]
+    return not structure.is_leaf()
 
 
-def world_size(group: Any = None) -> int:
-    """How many ranks the group has: its processes, or its parts with nested contexts flattened.
-
-    With no `group`, it is the current placement if that is parallel, and else all processes.
-    """
-    device = _where(group)
-    return size_of(group_for("world_size", device, group), device)
-
-
-def rank(group: Any = None) -> Any:
-    """This process's number in the group, from 0. For a parallel context, a tensor of each part's.
-
-    With no `group`, it is the current placement if that is parallel, and else all processes.
-    """
-    device = _where(group)
-    attribute = group_for("rank", device, group)
-    if attribute is None and isa(device, ParallelContext):
-        return RANK(xp.asarray(False, device=device))
-    return processes(attribute).rank
+def _each(name: str, f: Callable[[Tensor], Tensor], x: Any) -> Any:
+    if not _is_tree(x):
+        return f(tensor_of(x))
+    leaves, structure = trees.flatten(x)
+    for i, tensor in tensors_in(name, x, numbers=True).items():
+        leaves[i] = f(tensor)
+    return structure.unflatten(leaves)
 
 
-def all_reduce(x: Operand, op: Reduction = "sum", *, group: Any = None) -> Tensor:
-    """On every rank, the reduction of all ranks' `x`, element by element.
+def _joined(name: str, collective: Callable[..., Tensor], x: Any, group: object) -> Any:
+    if _is_tree(x):
+        chosen = tensors_in(name, x, numbers=True)
+        return in_buckets(name, collective, x, chosen, BUCKET_BYTES, group)
+    x = tensor_of(x)
+    return collective(x, group=group_for(name, x.device, group))
+
+
+def all_reduce(x: Any, op: Reduction = "sum", *, group: Any = None) -> Any:
+    """On every rank, the reduction of all ranks' `x`, a tensor or a tree, element by element.
 
     It keeps the dtype, except that the mean of integers is float32. With no `group`, the ranks are
     the parts of a packed `x`, and for any other `x` all processes of the job.
     """
-    x = tensor_of(x)
-    return ALL_REDUCE(x, op=op, group=group_for("all_reduce", x.device, group))
+    return _joined("all_reduce", partial(ALL_REDUCE, op=op), x, group)
 
 
-def all_gather(x: Operand, *, axis: int = 0, group: Any = None) -> Tensor:
+def average_gradients(grads: _T, *, bucket_bytes: int = BUCKET_BYTES, group: Any = None) -> _T:
+    """The mean over the ranks of each floating tensor in a tree, such as `(loss, grads)`.
+
+    Tensors of one dtype are joined into buckets of up to `bucket_bytes`, 25 MiB by default, and
+    each bucket is one `all_reduce`. Frozen parameters, integers and other leaves are kept.
+    """
+    name, frozen = "average_gradients", trees._frozen(trees.structure(grads))
+    tensors = tensors_in(name, grads, numbers=False).items()
+    chosen = {i: x for i, x in tensors if x.dtype in dt.FLOATING and not frozen[i]}
+    return in_buckets(name, partial(ALL_REDUCE, op="mean"), grads, chosen, bucket_bytes, group)
+
+
+def all_gather(x: Any, *, axis: int = 0, group: Any = None) -> Any:
     """On every rank, all ranks' `x` joined along `axis`, in their order. Scalars give a vector.
 
-    Their lengths along `axis` may differ, except between processes in a traced function. For a new
-    axis, gather `x[None]`.
+    Their lengths along `axis` may differ, except in a traced function between processes or where
+    `specs` leaves the length open. For a new axis, gather `x[None]`. A tree gives a tree.
     """
-    x = tensor_of(x)
+    return _each("all_gather", lambda x: _gathered(x, axis, group), x)
+
+
+def _gathered(x: Tensor, axis: int, group: object) -> Tensor:
     x = x if x.ndim else x[None]
     axis = checked_axis("all_gather", axis, x.ndim)
     attribute = group_for("all_gather", x.device, group)
@@ -102,26 +113,26 @@ def all_gather(x: Operand, *, axis: int = 0, group: Any = None) -> Tensor:
     return xp.concat([padded[along(axis, span)] for span in kept], axis=axis)
 
 
-def reduce_scatter(
-    x: Operand, op: Reduction = "sum", *, axis: int = 0, group: Any = None
-) -> Tensor:
+def reduce_scatter(x: Any, op: Reduction = "sum", *, axis: int = 0, group: Any = None) -> Any:
     """`all_reduce(x, op)` cut into equal pieces along `axis`, of which each rank gets its own."""
-    x = tensor_of(x)
-    attribute = group_for("reduce_scatter", x.device, group)
-    return REDUCE_SCATTER(x, op=op, axis=axis, size=size_of(attribute, x.device), group=attribute)
+
+    def piece(x: Tensor) -> Tensor:
+        ranks = group_for("reduce_scatter", x.device, group)
+        return REDUCE_SCATTER(x, op=op, axis=axis, size=size_of(ranks, x.device), group=ranks)
+
+    return _each("reduce_scatter", piece, x)
 
 
-def broadcast(x: Operand, root: int = 0, *, group: Any = None) -> Tensor:
-    """On every rank, the `x` of the rank `root`. The others' must have its shape and dtype."""
-    x = tensor_of(x)
-    return BROADCAST(x, root=root, group=group_for("broadcast", x.device, group))
+def broadcast(x: Any, root: int = 0, *, group: Any = None) -> Any:
+    """On every rank, the tensor or tree `x` of the rank `root`.
+
+    The others' must have its shapes and dtypes.
+    """
+    return _joined("broadcast", partial(BROADCAST, root=root), x, group)
 
 
 def barrier(group: Any = None) -> None:
-    """Wait until every rank has come here. In a traced function, that happens at each call.
-
-    With no `group`, it is the current placement if that is parallel, and else all processes.
-    """
-    device = _where(group)
+    """Wait until every rank has come here. In a traced function, that happens at each call."""
+    device = group if isa(group, AbstractContext) else placement().device
     nothing = xp.zeros(0, dtype=dt.bool, device=device)
     ALL_REDUCE(nothing, op="max", label="barrier", group=group_for("barrier", device, group))

@@ -11,7 +11,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.op import check_dtype, wrap
-from abstract_api._array.rules import Lanes, Step, linear, next_axis, per_input
+from abstract_api._array.rules import Lanes, Step, next_axis
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING, AttrType
@@ -29,7 +29,7 @@ from abstract_api._parallel.team import seat
 from abstract_api._transforms.grad import jvp, vjp
 from abstract_api.distributed import _parts
 from abstract_api.distributed._processes import ProcessGroup
-from abstract_api.distributed._world import processes
+from abstract_api.distributed._world import processes, standing
 from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.rtti import cast, isa
 
@@ -44,7 +44,15 @@ def size_of(group: ProcessGroup | None, device: AbstractContext) -> int:
     """How many ranks a collective on `device` has."""
     if group is None and isa(device, ParallelContext):
         return len(device._members)
-    return processes(group).size
+    return standing(group).size
+
+
+def _among_processes(signature: Signature, x: Tensor) -> Tensor:
+    if signature.op is not RANK:
+        return processes(signature.params["group"]).run(signature, x)
+    rank, size = standing(signature.params["group"])
+    _parts.check_size("rank", signature.params["size"] or size, size)
+    return xp.asarray(rank, dtype=dt.int64, device=x.device)
 
 
 def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
@@ -53,7 +61,7 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
         if seat.meet is not None:
             return seat.meet(signature, (handle,)).native
         with Scope(None, context):
-            result = processes(signature.params["group"]).run(signature, wrap(handle))
+            result = _among_processes(signature, wrap(handle))
         return cast(result._handle, ImmediateTensorHandle).native
 
     return kernel
@@ -99,28 +107,46 @@ def _scattered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
     return (*x.shape[:axis], x.shape[axis] // size, *x.shape[axis + 1 :])
 
 
+def _own(step: Step, *names: str) -> dict[str, Any]:
+    """The attributes of a collective in a derivative of `step`: these of its own, and a label.
+
+    A rank that does not differentiate goes on to its next collective, which must not pass for this.
+    """
+    label = f"the derivative of {step.params['label'] or step.signature.op.name}"
+    return {name: step.params[name] for name in (*names, "group")} | {"label": label}
+
+
+def _linear(step: Step, t: Tensor) -> Sequence[Tensor]:
+    op: Any = step.signature.op
+    return [op(t, **_own(step, *step.params))]
+
+
 def _reduced_locally(step: Step) -> Callable[[Tensor], Tensor]:
     """all_reduce by way of all_gather, so that zeros and ties fare as in `ab.prod` and `ab.max`."""
-    group, reduce = step.params["group"], _NONLINEAR[step.params["op"]]
-    size = size_of(group, step.inputs[0].device)
-    return lambda x: reduce(ALL_GATHER(x[None], axis=0, size=size, group=group), axis=0)
+    reduce = _NONLINEAR[step.params["op"]]
+    size = size_of(step.params["group"], step.inputs[0].device)
+    return lambda x: reduce(ALL_GATHER(x[None], axis=0, size=size, **_own(step)), axis=0)
 
 
 def _all_reduce_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         return vjp(_reduced_locally(step), *step.inputs)[1](g)  # type: ignore[no-any-return]
-    return [ALL_REDUCE(g, **step.params)]
+    return _linear(step, g)
 
 
 def _all_reduce_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         return [jvp(_reduced_locally(step), tuple(step.inputs), (t,))[1]]
-    return linear(step, t)
+    return _linear(step, t)
+
+
+def _all_gather_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+    return [REDUCE_SCATTER(g, op="sum", **_own(step, "axis", "size"))]
 
 
 def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
-    op, axis, size, group = (step.params[name] for name in ("op", "axis", "size", "group"))
-    whole = ALL_GATHER(g, axis=axis, size=size, group=group)
+    op, size = step.params["op"], step.params["size"]
+    whole = ALL_GATHER(g, **_own(step, "axis", "size"))
     if op in _NONLINEAR:
         return _all_reduce_vjp(step, whole / size)  # It sums what every rank gives it.
     return [whole / size if op == "mean" else whole]
@@ -129,13 +155,13 @@ def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
 def _reduce_scatter_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         # Every rank has the whole tangent, so their mean is that.
-        return [REDUCE_SCATTER(*_all_reduce_jvp(step, t), **{**step.params, "op": "mean"})]
-    return linear(step, t)
+        return [REDUCE_SCATTER(*_all_reduce_jvp(step, t), op="mean", **_own(step, "axis", "size"))]
+    return _linear(step, t)
 
 
-def _broadcast_vjp(g: Tensor, y: Tensor, x: Tensor, *, root: int, group: Any, **_: Any) -> Tensor:
-    is_root = RANK(xp.asarray(False, device=g.device), group=group) == root
-    return xp.where(is_root, ALL_REDUCE(g, op="sum", group=group), 0)
+def _broadcast_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+    rank = RANK(xp.asarray(False, device=g.device), group=step.params["group"])
+    return [xp.where(rank == step.params["root"], ALL_REDUCE(g, op="sum", **_own(step)), 0)]
 
 
 def _rank_of_lanes(lanes: Lanes) -> Tensor:
@@ -154,18 +180,18 @@ ALL_REDUCE: Collective = _collective(
 
 ALL_GATHER: Collective = _collective(
     "all_gather",
-    {"axis": INT, "size": INT},
+    {"axis": INT, "size": INT, "label": _LABEL},
     normalize=_along_axis,
     shape=_gathered_shape,
-    vjp=per_input(lambda g, y, x, **params: REDUCE_SCATTER(g, op="sum", **params)),
-    jvp=linear,
+    vjp=_all_gather_vjp,
+    jvp=_linear,
     batch=next_axis,
     among_parts=_parts.all_gather,
 )
 
 REDUCE_SCATTER: Collective = _collective(
     "reduce_scatter",
-    {"op": STRING, "axis": INT, "size": INT},
+    {"op": STRING, "axis": INT, "size": INT, "label": _LABEL},
     dtype=_reduction_dtype,
     normalize=_along_axis,
     shape=_scattered_shape,
@@ -179,8 +205,8 @@ REDUCE_SCATTER: Collective = _collective(
 BROADCAST: Collective = _collective(
     "broadcast",
     {"root": INT, "label": _LABEL},
-    vjp=per_input(_broadcast_vjp),
-    jvp=linear,
+    vjp=_broadcast_vjp,
+    jvp=_linear,
     among_parts=_parts.broadcast,
 )
 

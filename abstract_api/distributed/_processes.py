@@ -59,9 +59,6 @@ class ProcessGroup:
         params = signature.params
         if self.size == 1:
             return op.among_parts([x], **params)[0]  # type: ignore[no-any-return]
-        if op.name == "rank":
-            _parts.check_size("rank", params["size"] or self.size, self.size)
-            return xp.asarray(self.rank, dtype=dt.int64, device=x.device)
         token = IN_TRANSIT.set(True)
         try:
             y = self._exchange(signature, x)
@@ -74,7 +71,7 @@ class ProcessGroup:
     def _exchange(self, signature: Signature, x: Tensor) -> Tensor:
         op: Any = signature.op
         params, on_host = signature.params, self.wire.route(x.device).on_host
-        name, own = params.get("label") or op.name, _header(signature, on_host)
+        name, own = params["label"] or op.name, _header(signature, on_host)
         count = _byte_count(x)
         # A small tensor goes along with its header, which saves a second wait for the others.
         enclosed = not count or (on_host and _LENGTHS.size + len(own) + count <= self._frame_bytes)
@@ -131,7 +128,8 @@ def _header(signature: Signature, on_host: bool) -> bytes:
     """All that the ranks must agree on."""
     params, (x,) = signature.params, signature.inputs
     shown = ", ".join(f"{k}={params[k]!r}" for k in ("op", "axis", "size", "root") if k in params)
-    call = params.get("label") or f"{signature.op.name}({shown})"
+    call = f"{signature.op.name}({shown})"
+    call = f"{params['label']}: {call}" if params["label"] else call
     header = {"call": call + " on a GPU" * (not on_host), "dtype": x.dtype.name, "shape": x.shape}
     if signature.op.name == "all_gather":
         header["axis"] = params["axis"]

@@ -26,8 +26,9 @@ def save(
 ) -> None:
     """`ab.save` of rank 0's tree. Every rank calls it, and waits until the checkpoint is whole.
 
-    If the write fails, every rank raises. Of a packed tensor, the first part is saved. Nothing
-    records the number of ranks, so `ab.load` resumes under any.
+    If the write fails, every rank raises. Of a packed tensor, the first part is saved, and
+    parts of different shapes are refused. Nothing records the number of ranks, so `ab.load`
+    resumes under any.
     """
     ranks = host_group("save", group)
     ranks.share("save", None)  # A slower rank may still be reading the last checkpoint.
@@ -51,11 +52,21 @@ def save(
 def _first_parts(tree: Any) -> Any:
     # A checkpoint ties the leaves that are one object.
     parts = {
-        id(leaf): unpack_parts(leaf)[0]
-        for leaf in trees.leaves(tree)
+        id(leaf): _first_part(name, leaf)
+        for name, leaf in zip(trees.names(tree), trees.leaves(tree), strict=True)
         if isinstance(leaf, Tensor) and isa(leaf.device, ParallelContext)
     }
     return trees.map(lambda leaf: parts.get(id(leaf), leaf), tree) if parts else tree
+
+
+def _first_part(name: str, x: Tensor) -> Tensor:
+    first, *others = unpack_parts(x)
+    if any(other.shape != first.shape for other in others):
+        raise errors.PackedError(
+            f"save: the parts of {name!r} differ in shape, so the first cannot stand for all. Save "
+            "all_gather(x), or the parts that x.device.unpack(x) gives."
+        )
+    return first
 
 
 def _echo(kind: str, text: str, number: int | None) -> Exception:

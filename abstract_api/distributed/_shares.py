@@ -10,14 +10,16 @@ from abstract_api._array.arguments import checked_axis
 from abstract_api._array.manipulation import along
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import pack_parts
+from abstract_api._transforms.batches import is_not_numeric, refuse_hidden_arrays
 from abstract_api._transforms.leaves import Array, as_array
-from abstract_api.distributed._collectives import group_for
+from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import RANK, size_of
-from abstract_api.distributed._world import processes
+from abstract_api.distributed._world import standing
 from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.rtti import isa
 
@@ -36,25 +38,39 @@ def shard(batch: _T, *, axis: int = 0, group: Any = None) -> _T:
     """This rank's share of a batch that all ranks have: of each array, a run of rows along `axis`.
 
     The shares are equal, so that the mean of their means is the mean of the batch. If the rows do
-    not divide evenly, it raises `ShapeError`. For a parallel context, the result is packed.
+    not divide evenly, it raises `ShapeError`. For a parallel context, the result is packed:
+    that is `group`, a tensor's device, or for a NumPy array the placement.
     """
     leaves, structure = trees.flatten(batch)
-    arrays = list(map(as_array, leaves))
+    refuse_hidden_arrays("shard", leaves)
+    arrays = [leaf if is_not_numeric(leaf) else as_array(leaf) for leaf in leaves]
     if all(array is None for array in arrays):
         raise ArgumentError(f"shard takes an array, or a tree of them, not {batch!r:.80}")
     pairs = zip(leaves, arrays, strict=True)
     shares = [leaf if x is None else _share(x, axis, group) for leaf, x in pairs]
+    _refuse_listed_rows(batch, {x.shape[axis] for x in arrays if x is not None})
     return structure.unflatten(shares)  # type: ignore[return-value]
 
 
+def _refuse_listed_rows(batch: object, lengths: set[Any]) -> None:
+    """A list of labels or names is a tree, which would stay whole beside its rows' shares."""
+    for node in trees._flatten_down_to(list, batch)[0]:
+        if not isinstance(node, list):
+            continue
+        if any(map(is_array, trees.leaves(node))):
+            _refuse_listed_rows(tuple(node), lengths)
+        elif len(node) in lengths:
+            raise ArgumentError(
+                f"shard: the list {node!r:.60} has an item for each row, but only arrays are "
+                "divided. Make it one with np.asarray, or a tuple if each rank is to have it all."
+            )
+
+
 def _device_for(x: Array, group: object) -> AbstractContext:
-    """Where the ranks' shares of `x` belong: on the parallel context that is meant, if one is."""
-    if isa(group, ParallelContext):
+    """Where the ranks' shares of `x` belong."""
+    if isa(group, AbstractContext):
         return group
-    current = placement().device
-    own = x.device if isinstance(x, Tensor) else current
-    spreads = group is None and isa(current, ParallelContext) and not isa(own, ParallelContext)
-    return current if spreads else own
+    return x.device if isinstance(x, Tensor) else placement().device
 
 
 def _share(x: Array, axis: int, group: object) -> Array:
@@ -74,7 +90,7 @@ def _share(x: Array, axis: int, group: object) -> Array:
 
     if home(device) is device:
         if attribute is not None or not isa(device, ParallelContext):
-            return rows_of(processes(attribute).rank)  # type: ignore[no-any-return]
+            return rows_of(standing(attribute).rank)  # type: ignore[no-any-return]
         if not (isinstance(x, Tensor) and x.device is device):
             members = enumerate(device._members)
             return pack_parts(device, [xp.asarray(rows_of(i), device=d) for i, d in members])

@@ -6,6 +6,7 @@ import json
 import threading
 from typing import Any
 
+from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.source import user_line
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
@@ -27,7 +28,7 @@ class _OwnStore:
         self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
 
-    def put(self, key: str, value: bytes) -> None:
+    def put(self, key: str, value: bytes, timeout: float) -> None:
         with self._changed:
             self._values[key] = value
             self._changed.notify_all()
@@ -59,7 +60,7 @@ def set_state(name: str, value: Any, *, group: Any = None) -> None:
             f"set_state: {name!r} takes {len(data) - 1:,} bytes, and the limit is {_MOST_BYTES:,}. "
             "Use broadcast, or a file."
         )
-    (host_group("set_state", group).wire or _own).put(key, data)
+    (host_group("set_state", group).wire or _own).put(key, data, checked_timeout("set_state", None))
 
 
 def get_state(name: str, *, timeout: float | None = None, group: Any = None) -> Any:
@@ -90,4 +91,6 @@ def host_group(subject: str, group: object) -> ProcessGroup:
             f"{user_line()}: {subject} would run only while the function is traced. Call it "
             "outside the traced function."
         )
-    return ProcessGroup() if isa(group, ParallelContext) else processes(group)
+    if isa(group, ParallelContext):
+        return ProcessGroup()
+    return processes(None if isa(group, AbstractContext) else group)

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from abstract_api._dispatch.plugins import process_groups
 from abstract_api.distributed._processes import ProcessGroup
@@ -25,8 +25,9 @@ _torch = functools.cache(process_groups)
 def init(*, timeout: float | None = None) -> None:
     """Join the other processes that torchrun started, and select this one's GPU if there is one.
 
-    Without it, that happens at first use. It does nothing more in a process that is on its own, or
-    has a group already. `timeout` limits each later wait for the others, and starts as 300 seconds.
+    Without it, that happens at the first call that needs them. It does nothing more in a process
+    that is on its own, or has a group already. `timeout` limits each later wait for the others, and
+    starts as 300 seconds.
     """
     global _timeout
     if timeout is not None:
@@ -67,13 +68,41 @@ def processes(group: object) -> ProcessGroup:
     return ProcessGroup(wire)
 
 
+class Standing(NamedTuple):
+    """A process's number in a group, and how many there are."""
+
+    rank: int
+    size: int
+
+
+def standing(group: object) -> Standing:
+    """This process's, in what `group=` means. It joins no group, so a data worker may ask."""
+    if group is None and _running() is None and _is_launched():
+        rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+        if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            raise BackendError(
+                f"$RANK is {rank!r}, which is not a rank among $WORLD_SIZE, {size!r}. Use torchrun."
+            )
+        return Standing(int(rank), int(size))
+    found = processes(group)
+    return Standing(found.rank, found.size)
+
+
 def _may_have_groups() -> bool:
     return "torch.distributed" in sys.modules and _torch() is not None
 
 
+def _is_launched() -> bool:
+    return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE"))
+
+
+def _running() -> Any:
+    return _torch().world() if _may_have_groups() else None
+
+
 def _world() -> Any:
-    wire = _torch().world() if _may_have_groups() else None
-    if wire is not None or not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
+    wire = _running()
+    if wire is not None or not _is_launched():
         return wire
     if _torch() is None:
         raise BackendError(

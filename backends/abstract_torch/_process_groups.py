@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 from abstract_api.errors import ArgumentError, BackendError, WaitError
-from abstract_torch._wire import Wire, appears, reason
+from abstract_torch._store import TimedStore
+from abstract_torch._wire import Wire, reason
 
 _wires: weakref.WeakKeyDictionary[Any, Wire] = weakref.WeakKeyDictionary()
 _started: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -63,26 +64,26 @@ def start(timeout: float) -> None:
     _started[dist.group.WORLD] = os.getpid()
 
 
-def _new_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
+def _new_prefix(shared: Any, rank: int, size: int, timeout: float) -> str:
     """A name that all ranks agree on, and under which nothing has been stored.
 
     torchrun's store outlives its workers, and their count of restarts can differ between machines.
     So each rank leaves a token of its own, and rank 0 answers every token until all have heard it.
     """
-    token = f"abstract_api/{uuid.uuid4().hex}"
+    store, token = TimedStore(shared, timeout), f"abstract_api/{uuid.uuid4().hex}"
     if rank:
         store.set(f"abstract_api/token/{rank}", token)
-        if not appears(store, token, timeout):
+        if not store.appears(token):
             raise _absent([0], timeout)
-        prefix: str = store.get(token).decode()
+        prefix = store.get(token).decode()
         store.set(f"{prefix}/heard/{rank}", "")
         return prefix
-    deadline, missing = time.monotonic() + timeout, list(range(1, size))
-    while missing := [other for other in missing if not store.check([f"{token}/heard/{other}"])]:
-        if time.monotonic() > deadline:
+    missing = list(range(1, size))
+    while missing := [other for other in missing if not store.has(f"{token}/heard/{other}")]:
+        if store.is_late:
             raise _absent(missing, timeout)
         for key in (f"abstract_api/token/{other}" for other in missing):
-            if store.check([key]):
+            if store.has(key):
                 store.set(store.get(key).decode(), token)
         time.sleep(0.01)
     return token

@@ -19,6 +19,7 @@ import abstract_api as ab
 from abstract_api.errors import BackendError, WaitError
 from abstract_torch._context import TorchContext, context_for
 from abstract_torch._dtypes import FROM_TORCH
+from abstract_torch._store import TimedStore
 
 
 class Wire:
@@ -143,22 +144,20 @@ class Wire:
             return ab.Tensor(route.wrap(native, spec))
         return ab.Tensor(device.constant(route.to_numpy(native)))
 
-    def put(self, key: str, value: bytes) -> None:
+    def put(self, key: str, value: bytes, timeout: float) -> None:
         """Store a value where all ranks can read it."""
-        with self._store() as store:
+        with self._store(timeout) as store:
             store.set(self._prefix + key, value)
-            store.check([self._prefix + key])  # `set` does not wait for the store to have it.
 
     def get(self, key: str, timeout: float) -> bytes | None:
         """A stored value, or None if there is still none after `timeout` seconds."""
-        with self._store() as store:
-            found = appears(store, self._prefix + key, timeout)
-            return store.get(self._prefix + key) if found else None
+        with self._store(timeout) as store:
+            return store.get(self._prefix + key) if store.appears(self._prefix + key) else None
 
     @contextlib.contextmanager
-    def _store(self) -> Iterator[Any]:
+    def _store(self, timeout: float) -> Iterator[TimedStore]:
         try:
-            yield self._group().get_group_store()
+            yield TimedStore(self._group().get_group_store(), timeout)
         except RuntimeError as error:
             raise WaitError(
                 f"the store of the process group does not answer ({reason(error)}). It ends with "
@@ -181,15 +180,3 @@ def _bytes(contiguous: torch.Tensor) -> torch.Tensor:
 def reason(error: Exception) -> str:
     """The first sentence of one of torch's errors, without the place in its source."""
     return re.split(r"\n|\. ", re.sub(r"^\[.*?\] ", "", str(error)))[0]
-
-
-def appears(store: Any, key: str, timeout: float) -> bool:
-    """Whether `key` is in the store within `timeout` seconds."""
-    # The store's own wait would shut out other threads and Ctrl-C, and it logs its timeouts.
-    deadline, pause = time.monotonic() + timeout, 0.001
-    while not store.check([key]):
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(pause)
-        pause = min(2 * pause, 0.05)
-    return True
