@@ -10,45 +10,6 @@ import numpy as np
 
 from abstract_api.errors import DTypeError
 
-__all__ = [
-    "ALL_DTYPES",
-    "BOOLEAN",
-    "COMPLEX",
-    "FLOATING",
-    "HALF",
-    "INTEGRAL",
-    "NUMERIC",
-    "ORDERED",
-    "REAL",
-    "REAL_FLOATING",
-    "SIGNED",
-    "UNSIGNED",
-    "WIDE",
-    "WIDE_REAL_FLOATING",
-    "DType",
-    "DTypes",
-    "as_dtype",
-    "bfloat16",
-    "bool",
-    "complex64",
-    "complex128",
-    "float16",
-    "float32",
-    "float64",
-    "in_order",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "integer_dtype",
-    "integer_range",
-    "real_dtype",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
-
 Category = Literal[
     "bool", "signed integer", "unsigned integer", "real floating", "complex floating"
 ]

@@ -2,7 +2,6 @@
 
 from abstract_api._array.gathering import check_indices
 from abstract_api._array.op import Op
-from abstract_api._core import dtypes
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray, cast_array, read_only
 from abstract_api._core.interfaces import (
@@ -27,7 +26,7 @@ from abstract_api._dispatch.immediate import (
     ImmediateTensorHandle,
     Kernel,
 )
-from abstract_api.backend import ops
+from abstract_api.backend import dtypes, ops
 from abstract_api.backend._eager import EagerContext
 from abstract_api.backend._host import host_kernel
 from abstract_api.backend._kernels import LONGEST_PLAIN_SUM, KernelTable

@@ -20,8 +20,19 @@ HEAD = """\
 
 <!-- `make docs` writes this page from the docstrings, with generators/reference.py. -->
 
-These are all the public names. In signatures, an `Operand` is a tensor, an array, a number or
-nested lists, and a `Device` is a context, its name, or None for the current placement.
+These are all the public names, but for the [plugin hooks](architecture.md#plugins). In signatures:
+
+| Type | Is |
+|---|---|
+| `Operand` | A tensor, an array, a number or nested lists |
+| `Device` | A context, its name, or None for the current placement |
+| `Size`, `ShapeLike` | An int or a `Dim`; one size or a sequence of them |
+| `Axes`, `Ints` | An int, or a sequence of them. For `Axes`, None is all. |
+| `Schedule` | A function from the step, a tensor, to a learning rate |
+| `Options` | fsspec's options for a URL, or None |
+| `HostArray` | A NumPy array |
+| `Handles` | A tuple of tensor handles |
+| `Kernel` | A function from a backend's own arrays to its own arrays |
 """
 MODULES = [
     "abstract_api",
@@ -91,18 +102,45 @@ def sections() -> Iterator[tuple[str, str, list[Entry]]]:
     yield "Results", "What some functions give.", [entry for group in members for entry in group]
 
 
-def _signature(value: Any) -> inspect.Signature | None:
+def _signature(value: Any, *, is_method: bool = False) -> inspect.Signature | None:
     if inspect.isclass(value):
-        made_by_users = not inspect.isabstract(value) or "__init__" in vars(value)
+        has_own = "__init__" in vars(value) and not dataclasses.is_dataclass(value)
+        made_by_users = not inspect.isabstract(value) or has_own
         constructors = value.__init__, value.__new__
         if issubclass(value, enum.Enum) or not made_by_users:
             return None
         if not any(map(inspect.isfunction, constructors)):
             return None
     signature = inspect.signature(value)
-    kept = [p for p in signature.parameters.values() if p.name not in ("self", "cls")]
+    parameters = list(signature.parameters.values())
+    is_bound = is_method and bool(parameters) and parameters[0].name in ("self", "cls")
+    module = inspect.unwrap(value).__module__
+    kept = [p.replace(annotation=_expanded(p.annotation, module)) for p in parameters[is_bound:]]
     returns = signature.empty if inspect.isclass(value) else signature.return_annotation
-    return signature.replace(parameters=kept, return_annotation=returns)
+    return signature.replace(parameters=kept, return_annotation=_expanded(returns, module))
+
+
+def _expanded(annotation: Any, module: str) -> Any:
+    """An annotation with the private aliases of its module written out."""
+    if not isinstance(annotation, str):
+        return annotation
+    aliases = {
+        statement.targets[0].id: ast.unparse(statement.value)
+        for statement in _parsed(module).body
+        if isinstance(statement, ast.Assign)
+        and isinstance(statement.targets[0], ast.Name)
+        and not isinstance(statement.value, ast.Call)  # A type variable keeps its name.
+    }
+
+    def written_out(found: re.Match[str]) -> Any:
+        return _expanded(aliases[found[0]], module) if found[0] in aliases else found[0]
+
+    return re.sub(r"\b_[A-Z]\w+", written_out, annotation)
+
+
+@functools.cache
+def _parsed(path: str) -> ast.Module:
+    return ast.parse(inspect.getsource(importlib.import_module(path)))
 
 
 def _own_doc(value: Any) -> str | None:
@@ -123,7 +161,7 @@ def _members(owner: str, cls: type) -> Iterator[Entry]:
             yield Entry(owner, name, None, _own_doc(value), True)
         elif inspect.isfunction(value):
             doc = _own_doc(value) or ("" if name == "__call__" else None)
-            yield Entry(owner, name, _signature(value), doc, True)
+            yield Entry(owner, name, _signature(value, is_method=True), doc, True)
         else:
             yield Entry(
                 owner, name, None, _notes(base.__module__).get((base.__name__, name), ""), True
@@ -152,9 +190,7 @@ def _constant_doc(name: str, value: object) -> str:
 @functools.cache
 def _notes(path: str) -> dict[tuple[str, str], str]:
     """The strings that follow assignments in a module, by class and name. Python drops them."""
-    source = inspect.getsourcefile(importlib.import_module(path))
-    with open(source or "", encoding="utf-8") as file:
-        tree = ast.parse(file.read())
+    tree = _parsed(path)
     scopes = [
         ("", tree.body),
         *((c.name, c.body) for c in tree.body if isinstance(c, ast.ClassDef)),
