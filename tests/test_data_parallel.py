@@ -206,6 +206,8 @@ def test_pack_keeps_the_text_that_unpack_gave_each_part(devices):
     assert (lists(devices, again["w"]), again["activation"]) == ([1, 2], "relu")
     with pytest.raises(errors.ArgumentError, match="must be the same in all parts"):
         devices.pack([{"w": 1, "name": "a"}, {"w": 1, "name": "b"}])
+    with pytest.raises(errors.ArgumentError, match="holds arrays, but is not a tree"):
+        devices.pack([{"box": Box(np.ones(2))}] * 2)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ from abstract_api._parallel.handles import (
     unpack_parts,
 )
 from abstract_api._parallel.team import Team
+from abstract_api._transforms.batches import refuse_hidden_arrays
 from abstract_api.errors import (
     ArgumentError,
     BackendError,
@@ -124,6 +125,7 @@ class ParallelContext(ImmediateContext):
             return self._pack_leaves(*parts)
         if tree.structure(parts[0]).is_leaf():
             return tree.map(self._pack_leaves, *parts)
+        refuse_hidden_arrays("pack", tree.leaves(parts))
         return tree.map(lambda *x: _kept(x) if _is_static(x[0]) else self._pack_leaves(*x), *parts)
 
     def _pack_leaves(self, *parts: Any) -> Tensor:

@@ -31,8 +31,6 @@ from abstract_api.distributed._processes import UnevenLengths
 from abstract_api.rtti import isa
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
-
-
 _T = TypeVar("_T")
 
 
