@@ -3,5 +3,5 @@ from abstract_conformance import BackendSuite
 
 class TestJax(BackendSuite):
     backend = "jax:cpu"
-    # XLA compiles every sample, so the whole suite takes most of an hour.
+    # XLA compiles every sample, so the whole suite takes about an hour.
     sample, seed = 600, 0

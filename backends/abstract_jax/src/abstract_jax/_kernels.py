@@ -84,6 +84,27 @@ def float_sum(x: Array, *, axis: tuple[int, ...], keepdims: bool, **_: Any) -> A
     return x if keepdims else x.squeeze(axis)
 
 
+_LONGEST_PLAIN_PRODUCT, _PIECE, _THIN = 16384, 1024, 16
+
+
+@KERNELS.register("matmul", dtypes=dt.WIDE)
+def _matmul(a: Array, b: Array) -> Any:
+    """XLA adds the terms of a thin product in a row, so a long one is done in pieces."""
+    left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    (rows, length), columns = left.shape[-2:], right.shape[-1]
+    is_thin = min(rows, columns) < _THIN and a.size and b.size
+    if length <= _LONGEST_PLAIN_PRODUCT or not is_thin or not jnp.issubdtype(a.dtype, jnp.inexact):
+        return jnp.matmul(a, b)
+
+    def pieces(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _PIECE)])
+        return x.reshape(*x.shape[:-1], -1, _PIECE)
+
+    partial = jnp.einsum("...ipk,...jpk->...ijp", pieces(left), pieces(right.mT))
+    total = float_sum(partial, axis=(partial.ndim - 1,), keepdims=False)
+    return total.reshape(jax.eval_shape(jnp.matmul, a, b).shape)
+
+
 @KERNELS.specialize("argmax", "argmin", dtypes=dt.WIDE)
 def _position(signature: Signature, context: object) -> Kernel:
     find, axis = getattr(jnp, signature.op.name), signature.params["axis"]
@@ -97,7 +118,6 @@ KERNELS.add(
         "cumulative_sum": lambda x, axis, **_: jnp.cumsum(x, axis, x.dtype),
         "cumulative_prod": lambda x, axis, **_: jnp.cumprod(x, axis, x.dtype),
         "argsort": lambda x, axis: jnp.argsort(x, axis, stable=True).astype(np.int64),
-        "matmul": jnp.matmul,
     },
     dt.WIDE,
 )
