@@ -7,7 +7,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._parallel.context import ParallelContext
-from abstract_api.distributed._ops import RANK
+from abstract_api.distributed._ops import RANK, size_of
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._world import processes, standing
 from abstract_api.errors import BackendError
@@ -34,14 +34,19 @@ def group_for(name: str, device: AbstractContext, group: object) -> ProcessGroup
     return None
 
 
+def without_device(group: object) -> object:
+    """`group`, or None if it is a device: the ranks of a plain tensor are all processes."""
+    return None if isa(group, AbstractContext) else group
+
+
 def world_size(group: Any = None) -> int:
     """How many processes the job has, or `group`. For a parallel context, how many parts.
 
     `world_size(x.device)` counts the ranks of a collective on `x`, whether or not it is packed.
     """
     if isa(group, ParallelContext):
-        return len(group._members)
-    return standing(None if isa(group, AbstractContext) else group).size
+        return size_of(None, group)
+    return standing(without_device(group)).size
 
 
 def rank(group: Any = None) -> Any:
@@ -51,4 +56,4 @@ def rank(group: Any = None) -> Any:
     """
     if isa(group, ParallelContext):
         return RANK(xp.asarray(False, device=group))
-    return standing(None if isa(group, AbstractContext) else group).rank
+    return standing(without_device(group)).rank

@@ -6,10 +6,10 @@ import json
 import threading
 from typing import Any
 
-from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.source import user_line
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
+from abstract_api.distributed._groups import without_device
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._world import checked_timeout, processes
 from abstract_api.errors import ArgumentError, TracingError, WaitError
@@ -91,6 +91,4 @@ def host_group(subject: str, group: object) -> ProcessGroup:
             f"{user_line()}: {subject} would run only while the function is traced. Call it "
             "outside the traced function."
         )
-    if isa(group, ParallelContext):
-        return ProcessGroup()
-    return processes(None if isa(group, AbstractContext) else group)
+    return ProcessGroup() if isa(group, ParallelContext) else processes(without_device(group))
