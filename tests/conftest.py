@@ -8,6 +8,13 @@ import pytest
 
 import abstract_api as ab
 
+# What the machine's owner may have set, and the library or a child process would obey.
+OUTSIDE_SETTINGS = [
+    *("ABSTRACT_API_BACKEND", "ABSTRACT_API_SKIP_PLUGINS", "RANK", "WORLD_SIZE"),
+    *("CI", "BUILD_NUMBER", "PYTEST_ADDOPTS"),  # On CI, pytest prints each failure twice.
+    *("COLUMNS", "LINES", "FORCE_COLOR", "PY_COLORS", "PYTHON_COLORS", "TTY_COMPATIBLE"),
+]
+
 
 def pytest_collection_finish():
     # The collector would otherwise search the suite's samples again and again.
@@ -16,8 +23,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _default_backend(monkeypatch):
-    monkeypatch.delenv("ABSTRACT_API_BACKEND", raising=False)
+def _no_outside_settings(monkeypatch):
+    for name in OUTSIDE_SETTINGS:
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(params=["numpy", "torch:cpu"])
