@@ -125,6 +125,16 @@ def transforms_give_what_they_give_on_parts(folder):
 
 
 @check
+def the_lanes_of_a_vmap_must_go_the_same_way_on_all(folder):
+    lanes = ab.vmap(lambda x: ab.cond(x > 0, d.all_reduce, lambda x: x, x))
+    for f, count in itertools.product([lanes, ab.jit(lanes)], [1, 3 * LONG]):
+        x = ab.asarray([1.0, -1.0] * count) * (RANK + 1)
+        with pytest.raises(errors.BackendError, match="in lane 0, ranks 0 and 1 go different"):
+            f(ab.concat([x[RANK % 2][None], x]))
+        assert f(x).tolist() == [6, -RANK - 1] * count
+
+
+@check
 def eager_gathers_may_differ_in_length(folder):
     arrays = [np.arange(2.0 * rank).reshape(2, rank) + rank for rank in range(SIZE)]
 

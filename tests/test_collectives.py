@@ -236,6 +236,48 @@ def test_parts_that_go_different_ways_are_told_so(devices):
     assert stacked(ab.jit(dist.all_reduce)(x)).tolist() == [1] * 3
 
 
+def summed_if_positive(x):
+    return ab.cond(x > 0, dist.all_reduce, lambda x: x, x)
+
+
+def summed_until_large(x):
+    return ab.while_loop(lambda x: x < 10, dist.all_reduce, x)
+
+
+def test_lanes_may_go_different_ways_if_all_ranks_go_along(devices, mode):
+    x = devices.pack([[1.0, -1, 4], [2.0, -2, 5], [3.0, -3, 6]])
+    f = ab.vmap(summed_if_positive)
+    assert stacked(mode(f)(x)).tolist() == [[6, -1, 15], [6, -2, 15], [6, -3, 15]]
+    assert stacked(mode(ab.grad(lambda x: ab.sum(f(x))))(x)).tolist() == [[3, 1, 3]] * 3
+    assert stacked(mode(ab.vmap(summed_until_large))(abs(x))).tolist() == [[18, 18, 15]] * 3
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        summed_if_positive,
+        summed_until_large,
+        ab.grad(summed_if_positive),
+        lambda x: ab.vmap(summed_if_positive)(x[None]),
+        lambda x: ab.cond(x > 0, lambda: dist.all_reduce(ab.ones(())), lambda: x),
+        lambda x: ab.cond(x > 0, ab.remat(ab.jit(dist.broadcast)), lambda x: x, x),
+    ],
+)
+def test_a_lane_that_goes_different_ways_on_two_ranks_is_refused(devices, mode, f):
+    x = devices.pack([[1.0, 20], [1.0, 20], [1.0, -1]])
+    with pytest.raises(errors.BackendError, match=r"in lane 1(, 0)?, ranks 0 and 2 go different"):
+        mode(ab.vmap(f))(x)
+    assert stacked(dist.all_reduce(x)).tolist() == [[3, 39]] * 3
+
+
+def test_lanes_need_not_agree_to_ask_for_their_rank(devices, mode):
+    def f(x):
+        return ab.cond(x > 0, lambda: dist.rank(x.device), lambda: x)
+
+    x = devices.pack([[1, -1], [-1, 1], [1, -1]])
+    assert stacked(mode(ab.vmap(f))(x)).tolist() == [[0, -1], [-1, 1], [2, -1]]
+
+
 def test_bad_arguments_are_refused(devices, mode):
     x, ragged = ab.ones(4, device=devices), devices.pack([[1.0], [1.0], [1.0, 2.0]])
     gather_one = ab.trace(dist.all_gather, ab.TensorSpec((4,)))

@@ -182,7 +182,7 @@ def _batch(lanes: Lanes) -> Any:
 
     def side(branch: AbstractFunction, mask: Tensor) -> Any:
         def taken() -> Tensors:
-            return lift(branch, confined(operands, mask), needed)
+            return lift(branch, confined(operands, mask, branch), needed)
 
         return cond(xp.any(mask), taken, skipped)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import cast
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import device_of, wrap
+from abstract_api._array.op import Op, device_of, wrap
 from abstract_api._array.rules import Lanes, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
@@ -15,7 +16,7 @@ from abstract_api._core.interfaces import (
     AbstractFunction,
     Handles,
 )
-from abstract_api._core.op import OpRecord
+from abstract_api._core.op import OPS, OpRecord, has_collectives
 from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, placement
@@ -65,11 +66,14 @@ def lift(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> li
     return [results.spread(i) if needed[i] else y for i, y in enumerate(outputs)]
 
 
-def confined(lanes: Lanes, mask: Tensor) -> Lanes:
+def confined(lanes: Lanes, mask: Tensor, *functions: AbstractFunction) -> Lanes:
     """`lanes`, with the inputs of the first lane in `mask` given to every lane outside it.
 
-    Those then raise, loop or overflow only if that one does, and pass no gradient back.
+    Those then raise, loop or overflow in `functions` only if that one does, and pass no gradient
+    back. Another rank must not take them for real, so the ranks that meet there compare masks.
     """
+    for group in dict.fromkeys(_groups(functions)):
+        cast(Op, OPS["same_lanes"])(mask, group=group)
     numbers = xp.arange(lanes.size, device=mask.device)
     chosen = xp.where(mask, numbers, xp.count_nonzero(xp.cumulative_sum(mask) == 0))
     inputs = [
@@ -79,6 +83,16 @@ def confined(lanes: Lanes, mask: Tensor) -> Lanes:
     return lanes._replace(
         inputs=inputs, active=mask if lanes.active is None else mask & lanes.active
     )
+
+
+def _groups(values: Iterable[object]) -> Iterator[object]:
+    """The group of each collective that exchanges tensors, in the functions among `values`."""
+    for function in values:
+        if isinstance(function, AbstractFunction) and has_collectives(function):
+            for operation in function.operations:
+                if OPS[operation.type]._is_collective and operation.type != "rank":
+                    yield operation.attrs["group"]
+                yield from _groups(operation.attrs.values())
 
 
 def by_lane(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:

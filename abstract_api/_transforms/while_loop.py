@@ -178,7 +178,7 @@ def _batch(lanes: Lanes) -> Any:
 
     def step(state: tuple[Tensor, Tensors]) -> tuple[Tensor, Tensors]:
         mask, carry = state
-        running = confined(at(carry), mask)
+        running = confined(at(carry), mask, body, condition)
         stepped = lift(body, running, needed)
         kept = [by_lane(mask, new, old) for new, old in zip(stepped, carry, strict=True)]
         return mask & going(at(stepped, running)), kept

@@ -210,6 +210,15 @@ BROADCAST: Collective = _collective(
     among_parts=_parts.broadcast,
 )
 
+# vmap gives it the lanes that enter a branch or a loop with collectives. It returns its input.
+SAME_LANES: Collective = _collective(
+    "same_lanes",
+    {"label": _LABEL},
+    dtype=lambda x, **attrs: ((check_dtype(x, frozenset([dt.bool])),), x),
+    differentiable=False,
+    among_parts=_parts.same_lanes,
+)
+
 # Its input only says where it runs. With a `size`, it refuses a group of any other.
 RANK: Collective = _collective(
     "rank",

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.errors import ArgumentError, BackendError, ShapeError
 
 COMBINERS: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": xp.add,
@@ -72,6 +74,18 @@ def reduce_scatter(
 def broadcast(parts: Sequence[Tensor], *, root: int, **_: Any) -> list[Tensor]:
     check_root(root, len(parts))
     return [_copy(parts[root], part) for part in parts]
+
+
+def same_lanes(parts: Sequence[Tensor], **_: Any) -> list[Tensor]:
+    first, *others = map(np.asarray, parts)
+    for rank, mask in enumerate(others, 1):
+        if (lanes := np.argwhere(mask != first)).size:
+            raise BackendError(
+                f"vmap: in lane {', '.join(map(str, lanes[0]))}, ranks 0 and {rank} go different "
+                "ways at a cond or while_loop that holds a collective. Agree on the predicate "
+                "with all_reduce first, or move the collective out."
+            )
+    return [_copy(part, part) for part in parts]
 
 
 def rank(parts: Sequence[Tensor], *, size: int | None, **_: Any) -> list[Tensor]:

@@ -74,7 +74,8 @@ class ProcessGroup:
         name, own = params["label"] or op.name, _header(signature, on_host)
         count = _byte_count(x)
         # A small tensor goes along with its header, which saves a second wait for the others.
-        enclosed = not count or (on_host and _LENGTHS.size + len(own) + count <= self._frame_bytes)
+        small = not count or (on_host and _LENGTHS.size + len(own) + count <= self._frame_bytes)
+        enclosed = small or op.name not in _MOVES  # Such a one is read on the host anyway.
         data = np.asarray(x).tobytes() if enclosed and count else b""
         fits = params.get("size", self.size) == self.size and 0 <= params.get("root", 0) < self.size
         with self.wire.using(name):
