@@ -57,6 +57,10 @@ STEPS = [
     "ab.zeros_like(a).at[1:4].set(a[0] * 0) + ab.zeros_like(a).at[3::-2].set(b[:2] * 0)",
     "ab.zeros_like(a).at[:2].set(a[0] * 0) + ab.zeros_like(a).at[None, 5].set(b[0] * 0) + a",
     "ab.remat(lambda a: a * a + 1)(a)",
+    "b * (a[ab.argmax(b[0])] + 1)",
+    "ab.stack([a, b])[ab.count_nonzero(a > b) % 2]",
+    "a.at[ab.argmin(b[1])].add(a[ab.argmax(b[0])] * 2)",
+    "ab.scan(lambda c, i: (c + a[i] * 2, None), b, ab.arange(6))[0]",
 ]
 
 

@@ -28,7 +28,10 @@ def _gather(signature: Signature, context: object) -> Kernel:
             check_indices(x.shape, indices)
             raise
 
-    return kernel
+    if any(spec.shape for spec in signature.inputs[1:]):
+        return kernel
+    # A computed 0-d index is a NumPy scalar, for which NumPy gives a view as it does for an int.
+    return lambda x, *indices: kernel(x, *map(np.asarray, indices))
 
 
 @KERNELS.specialize("update_slice", "scatter", "scatter_add", "scatter_max")

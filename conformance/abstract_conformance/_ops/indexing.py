@@ -38,6 +38,8 @@ _ADVANCED: dict[str, Selection] = {
     "1, :, [1, 1, 0]": ((3, 4), lambda i, b: (1, b, [1, 1, 0][i])),
     "None, ..., [1], 0": ((1, 3, 1), lambda _, a, i: (a, 1, 0)),
     "ab.asarray(1, dtype=ab.uint8)": ((4, 2), lambda b, c: (1, b, c)),
+    # A backend may hold a 0-d result differently from a 0-d array that it was given.
+    "-ab.asarray(1)": ((4, 2), lambda b, c: (2, b, c)),
     "[]": ((0, 4, 2), lambda a, b, c: (a, b, c)),
 }
 

@@ -108,7 +108,7 @@ def _update_slice(x: Array, updates: Array, key: Any) -> Array:
 
 def _gather(x: Array, *indices: Array) -> Any:
     check_indices(x.shape, indices)
-    return x[indices]
+    return x[tuple(map(np.asarray, indices))]  # NumPy's scalars would give a view.
 
 
 def _scatter(write: Kernel, x: Array, updates: Array, *indices: Array) -> Array:
