@@ -125,6 +125,14 @@ def transforms_give_what_they_give_on_parts(folder):
 
 
 @check
+def compiled_code_may_write_over_a_result(folder):
+    collectives = d.all_reduce, d.all_gather, d.reduce_scatter, lambda x: d.broadcast(x, 1)
+    for f, count, mix in itertools.product(collectives, [3, 3 * LONG], MIXES[::2]):
+        arrays = [np.arange(count, dtype=np.float32) + rank for rank in range(SIZE)]
+        same_as_parts(ab.jit(lambda x, f=f: f(x) * 2), arrays, mix)
+
+
+@check
 def the_lanes_of_a_vmap_must_go_the_same_way_on_all(folder):
     lanes = ab.vmap(lambda x: ab.cond(x > 0, d.all_reduce, lambda x: x, x))
     for f, count in itertools.product([lanes, ab.jit(lanes)], [1, 3 * LONG]):

@@ -221,6 +221,15 @@ def test_the_optimiser_neither_drops_merges_nor_reorders_them(devices, monkeypat
     assert seen == ["max", "min", "prod", "mean", "sum", "sum"] * 2
 
 
+@pytest.mark.parametrize("mix", [["torch:cpu", "numpy", "numpy"], ["numpy", "numpy", "torch:cpu"]])
+@pytest.mark.parametrize("name", CASES)
+def test_compiled_code_may_write_over_a_result_from_another_backend(mix, name):
+    x = ab.parallel(mix).pack(list(X))
+    found = ab.jit(lambda x: CASES[name][0](x) * 2)(x)
+    np.testing.assert_allclose(stacked(found), joint(name)(torch.tensor(X)) * 2, atol=1e-12)
+    np.testing.assert_array_equal(stacked(x), X)
+
+
 def test_a_saved_graph_runs_on_parts(devices, tmp_path):
     ab.trace(lambda x: dist.all_reduce(x) - x, ab.TensorSpec(())).save(tmp_path / "f.abf")
     others = ab.load_function(tmp_path / "f.abf")

@@ -50,7 +50,8 @@ def check_root(root: int, size: int) -> None:
 
 
 def _copy(value: Tensor, beside: Tensor) -> Tensor:
-    return xp.asarray(value, device=beside.device, copy=True)
+    # Compiled code writes over a result, and memory from another backend is only borrowed.
+    return xp.asarray(value.to_device(beside.device), copy=True)
 
 
 def all_reduce(parts: Sequence[Tensor], *, op: str, **_: Any) -> list[Tensor]:
