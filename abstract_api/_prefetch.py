@@ -25,7 +25,7 @@ from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import as_device, placement
 from abstract_api._transforms.batches import is_not_numeric, refuse_hidden_arrays
 from abstract_api._transforms.leaves import as_array
-from abstract_api.errors import ArgumentError, WaitError
+from abstract_api.errors import ArgumentError, PackedError, WaitError
 from abstract_api.rtti import dyn_cast, isa
 
 _SECONDS_TO_STOP = 5.0
@@ -43,6 +43,7 @@ def prefetch(
 
     `next` raises `WaitError` after `timeout` seconds without a batch, and can then be tried again.
     None waits for ever. To stop early, drop the iterator, call its `close`, or use it in `with`.
+    Dropping is not enough if `batches` refers to the iterator, as a method of its owner does.
     """
     if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
         raise ArgumentError(f"prefetch: `size` must be an int of 1 or more, not {size!r:.80}")
@@ -202,4 +203,10 @@ def _copied(leaf: Any, target: ImmediateContext, upload: _Upload) -> Any:
             array = wrap(array.handle.value("prefetch", export=True))
         if array.device is target:
             return COPY(array)
-    return by_way_of_host(array, upload)
+    try:
+        return by_way_of_host(array, upload)
+    except PackedError:
+        raise PackedError(
+            f"prefetch: a batch is packed on a context other than {target}. Give its own as "
+            "`device`."
+        ) from None

@@ -256,6 +256,15 @@ def trees_are_averaged_and_broadcast(folder):
 
 
 @check
+def trees_with_other_keys_are_refused(folder):
+    tree = {"a": np.ones(3), "c" if RANK else "b": np.ones(3)}
+    for collective in d.all_reduce, d.all_gather, d.reduce_scatter, d.broadcast:
+        with pytest.raises(errors.BackendError, match=r"rank 0 is in .*tree.*, but rank 1"):
+            collective(tree)
+    assert d.all_gather({"a": np.full(RANK, RANK)})["a"].tolist() == [1, 2, 2]
+
+
+@check
 def bytes_are_counted(folder):
     def counts():
         ways = ("numpy", "ranks"), ("ranks", "numpy"), ("host", "numpy")

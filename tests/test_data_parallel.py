@@ -200,6 +200,23 @@ def test_parts_of_different_shapes_are_not_saved_as_one(devices, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_tuple_of_numbers_is_a_tree_and_a_list_of_them_one_tensor(devices):
+    packed = devices.pack([(20_000_001, 0.5, None), (2, 0.25, None)])
+    assert lists(devices, d.all_reduce(packed)) == [(20_000_003, 0.75, None)] * 2
+    for collective in d.all_reduce, d.broadcast:
+        count, loss, name = collective((20_000_001, 0.5, "name"))
+        assert (count.item(), loss.item(), name) == (20_000_001, 0.5, "name")
+        assert collective([[1, 2], [3, 4]]).shape == (2, 2)
+        assert collective([3, None])[0].item() == 3
+    assert lists(devices, devices.pack([[{"a": 1}], [{"a": 2}]])) == [[{"a": 1}], [{"a": 2}]]
+    assert lists(devices, devices.pack([[], [1.0]])) == [[], [1]]
+
+
+def test_shard_names_a_leaf_that_has_no_rows():
+    with pytest.raises(errors.AxisError, match="the leaf 'weight'"):
+        d.shard({"x": np.ones(2), "weight": ab.ones(())})
+
+
 def test_pack_keeps_the_text_that_unpack_gave_each_part(devices):
     tree = {"w": devices.pack([1, 2]), "activation": "relu"}
     again = devices.pack(devices.unpack(tree))

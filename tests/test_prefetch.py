@@ -115,6 +115,8 @@ def test_a_parallel_context_replicates_arrays_and_keeps_the_parts_of_packed_tens
     for i, batch in enumerate(list(ab.prefetch(batches(), device=devices))):
         parts = [[x.tolist() for x in part] for part in devices.unpack(batch)]
         assert parts == [[[i] * 3, [i]], [[i] * 3, [i, i]]]
+    with pytest.raises(ab.errors.PackedError, match="Give its own as `device`"):
+        next(ab.prefetch(batches()))
 
 
 @pytest.mark.parametrize("size", [1, 3])

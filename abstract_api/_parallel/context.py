@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from numbers import Number
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,7 +46,7 @@ from abstract_api._parallel.handles import (
     unpack_parts,
 )
 from abstract_api._parallel.team import Team
-from abstract_api._transforms.batches import refuse_hidden_arrays
+from abstract_api._transforms.batches import is_number, is_tree, refuse_hidden_arrays
 from abstract_api.errors import (
     ArgumentError,
     BackendError,
@@ -121,10 +120,8 @@ class ParallelContext(ImmediateContext):
                 f"pack: {self} takes {len(self.devices)} parts, one for each device, but got "
                 f"{len(parts)}"
             )
-        if isinstance(parts[0], list | tuple) and not any(map(is_array, tree.leaves(parts))):
+        if not is_tree(parts[0]):
             return self._pack_leaves(*parts)
-        if tree.structure(parts[0]).is_leaf():
-            return tree.map(self._pack_leaves, *parts)
         refuse_hidden_arrays("pack", tree.leaves(parts))
         return tree.map(lambda *x: _kept(x) if _is_static(x[0]) else self._pack_leaves(*x), *parts)
 
@@ -323,7 +320,7 @@ class ParallelContext(ImmediateContext):
 
 
 def _is_static(leaf: object) -> bool:
-    return not (is_array(leaf) or isinstance(leaf, Number | np.generic))
+    return not (is_array(leaf) or is_number(leaf))
 
 
 def _kept(leaves: Sequence[object]) -> object:

@@ -8,21 +8,18 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
 from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
 from abstract_api._array.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import Dim
-from abstract_api._transforms.batches import refuse_hidden_arrays
+from abstract_api._transforms.batches import is_number, refuse_hidden_arrays
 from abstract_api._transforms.leaves import as_array, on_device
 from abstract_api.distributed._groups import group_for
 from abstract_api.errors import ArgumentError
 
 _T = TypeVar("_T")
 BUCKET_BYTES = 25 << 20
-_NUMBERS = (int, float, complex, np.number, np.bool_, Dim)
 
 
 def tensors_in(name: str, tree: Any, *, numbers: bool) -> dict[int, Tensor]:
@@ -31,7 +28,7 @@ def tensors_in(name: str, tree: Any, *, numbers: bool) -> dict[int, Tensor]:
     refuse_hidden_arrays(name, leaves)
     device, found = device_of(leaves), {}
     for i, leaf in enumerate(leaves):
-        array = leaf if numbers and isinstance(leaf, _NUMBERS) else as_array(leaf)
+        array = leaf if numbers and is_number(leaf) else as_array(leaf)
         if array is not None:
             found[i] = on_device(array, device)
     return found
@@ -50,11 +47,10 @@ def in_buckets(
         raise ArgumentError(f"{name}: `bucket_bytes` is an int from 0, not {bucket_bytes!r:.80}")
     leaves, structure = trees.flatten(tree)
     names, buckets = trees.names(tree), _buckets(chosen, bucket_bytes)
-    # The ranks compare labels, so trees that differ are refused even if their buckets are alike.
     layout = [
         [(names[i], chosen[i].dtype.name, _fixed_shape(chosen[i])) for i in b] for b in buckets
     ]
-    label = f"{name} (tree {zlib.crc32(ascii(layout).encode()):08x})"
+    label = label_for(name, layout)
     for bucket in buckets:
         members = [chosen[i] for i in bucket]
         attrs = {"label": label, "group": group_for(name, members[0].device, group)}
@@ -66,6 +62,11 @@ def in_buckets(
         for i, x, (start, end) in zip(bucket, members, itertools.pairwise(ends), strict=True):
             leaves[i] = xp.reshape(whole[start:end], x.shape)
     return structure.unflatten(leaves)  # type: ignore[return-value]
+
+
+def label_for(name: str, layout: object) -> str:
+    """The ranks compare labels, so trees that differ are refused even if their data is alike."""
+    return f"{name} (tree {zlib.crc32(ascii(layout).encode()):08x})"
 
 
 def _fixed_shape(x: Tensor) -> tuple[int, ...] | None:

@@ -14,11 +14,11 @@ from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import per_part
-from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._dispatch.scope import placement
 from abstract_api._parallel.context import ParallelContext
-from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, tensors_in
+from abstract_api._transforms.batches import is_tree
+from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, label_for, tensors_in
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import (
     ALL_GATHER,
@@ -34,27 +34,20 @@ Reduction = Literal["sum", "mean", "prod", "min", "max"]
 _T = TypeVar("_T")
 
 
-def _is_tree(x: object) -> bool:
-    """Whether `x` is a container, and not one operand, which a list of numbers is."""
-    if isinstance(x, Tensor):
-        return False
+def _each(name: str, f: Callable[[Tensor, str | None], Tensor], x: Any) -> Any:
+    """`f(tensor, label)` for `x`, or for each array and number in it."""
+    if not is_tree(x):
+        return f(tensor_of(x), None)
     leaves, structure = trees.flatten(x)
-    if type(x) in (list, tuple) and not any(map(is_array, leaves)):
-        return any(isinstance(item, dict) for item in x)  # type: ignore[attr-defined]
-    return not structure.is_leaf()
-
-
-def _each(name: str, f: Callable[[Tensor], Tensor], x: Any) -> Any:
-    if not _is_tree(x):
-        return f(tensor_of(x))
-    leaves, structure = trees.flatten(x)
-    for i, tensor in tensors_in(name, x, numbers=True).items():
-        leaves[i] = f(tensor)
+    names, chosen = trees.names(x), tensors_in(name, x, numbers=True)
+    label = label_for(name, [names[i] for i in chosen])
+    for i, tensor in chosen.items():
+        leaves[i] = f(tensor, label)
     return structure.unflatten(leaves)
 
 
 def _joined(name: str, collective: Callable[..., Tensor], x: Any, group: object) -> Any:
-    if _is_tree(x):
+    if is_tree(x):
         chosen = tensors_in(name, x, numbers=True)
         return in_buckets(name, collective, x, chosen, BUCKET_BYTES, group)
     x = tensor_of(x)
@@ -88,14 +81,14 @@ def all_gather(x: Any, *, axis: int = 0, group: Any = None) -> Any:
     Their lengths along `axis` may differ, except in a traced function between processes or where
     `specs` leaves the length open. For a new axis, gather `x[None]`. A tree gives a tree.
     """
-    return _each("all_gather", lambda x: _gathered(x, axis, group), x)
+    return _each("all_gather", partial(_gathered, axis=axis, group=group), x)
 
 
-def _gathered(x: Tensor, axis: int, group: object) -> Tensor:
+def _gathered(x: Tensor, label: str | None, axis: int, group: object) -> Tensor:
     x = x if x.ndim else x[None]
     axis = checked_axis("all_gather", axis, x.ndim)
     attribute = group_for("all_gather", x.device, group)
-    attrs = {"axis": axis, "size": size_of(attribute, x.device), "group": attribute}
+    attrs = {"axis": axis, "size": size_of(attribute, x.device), "label": label, "group": attribute}
     lengths = per_part(x.shape[axis]) if attribute is None else ()
     if not lengths:
         try:
@@ -114,9 +107,10 @@ def _gathered(x: Tensor, axis: int, group: object) -> Tensor:
 def reduce_scatter(x: Any, op: Reduction = "sum", *, axis: int = 0, group: Any = None) -> Any:
     """`all_reduce(x, op)` cut into equal pieces along `axis`, of which each rank gets its own."""
 
-    def piece(x: Tensor) -> Tensor:
+    def piece(x: Tensor, label: str | None) -> Tensor:
         ranks = group_for("reduce_scatter", x.device, group)
-        return REDUCE_SCATTER(x, op=op, axis=axis, size=size_of(ranks, x.device), group=ranks)
+        size = size_of(ranks, x.device)
+        return REDUCE_SCATTER(x, op=op, axis=axis, size=size, label=label, group=ranks)
 
     return _each("reduce_scatter", piece, x)
 
@@ -124,7 +118,8 @@ def reduce_scatter(x: Any, op: Reduction = "sum", *, axis: int = 0, group: Any =
 def broadcast(x: Any, root: int = 0, *, group: Any = None) -> Any:
     """On every rank, the tensor or tree `x` of the rank `root`.
 
-    The others' must have its shapes and dtypes.
+    The others' must have its structure, shapes and dtypes. Only arrays and numbers are sent: each
+    rank keeps its other leaves, such as text, for which there is `set_state`.
     """
     return _joined("broadcast", partial(BROADCAST, root=root), x, group)
 

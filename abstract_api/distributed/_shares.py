@@ -46,6 +46,9 @@ def shard(batch: _T, *, axis: int = 0, group: Any = None) -> _T:
     arrays = [leaf if is_not_numeric(leaf) else as_array(leaf) for leaf in leaves]
     if all(array is None for array in arrays):
         raise ArgumentError(f"shard takes an array, or a tree of them, not {batch!r:.80}")
+    for name, x in zip(trees.names(batch), arrays, strict=True):
+        if name and x is not None:
+            checked_axis(f"shard: the leaf {name!r}", axis, x.ndim)
     pairs = zip(leaves, arrays, strict=True)
     shares = [leaf if x is None else _share(x, axis, group) for leaf, x in pairs]
     _refuse_listed_rows(batch, {x.shape[axis] for x in arrays if x is not None})
