@@ -1,6 +1,7 @@
 """Values and gradients of each layer and loss against torch.nn's, in float64."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -304,3 +305,48 @@ def test_initialisers_draw_as_in_torch(name, options):
     torch.manual_seed(0)
     expected = getattr(T.init, f"{name}_")(torch.empty(200, 10, 5), **options)
     same_distribution(getattr(nn.init, name)(KEY, (200, 10, 5), **options), expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (2, 3, 1, 5), (2, 3, 5, 1), (1, 3, 2, 1, 4)])
+def test_a_batch_norms_gradient_holds_for_any_layout(device, mode, shape):
+    x, g, weights = normal(*shape), normal(*shape, seed=1), normal(3, 2)
+    theirs = torch.tensor(x, requires_grad=True)
+    weight = torch.tensor(weights[:, 0].copy())
+    functional.batch_norm(theirs, None, None, weight, training=True).backward(torch.tensor(g))
+
+    @mode
+    def pulled(x, g, weights):
+        return ab.vjp(lambda x: nn.batch_norm(x, weights[:, 0], weights[:, 1]), x)[1](g)[0]
+
+    for order in itertools.permutations(range(len(shape))):
+        for flags in (True, False), (False, True), (True, True):
+            given = [
+                ab.permute_dims(ab.asarray(a.transpose(order).copy()), tuple(np.argsort(order)))
+                if permuted
+                else ab.asarray(a)
+                for a, permuted in zip((x, g), flags, strict=True)
+            ]
+            close(pulled(*given, ab.asarray(weights)), theirs.grad)
+
+
+@pytest.mark.parametrize("masks", [(None, 0), (0, None), (0, 1)])
+def test_attentions_that_differ_only_in_the_mask_have_their_own_gradients(device, mode, masks):
+    q, k, v = (normal(2, 4, 8, seed=seed) for seed in range(3))
+    masks = [None if i is None else np.tri(4, k=i, dtype=bool) for i in masks]
+    theirs = [torch.tensor(x, requires_grad=True) for x in (q, k, v)]
+    for mask in masks:
+        seen = None if mask is None else torch.tensor(mask)
+        functional.scaled_dot_product_attention(*theirs, seen).square().sum().backward()
+
+    def loss(operands):
+        return sum(ab.sum(nn.attention(*operands, mask=mask) ** 2) for mask in masks)
+
+    for found, x in zip(mode(ab.grad(loss))([*map(ab.asarray, (q, k, v))]), theirs, strict=True):
+        close(found, x.grad)
+
+
+def test_a_window_that_sees_only_padding_gives_the_bias(device, mode):
+    x = ab.moveaxis(ab.ones((17, 5, 1, 4)), -1, 1)
+    conv = mode(lambda *operands: nn.conv(*operands, stride=2, padding=1, dilation=2))
+    found = conv(x, ab.ones((4, 4, 3, 1)), ab.arange(4.0))
+    assert found.tolist() == [[[[bias] * 2] * 2 for bias in range(4)]] * 17

@@ -58,6 +58,10 @@ def _convolution_and_bias(
     stride, padding, dilation, groups = (
         conv.params[name] for name in ("stride", "padding", "dilation", "groups")
     )
+    # torch can crash on adding a bias where a window lies wholly in the padding.
+    axes = zip(*(spec.shape[2:] for spec in conv.inputs), padding, dilation, strict=True)
+    if any(pad > (taps - 1) * gap or gap > size for size, taps, pad, gap in axes):
+        return None
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         bias, unpadded = bias.reshape(-1).contiguous(), [0] * len(stride)

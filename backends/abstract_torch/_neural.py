@@ -116,8 +116,11 @@ def batch_norm_backward(
 ) -> Any:
     """The gradients of `x` and `weight`."""
     statistics = statistics or batch_norm(x, weight, None, eps)[1:]
+    # torch ignores the weight's stride, and with an axis of size 1 mistakes one layout for another.
+    if 1 in x.shape:
+        g, x = (a.contiguous().view(-1).view(a.shape) for a in (g, x))
     backward, wanted = aten.native_batch_norm_backward.default, (True, True, False)
-    return backward(g, x, weight, None, None, *statistics, True, eps, wanted)[:2]
+    return backward(g, x, weight.contiguous(), None, None, *statistics, True, eps, wanted)[:2]
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:

@@ -18,13 +18,24 @@ def pair_with_backward(code: Code) -> None:
         return
     forwards: dict[Hashable, Step] = {}
     for step in filter(lambda step: step.is_own, code.steps):
-        name, params = step.signature.op.name, step.signature.params
+        name = step.signature.op.name
         if name in pairings:
             forwards[f"{name}_backward", step.inputs[0]] = step
-        elif len(step.inputs) > 1 and (forward := forwards.get((name, step.inputs[1]))):
-            given = step.inputs[1:]
-            if forward.inputs[: len(given)] == given and forward.signature.params == params:
+        elif len(step.inputs) > 1:
+            forward = forwards.get((name, step.inputs[1]))
+            if forward and _is_backward_of(forward, step):
                 _pair(code, forward, step)
+
+
+def _is_backward_of(forward: Step, backward: Step) -> bool:
+    """It may do without an input that every use has, as a bias, but not without one like a mask."""
+    given = backward.inputs[1:]
+    optional = {len(step.inputs) - len(step.signature.op.inputs) for step in (forward, backward)}
+    return (
+        len(optional) == 1
+        and forward.inputs[: len(given)] == given
+        and forward.signature.params == backward.signature.params
+    )
 
 
 def _pair(code: Code, forward: Step, backward: Step) -> None:
