@@ -136,6 +136,18 @@ def test_special_values_and_random_bits_survive_compiling():
 
 
 @pytest.mark.compiler
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint32", "uint64"])
+def test_integers_wrap_around_also_where_the_result_is_used(dtype):
+    def f(xp, x, y):
+        return x + 1 > x, y - 1 < y, x * 2 // 2, -y < 0, abs(y) < 0, xp.square(x) // x, x << 1 > x
+
+    limits = np.iinfo(dtype)
+    x, y = np.array([limits.max], dtype), np.array([limits.min], dtype)
+    found = compiled(f)(ab, ab.asarray(x), ab.asarray(y))
+    assert [z.tolist() for z in found] == [z.tolist() for z in f(np, x, y)]
+
+
+@pytest.mark.compiler
 def test_functions_stay_accurate_for_small_and_large_values():
     def f(small, large):
         return ab.expm1(small), ab.atanh(small), ab.erf(small), ab.acosh(large), large % 2.5

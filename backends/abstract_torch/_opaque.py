@@ -42,6 +42,10 @@ _steps: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 # The compiler's own formulas for these cancel near 0, or fail for large values.
 _INEXACT = frozenset(["acosh", "atanh", "erf", "expm1", "remainder"])
+# These wrap around, and a C++ compiler may assume that signed integers never do.
+_WRAPPING = frozenset(
+    ["abs", "add", "bitwise_left_shift", "multiply", "negative", "pow", "square", "subtract"]
+) | {"prod", "sum"}
 
 
 def is_opaque(signature: Signature, on_host: bool) -> bool:
@@ -52,6 +56,7 @@ def is_opaque(signature: Signature, on_host: bool) -> bool:
         or op.driver
         or op.capability
         or (op.name in _INEXACT and signature.dtype in dt.FLOATING)
+        or (op.name in _WRAPPING and signature.dtype in dt.SIGNED and on_host)
         # The compiler has no code for complex numbers, and its rewrites of them lose infinities.
         or any(spec.dtype in dt.COMPLEX for spec in signature.inputs + signature.outputs)
         # A convolution's kernel turns TF32 off while it runs, which a trace would not record.
