@@ -142,7 +142,8 @@ def aligned(x: Tensor, entries: Key, value: Tensor) -> Tensor | None:
         return None
     mask, axis = located[0]
     trailing = x.ndim - axis - mask.ndim
-    if value.ndim > trailing or any(same(size, 0) for size in mask.shape):
+    sizes = zip(mask.shape, x.shape[axis:], strict=False)
+    if value.ndim > trailing or any(same(m, 0) and not same(n, 0) for m, n in sizes):
         return None
     mask = mask if isinstance(mask, Tensor) else xp.asarray(mask, device=x.device)
     return mask[(..., *[None] * trailing)]

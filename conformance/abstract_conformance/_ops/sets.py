@@ -42,6 +42,7 @@ def _masks(dtype: DType) -> Iterator[Sample]:
         "ab.repeat(x[0], ab.sum(m, axis=0))", inputs, lambda x, m: [x[0, 0], x[0, 2], x[0, 2]]
     )
     # These have shapes that do not depend on the data.
+    yield Sample("x.at[x == 1].set(0)", {"x": ordinary((0, 3), dtype)}, lambda x: x, dtype)
     yield Sample("x.at[m].set(0)", inputs, each(lambda x, m: 0 if m else x), dtype, smooth=True)
     yield Sample(
         "x.at[m[:, 0]].set(x[1])", inputs, lambda x, m: [list(x[1])] * 2, dtype, smooth=True
