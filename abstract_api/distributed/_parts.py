@@ -78,9 +78,8 @@ def broadcast(parts: Sequence[Tensor], *, root: int, **_: Any) -> list[Tensor]:
 
 
 def same_lanes(parts: Sequence[Tensor], **_: Any) -> list[Tensor]:
-    first, *others = map(np.asarray, parts)
-    for rank, mask in enumerate(others, 1):
-        if (lanes := np.argwhere(mask != first)).size:
+    for rank, mask in enumerate(parts[1:], 1):
+        if (lanes := np.argwhere(np.asarray(mask) != np.asarray(parts[0]))).size:
             raise BackendError(
                 f"vmap: in lane {', '.join(map(str, lanes[0]))}, ranks 0 and {rank} go different "
                 "ways at a cond or while_loop that holds a collective. Agree on the predicate "

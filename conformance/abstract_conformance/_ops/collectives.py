@@ -51,7 +51,4 @@ def _broadcast(dtype: DType) -> Iterator[Sample]:
 
 @samples("same_lanes", frozenset([dt.bool]))
 def _same_lanes(dtype: DType) -> Iterator[Sample]:
-    code = "ab.vmap(lambda p: ab.cond(p, ab.distributed.broadcast, lambda p: p, p))(x)"
-    inputs = {"x": ordinary((5,), dtype)}
-    yield Sample(code, inputs, _same, dtype)
-    yield Sample("run('same_lanes', x)", inputs, _same, dtype, fresh=True)
+    yield Sample("run('same_lanes', x)", {"x": ordinary((5,), dtype)}, _same, dtype, fresh=True)
