@@ -46,11 +46,8 @@ def shard(batch: _T, *, axis: int = 0, group: Any = None) -> _T:
     arrays = [leaf if is_not_numeric(leaf) else as_array(leaf) for leaf in leaves]
     if all(array is None for array in arrays):
         raise ArgumentError(f"shard takes an array, or a tree of them, not {batch!r:.80}")
-    for name, x in zip(trees.names(batch), arrays, strict=True):
-        if name and x is not None:
-            checked_axis(f"shard: the leaf {name!r}", axis, x.ndim)
-    pairs = zip(leaves, arrays, strict=True)
-    shares = [leaf if x is None else _share(x, axis, group) for leaf, x in pairs]
+    named = zip(trees.names(batch), leaves, arrays, strict=True)
+    shares = [leaf if x is None else _share(name, x, axis, group) for name, leaf, x in named]
     _refuse_listed_rows(batch, {x.shape[axis] for x in arrays if x is not None})
     return structure.unflatten(shares)  # type: ignore[return-value]
 
@@ -76,10 +73,11 @@ def _device_for(x: Array, group: object) -> AbstractContext:
     return x.device if isinstance(x, Tensor) else placement().device
 
 
-def _share(x: Array, axis: int, group: object) -> Array:
+def _share(name: str, x: Array, axis: int, group: object) -> Array:
     device = _device_for(x, group)
     attribute = group_for("shard", device, group)
-    axis, count = checked_axis("shard", axis, x.ndim), size_of(attribute, device)
+    subject = f"shard: the leaf {name!r}" if name else "shard"
+    axis, count = checked_axis(subject, axis, x.ndim), size_of(attribute, device)
     rows, left = x.shape[axis] // count, x.shape[axis] % count
     if isinstance(left, int) and left:
         raise ShapeError(
