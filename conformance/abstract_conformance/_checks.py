@@ -13,7 +13,13 @@ from dataclasses import dataclass, replace
 import abstract_api as ab
 from abstract_api.backend import OPS, DType, EagerContext, Tier, dtypes as dt
 from abstract_api.rtti import cast, isa
-from abstract_conformance import _derivatives, _hooks, _modes, _ops  # noqa: F401 - they register
+from abstract_conformance import (  # noqa: F401 - some only register
+    _combined,
+    _derivatives,
+    _hooks,
+    _modes,
+    _ops,
+)
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._modes import Target
 from abstract_conformance._parts import readers_of
@@ -86,7 +92,8 @@ def collect(
 
     def checks_of(host: ab.ImmediateContext) -> list[Check]:
         one = replace(target, host=host)
-        return [*(c for c in _interface_checks(one) if wanted(c.name)), *_op_checks(one, wanted)]
+        first, last = _interface_checks(one), _combined_checks(one)
+        return [c for c in (*first, *_op_checks(one, wanted), *last) if wanted(c.name)]
 
     if isa(target.host, ab.ParallelContext):
         rows = zip(*map(checks_of, readers_of(target.host)), strict=True)
@@ -153,6 +160,22 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
                 if chosen := [s for s in samples_of(op, dtype) if _applies(target, mode, s)]:
                     body = functools.partial(_run_samples, target, op, dtype, mode, chosen)
                     yield Check(op, dtype, mode.__name__, body)
+
+
+def _combined_checks(target: Target) -> Iterator[Check]:
+    def body(hook: _combined.Hook) -> Result:
+        with hook.watched(target.host) as kernels:
+            for dtype in dt.in_order(target.host.dtypes):
+                if programs := hook.programs(dtype):
+                    result = _run_samples(target, hook.op, dtype, _combined.as_op_by_op, programs)
+                    if result.status in (Status.FAILED, Status.BLOCKED):
+                        return result
+        if kernels:
+            return Result(Status.PASSED)
+        return Result(Status.UNSUPPORTED, "it declined every program, or an op has no kernel")
+
+    for hook in () if target.traces else _combined.hooks_of(target.host):
+        yield Check(hook.name, None, "traced", functools.partial(body, hook))
 
 
 def _run_samples(
