@@ -6,13 +6,14 @@ from faulty_backend import backend_with
 
 import abstract_api as ab
 from abstract_conformance._checks import collect
+from abstract_conformance._report import Report
 from abstract_conformance._verdicts import Status
 
 
 def result_of(name, kernels=(), **hooks):
     context = backend_with({ab.bool, ab.int64, ab.float32}, **dict(kernels))
     vars(context).update(hooks)
-    (check,) = collect(context, f"{name}-interface-traced".__eq__)
+    (check,) = collect(context, f"{name}-float32-traced".__eq__)
     return check.run()
 
 
@@ -62,6 +63,16 @@ FUSIONS = {
         lambda position, a, b: np.maximum(product(a, b), 0),
         lambda position, a, b: np.fmax(product(a, b), 0),
     ),
+    "NaN dropped from the other operand": (
+        "matmul add",
+        lambda position, a, b, c: product(a, b) + c,
+        lambda position, a, b, c: product(a, b) + np.where(np.isnan(c), 0, c),
+    ),
+    "sign of zero": (
+        "subtract negative",
+        lambda position, a, b: -(a - b),
+        lambda position, a, b: b - a,
+    ),
 }
 
 
@@ -84,20 +95,73 @@ def test_an_elementwise_op_is_fused_with_every_sample_of_the_next():
     assert status(lambda signature: -1) is Status.FAILED
 
 
-@pytest.mark.parametrize("ops", ["less softmax", "matmul ad", "einsum add"])
-def test_a_fusion_that_no_program_reaches_does_not_pass(ops):
-    assert fusing(*ops.split(), None).status is Status.UNSUPPORTED
+def summing(first, terms, total=np.sum):
+    """The status of a fusion with `sum` that adds in float64, so more exactly than op by op."""
+
+    def fusion(signature, following, position):
+        axis, keepdims = following.params["axis"], following.params["keepdims"]
+
+        def kernel(*arrays):
+            wide = np.asarray(terms(signature, *arrays), "f8")
+            return np.asarray(total(wide, axis, keepdims=keepdims), "f4")
+
+        return kernel if signature.dtype is following.dtype is ab.float32 else None
+
+    return result_of(f"fusion_of_{first}_and_sum", fusions={(first, "sum"): fusion}).status
 
 
-def test_a_fusion_that_always_declines_does_not_pass():
-    fusions = {("exp", "sin"): lambda first, second, position: None}
-    result = result_of("fusion_of_exp_and_sin", fusions=fusions)
-    assert result.status is Status.UNSUPPORTED
-    assert "declined" in result.detail
+def test_operands_are_broadcast_before_a_reduction():
+    def repeated(signature, a, b):
+        shape = signature.outputs[0].shape
+        return np.resize(a, shape) * np.resize(b, shape)
+
+    assert summing("multiply", lambda signature, a, b: a * b) is Status.PASSED
+    assert summing("multiply", repeated) is Status.FAILED
+
+
+def test_a_nan_reaches_a_reduction():
+    assert summing("exp", lambda signature, x: np.exp(x)) is Status.PASSED
+    assert summing("exp", lambda signature, x: np.exp(x), np.nansum) is Status.FAILED
+
+
+def test_a_sum_that_cancels_may_be_more_exact_than_op_by_op():
+    assert summing("slice", lambda signature, x: x[signature.params["key"]]) is Status.PASSED
+
+
+@pytest.mark.parametrize(("ops", "unknown"), [("matmul ad", "ad"), ("einsum add", "einsum")])
+def test_a_fusion_that_names_no_op_fails(ops, unknown):
+    result = fusing(*ops.split(), None)
+    assert result.status is Status.FAILED
+    assert f"there is no op named '{unknown}'" in result.detail
+
+
+def test_a_hook_that_gives_no_kernel_does_not_pass_and_is_listed_with_the_reason():
+    def declining(*signatures):
+        return None
+
+    context = backend_with({ab.bool, ab.int64, ab.float32})
+    context.fusions = {
+        ("exp", "sin"): declining,
+        ("exp", "cos"): lambda first, second, position: lambda x: np.asarray(np.cos(np.exp(x))),
+        ("gather", "sin"): declining,
+        ("qr", "bitwise_invert"): declining,
+    }
+    context.pairings = {"softmax": declining}
+    checks = collect(context, lambda name: name.startswith(("fusion_of", "pairing_of")))
+    report = Report("faulty", [(check, check.run()) for check in checks])
+    listed = dict(line.split(": ")[1:] for line in report.describe_unused().splitlines())
+    assert listed.pop("fusion_of_exp_and_sin") == "it declined every program"
+    assert listed.pop("fusion_of_gather_and_sin").endswith("has one result and cannot raise")
+    assert listed.pop("fusion_of_qr_and_bitwise_invert").endswith("make no program")
+    assert listed.pop("pairing_of_softmax").endswith("then the inputs of the first")
+    assert not listed
 
 
 def test_a_failure_prints_a_program_that_compiles_both_ops(python):
     detail = fusing("matmul", "add", in_place).detail
+    assert len(detail) < 1500
+    assert "ab.disable_jit()" in detail
+    assert f"in the hook: {__file__}" in detail
     program = detail.split("\n\n")[1].replace("'faulty'", "'numpy'")
     assert "ab.jit(" in program
     assert "dtype=float32" in python("-c", f"if True:\n{program}")
@@ -146,4 +210,4 @@ def test_a_wrong_pairing_is_caught(fault):
 def test_each_fusion_and_pairing_of_torch_has_a_check():
     context = ab.context("torch:cpu")
     checks = collect(context, lambda name: name.startswith(("fusion_of", "pairing_of")))
-    assert len(checks) == len(context.fusions) + len(context.pairings) > 0
+    assert len({c.subject for c in checks}) == len(context.fusions) + len(context.pairings) > 0

@@ -21,6 +21,7 @@ from abstract_conformance import (  # noqa: F401 - some only register
     _ops,
 )
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
+from abstract_conformance._locations import defined_at
 from abstract_conformance._modes import Target
 from abstract_conformance._parts import readers_of
 from abstract_conformance._probe import REQUIRED_DTYPES, Need, Probe
@@ -163,19 +164,30 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
 
 
 def _combined_checks(target: Target) -> Iterator[Check]:
-    def body(hook: _combined.Hook) -> Result:
-        with hook.watched(target.host) as kernels:
-            for dtype in dt.in_order(target.host.dtypes):
-                if programs := hook.programs(dtype):
-                    result = _run_samples(target, hook.op, dtype, _combined.as_op_by_op, programs)
-                    if result.status in (Status.FAILED, Status.BLOCKED):
-                        return result
-        if kernels:
-            return Result(Status.PASSED)
-        return Result(Status.UNSUPPORTED, "it declined every program, or an op has no kernel")
-
     for hook in () if target.traces else _combined.hooks_of(target.host):
-        yield Check(hook.name, None, "traced", functools.partial(body, hook))
+        for dtype in dt.in_order(target.host.dtypes):
+            body = functools.partial(_run_hook, target, hook, dtype)
+            yield Check(hook.name, dtype, "traced", body)
+
+
+def _run_hook(target: Target, hook: _combined.Hook, dtype: DType) -> Result:
+    where = defined_at(hook.on(target.host))
+    if unknown := [op for op in hook.ops if op not in OPS]:
+        return Result(Status.FAILED, f"there is no op named {unknown[0]!r}\nin the hook: {where}")
+    if not (programs := hook.programs(dtype)):
+        return Result(Status.UNSUPPORTED, "the samples of its ops make no program")
+    with hook.watched(target.host) as answers:
+        result = _run_samples(target, hook.op, dtype, _combined.as_op_by_op, programs)
+    if result.status is Status.FAILED and result.culprit is None:
+        line, _, rest = result.detail.partition("\n")
+        note = f"expected is what it gives under ab.disable_jit()\nin the hook: {where}"
+        return result._replace(detail=f"{line}\n{note}\n{rest}")
+    if result.status in (Status.FAILED, Status.BLOCKED):
+        return result
+    if any(answer is not None for answer in answers):
+        return Result(Status.PASSED)
+    why = "it declined every program" if answers else f"it is asked only where {hook.rule}"
+    return Result(Status.UNSUPPORTED, why)
 
 
 def _run_samples(

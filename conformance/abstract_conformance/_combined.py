@@ -7,8 +7,7 @@ They are made from the ops' own samples, so a backend may combine any ops. Each 
 from __future__ import annotations
 
 import itertools
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -16,13 +15,14 @@ from unittest import mock
 import numpy as np
 
 import abstract_api as ab
-from abstract_api.backend import OPS, DType, HostArray, dtypes as dt
+from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance import _modes
+from abstract_conformance._chained import chained
 from abstract_conformance._inputs import ordinary, unless_half
-from abstract_conformance._samples import GENERATORS, Sample, returning, samples_of
+from abstract_conformance._samples import Sample, returning, traceable_samples
 
-_MOST_PROGRAMS = 200
-_Inputs = Mapping[str, HostArray]
+PREFIXES = "fusion_of_", "pairing_of_"
+"""How the names of these checks begin."""
 
 
 @dataclass(frozen=True)
@@ -36,23 +36,39 @@ class Hook:
     def name(self) -> str:
         return f"fusion_of_{self.op}_and_{self.second}" if self.second else f"pairing_of_{self.op}"
 
+    @property
+    def ops(self) -> tuple[str, str]:
+        return self.op, self.second or f"{self.op}_backward"
+
+    @property
+    def rule(self) -> str:
+        """When the compiler asks it."""
+        both = "the backend has its own kernels for {} and {}".format(*self.ops)
+        if self.second:
+            return f"{both}, and the first has one result and cannot raise"
+        return f"{both}, and the second takes a gradient and then the inputs of the first"
+
+    def on(self, host: ab.ImmediateContext) -> _modes.Function:
+        """The backend's function."""
+        return host.fusions[self.ops] if self.second else host.pairings[self.op]
+
     def programs(self, dtype: DType) -> list[Sample]:
         """Those that may reach it."""
-        return _fused(self.op, self.second, dtype) if self.second else _paired(self.op, dtype)
+        found = chained(*self.ops, dtype) if self.second else _paired(self.op, dtype)
+        return list(map(_jitted, found))
 
     @contextmanager
     def watched(self, host: ab.ImmediateContext) -> Iterator[list[object]]:
-        """Gathers the kernels that it gives, since a check that reached none has shown nothing."""
-        table, key = ("fusions", (self.op, self.second)) if self.second else ("pairings", self.op)
-        hooks, kernels = getattr(host, table), []
+        """Gathers its answers, since a check that reached no kernel has shown nothing."""
+        table, key = ("fusions", self.ops) if self.second else ("pairings", self.op)
+        function, answers = self.on(host), []
 
         def watching(*arguments: object) -> object:
-            if (found := hooks[key](*arguments)) is not None:
-                kernels.append(found)
-            return found
+            answers.append(answer := function(*arguments))
+            return answer
 
-        with mock.patch.object(host, table, {**hooks, key: watching}):
-            yield kernels
+        with mock.patch.object(host, table, {**getattr(host, table), key: watching}):
+            yield answers
 
 
 def hooks_of(host: ab.ImmediateContext) -> list[Hook]:
@@ -60,27 +76,15 @@ def hooks_of(host: ab.ImmediateContext) -> list[Hook]:
     return [*itertools.starmap(Hook, host.fusions), *map(Hook, host.pairings)]
 
 
-def _fused(first: str, second: str, dtype: DType) -> list[Sample]:
-    """Programs in which the result of `first` is an input of `second`."""
-    distinct = {
-        (program.code, *(x.shape for x in program.inputs.values()), id(inner)): program
-        for inner in _valid(first, dtype)
-        for outer in _valid(second, dtype)
-        for program in _chains(inner, outer, OPS[first].elementwise, OPS[second].elementwise)
-    }
-    drawn = random.Random(0).sample(list(distinct.values()), len(distinct))
-    return list(itertools.islice(filter(_is_valid, drawn), _MOST_PROGRAMS))
-
-
 def _paired(op: str, dtype: DType) -> list[Sample]:
     """Programs that need both the result of `op` and its gradients."""
     programs = []
-    for sample in _valid(op, dtype):
+    for sample in traceable_samples(op, dtype):
         varied = [n for n, x in sample.inputs.items() if dt.as_dtype(x.dtype) in dt.FLOATING]
         if varied and sample.dtype in dt.FLOATING:
             code = f"with_gradients(lambda {', '.join(varied)}: {sample.code}, {', '.join(varied)})"
             imports = f"{sample.imports}\nfrom {__name__} import with_gradients".strip()
-            programs.append(_jitted(replace(sample, code=code, imports=imports)))
+            programs.append(replace(sample, code=code, imports=imports, signed_zeros=False))
     return programs
 
 
@@ -112,60 +116,11 @@ def as_op_by_op(target: _modes.Target, sample: Sample) -> None:
         # Either side may be off by the ops' tolerances, and one is spared a rounding between them.
         ulps=2 * sample.ulps + unless_half(result.dtype, 2),
         scale=float(sizes.max(initial=sample.scale, where=np.isfinite(sizes))),
-        signed_zeros=False,
     )
     _modes.eager(target, held)
-
-
-def _valid(op: str, dtype: DType) -> list[Sample]:
-    found = samples_of(op, dtype) if op in GENERATORS and op in OPS else []
-    return [sample for sample in found if sample.traceable and not sample.raises]
-
-
-def _chains(inner: Sample, outer: Sample, stretches: bool, broadcasts: bool) -> Iterator[Sample]:
-    """`inner` in the place of each input of `outer`. An elementwise op takes the other's shapes."""
-    for name, replaced in outer.inputs.items():
-        if dt.as_dtype(replaced.dtype) is not inner.dtype:
-            continue
-        own, shape = inner.inputs, inner.expected.shape
-        if stretches and not broadcasts:
-            own, shape = _resized(own, replaced.shape), replaced.shape
-        others = {f"{n}2": x for n, x in outer.inputs.items() if n != name}
-        arguments = ", ".join(inner.code if n == name else f"{n}2" for n in outer.inputs)
-        chain = replace(
-            outer,
-            code=f"(lambda {', '.join(outer.inputs)}: {outer.code})({arguments})",
-            ulps=inner.ulps + outer.ulps,
-            scale=max(inner.scale, outer.scale),
-            needs=inner.needs or outer.needs,
-            imports=f"{inner.imports}\n{outer.imports}".strip(),
-        )
-        choices = [_resized(others, s) for s in _beside(shape)] if broadcasts else [others]
-        for chosen in choices:
-            yield _jitted(replace(chain, inputs={**own, **chosen}))
-
-
-def _beside(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Shapes that broadcast with this one: a scalar, itself, a larger one and each axis alone."""
-    alone = [(size, *[1] * (len(shape) - 1 - axis)) for axis, size in enumerate(shape)]
-    return [(), shape, (2, *shape), *alone]
-
-
-def _resized(inputs: _Inputs, shape: tuple[int, ...]) -> _Inputs:
-    numbered = enumerate(inputs.items(), 5)
-    return {name: ordinary(shape, dt.as_dtype(x.dtype), seed) for seed, (name, x) in numbered}
 
 
 def _jitted(sample: Sample) -> Sample:
     names = ", ".join(sample.inputs)
     code = f"ab.jit(lambda {names}: {sample.code})({names})"
     return replace(sample, code=code, reference=None, fresh=False)
-
-
-def _is_valid(program: Sample) -> bool:
-    specs = [ab.TensorSpec(x.shape, dt.as_dtype(x.dtype)) for x in program.inputs.values()]
-    try:
-        ab.infer_shapes(program.function, *specs)
-    except ab.errors.Error:
-        return False
-    return True

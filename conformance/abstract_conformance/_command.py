@@ -60,6 +60,8 @@ def run(request: Request, path: Path | None, brief: bool) -> int:
         _print_table(console, report)
         if report.faults:
             console.print(f"\n{report.describe_faults()}", soft_wrap=True)
+    if unused := report.describe_unused():
+        console.print(f"\n{unused}", soft_wrap=True)
     counts = report.counts
     if counts[Status.BLOCKED]:
         console.print(f"\n{report.describe_gaps()}", soft_wrap=True)

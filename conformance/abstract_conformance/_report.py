@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance._checks import Check, has_kernel
+from abstract_conformance._combined import PREFIXES
 from abstract_conformance._verdicts import CONVERSIONS, Result, Status
 
 Outcome = tuple[Check, Result]
@@ -128,6 +129,19 @@ class Report:
             names = ", ".join(f"{fault.culprit} ({len(fault.failures)})" for fault in rest)
             parts.append(f"Also failed, and shown by -k or --json: {names}")
         return "\n\n".join(parts)
+
+    def describe_unused(self) -> str:
+        """The fusions and pairings that gave no kernel for any dtype, and why."""
+        hooks: dict[str, list[Result]] = defaultdict(list)
+        for check, result in self.results:
+            if check.subject.startswith(PREFIXES):
+                hooks[check.subject].append(result)
+        # The reasons sort by how far a program got, and the furthest tells the most.
+        return "\n".join(
+            f"UNUSED in this run: {name}: {min(result.detail for result in results)}"
+            for name, results in hooks.items()
+            if all(result.status is Status.UNSUPPORTED for result in results)
+        )
 
     def describe_gaps(self) -> str:
         """What the blocked checks wait for."""

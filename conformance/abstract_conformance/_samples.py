@@ -127,3 +127,9 @@ def samples_of(op: str, dtype: DType) -> list[Sample]:
     found = [s for dtypes, generate in GENERATORS[op] if dtype in dtypes for s in generate(dtype)]
     fresh = op in OPS and OPS[op].tier is not Tier.COMPOSITE and not OPS[op].may_alias
     return [replace(sample, fresh=True) for sample in found] if fresh else found
+
+
+def traceable_samples(op: str, dtype: DType) -> list[Sample]:
+    """Those that give a result under `jit`. An op may have none."""
+    found = samples_of(op, dtype) if op in GENERATORS else []
+    return [sample for sample in found if sample.traceable and not sample.raises]
