@@ -29,6 +29,8 @@ from abstract_conformance._samples import (
     GENERATORS,
     Sample,
     dtypes_of,
+    evaluate,
+    floating_inputs,
     load_plugin_samples,
     samples_of,
 )
@@ -93,8 +95,11 @@ def collect(
 
     def checks_of(host: ab.ImmediateContext) -> list[Check]:
         one = replace(target, host=host)
-        first, last = _interface_checks(one), _combined_checks(one)
-        return [c for c in (*first, *_op_checks(one, wanted), *last) if wanted(c.name)]
+        return [
+            *(c for c in _interface_checks(one) if wanted(c.name)),
+            *_op_checks(one, wanted),
+            *(c for c in _combined_checks(one) if wanted(c.name)),
+        ]
 
     if isa(target.host, ab.ParallelContext):
         rows = zip(*map(checks_of, readers_of(target.host)), strict=True)
@@ -130,9 +135,10 @@ _ALIKE_WITHIN_A_KIND = _modes.symbolic, _modes.vmap
 def _applies(target: Target, mode: _modes.Function, sample: Sample) -> bool:
     """Whether it makes sense to run this sample in this mode."""
     if mode in (_derivatives.gradient, _derivatives.jvp):
-        has_floats = any(dt.as_dtype(x.dtype) in dt.FLOATING for x in sample.inputs.values())
         runs = sample.traceable or not target.traces
-        return runs and sample.smooth and has_floats and sample.dtype in dt.FLOATING
+        return (
+            runs and sample.smooth and bool(floating_inputs(sample)) and sample.dtype in dt.FLOATING
+        )
     if mode is _modes.vmap:
         return bool(sample.inputs)
     return mode is not _modes.symbolic or (sample.symbolic and sample.traceable)
@@ -171,13 +177,13 @@ def _combined_checks(target: Target) -> Iterator[Check]:
 
 
 def _run_hook(target: Target, hook: _combined.Hook, dtype: DType) -> Result:
-    where = defined_at(hook.on(target.host))
+    where = defined_at(hook.function)
     if unknown := [op for op in hook.ops if op not in OPS]:
         return Result(Status.FAILED, f"there is no op named {unknown[0]!r}\nin the hook: {where}")
     if not (programs := hook.programs(dtype)):
         return Result(Status.UNSUPPORTED, "the samples of its ops make no program")
     with hook.watched(target.host) as answers:
-        result = _run_samples(target, hook.op, dtype, _combined.as_op_by_op, programs)
+        result = _run_samples(target, hook.ops[0], dtype, _combined.as_op_by_op, programs)
     if result.status is Status.FAILED and result.culprit is None:
         line, _, rest = result.detail.partition("\n")
         note = f"expected is what it gives under ab.disable_jit()\nin the hook: {where}"
@@ -222,7 +228,7 @@ def _run_samples(
 def _refused(target: Target, sample: Sample, lacking: Iterable[object]) -> Result:
     def trial(target: Target) -> None:
         with contextlib.suppress(ab.errors.UnsupportedError), target.host:
-            sample.function(*(ab.asarray(x, copy=True) for x in sample.inputs.values()))
+            evaluate(sample)
             raise AssertionError("expected UnsupportedError, but nothing was raised")
 
     if not sample.raises and (result := judge(target, trial)).status is Status.FAILED:

@@ -6,8 +6,8 @@ They are made from the ops' own samples, so a backend may combine any ops. Each 
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -19,70 +19,85 @@ from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance import _modes
 from abstract_conformance._chained import chained
 from abstract_conformance._inputs import ordinary, unless_half
-from abstract_conformance._samples import Sample, returning, traceable_samples
+from abstract_conformance._samples import (
+    Sample,
+    evaluate,
+    floating_inputs,
+    returning,
+    traceable_samples,
+)
 
-PREFIXES = "fusion_of_", "pairing_of_"
+_FUSION, _PAIRING = "fusion_of_", "pairing_of_"
+PREFIXES = _FUSION, _PAIRING
 """How the names of these checks begin."""
 
 
 @dataclass(frozen=True)
 class Hook:
-    """The fusion of `op` with `second`, or else the pairing of `op`."""
+    """One of a backend's fusions or pairings: `function` stands at `key` in its `table`."""
 
-    op: str
-    second: str | None = None
-
-    @property
-    def name(self) -> str:
-        return f"fusion_of_{self.op}_and_{self.second}" if self.second else f"pairing_of_{self.op}"
-
-    @property
-    def ops(self) -> tuple[str, str]:
-        return self.op, self.second or f"{self.op}_backward"
+    name: str
+    table: str
+    key: Hashable
+    function: _modes.Function
+    ops: tuple[str, str]
+    condition: str
+    """What the compiler needs of the ops, besides their kernels."""
+    source: Callable[[DType], list[Sample]]
 
     @property
     def rule(self) -> str:
         """When the compiler asks it."""
-        both = "the backend has its own kernels for {} and {}".format(*self.ops)
-        if self.second:
-            return f"{both}, and the first has one result and cannot raise"
-        return f"{both}, and the second takes a gradient and then the inputs of the first"
-
-    def on(self, host: ab.ImmediateContext) -> _modes.Function:
-        """The backend's function."""
-        return host.fusions[self.ops] if self.second else host.pairings[self.op]
+        return f"the backend has its own kernels for {' and '.join(self.ops)}, and {self.condition}"
 
     def programs(self, dtype: DType) -> list[Sample]:
         """Those that may reach it."""
-        found = chained(*self.ops, dtype) if self.second else _paired(self.op, dtype)
-        return list(map(_jitted, found))
+        return list(map(_jitted, self.source(dtype)))
 
     @contextmanager
     def watched(self, host: ab.ImmediateContext) -> Iterator[list[object]]:
         """Gathers its answers, since a check that reached no kernel has shown nothing."""
-        table, key = ("fusions", self.ops) if self.second else ("pairings", self.op)
-        function, answers = self.on(host), []
+        answers: list[object] = []
 
         def watching(*arguments: object) -> object:
-            answers.append(answer := function(*arguments))
+            answers.append(answer := self.function(*arguments))
             return answer
 
-        with mock.patch.object(host, table, {**getattr(host, table), key: watching}):
+        with mock.patch.object(host, self.table, {**getattr(host, self.table), self.key: watching}):
             yield answers
 
 
-def hooks_of(host: ab.ImmediateContext) -> list[Hook]:
+def hooks_of(host: ab.ImmediateContext) -> Iterator[Hook]:
     """Its fusions and its pairings."""
-    return [*itertools.starmap(Hook, host.fusions), *map(Hook, host.pairings)]
+    for ops, fusion in host.fusions.items():
+        yield Hook(
+            name=_FUSION + "_and_".join(ops),
+            table="fusions",
+            key=ops,
+            function=fusion,
+            ops=ops,
+            condition="the first has one result and cannot raise",
+            source=functools.partial(chained, *ops),
+        )
+    for op, pairing in host.pairings.items():
+        yield Hook(
+            name=_PAIRING + op,
+            table="pairings",
+            key=op,
+            function=pairing,
+            ops=(op, f"{op}_backward"),
+            condition="the second takes a gradient and then the inputs of the first",
+            source=functools.partial(_paired, op),
+        )
 
 
 def _paired(op: str, dtype: DType) -> list[Sample]:
     """Programs that need both the result of `op` and its gradients."""
     programs = []
     for sample in traceable_samples(op, dtype):
-        varied = [n for n, x in sample.inputs.items() if dt.as_dtype(x.dtype) in dt.FLOATING]
+        varied = ", ".join(floating_inputs(sample))
         if varied and sample.dtype in dt.FLOATING:
-            code = f"with_gradients(lambda {', '.join(varied)}: {sample.code}, {', '.join(varied)})"
+            code = f"with_gradients(lambda {varied}: {sample.code}, {varied})"
             imports = f"{sample.imports}\nfrom {__name__} import with_gradients".strip()
             programs.append(replace(sample, code=code, imports=imports, signed_zeros=False))
     return programs
@@ -103,7 +118,7 @@ def as_op_by_op(target: _modes.Target, sample: Sample) -> None:
     """Compiled, on contiguous, strided and reversed inputs."""
     try:
         with ab.disable_jit(), target.host:
-            result = sample.function(*(ab.asarray(x, copy=True) for x in sample.inputs.values()))
+            result = evaluate(sample)
     except ab.errors.IndexingError as error:
         _modes.eager(target, replace(sample, reference=type(error)))
         return

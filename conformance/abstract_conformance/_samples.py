@@ -133,3 +133,13 @@ def traceable_samples(op: str, dtype: DType) -> list[Sample]:
     """Those that give a result under `jit`. An op may have none."""
     found = samples_of(op, dtype) if op in GENERATORS else []
     return [sample for sample in found if sample.traceable and not sample.raises]
+
+
+def floating_inputs(sample: Sample) -> list[str]:
+    """The names of those that can have a gradient."""
+    return [name for name, x in sample.inputs.items() if dt.as_dtype(x.dtype) in dt.FLOATING]
+
+
+def evaluate(sample: Sample) -> ab.Tensor:
+    """Its expression on copies of its inputs, in the current context."""
+    return sample.function(*(ab.asarray(x, copy=True) for x in sample.inputs.values()))
