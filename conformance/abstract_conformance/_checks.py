@@ -130,10 +130,14 @@ def _interface_checks(target: Target) -> Iterator[Check]:
 
 # What these add to the other modes happens above the backend.
 _ALIKE_WITHIN_A_KIND = _modes.symbolic, _modes.vmap
+# Size tries the kernels and the decompositions, and not the rules.
+_FOR_LARGE_SAMPLES = _modes.eager, _modes.traced, _modes.decomposed
 
 
 def _applies(target: Target, mode: _modes.Function, sample: Sample) -> bool:
     """Whether it makes sense to run this sample in this mode."""
+    if sample.large:
+        return mode in _FOR_LARGE_SAMPLES
     if mode in (_derivatives.gradient, _derivatives.jvp):
         runs = sample.traceable or not target.traces
         return (

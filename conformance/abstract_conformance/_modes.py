@@ -115,7 +115,7 @@ def _check_value(
 def eager(target: Target, sample: Sample) -> bool:
     """Op by op, on contiguous, strided and reversed inputs. True if a result was a view."""
     has_layout = not sample.raises and any(x.ndim for x in sample.inputs.values())
-    layouts = (np.copy, _strided, _reversed) if has_layout else (np.copy,)
+    layouts = (np.copy, _strided, _reversed) if has_layout and not sample.large else (np.copy,)
     views = [_check_value(sample.function, sample, target.host, f, sample.fresh) for f in layouts]
     return any(views)
 

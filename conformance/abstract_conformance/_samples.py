@@ -60,6 +60,8 @@ class Sample:
     """The capability that it takes."""
     imports: str = ""
     """Statements that bind any further names in `code`."""
+    large: bool = False
+    """Whether `code` makes large operands from small inputs. It then runs in few modes."""
 
     @property
     def raises(self) -> type[Exception] | None:
@@ -130,9 +132,9 @@ def samples_of(op: str, dtype: DType) -> list[Sample]:
 
 
 def traceable_samples(op: str, dtype: DType) -> list[Sample]:
-    """Those that give a result under `jit`. An op may have none."""
+    """The small ones that give a result under `jit`. An op may have none."""
     found = samples_of(op, dtype) if op in GENERATORS else []
-    return [sample for sample in found if sample.traceable and not sample.raises]
+    return [s for s in found if s.traceable and not s.raises and not s.large]
 
 
 def floating_inputs(sample: Sample) -> list[str]:
