@@ -9,6 +9,8 @@ from types import MappingProxyType
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
 from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._core.dtypes import DTypes
 from abstract_api._core.host import HostArray, read_only
@@ -57,7 +59,8 @@ class ImmediateTensorHandle(AbstractTensorHandle):
             array = context.to_numpy(self.native)
         if not IN_TRANSIT.get():
             BYTES_MOVED.add(array.nbytes, context.name, HOST)
-        return read_only(array).__array__(dtype, copy=copy)
+        # Not `array.__array__(dtype)`, which takes None for float64 before NumPy 2.3.
+        return np.asarray(read_only(array), dtype, copy=copy)
 
 
 class ImmediateOperation(AbstractOperation):
