@@ -112,6 +112,16 @@ class EagerContext(ImmediateContext):
             raise UnsupportedError(f"{self.name} does not support {dtype}", dtype=dtype.name)
         return dtype
 
+    def decomposition(self, signature: Signature) -> Kernel:
+        """The op's decomposition on native arrays, for a kernel to give its hard cases to."""
+
+        def kernel(*natives: Any) -> Any:
+            inputs = tuple(map(self.wrap, natives, signature.inputs))
+            results: Any = decompose_for(self, self, signature, inputs)
+            return [x.native for x in results] if signature.op.multiple else results[0].native
+
+        return kernel
+
     def decomposing(self) -> Self:
         """A separate context like this one, which decomposes every composite. It is for tests."""
         twin = copy.copy(self)
