@@ -5,18 +5,33 @@ INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
 JAX_VENV := .venv-jax
 JAX_BACKEND := backends/abstract_jax
+OLDEST_VENV ?= .venv-oldest
+NEWEST_VENV ?= .venv-newest
+OLDEST_PYTHON ?= python3.11
+CONDA_PYTHON := $(NEWEST_VENV)-python
+# Name an interpreter here to do without micromamba.
+NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
+SHORT_RUN := -q --numprocesses 2 --conformance-sample 600
 
-.PHONY: demo test test-jax test-network lint format docs bench gpu-check
+.PHONY: demo test test-oldest test-newest test-jax test-network lint format docs bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
 # Two workers with a thread each: more threads than cores make torch spin.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages
+
+# These two have no torch, so the tests that need it are skipped.
+test-oldest: $(OLDEST_VENV)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest $(SHORT_RUN)
+
+test-newest: $(NEWEST_VENV)/.installed
+	OMP_NUM_THREADS=1 $(NEWEST_VENV)/bin/python -m pytest $(SHORT_RUN)
+	$(NEWEST_VENV)/bin/python -m pytest $(SHORT_RUN) $(JAX_BACKEND)
 
 test-network: $(INSTALLED)
-	$(BIN)/python -m pytest -q -m "network or compiler"
+	$(BIN)/python -m pytest -q --strict-packages -m "network or compiler"
 
 test-jax: $(JAX_VENV)/.installed
 	$(JAX_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND)
@@ -46,7 +61,7 @@ gpu-check: $(INSTALLED)
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or \
 		sys.exit(f'error: gpu-check needs a CUDA device, and torch {torch.__version__} finds none')"
 	$(BIN)/abstract-api conformance torch:cuda
-	$(BIN)/python -m pytest -q -m cuda
+	$(BIN)/python -m pytest -q --strict-packages -m cuda
 	$(BIN)/python benchmarks/compare.py --gpu
 
 $(INSTALLED): pyproject.toml constraints.txt
@@ -63,4 +78,22 @@ $(JAX_VENV)/.installed: pyproject.toml $(JAX_BACKEND)/pyproject.toml constraints
 	$(PYTHON) -m venv $(JAX_VENV)
 	$(JAX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
 		--editable ".[conformance]" --editable "$(JAX_BACKEND)[test]"
+	touch $@
+
+$(OLDEST_VENV)/.installed: pyproject.toml .ci/oldest.py
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python .ci/oldest.py > $(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/python -m pip install --quiet \
+		--constraint $(OLDEST_VENV)/floors.txt --editable ".[test]"
+	touch $@
+
+$(CONDA_PYTHON)/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(CONDA_PYTHON)) \
+		--override-channels --channel conda-forge python=3.14
+
+$(NEWEST_VENV)/.installed: pyproject.toml $(JAX_BACKEND)/pyproject.toml \
+		| $(filter $(CONDA_PYTHON)/%,$(NEWEST_PYTHON))
+	$(NEWEST_PYTHON) -m venv --clear $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/python -m pip install --quiet \
+		--editable ".[test]" --editable $(JAX_BACKEND)
 	touch $@

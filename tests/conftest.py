@@ -4,9 +4,11 @@ import subprocess
 import sys
 import textwrap
 
+import optional_packages
 import pytest
 
 import abstract_api as ab
+from abstract_conformance import BackendSuite
 
 # What the machine's owner may have set, and the library or a child process would obey.
 OUTSIDE_SETTINGS = [
@@ -14,6 +16,46 @@ OUTSIDE_SETTINGS = [
     *("CI", "BUILD_NUMBER", "PYTEST_ADDOPTS"),  # On CI, pytest prints each failure twice.
     *("COLUMNS", "LINES", "FORCE_COLOR", "PY_COLORS", "PYTHON_COLORS", "TTY_COMPATIBLE"),
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-packages",
+        action="store_true",
+        help="fail, and do not skip, a test that needs an optional package which is absent",
+    )
+    parser.addoption(
+        "--conformance-sample", type=int, help="how many checks of the suite each backend runs"
+    )
+
+
+def pytest_configure(config):
+    BackendSuite.sample = config.getoption("--conformance-sample")
+
+
+def _missing_package(config, error):
+    return None if config.getoption("--strict-packages") else optional_packages.missed_by(error)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and (name := _missing_package(collector.config, report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {name}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except Exception as error:
+        if name := _missing_package(item.config, error):
+            pytest.skip(f"needs {name}")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 def pytest_collection_finish():

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import safetensors.numpy
+from optional_packages import safetensors
 
 import abstract_api as ab
 

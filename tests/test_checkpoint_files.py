@@ -10,9 +10,7 @@ import zipfile
 
 import numpy as np
 import pytest
-import safetensors.numpy
-import safetensors.torch
-import torch
+from optional_packages import safetensors, torch
 
 import abstract_api as ab
 from abstract_api._cli import main
@@ -313,9 +311,9 @@ class Marks:
 @pytest.mark.parametrize(
     ("name", "write"),
     [
-        ("pytorch_model.bin", torch.save),
+        ("pytorch_model.bin", lambda x, file: torch.save(x, file)),
         ("old.pt", lambda x, file: torch.save(x, file, _use_new_zipfile_serialization=False)),
-        ("renamed.safetensors", torch.save),
+        ("renamed.safetensors", lambda x, file: torch.save(x, file)),
         ("state.dat", lambda x, file: file.write_bytes(pickle.dumps(x))),
         ("state.pkl", lambda x, file: file.write_bytes(pickle.dumps(x, 0))),
         ("objects.npz", lambda x, file: np.savez(file, x=np.array(x))),

@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 import fsspec
 import numpy as np
 import pytest
-import safetensors.numpy
 from fsspec.implementations.memory import MemoryFile
+from optional_packages import safetensors
 
 import abstract_api as ab
 from abstract_api._cli import main

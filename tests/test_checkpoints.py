@@ -8,9 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
-import safetensors.torch
-import torch
+from optional_packages import safetensors, torch
 
 import abstract_api as ab
 from abstract_api._cli import main
@@ -178,7 +176,7 @@ def test_names_and_paths_may_hold_any_character(tmp_path, limit):
         ({"s": [].append}, {}, ArgumentError, "'s' is a builtin_function_or_method"),
         ({"s": {1}}, {}, ArgumentError, "'s' is a set"),
         ({"s": ab.TensorSpec(())}, {}, ArgumentError, "'s' is a TensorSpec"),
-        ({"m": torch.nn.ReLU()}, {}, ArgumentError, "'m' is a ReLU"),
+        ({"m": type("ReLU", (), {})()}, {}, ArgumentError, "'m' is a ReLU"),
         ({}, {"metadata": {"step": 1}}, ArgumentError, "'step': 1"),
         ({}, {"metadata": "x"}, ArgumentError, "a dict of strings"),
         ({}, {"metadata": {"abstract_api": ""}}, ArgumentError, "reserved"),

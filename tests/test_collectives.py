@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_api import distributed as dist, errors
@@ -12,13 +12,7 @@ X = np.random.default_rng(0).normal(size=(3, 6, 3))
 X[1, 0, 0] = X[0, 1, 1] = X[2, 1, 1] = 0  # A product with one zero, and one with two.
 X[:2, 2, 2] = 9  # A tie.
 WEIGHTS = np.random.default_rng(1).normal(size=(3, 18, 9))
-REDUCTIONS = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "prod": torch.prod,
-    "min": torch.amin,
-    "max": torch.amax,
-}
+REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "min": "amin", "max": "amax"}
 
 # Each is ours on one rank's tensor, and torch's on the stack of them, giving every rank's result.
 CASES = {
@@ -31,11 +25,11 @@ CASES = {
 for op, reduce in REDUCTIONS.items():
     CASES[f"all_reduce {op}"] = (
         lambda x, op=op: dist.all_reduce(x, op),
-        lambda x, reduce=reduce: [reduce(x, 0)] * 3,
+        lambda x, reduce=reduce: [getattr(x, reduce)(0)] * 3,
     )
     CASES[f"reduce_scatter {op}"] = (
         lambda x, op=op: dist.reduce_scatter(x, op),
-        lambda x, reduce=reduce: reduce(x, 0).chunk(3),
+        lambda x, reduce=reduce: getattr(x, reduce)(0).chunk(3),
     )
 
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_graph._compiler import codegen

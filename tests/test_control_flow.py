@@ -1,10 +1,11 @@
 """cond, while_loop and scan. The expected values come from Python's own control flow in torch."""
 
 import itertools
+from operator import methodcaller
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 
@@ -18,7 +19,7 @@ def f64(value):
 class InPython:
     """What the programs below need, spelled with `if` and `for`."""
 
-    sin, sum, tanh = torch.sin, torch.sum, torch.tanh
+    sin, sum, tanh = map(methodcaller, ["sin", "sum", "tanh"])
 
     @staticmethod
     def remat(f):

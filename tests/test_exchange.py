@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 
@@ -14,7 +14,9 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@pytest.mark.parametrize("consume", [np.from_dlpack, torch.from_dlpack, ab.from_dlpack])
+@pytest.mark.parametrize(
+    "consume", [np.from_dlpack, lambda x: torch.from_dlpack(x), ab.from_dlpack]
+)
 @pytest.mark.parametrize(
     ("view", "expected"),
     [

@@ -8,13 +8,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from addresses import address
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_api import nn
 from abstract_api.errors import IndexingError
-from abstract_torch._context import TorchContext
 
 SHAPE = (16, 24, 32)
 
@@ -140,7 +139,7 @@ HOLDERS = {
     "memoryview": lambda x: memoryview(np.asarray(x)),
     "native": ab.to_native,
     "dlpack": np.from_dlpack,
-    "torch": torch.from_dlpack,
+    "torch": lambda x: torch.from_dlpack(x),
     "other backend": lambda x: x.to_device("numpy")[...],
 }
 
@@ -234,6 +233,8 @@ def test_a_failed_write_changes_nothing(device, method):
 
 
 def test_the_paths_for_a_gpu_write_in_place():
+    from abstract_torch._context import TorchContext
+
     context = TorchContext(torch.device("cpu"))
     context.on_host = False
     with context:

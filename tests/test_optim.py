@@ -2,8 +2,7 @@ import math
 
 import numpy as np
 import pytest
-import torch
-from torch.optim import lr_scheduler
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
@@ -77,31 +76,37 @@ def test_exemption_from_decay_is_a_parameter_group(name, device, mode):
 
 
 def warmed_cosine(o):
-    parts = [lr_scheduler.LinearLR(o, 0.25, 1, 4), lr_scheduler.CosineAnnealingLR(o, 8)]
-    return lr_scheduler.SequentialLR(o, parts, [4])
+    parts = [
+        torch.optim.lr_scheduler.LinearLR(o, 0.25, 1, 4),
+        torch.optim.lr_scheduler.CosineAnnealingLR(o, 8),
+    ]
+    return torch.optim.lr_scheduler.SequentialLR(o, parts, [4])
 
 
 SCHEDULES = {
-    "linear": (optim.linear_schedule(0.1, 0.02, 7), lambda o: lr_scheduler.LinearLR(o, 1, 0.2, 7)),
+    "linear": (
+        optim.linear_schedule(0.1, 0.02, 7),
+        lambda o: torch.optim.lr_scheduler.LinearLR(o, 1, 0.2, 7),
+    ),
     "cosine": (
         optim.cosine_schedule(0.1, 0.01, 12),
-        lambda o: lr_scheduler.CosineAnnealingLR(o, 12, 0.01),
+        lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 12, 0.01),
     ),
     "exponential": (
         optim.exponential_schedule(0.1, 0.9),
-        lambda o: lr_scheduler.ExponentialLR(o, 0.9),
+        lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.9),
     ),
     "steps": (
         optim.exponential_schedule(0.1, 0.5, every=5),
-        lambda o: lr_scheduler.StepLR(o, 5, 0.5),
+        lambda o: torch.optim.lr_scheduler.StepLR(o, 5, 0.5),
     ),
     "milestones": (
         optim.milestone_schedule(0.1, 0.5, [3, 8, 8]),
-        lambda o: lr_scheduler.MultiStepLR(o, [3, 8, 8], 0.5),
+        lambda o: torch.optim.lr_scheduler.MultiStepLR(o, [3, 8, 8], 0.5),
     ),
     "warmup": (
         optim.warmup_schedule(0.1, 5),
-        lambda o: lr_scheduler.LambdaLR(o, lambda step: min(step / 5, 1)),
+        lambda o: torch.optim.lr_scheduler.LambdaLR(o, lambda step: min(step / 5, 1)),
     ),
     "warmup and cosine": (
         optim.warmup_schedule(optim.cosine_schedule(0.1, 0, 8), 4, start=0.025),

@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_api import _prefetch
 from abstract_api.backend import dtypes
-from abstract_torch._context import TorchContext
 
 PATIENCE = 30
 
@@ -83,7 +82,7 @@ def test_empty_sources_and_batches_are_no_end_markers(batches):
     [
         lambda x: x,
         lambda x: x[::-1],
-        torch.from_numpy,
+        lambda x: torch.from_numpy(x),
         lambda x: ab.asarray(x, device="numpy"),
         lambda x: ab.asarray(x, device="torch:cpu"),
     ],
@@ -99,6 +98,8 @@ def test_the_source_may_reuse_its_buffer(borrow, device):
 
 
 def test_a_tensor_on_the_device_is_not_read():
+    from abstract_torch._context import TorchContext
+
     meta = TorchContext(torch.device("meta"))
     (batch,) = ab.prefetch([ab.ones(3, device=meta)], device=meta)
     assert (batch.device, batch.shape) == (meta, (3,))
@@ -369,6 +370,8 @@ def test_a_timeout_may_be_any_length(timeout):
 @pytest.fixture
 def cuda(monkeypatch):
     """A CUDA context whose tensors are on the CPU, and the calls that order its streams."""
+    from abstract_torch._context import TorchContext
+
     calls, pinned, here = [], set(), threading.local()
     real_empty = torch.empty
 

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 
@@ -33,7 +33,6 @@ def assert_is(x, values, dtype):
         (np.broadcast_to(np.uint16(7), (2, 2)), ab.uint16),
         (np.zeros(2, [("a", "u1"), ("b", "f4")])["b"], ab.float32),
         (np.arange(2, dtype=np.longlong), ab.int64),
-        (torch.arange(3, dtype=torch.int16), ab.int16),
     ],
 )
 def test_asarray_keeps_the_value_and_picks_the_dtype(data, dtype, device):
@@ -52,12 +51,19 @@ def test_asarray_keeps_the_value_and_picks_the_dtype(data, dtype, device):
         (np.ma.masked_array([1], [True]), ab.errors.DTypeError),
         ([[1], [2, 3]], ab.errors.ShapeError),
         ([2**63], ab.errors.RangeError),
-        (torch.ones(1, requires_grad=True), ab.errors.ArgumentError),
     ],
 )
 def test_asarray_refuses_what_it_would_have_to_guess(data, error):
     with pytest.raises(error):
         ab.asarray(data)
+
+
+def test_asarray_takes_a_torch_tensor_unless_it_requires_grad(device):
+    x = ab.asarray(torch.arange(3, dtype=torch.int16))
+    assert_is(x, [0, 1, 2], ab.int16)
+    assert x.device is device
+    with pytest.raises(ab.errors.ArgumentError):
+        ab.asarray(torch.ones(1, requires_grad=True))
 
 
 def test_asarray_stacks_tensors_differentiably():
