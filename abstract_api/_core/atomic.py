@@ -19,6 +19,7 @@ def replacing(path: str, tag: str = "", *, follow_link: bool = True) -> Iterator
     `follow_link`, the link itself is replaced. A killed process leaves `.{tag}{16 hex digits}.tmp`
     behind, which a later one can know by its tag.
     """
+    path = os.path.expanduser(path)
     target = os.path.realpath(path) if follow_link else path
     folder = os.path.dirname(target) or "."
     old = os.stat(target) if os.path.exists(target) else None

@@ -62,9 +62,12 @@ def write(file: IO[bytes], document: bytes, arrays: Sequence[HostArray]) -> None
 
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(member(DOCUMENT, len(document)), document)
-        with archive.open(member(CONSTANTS, sum(x.nbytes for x in arrays)), "w") as stream:
+        size = sum(x.nbytes for x in arrays)
+        with archive.open(member(CONSTANTS, size), "w") as stream:
             for array in arrays:
                 stream.write(_little_endian(array).ravel().view(np.uint8).data)
+        if (written := archive.getinfo(CONSTANTS).file_size) != size:
+            raise OSError(errno.EIO, f"wrote {written:,} bytes of constants, and not {size:,}")
 
 
 def _little_endian(array: HostArray) -> HostArray:

@@ -20,13 +20,21 @@ def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
         data = container.to_json(document)
         del document  # It is ten times the size of its text.
         # Reading it back is the one sure way to refuse what `load` would.
-        read_document(container.from_json(data), lambda specs: arrays)
+        _check_alike(function, read_document(container.from_json(data), lambda specs: arrays))
     except Error as error:
         raise FormatError(
             printable(f"cannot save {function.name!r} to {name!r}: {error}")
         ) from None
     with replacing(name) as file:
         container.write(file, data, arrays)
+
+
+def _check_alike(function: GraphFunction, stored: GraphFunction) -> None:
+    """A file has no inferred specs, so a constant of a wrong dtype would change them silently."""
+    for ours, theirs in zip(function.operations, stored.operations, strict=True):
+        for spec, found in zip(ours.output_specs, theirs.output_specs, strict=True):
+            if spec.dtype is not found.dtype or (ours.type == "constant" and spec != found):
+                raise FormatError(f"{ours.name} is {spec}, but would load as {found}")
 
 
 def load(path: str | os.PathLike[str]) -> tuple[GraphFunction, int]:
@@ -45,4 +53,7 @@ def load(path: str | os.PathLike[str]) -> tuple[GraphFunction, int]:
 def _file_name(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"a path is a str or an os.PathLike, not {path!r:.80}")
-    return os.fsdecode(path)
+    name = os.path.expanduser(os.fsdecode(path))
+    if "://" in name:
+        raise ArgumentError("a graph file has a local path, not a URL: copy it with fsspec")
+    return name
