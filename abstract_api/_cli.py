@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -92,12 +93,13 @@ def _new_backend(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
+    path, lines = os.path.expanduser(arguments.file), None
     try:
-        lines = _graph_lines(arguments.file, arguments.graph)
+        lines = _graph_lines(path, arguments.graph)
     except (Error, OSError):
-        if not looks_like_checkpoint(arguments.file):
+        if not looks_like_checkpoint(path):
             raise
-        lines = list(describe_checkpoint(arguments.file))
+    lines = lines or list(describe_checkpoint(path))
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
@@ -125,4 +127,4 @@ def _conformance(arguments: argparse.Namespace) -> int:
             "this package with its [conformance] extra"
         ) from None
     request = Request(arguments.backend, arguments.k or "", arguments.sample, arguments.seed)
-    return run(request, arguments.json, arguments.brief)
+    return run(request, arguments.json and arguments.json.expanduser(), arguments.brief)

@@ -7,14 +7,19 @@ file hides an index. So one step makes the change: a rename, or the removal of t
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import threading
 import zlib
 from collections.abc import Mapping
+from weakref import WeakValueDictionary
 
-from abstract_api._checkpoints import layout, safetensors_format
+from abstract_api._checkpoints import extras, layout, safetensors_format
 from abstract_api._checkpoints.entries import byte_count
 from abstract_api._checkpoints.layout import DEFAULT_NAME, INDEX, SUFFIX
+from abstract_api._checkpoints.opening import open_checkpoint
 from abstract_api._checkpoints.storage import Storage
+from abstract_api._core.printable import without_secrets
 from abstract_api._transforms.leaves import Array, spec_of_array
 from abstract_api.errors import ArgumentError, FormatError
 
@@ -28,27 +33,83 @@ def commit(
 ) -> None:
     """Make `arrays` the checkpoint at `path`."""
     folder, name = _destination(storage, path)
-    single, index = storage.join(folder, name), storage.join(folder, name + INDEX)
-    sizes = {key: byte_count(spec_of_array(array)) for key, array in arrays.items()}
-    groups = _groups(sizes, max_shard_bytes)
+    key = threading.get_ident(), os.path.realpath(folder), name
+    earlier = _saves.get(key)
+    interrupted = earlier if earlier and earlier.under_way else None
+    save = _Save(storage, folder, name)
     with storage.writing(folder):
-        _sweep(storage, folder, name)  # What a killed save left may be what fills the disk.
+        if interrupted:
+            # This is a signal handler. It sweeps nothing, as the other save may yet go on.
+            save.write(arrays, metadata, max_shard_bytes, interrupted.switching_to_shards)
+            return
         try:
-            if len(groups) == 1:
-                with storage.replacing(single, _tag(name)) as file:
-                    safetensors_format.write(file, arrays, metadata)
-                storage.remove(index)
-                return
-            homes = {}
-            for shard, keys in zip(layout.shard_names(name, len(groups)), groups, strict=True):
-                with storage.replacing(storage.join(folder, shard), _tag(name)) as file:
-                    safetensors_format.write(file, {key: arrays[key] for key in keys}, metadata)
-                homes.update(dict.fromkeys(keys, shard))
-            with storage.replacing(index, _tag(name)) as file:
-                layout.write_index(file, homes, sum(sizes.values()))
-            storage.remove(single)
+            _saves[key] = save
+            _sweep(storage, folder, name)  # What a killed save left may be what fills the disk.
+            save.write(arrays, metadata, max_shard_bytes, None)
         finally:
+            save.under_way = False
             _sweep(storage, folder, name)
+
+
+class _Save:
+    """One save of the checkpoint that has `name` as a single file."""
+
+    def __init__(self, storage: Storage, folder: str, name: str) -> None:
+        self._storage, self._folder, self._name = storage, folder, name
+        self.under_way = True
+        self.switching_to_shards: bool | None = None
+        """The form that it is putting in place, once it is about to remove the other form."""
+
+    def write(
+        self,
+        arrays: Mapping[str, Array],
+        metadata: Mapping[str, str],
+        max_shard_bytes: int | None,
+        sharded: bool | None,
+    ) -> None:
+        """Write the checkpoint as shards or as one file. If `sharded` is None, its size decides."""
+        storage, name, tag = self._storage, self._name, _tag(self._name)
+        single, index = (storage.join(self._folder, x) for x in (name, name + INDEX))
+        sizes = {key: byte_count(spec_of_array(array)) for key, array in arrays.items()}
+        groups = _groups(sizes, max_shard_bytes)
+        if not (len(groups) > 1 if sharded is None else sharded):
+            with storage.replacing(single, tag) as file:
+                safetensors_format.write(file, arrays, metadata)
+                self.switching_to_shards = False
+            storage.remove(index)
+            return
+        homes, headers = {}, {}
+        for shard, keys in zip(layout.shard_names(name, len(groups)), groups, strict=True):
+            with storage.replacing(storage.join(self._folder, shard), tag) as file:
+                headers[shard] = safetensors_format.write(
+                    file, {k: arrays[k] for k in keys}, metadata
+                )
+            homes.update(dict.fromkeys(keys, shard))
+        if (present := storage.names(self._folder)) and not headers.keys() <= set(present):
+            raise OSError(
+                f"save: another writer removed the new shards of {without_secrets(single)!r}. "
+                "Keep to one writer for each checkpoint where files cannot be locked."
+            )
+        with storage.replacing(index, tag) as file:
+            layout.write_index(file, homes, sum(sizes.values()), headers)
+            self.switching_to_shards = True
+        storage.remove(single)
+
+
+# By thread, folder and name. The values are weak because Ctrl-C can skip any `finally`.
+_saves: WeakValueDictionary[tuple[int, str, str], _Save] = WeakValueDictionary()
+
+
+def holds_anything(storage: Storage, path: str) -> bool:
+    """Whether a save to `path` would replace a checkpoint that is not empty."""
+    with contextlib.ExitStack() as files:
+        try:
+            found = open_checkpoint(storage, storage.join(*_destination(storage, path)), files)
+        except FileNotFoundError:
+            return False
+        except FormatError:
+            return True  # Part of it may still be of use.
+    return bool(found.entries or found.unreadable or extras.KEY in found.metadata)
 
 
 def _destination(storage: Storage, path: str) -> tuple[str, str]:
@@ -57,10 +118,10 @@ def _destination(storage: Storage, path: str) -> tuple[str, str]:
     if not storage.is_folder(path):
         if name.endswith((SUFFIX, SUFFIX + INDEX)):
             return folder, name.removesuffix(INDEX)
-        if name.lower().endswith(layout.FILE_SUFFIXES) or name in storage.names(folder):
+        if name.lower().endswith(layout.NO_FOLDER_SUFFIXES) or name in storage.names(folder):
             raise ArgumentError(
-                f"cannot save to {path!r}: checkpoints are written as safetensors, so give a "
-                f"path that ends in {SUFFIX}, or a folder"
+                f"cannot save to {without_secrets(path)!r}: checkpoints are written as "
+                f"safetensors, so give a path that ends in {SUFFIX}, or a folder"
             )
     return path, DEFAULT_NAME
 
@@ -86,15 +147,17 @@ def _tag(name: str) -> str:
 def _sweep(storage: Storage, folder: str, name: str) -> None:
     """Remove the files that saves of this checkpoint wrote and that are no longer part of it."""
     # The index on disk decides, because an interrupt can come just after it was replaced. If it
-    # cannot be read, any shard may be in use.
+    # cannot be read, any shard may be in use. It is read after the listing, so that a signal
+    # handler's save, which may come at any time, is either not listed or known to be in use.
+    names = storage.names(folder)
     with contextlib.suppress(OSError, FormatError):
         try:
-            with storage.open(storage.join(folder, name + INDEX)) as file:
-                in_use = set(layout.read_index(file).values())
+            with contextlib.closing(storage.open(storage.join(folder, name + INDEX))) as file:
+                in_use = set(layout.read_index(file).homes.values())
         except FileNotFoundError:
             in_use = set()
         temporary = re.compile(rf"\.{_tag(name)}[0-9a-f]{{16}}\.tmp")
-        for found in storage.names(folder):
+        for found in names:
             if found not in in_use and (
                 layout.is_our_shard(found, name) or temporary.fullmatch(found)
             ):

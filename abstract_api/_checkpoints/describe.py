@@ -24,7 +24,7 @@ def describe_checkpoint(path: str) -> Iterator[str]:
     with CheckpointReader(path) as reader:
         specs = [entry.spec for entry in reader._entries.values()]
         elements, size = sum(math.prod(s.shape) for s in specs), sum(map(byte_count, specs))
-        yield f"{path}: a checkpoint of {elements:,} elements, {size:,} bytes"
+        yield f"{reader._path}: a checkpoint of {elements:,} elements, {size:,} bytes"
         for title, table in [("metadata", reader.metadata), ("strings", reader._strings)]:
             if table:
                 yield f"{title}: {len(table):,}"

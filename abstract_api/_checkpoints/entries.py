@@ -25,6 +25,10 @@ class Contents(NamedTuple):
     metadata: dict[str, str]
     unreadable: dict[str, str]
     """For each stored array of a dtype that tensors do not have, a sentence that says so."""
+    widened: dict[str, Entry]
+    """Those of `unreadable` that float32 holds exactly, read as float32."""
+    checksum: str | None = None
+    """That of the header, which covers the whole file. Only a file that we wrote has one."""
 
 
 def byte_count(spec: TensorSpec) -> int:

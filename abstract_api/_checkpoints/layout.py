@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PureWindowsPath
-from typing import IO
+from typing import IO, Any, NamedTuple
 
+from abstract_api._checkpoints import checksums
+from abstract_api._checkpoints.files import File
 from abstract_api._checkpoints.safetensors_format import MAX_HEADER_BYTES, json_object
 from abstract_api.errors import FormatError
 
@@ -17,7 +20,12 @@ INDEX = ".index.json"
 """What the index of a sharded checkpoint adds to the name that a single file would have."""
 DEFAULT_NAME = f"model{SUFFIX}"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
-FILE_SUFFIXES = (SUFFIX, ".json", ".npz", *PICKLE_SUFFIXES)
+_OTHER_FORMATS = (".gguf", ".h5", ".hdf5", ".joblib", ".keras", ".msgpack", ".onnx", ".tar", ".zip")
+FILE_SUFFIXES = (SUFFIX, ".json", ".npy", ".npz", *PICKLE_SUFFIXES)
+"""The names that a load takes for a file's, where it cannot ask."""
+NO_FOLDER_SUFFIXES = (*FILE_SUFFIXES, *_OTHER_FORMATS, ".safetensor")
+"""The names for which a save makes no folder."""
+_CHECKSUMS = re.compile(r"[0-9a-f]{8}( [0-9a-f]{8})+")
 PICKLE = (
     "it is a pickle, as torch.save writes, and loading one can run any code. Convert it once: "
     "ab.save('model.safetensors', torch.load(path, map_location='cpu', weights_only=True))"
@@ -41,19 +49,64 @@ def is_shard(name: str) -> bool:
     return bool(re.search(rf"-\d+-of-\d+\{SUFFIX}$", name))
 
 
-def write_index(file: IO[bytes], shards: Mapping[str, str], total_bytes: int) -> None:
-    """Write an index that gives each tensor's shard."""
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": shards}
+class Index(NamedTuple):
+    """What an index says."""
+
+    homes: dict[str, str]
+    """The shard of each tensor, as a path within the index's folder."""
+    notes: dict[str, Any]
+    """The rest of the JSON object."""
+
+
+def write_index(
+    file: IO[bytes], homes: Mapping[str, str], total_bytes: int, headers: Mapping[str, str]
+) -> None:
+    """Write an index that gives each tensor's shard. `headers` has each shard's checksum."""
+    listed = " ".join(_listings(homes, total_bytes, headers).values())
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": homes, checksums.KEY: listed}
     file.write(json.dumps(index, indent=2).encode() + b"\n")
 
 
-def read_index(file: IO[bytes]) -> dict[str, str]:
-    """The shard of each tensor, as a path within the index's folder."""
-    size = file.seek(0, os.SEEK_END)
-    if size > MAX_HEADER_BYTES:
-        raise FormatError(f"it has {size:,} bytes, which is too many for an index")
-    file.seek(0)
-    shards = json_object(file.read(size), "the index").get("weight_map")
+def check_index(index: Index, headers: Mapping[str, str]) -> None:
+    """Hold an index against the shards that have checksums, which are in `headers`."""
+    metadata = index.notes.get("metadata")
+    total = metadata.get("total_size") if isinstance(metadata, dict) else None
+    found = _listings(index.homes, total, headers)
+    listed = str(index.notes.get(checksums.KEY, "")).split()
+    # The checksums under any other key are damage too.
+    if not found or not (listed or any(_CHECKSUMS.fullmatch(str(x)) for x in index.notes.values())):
+        return  # Another program wrote all the shards, or the index.
+    strangers = [shard for shard, checksum in found.items() if checksum not in listed]
+    if strangers or len(listed) != len(set(index.homes.values())):
+        raise FormatError(
+            f"it does not match {repr(strangers[0]) if strangers else 'its shards'}: the index is "
+            "damaged, or a shard is from another save. Restore them from a copy. If you changed "
+            f"them on purpose, remove {checksums.KEY!r} from the index."
+        )
+
+
+def _listings(
+    homes: Mapping[str, str], total: object, headers: Mapping[str, str]
+) -> dict[str, str]:
+    """For each shard, a checksum of its contents and of what the index says about it.
+
+    It leaves out the index's spelling and the shards' names, which editors and people change.
+    """
+    names = defaultdict(list)
+    for name, shard in sorted(homes.items()):
+        names[shard].append(name)
+    return {
+        shard: checksums.of([json.dumps([header, total, names[shard]]).encode()])
+        for shard, header in headers.items()
+    }
+
+
+def read_index(file: File) -> Index:
+    """Read an index, and check its form."""
+    if file.size > MAX_HEADER_BYTES:
+        raise FormatError(f"it has {file.size:,} bytes, which is too many for an index")
+    notes = json_object(file.read(0, file.size).tobytes(), "the index")
+    shards = notes.pop("weight_map", None)
     if not isinstance(shards, dict):
         raise FormatError(
             'it is not a checkpoint\'s index: it has no "weight_map" object. Give the folder, or '
@@ -66,4 +119,4 @@ def read_index(file: IO[bytes]) -> dict[str, str]:
         path = PureWindowsPath(shard)  # It knows both kinds of slash, and drives.
         if path.anchor or ".." in path.parts or "://" in shard:
             raise FormatError(f"the shard of {name!r}, {shard!r}, is outside the index's folder")
-    return shards
+    return Index(shards, notes)

@@ -11,11 +11,13 @@ from abstract_api import tree as trees
 from abstract_api._array.conversion import asarray
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._checkpoints import leaves
+from abstract_api._checkpoints.hidden import refuse_hidden_arrays
 from abstract_api._checkpoints.matching import Request, match, refuse
 from abstract_api._checkpoints.paths import Options, Path
 from abstract_api._checkpoints.reader import CheckpointReader
+from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
-from abstract_api._core.host import HostArray
+from abstract_api._core.host import HostArray, cast_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import as_device
@@ -31,11 +33,12 @@ def load(
     cast: bool = False,
     storage_options: Options = None,
 ) -> Any:
-    """Read a safetensors file, an index of shards, a folder with either, or an `.npz` file.
+    """Read a safetensors file, an index of shards, a folder with either, `.npz` or `.npy`.
 
     Without `like`, the result is a dict by name. With it, the result has the structure of `like`,
     whose names, shapes and dtypes the checkpoint must match. With `strict=False` the checkpoint may
-    hold more, and with `cast=True` its tensors take the dtypes of `like`.
+    hold more, and with `cast=True` its tensors take the dtypes of `like`. float8 loads only with
+    `cast=True`, and without `like` as float32.
 
     A tensor goes to `device`, or else where its counterpart in `like` is, or else where new
     tensors go. `path` may be an fsspec URL, and `storage_options` go to fsspec.
@@ -46,12 +49,15 @@ def load(
         )
     target = None if device is None else as_device(device)
     with CheckpointReader(path, storage_options=storage_options) as reader:
+        if cast:
+            reader._widen()
         if like is None:
             reader._refuse_unreadable(reader._unreadable if strict else [])
             tensors = {name: reader.read(name, target) for name in reader._entries}
             by_name = {name: tensors[reader._stored_as[name]] for name in reader.specs}
             return by_name | reader._strings
         named, further = leaves.named_leaves("load", like)
+        refuse_hidden_arrays("load", like, named)
         requests = match(reader, named, further, strict, cast)
         refuse(reader, _broken_ties(reader, requests))
         loaded = _filled(reader, named, requests, target)
@@ -112,15 +118,28 @@ def _filled(
 
 
 def _fitting(reader: CheckpointReader, name: str, dtype: DType | None) -> HostArray:
-    """A stored array, which is checked not to wrap around in a cast to `dtype`."""
+    """A stored array, which is checked not to wrap around or overflow in a cast to `dtype`."""
     array = reader._array(name)
-    if dtype is None or dtype.numpy.kind not in "iu" or np.can_cast(array.dtype, dtype.numpy):
+    if dtype is None or np.can_cast(array.dtype, dtype.numpy):
         return array
-    limits = np.iinfo(dtype.numpy)
-    for value in (int(array.min(initial=0)), int(array.max(initial=0))):
-        if not limits.min <= value <= limits.max:
+    for value in _extremes(array):
+        if dtype in dt.INTEGRAL:
+            low, high = dt.integer_range(dtype)
+            fits = low <= value <= high
+        else:
+            fits = bool(np.isfinite(cast_array(np.asarray(float(value)), dt.real_dtype(dtype))))
+        if not fits:
             raise RangeError(
                 f"load: {name!r} in {reader._path!r} holds {value}, which does not fit in {dtype}. "
                 f"Give it a wider dtype in `like`, such as {array.dtype}."
             )
     return array
+
+
+def _extremes(array: HostArray) -> list[Any]:
+    """Python numbers that bound the finite values of an array, or of its complex parts."""
+    if array.dtype.kind == "c":
+        return [*_extremes(array.real), *_extremes(array.imag)]
+    finite = np.isfinite(array)
+    where = True if finite.all() else finite  # A mask makes a reduction many times slower.
+    return [end(initial=0, where=where).item() for end in (array.min, array.max)]

@@ -5,35 +5,59 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import IO
 
 from abstract_api._checkpoints import layout, safetensors_format
 from abstract_api._checkpoints.entries import Contents, Entry
+from abstract_api._checkpoints.files import File
 from abstract_api._checkpoints.layout import DEFAULT_NAME, INDEX, SUFFIX
-from abstract_api._checkpoints.storage import Storage
+from abstract_api._checkpoints.storage import Forbidden, Storage
 from abstract_api._core.host import HostArray
 from abstract_api._core.printable import printable
 from abstract_api.errors import FormatError, UnsupportedError
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_NPY = b"\x93NUMPY"
 _PICKLE = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def open_checkpoint(storage: Storage, path: str, files: contextlib.ExitStack) -> Contents:
     """What is in the checkpoint at `path`. Its files stay open until `files` is closed."""
+    previous = None
+    while True:
+        with contextlib.ExitStack() as attempt:
+            found, file = _first_file(storage, path)
+            attempt.callback(file.close)
+            if not storage.split(found)[1].lower().endswith(".json"):
+                contents = _single(file)
+            else:
+                index = _index(storage, found, file)
+                shards, missing = _shards(storage, storage.split(found)[0], index, attempt)
+                if missing and index != previous:
+                    previous = index  # A save may have replaced it since it was read.
+                    continue
+                with blaming(file.name):
+                    contents = _joined(index, shards, missing)
+            files.push(attempt.pop_all())
+            return contents
+
+
+def _first_file(storage: Storage, path: str) -> tuple[str, File]:
+    """The single file or the index, and its path."""
+    refusal = None
     for found in _usual_paths(storage, path):
-        with contextlib.suppress(FileNotFoundError):
-            file = files.enter_context(storage.open(found))
-            break
-    else:
-        found = path
-        if storage.is_folder(path):
-            found = storage.join(path, _only_checkpoint(storage, path))
-        file = files.enter_context(storage.open(found))
-    if storage.split(found)[1].lower().endswith(".json"):
-        return _sharded(storage, found, file, files)
-    return _single(found, file)
+        try:
+            return found, storage.open(found)
+        except FileNotFoundError:
+            pass
+        except Forbidden as error:
+            refusal = refusal or error
+    if storage.is_folder(path) and not refusal:
+        path = storage.join(path, _only_checkpoint(storage, path))
+    try:
+        return path, storage.open(path)
+    except FileNotFoundError as error:
+        raise refusal or error from None
 
 
 def _usual_paths(storage: Storage, path: str) -> list[str]:
@@ -67,64 +91,73 @@ def _only_checkpoint(storage: Storage, folder: str) -> str:
     return found[0]
 
 
-def _sharded(
-    storage: Storage, path: str, index: IO[bytes], files: contextlib.ExitStack
-) -> Contents:
-    folder, name = storage.split(path)
-    with blaming(path):
-        if name.removesuffix(INDEX).endswith(layout.PICKLE_SUFFIXES):
+def _index(storage: Storage, path: str, file: File) -> layout.Index:
+    with blaming(file.name):
+        if storage.split(path)[1].removesuffix(INDEX).endswith(layout.PICKLE_SUFFIXES):
             raise FormatError(
                 f"it is the index of shards in torch's format. For each, {layout.PICKLE}"
             )
-        homes = layout.read_index(index)
+        return layout.read_index(file)
+
+
+def _shards(
+    storage: Storage, folder: str, index: layout.Index, files: contextlib.ExitStack
+) -> tuple[dict[str, Contents], list[str]]:
+    """The contents of each shard that is there, and the names of the others."""
     shards, missing = {}, []
-    for shard in dict.fromkeys(homes.values()):
-        shard_path = storage.join(folder, shard)
+    for shard in dict.fromkeys(index.homes.values()):
         try:
-            shards[shard] = _single(shard_path, files.enter_context(storage.open(shard_path)))
+            file = storage.open(storage.join(folder, shard))
+            files.callback(file.close)
+            shards[shard] = _single(file)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             missing.append(shard)
-    with blaming(path):
-        if missing:
-            raise FormatError(f"these shards are missing: {', '.join(map(repr, missing))}")
-        unreadable = {
-            k: shards[v].unreadable[k] for k, v in homes.items() if k in shards[v].unreadable
-        }
-        homes = {k: v for k, v in homes.items() if k not in unreadable}
-        absent = [f"{k!r} in {v!r}" for k, v in homes.items() if k not in shards[v].entries]
-        if absent:
-            raise FormatError(f"these tensors are not where the index says: {', '.join(absent)}")
+    return shards, missing
+
+
+def _joined(index: layout.Index, shards: dict[str, Contents], missing: list[str]) -> Contents:
+    if missing:
+        raise FormatError(f"these shards are missing: {', '.join(map(repr, missing))}")
+    homes = {name: shards[shard] for name, shard in index.homes.items()}
+    absent = [
+        f"{name!r} in {index.homes[name]!r}"
+        for name, shard in homes.items()
+        if name not in shard.entries and name not in shard.unreadable
+    ]
+    if absent:
+        raise FormatError(f"these tensors are not where the index says: {', '.join(absent)}")
+    layout.check_index(index, {k: shard.checksum for k, shard in shards.items() if shard.checksum})
     return Contents(
-        {name: shards[shard].entries[name] for name, shard in homes.items()},
+        {name: shard.entries[name] for name, shard in homes.items() if name in shard.entries},
         {key: value for shard in shards.values() for key, value in shard.metadata.items()},
-        unreadable,
+        {name: shard.unreadable[name] for name, shard in homes.items() if name in shard.unreadable},
+        {name: shard.widened[name] for name, shard in homes.items() if name in shard.widened},
     )
 
 
-def _single(path: str, file: IO[bytes]) -> Contents:
-    with blaming(path):
-        entries, metadata, unreadable = _by_format(path, file)
-    return Contents(
-        {name: Entry(e.spec, functools.partial(_read, path, e)) for name, e in entries.items()},
-        metadata,
-        unreadable,
-    )
+def _single(file: File) -> Contents:
+    with blaming(file.name):
+        found = _by_format(file)
+    for entries in (found.entries, found.widened):
+        for name, entry in entries.items():
+            entries[name] = Entry(entry.spec, functools.partial(_read, file.name, entry))
+    return found
 
 
-def _by_format(path: str, file: IO[bytes]) -> Contents:
-    start = file.read(len(_LFS_POINTER))
+def _by_format(file: File) -> Contents:
+    start = file.read(0, min(len(_LFS_POINTER), file.size)).tobytes()
     # This comes first because the length of a header can look like the start of a pickle.
     if safetensors_format.starts_a_file(start) or len(start) < 8:
-        return safetensors_format.contents(file)
-    if start.startswith(_ZIP):
-        from abstract_api._checkpoints import npz_format  # zipfile is slow to import.
+        return safetensors_format.contents(file, start[:8])
+    if start.startswith((*_ZIP, _NPY)):
+        from abstract_api._checkpoints import numpy_formats  # zipfile is slow to import.
 
-        return npz_format.contents(file)
+        return (numpy_formats.of_npy if start.startswith(_NPY) else numpy_formats.of_npz)(file)
     if start == _LFS_POINTER:
         raise FormatError("it is a Git LFS pointer, without the data: run `git lfs pull`")
-    if start.startswith(_PICKLE) or path.endswith((".pickle", ".pkl")):
+    if start.startswith(_PICKLE) or file.name.endswith((".pickle", ".pkl")):
         raise FormatError(layout.PICKLE)
-    return safetensors_format.contents(file)
+    return safetensors_format.contents(file, start[:8])
 
 
 def _read(path: str, entry: Entry) -> HostArray:

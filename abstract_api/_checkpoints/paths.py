@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from abstract_api._checkpoints.storage import Disk, Storage
-from abstract_api.errors import ArgumentError, UnsupportedError
+from abstract_api._core.printable import without_secrets
+from abstract_api.errors import ArgumentError
 
 Path = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
@@ -16,7 +17,8 @@ Options = Mapping[str, Any] | None
 def path_text(path: Path) -> str:
     """`path`, which is checked to be one, as a string."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentError(f"a checkpoint's path is a str or an os.PathLike, not {path!r:.80}")
+        given = without_secrets(repr(path))
+        raise ArgumentError(f"a checkpoint's path is a str or an os.PathLike, not {given:.80}")
     return os.fsdecode(path)
 
 
@@ -26,13 +28,19 @@ def storage_of(path: str, options: Options) -> tuple[Storage, str]:
         if options:
             raise ArgumentError(f"storage_options are for a URL, and {path!r} is a local path")
         return Disk(), os.path.expanduser(path)
-    from fsspec.core import url_to_fs
-    from fsspec.implementations.local import LocalFileSystem
+    if path.startswith(("file://", "local://")):
+        from fsspec.core import strip_protocol
 
+        return Disk(), strip_protocol(path)
     from abstract_api._checkpoints.remote import Remote
 
-    try:
-        system, inner = url_to_fs(path, **(options or {}))
-    except (ImportError, ValueError) as error:
-        raise UnsupportedError(f"fsspec cannot open {path!r}: {error}") from error
-    return Disk() if isinstance(system, LocalFileSystem) else Remote(system), inner
+    storage = Remote(path, _with_home(options or {}))
+    return storage, storage.path
+
+
+def _with_home(options: Any, key: object = None) -> Any:
+    """`options`, in which the folder of a cache may start with `~`. fsspec would make a `./~`."""
+    if isinstance(options, Mapping) and (key is None or str(key).endswith("cache")):
+        return {key: _with_home(value, key) for key, value in options.items()}
+    is_folder = key == "cache_storage" and isinstance(options, str | os.PathLike)
+    return os.path.expanduser(options) if is_folder else options

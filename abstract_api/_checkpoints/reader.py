@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -12,9 +11,11 @@ from typing import Self
 from abstract_api._array.conversion import asarray
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._checkpoints import extras
+from abstract_api._checkpoints.entries import Entry
 from abstract_api._checkpoints.opening import blaming, open_checkpoint
 from abstract_api._checkpoints.paths import Options, Path, path_text, storage_of
 from abstract_api._core.host import HostArray
+from abstract_api._core.printable import without_secrets
 from abstract_api._core.specs import TensorSpec
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.scope import as_device
@@ -28,19 +29,28 @@ class CheckpointReader:
     """
 
     def __init__(self, path: Path, *, storage_options: Options = None) -> None:
-        self._path = path_text(path)
+        text = path_text(path)
+        self._path = without_secrets(text)
         with contextlib.ExitStack() as files:
-            entries, self._metadata, self._unreadable = open_checkpoint(
-                *storage_of(self._path, storage_options), files
-            )
+            found = open_checkpoint(*storage_of(text, storage_options), files)
             with blaming(self._path):
-                tied, self._strings = extras.extras_from(self._metadata.pop(extras.KEY, "{}"))
+                self._tied, self._strings = extras.extras_from(found.metadata.pop(extras.KEY, "{}"))
             self._close = weakref.finalize(self, files.pop_all().close)
+        self._metadata, self._widened = found.metadata, found.widened
+        self._unreadable = found.unreadable
+        self._offer(found.entries)
+
+    def _offer(self, entries: dict[str, Entry]) -> None:
         self._entries = entries
         # A shard that is opened alone lists the ties of the other shards too.
-        self._stored_as = {k: v for k, v in tied.items() if v in entries} | {k: k for k in entries}
+        tied = {k: v for k, v in self._tied.items() if v in entries}
+        self._stored_as = tied | {k: k for k in entries}
         self._specs = {k: entries[v].spec for k, v in sorted(self._stored_as.items())}
-        self._reading = threading.Lock()
+
+    def _widen(self) -> None:
+        """From now on, show float8 as float32."""
+        self._unreadable = {k: v for k, v in self._unreadable.items() if k not in self._widened}
+        self._offer(self._entries | self._widened)
 
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
@@ -63,10 +73,16 @@ class CheckpointReader:
             raise ArgumentError(
                 f"{self._path!r} has no tensor {name!r}. {suggest(name, self._specs):.1000}"
             )
-        with self._reading:
-            if not self._close.alive:
-                raise ArgumentError(f"cannot read {name!r}: the reader of {self._path!r} is closed")
+        self._check_open(name)
+        try:
             return self._entries[self._stored_as[name]].read()
+        finally:
+            # If another thread closed it meanwhile, the descriptor may have been another file's.
+            self._check_open(name)
+
+    def _check_open(self, name: str) -> None:
+        if not self._close.alive:
+            raise ArgumentError(f"cannot read {name!r}: the reader of {self._path!r} is closed")
 
     def _refuse_unreadable(self, names: Iterable[str]) -> None:
         for name in names:
@@ -79,8 +95,7 @@ class CheckpointReader:
 
     def close(self) -> None:
         """Close the files. The tensors that were read stay valid."""
-        with self._reading:
-            self._close()
+        self._close()
 
     def __enter__(self) -> Self:
         return self

@@ -7,185 +7,184 @@ import errno
 import functools
 import glob
 import hashlib
-import io
 import os
-from collections.abc import Callable, Iterator
-from typing import IO, Any, cast
-from urllib.parse import quote, unquote, urlsplit
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
+from urllib.parse import quote, unquote
 
-from fsspec.caching import MMapCache
-from fsspec.implementations.cached import CachingFileSystem
-from fsspec.spec import AbstractBufferedFile
+import fsspec
 
-from abstract_api._checkpoints.storage import Storage
+from abstract_api._checkpoints.files import File
+from abstract_api._checkpoints.storage import Forbidden, Storage
+from abstract_api._core.printable import without_secrets
 from abstract_api.errors import UnsupportedError
+
+_PAUSES = (0.1, 0.3, 1, 3)  # The seconds before each further try of a request.
+_VALIDATORS = ("ETag", "etag", "Last-Modified", "mtime", "modify", "blob_id", "created")
+_KINDS: dict[object, type[OSError]] = {403: Forbidden, 404: FileNotFoundError}
+_KINDS |= {PermissionError: Forbidden, FileNotFoundError: FileNotFoundError}
+_NO_RANGES = "its server has no range requests: put `simplecache::` before the URL to fetch it all"
 
 
 class Remote(Storage):
-    """An fsspec file system."""
+    """The file system of a URL, behind its cache if it has one. The URL is `path` there."""
 
-    def __init__(self, system: Any) -> None:
-        self._system = system
-        system.invalidate_cache()  # fsspec keeps listings, which others may have made stale.
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        outer, _, inner = url.partition("::")
+        self.cache: dict[str, Any] = {}
+        if outer in ("blockcache", "cached", "filecache", "simplecache"):
+            self.cache = {"protocol": outer, **options.get(outer, {}), **options}
+            url, options = inner, {k: v for k, v in options.items() if f"{k}:" in inner}
+        # A forked child needs connections of its own.
+        self._connect = functools.cache(lambda pid: fsspec.url_to_fs(url, **options))
+        try:
+            self.path: str = self._connect(os.getpid())[1]
+            self.system.invalidate_cache()  # fsspec keeps listings, which may have gone stale.
+            self.on_web = self.path.startswith(("http://", "https://"))
+            self.roots = self.cache and fsspec.filesystem(**self.cache, fs=self.system).storage
+            return
+        except (ImportError, ValueError) as error:
+            cause = without_secrets(str(error))
+        raise UnsupportedError(f"fsspec cannot open {without_secrets(url)!r}: {cause}")
+
+    @property
+    def system(self) -> Any:
+        return self._connect(os.getpid())[0]
 
     def split(self, path: str) -> tuple[str, str]:
-        if not _on_web(path):
-            folder, _, name = path.rpartition("/")
-            return folder, name
-        url = urlsplit(path)
-        folder, _, name = url.path.rpartition("/")
-        return url._replace(path=folder).geturl(), unquote(name)
+        base, *query = path.partition("?") if self.on_web else [path]
+        folder, _, name = base.rpartition("/")
+        return "".join([folder, *query]), unquote(name.partition("#")[0]) if self.on_web else name
 
     def join(self, folder: str, name: str) -> str:
-        if not _on_web(folder):
-            return f"{folder.rstrip('/')}/{name}"
-        url = urlsplit(folder)
-        return url._replace(path=f"{url.path.rstrip('/')}/{quote(name)}").geturl()
+        base, *query = folder.partition("?") if self.on_web else [folder]
+        return "".join([base.rstrip("/"), "/", quote(name) if self.on_web else name, *query])
 
     def is_folder(self, path: str) -> bool | None:
-        return None if _on_web(path) else bool(self._system.isdir(path))
+        return None if self.on_web else bool(self.system.isdir(path))
 
     def names(self, folder: str) -> list[str]:
-        if _on_web(folder):
-            return []
-        try:
-            paths = self._system.ls(folder, detail=False)
-        except OSError:
-            return []
-        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+        with contextlib.suppress(OSError):
+            paths = [] if self.on_web else self.system.ls(folder, detail=False)
+            return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+        return []
 
-    def open(self, path: str) -> IO[bytes]:
-        cached = isinstance(self._system, CachingFileSystem)
-        # A cache reads in blocks of its own, and takes no such option.
-        options = {} if cached else {"cache_type": "none"}
-        checked = _on_web(path) and self._system.storage_options.get("check_files", True)
-        try:
-            version = self._version(path) if checked else None
-            # fsspec's own check_files looks only at the URL of an HTTP file. A fragment is never
-            # sent to the server, and gives each version its own place in the cache.
-            address = f"{path}#{version}" if cached and version else path
-            file = self._system.open(address, "rb", **options)
-        except FileNotFoundError as error:
-            # fsspec reports any failed request as a missing file, even a refused connection.
-            cause = error.__cause__ if _on_web(path) else None
-            if cause is None or getattr(cause, "status", None) == 404:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from error
-            raise OSError(f"cannot read {path!r}: {cause!s:.200}") from cause
-        try:
-            size = file.seek(0, os.SEEK_END)
-        except ValueError:
-            file.close()
-            raise _without_ranges(path) from None
-        is_local_copy = not isinstance(file, AbstractBufferedFile)
-        check = functools.partial(self._check, path, None if is_local_copy else version)
-        return cast("IO[bytes]", _RemoteFile(path, file, size, check))
+    def open(self, path: str) -> File:
+        return _RemoteFile(self, path)
 
-    def _version(self, url: str) -> str:
-        """What tells the file that a server has now from others that it had at `url`."""
-        system = self._system
-        while isinstance(system, CachingFileSystem):
-            system = system.fs
-        info = system.info(url)
-        identity = info.get("ETag") or info.get("Last-Modified"), info["size"]
-        return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-
-    def _check(self, url: str, version: str | None) -> None:
-        if version is not None and self._version(url) != version:
-            raise OSError("it was replaced on the server after it was opened. Open it again.")
-
-    @contextlib.contextmanager
-    def writing(self, folder: str) -> Iterator[None]:
-        if _on_web(folder):
-            raise UnsupportedError(f"cannot save in {folder!r}: HTTP is for reading only")
-        if isinstance(self._system, CachingFileSystem):
-            # The index says which shards to keep, and a cache may give an old one.
-            raise UnsupportedError(
-                f"cannot save in {folder!r} through a cache: give the URL without the part that "
-                "ends in `cache::`"
-            )
-        self._system.makedirs(folder, exist_ok=True)
-        yield
+    def writing(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        if self.on_web or self.cache:
+            why = " through a cache: leave it out" if self.cache else ": HTTP is for reading only"
+            raise UnsupportedError(f"cannot save in {without_secrets(folder)!r}{why}")
+        self.system.makedirs(folder, exist_ok=True)
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def replacing(self, path: str, tag: str) -> Iterator[IO[bytes]]:
-        # Closing an fsspec file publishes it, even after an error and half written.
+        # Closing an fsspec file publishes it, even half written. The save sweeps up such a one.
         temporary = self.join(self.split(path)[0], f".{tag}{os.urandom(8).hex()}.tmp")
-        try:
-            with self._system.open(temporary, "wb") as file:
-                yield file
-            self._move(temporary, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                self.remove(temporary)
-            raise
-
-    def _move(self, source: str, target: str) -> None:
-        if glob.has_magic(target):
+        with self.system.open(temporary, "wb") as file:
+            yield file
+        if glob.has_magic(path):
             # fsspec's general mv expands patterns. A system that cannot copy has a mv of its own.
             with contextlib.suppress(NotImplementedError):
-                self._system.cp_file(source, target)
-                self.remove(source)
+                self.system.cp_file(temporary, path)
                 return
-        self._system.mv(source, target)
+        self.system.mv(temporary, path)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._system.rm_file(path)
+            self.system.rm_file(path)
 
 
-class _RemoteFile(io.RawIOBase):
-    """An fsspec file that is open for reading, and whose failures are ours to report."""
+class _RemoteFile(File):
+    """One version of a file, which is known by its size and validator. It holds nothing open."""
 
-    def __init__(self, path: str, file: Any, size: int, check: Callable[[], None]) -> None:
-        self._path, self._file, self._size, self._check = path, file, size, check
-        self._position = 0
+    def __init__(self, remote: Remote, path: str) -> None:
+        self._remote, self._path, self.name = remote, path, without_secrets(path)
+        self._version: dict[str, Any] = {}
+        if remote.cache.get("check_files", True):
+            self._version = self._request(self._current_version)
+        self.size = self._version.get("size", 0)
+        if remote.cache and not self.size:
+            self._request(self._cached)
+        elif self.size is None:
+            raise self._error(UnsupportedError, _NO_RANGES)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), self._path)
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._position)
-        if count <= 0:
-            return 0
-        try:
-            self._file.seek(self._position)
-            data = self._file.read(count)
-            self._check()
-        except BaseException as error:
-            # The block cache notes a block before it has come, and would later give zeros for it.
-            if isinstance(cache := getattr(self._file, "cache", None), MMapCache):
-                cache.blocks.clear()
-            if isinstance(error, ValueError) and "range requests" in str(error):
-                raise _without_ranges(self._path) from None
-            if isinstance(error, Exception):  # Each protocol has errors of its own.
-                raise OSError(f"cannot read {self._path!r}: {error!s:.200}") from error
-            raise
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        fetch = self._cached if self._remote.cache else self._remote.system.cat_file
+        data = self._request(fetch, start=offset, end=offset + len(buffer))
         buffer[: len(data)] = data
-        self._position += len(data)
         return len(data)
 
-    def close(self) -> None:
-        if not self.closed:
-            super().close()
-            self._file.close()
+    def check_unchanged(self) -> None:
+        asks = self._version and not self._remote.on_web  # Each HTTP answer was checked as it came.
+        if asks and self._request(self._current_version) != self._version:
+            raise self.replaced()
 
+    def _current_version(self, path: str, **options: Any) -> dict[str, Any]:
+        self._remote.system.invalidate_cache(path)
+        info = self._remote.system.info(path, **options)
+        return {key: info[key] for key in ["size", *filter(info.get, _VALIDATORS)][:2]}
 
-def _without_ranges(path: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"the server of {path!r} does not give parts of it by range requests. Put "
-        "`simplecache::` before the URL to download each file whole."
-    )
+    def _cached(self, path: str, start: int = 0, end: int = 0, **options: Any) -> Any:
+        """Some bytes, through a cache that holds this version alone. It also learns the size."""
+        key = hashlib.sha256(repr((path, self._version)).encode()).hexdigest()[:32]
+        folders = [os.path.join(root, key) for root in self._remote.roots]
+        own = {**self._remote.cache, "cache_storage": folders, "check_files": False}
+        cache = fsspec.filesystem(**own, fs=self._remote.system, skip_instance_cache=True)
+        with cache.open(path, **options) as file:
+            self.size = file.seek(0, os.SEEK_END)
+            if self._version.get("size") not in (None, self.size):
+                cache.clear_cache()
+                raise EOFError("its download was cut short")
+            try:
+                file.seek(start)
+                return file.read(end - start)
+            except BaseException:
+                with contextlib.suppress(AttributeError):
+                    file.closed = True  # Else the block cache would note blocks that never came.
+                raise
 
+    def _request(self, send: Callable[..., Any], **options: Any) -> Any:
+        """Call `send` until it succeeds, or fails in a way that would last."""
+        faults: list[Exception] = []
 
-def _on_web(path: str) -> bool:
-    return path.startswith(("http://", "https://"))
+        async def vet(answer: Any) -> None:  # fsspec would hide the status and drop the headers.
+            if answer.method == "GET" and (fault := self._fault(answer)):
+                faults.append(fault)
+                answer.close()
+                raise fault
+
+        options |= {"raise_for_status": vet} if self._remote.on_web else {}
+        pauses = list(_PAUSES)
+        while True:
+            try:
+                return send(self._path, **options)
+            except Exception as error:  # It may show the URL, so it is never chained.
+                # fsspec also says "not found" when it cannot connect, or cannot fill a cache.
+                passing = self._remote.on_web and (error.__cause__ or self._version)
+                kind = ConnectionError if passing else _KINDS.get(type(error), OSError)
+                fault = faults.pop() if faults else self._error(kind, error.__cause__ or error)
+            if not pauses or not isinstance(fault, ConnectionError):
+                raise fault
+            time.sleep(pauses.pop(0))
+
+    def _fault(self, answer: Any) -> Exception | None:
+        status, size = answer.status, self._version.get("size")
+        if status >= 400 and status != 416:  # That one is for a file that has shrunk.
+            kind = ConnectionError if status in (408, 429) or status >= 500 else OSError
+            return self._error(_KINDS.get(status, kind), f"{status} {answer.reason}")
+        found = {} if "Content-Encoding" in answer.headers else answer.headers  # It alters ETags.
+        changed = any(found.get(key, value) != value for key, value in self._version.items())
+        if size and (changed or not found.get("Content-Range", "/*").endswith(("*", f"/{size}"))):
+            return self.replaced()
+        asked = answer.request_info.headers.get("Range")
+        ignored = size and status == 200 and asked not in (None, f"bytes=0-{size - 1}")
+        return self._error(UnsupportedError, _NO_RANGES) if ignored else None
+
+    def _error(self, kind: type[Exception], cause: object) -> Exception:
+        if kind is FileNotFoundError:
+            return kind(errno.ENOENT, os.strerror(errno.ENOENT), self.name)
+        return kind(f"cannot read {self.name!r}: {without_secrets(str(cause)) or 'no answer':.200}")

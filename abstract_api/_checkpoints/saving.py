@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array.tensor import Tensor
-from abstract_api._checkpoints import extras, leaves
-from abstract_api._checkpoints.committing import commit
+from abstract_api._checkpoints import checksums, extras, leaves
+from abstract_api._checkpoints.committing import commit, holds_anything
+from abstract_api._checkpoints.hidden import refuse_hidden_arrays
 from abstract_api._checkpoints.paths import Options, Path, path_text, storage_of
 from abstract_api._checkpoints.safetensors_format import CODES, METADATA
 from abstract_api._core import dtypes as dt
+from abstract_api._core.printable import without_secrets
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._transforms.leaves import Array, spec_of_array
 from abstract_api.errors import ArgumentError, DTypeError, RangeError, TracingError
@@ -39,7 +41,15 @@ def save(
     arrays, rest = _sorted_leaves(tree)
     # transformers refuses a file that does not say whose layout its weights are in.
     notes = {"format": "pt", **_checked(metadata), **rest.as_metadata()}
-    commit(*storage_of(text, storage_options), arrays, notes, max_shard_bytes)
+    notes.pop(checksums.KEY, None)  # It came along with the metadata of another file.
+    storage, inner = storage_of(text, storage_options)
+    if not arrays and not rest.strings and holds_anything(storage, inner):
+        raise ArgumentError(
+            f"save: this {type(tree).__name__} has no array, number or string, and would leave "
+            f"{without_secrets(text)!r} empty. Save the model itself, or else delete the "
+            "checkpoint first."
+        )
+    commit(storage, inner, arrays, notes, max_shard_bytes)
 
 
 def _sorted_leaves(tree: Any) -> tuple[dict[str, Array], extras.Extras]:
@@ -47,6 +57,7 @@ def _sorted_leaves(tree: Any) -> tuple[dict[str, Array], extras.Extras]:
     rest = extras.Extras({}, {})
     first_names: dict[int, str] = {}
     named, further = leaves.named_leaves("save", tree)
+    refuse_hidden_arrays("save", tree, named)
     for name, leaf in [*named.items(), *((name, named[first]) for name, first in further.items())]:
         if name == METADATA or not _is_text(name):
             raise ArgumentError(f"save: safetensors does not allow the name {name!r}: change it")
@@ -85,7 +96,8 @@ def _storable(name: str, leaf: object) -> Array:
             f"save: {name!r} is {dtype}, which safetensors does not have. Cast it to "
             f"{dt.complex64}, or save its real and imaginary parts."
         )
-    return array
+    # Another thread or a signal handler may assign to the tensor before it is written.
+    return Tensor(array.handle) if isinstance(array, Tensor) else array
 
 
 def _checked(metadata: Mapping[str, str] | None) -> Mapping[str, str]:

@@ -6,11 +6,16 @@ import contextlib
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO
 
+from abstract_api._checkpoints.files import DiskFile, File
+from abstract_api._checkpoints.folder_lock import locked
 from abstract_api._core.atomic import replacing, sync_folder
+
+
+class Forbidden(PermissionError):
+    """A store refuses a file. S3 and its like say that of absent ones too."""
 
 
 class Storage(ABC):
@@ -33,8 +38,8 @@ class Storage(ABC):
         """What is in a folder, sorted. It is empty if the folder cannot be listed."""
 
     @abstractmethod
-    def open(self, path: str) -> IO[bytes]:
-        """A seekable file that reads no further than it is asked to."""
+    def open(self, path: str) -> File:
+        """A file, for reading."""
 
     @abstractmethod
     def writing(self, folder: str) -> AbstractContextManager[None]:
@@ -67,23 +72,12 @@ class Disk(Storage):
         except OSError:
             return []
 
-    def open(self, path: str) -> IO[bytes]:
-        return open(path, "rb", buffering=0)
+    def open(self, path: str) -> File:
+        return DiskFile(path)
 
-    @contextlib.contextmanager
-    def writing(self, folder: str) -> Iterator[None]:
+    def writing(self, folder: str) -> AbstractContextManager[None]:
         os.makedirs(folder or ".", exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                with contextlib.suppress(OSError):  # Network file systems may have no such lock.
-                    descriptor = os.open(folder or ".", os.O_RDONLY)
-                    stack.callback(os.close, descriptor)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                    # Closing is not enough: a process forked meanwhile shares the descriptor.
-                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            yield
+        return contextlib.nullcontext() if sys.platform == "win32" else locked(folder or ".")
 
     def replacing(self, path: str, tag: str) -> AbstractContextManager[IO[bytes]]:
         # A link's target belongs to another checkpoint, or to a cache that names it by its hash.
@@ -91,5 +85,6 @@ class Disk(Storage):
 
     def remove(self, path: str) -> None:
         if os.path.lexists(path):
-            os.unlink(path)
+            with contextlib.suppress(FileNotFoundError):  # A signal handler's save came between.
+                os.unlink(path)
             sync_folder(os.path.dirname(path) or ".")
