@@ -293,7 +293,7 @@ CLIP = elementwise(
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`x` limited to `[min, max]`, or NaN if one of them is. At a limit, `x` has the gradient."""
     x, *limits = as_tensors([x, *(0 if limit is None else limit for limit in (min, max))])
-    result = x = tensor_of(x)
+    result = x = tensor_of(x, *limits)
     check_dtype(x.dtype, ORDERED)
     if x.dtype in dt.REAL_FLOATING and all(type(limit) in (int, float) for limit in limits):
         return CLIP(x, -math.inf if min is None else min, math.inf if max is None else max)

@@ -8,14 +8,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.cumulative import same_shape
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import (
-    as_tensors,
-    common_dtype,
-    define,
-    promoting,
-    promoting_each,
-    tensor_of,
-)
+from abstract_api._array.op import common_dtype, define, promoting, promoting_each, tensors_of
 from abstract_api._array.rules import Lanes, Step
 from abstract_api._array.softmax import SOFTMAX_BACKWARD
 from abstract_api._array.statistics import finite_peak
@@ -137,9 +130,7 @@ def attention(
     float one is added to the scores. With `causal`, a query sees no later key, and the last query
     is level with the last key. A query that sees nothing gives zeros.
     """
-    *operands, given = map(
-        tensor_of, as_tensors((query, key, value, query if mask is None else mask))
-    )
+    *operands, given = tensors_of((query, key, value, query if mask is None else mask))
     if min(x.ndim for x in operands) < 2:
         specs = ", ".join(str(x._handle.spec) for x in operands)
         raise ShapeError(f"attention: takes shapes (..., length, size), not {specs}")

@@ -11,6 +11,7 @@ from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.elementwise import unary
+from abstract_api._array.literals import flattened, is_literal, own_dtype
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import as_tensors, common_dtype, define, tensor_of, wrap
 from abstract_api._array.rules import (
@@ -100,16 +101,12 @@ def _from_tensor(x: Tensor, dtype: DType | None, device: Device, copy: bool | No
 
 
 def _from_nested_tensors(data: object, dtype: DType | None, device: Device) -> Tensor:
-    def leaves(item: Any) -> list[Any]:
-        nested = isinstance(item, SEQUENCE_TYPES)
-        return [leaf for part in item for leaf in leaves(part)] if nested else [item]
-
     def build(item: Any) -> Tensor:
         if isinstance(item, SEQUENCE_TYPES) and item:
             return xp.stack([build(part) for part in item])
         return asarray(item, dtype=dtype, device=device)
 
-    flat = as_tensors(leaves(data))
+    flat = as_tensors(flattened(data))
     dtype = dtype or common_dtype(flat)
     device = device or next((leaf.device for leaf in flat if isinstance(leaf, Tensor)), None)
     return build(data)
@@ -163,7 +160,10 @@ ASTYPE = define(
 
 def astype(x: Operand, dtype: DType, /, *, copy: bool = True, device: Device = None) -> Tensor:
     """`x` as `dtype`. From float to integer it truncates and saturates, and NaN becomes 0."""
-    return _from_tensor(tensor_of(x), as_dtype(dtype), device, copy or None)
+    dtype = as_dtype(dtype)
+    if type(x) is not Tensor and is_literal(x) and own_dtype(x) in dt.FLOATING:
+        return asarray(x, dtype=dtype, device=device)  # Not by way of float32.
+    return _from_tensor(tensor_of(x, dtype), dtype, device, copy or None)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.cumulative import same_shape
 from abstract_api._array.manipulation import reshape_symbolic
-from abstract_api._array.op import Op, as_tensors, define, promoting, tensor_of
+from abstract_api._array.op import Op, define, promoting, tensor_of, tensors_of
 from abstract_api._array.rules import per_input, summed
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._array.windows import (
@@ -175,7 +175,7 @@ CONV_BACKWARD_WEIGHT: Op = _bilinear(
 def _operands(
     name: str, x: Operand, weight: Operand, stride: Ints, dilation: Ints, groups: int
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    x, weight = map(tensor_of, as_tensors((x, weight)))
+    x, weight = tensors_of((x, weight))
     rank = spatial_rank(name, x)
     if weight.ndim != x.ndim:
         specs = f"{x._handle.spec} and the weight {weight._handle.spec}"
@@ -192,7 +192,7 @@ def _operands(
 def _with_bias(name: str, y: Tensor, bias: Operand | None) -> Tensor:
     if bias is None:
         return y
-    bias = tensor_of(as_tensors([bias], y.device)[0])
+    bias = tensor_of(bias, y)
     if not sizes_agree(y, bias.shape, y.shape[1:2]):
         raise ShapeError(f"{name}: {y.shape[1]} channels cannot have a bias of {bias._handle.spec}")
     return y + bias[(..., *[None] * (y.ndim - 2))]
@@ -214,6 +214,7 @@ def conv(
     `padding` is an int, an int or a pair (before, after) for each axis, "valid", or "same", which
     leaves `ceil(size / stride)` positions.
     """
+    x = tensor_of(x, weight, bias)
     x, weight, geometry = _operands("conv", x, weight, stride, dilation, groups)
     spans = spans_of(weight.shape[2:], geometry["dilation"])
     widths = widths_of("conv", padding, padding_to_cover(x.shape[2:], spans, geometry["stride"]))
@@ -242,6 +243,7 @@ def conv_transpose(
     then gives back as many at the end.
     """
     name = "conv_transpose"
+    x = tensor_of(x, weight, bias)
     x, weight, geometry = _operands(name, x, weight, stride, dilation, groups)
     if not sizes_agree(x, x.shape[1:2], weight.shape[:1]):
         specs = f"{x._handle.spec} and the weight {weight._handle.spec}"

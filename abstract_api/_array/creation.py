@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,14 +14,19 @@ from abstract_api._array.arguments import (
     checked_int,
 )
 from abstract_api._array.manipulation import ShapeLike
-from abstract_api._array.op import as_tensors, define, tensor_of
+from abstract_api._array.op import define, tensor_of, tensors_of
 from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, SCALAR, SHAPE, SIZE
 from abstract_api._core.dims import Dim, Size, larger, same
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.host import host_array
-from abstract_api._core.promotion import default_dtype, promote_with_scalars
+from abstract_api._core.promotion import (
+    DOUBLE_SCALARS,
+    default_dtype,
+    promote,
+    promote_with_scalars,
+)
 from abstract_api._core.shapes import Shape
 from abstract_api._core.specs import spec_of
 from abstract_api._dispatch.scope import as_device
@@ -70,9 +76,11 @@ def full(
     dtype: DType | None = None,
     device: Device = None,
 ) -> Tensor:
-    """A tensor of one value, whose kind gives the default dtype."""
+    """A tensor of one value, whose kind gives the default dtype. A NumPy double stays one."""
     if isinstance(fill_value, Tensor | np.ndarray):
         return xp.broadcast_to(xp.asarray(fill_value, dtype=dtype, device=device, copy=True), shape)
+    if dtype is None and type(fill_value) in DOUBLE_SCALARS:
+        dtype = as_dtype(type(fill_value))
     return FULL.create(as_device(device), shape=shape, fill_value=fill_value, dtype=dtype)
 
 
@@ -129,6 +137,14 @@ def _number(bound: Any) -> Any:
     return np.asarray(bound).item()
 
 
+def _floating_dtype_of(bounds: Sequence[Any]) -> DType:
+    """The dtype in which the bounds meet, which is no narrower than float32."""
+    arrays = [as_dtype(b.dtype) for b in bounds if isinstance(b, np.ndarray | Tensor)]
+    scalars = [type(b) for b in bounds if not isinstance(b, np.ndarray | Tensor)]
+    floating = [dtype for dtype in arrays if dtype in dt.FLOATING]
+    return promote(dt.float32, promote_with_scalars(floating, scalars))
+
+
 def arange(
     start: Scalar,
     /,
@@ -144,6 +160,7 @@ def arange(
     natural = promote_with_scalars([dt.int64], map(type, bounds))
     if natural in dt.COMPLEX:
         raise DTypeError("arange: takes real numbers")
+    natural = natural if natural is dt.int64 else _floating_dtype_of(given)
     dtype = natural if dtype is None else as_dtype(dtype)
     first, end, stride = bounds
     if stride == 0 or any(isinstance(b, float) and not math.isfinite(b) for b in bounds):
@@ -196,7 +213,7 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, computed in double precision."""
     ends = [_number(start), _number(stop)]
-    natural = promote_with_scalars([dt.float32], map(type, ends))
+    natural = _floating_dtype_of([start, stop])
     count = int(checked_count("linspace", "num", num))
     first, last = host_array(ends, promote_with_scalars([dt.float64], map(type, ends)))
     with np.errstate(all="ignore"):
@@ -216,7 +233,7 @@ def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Te
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    lines = zip(as_tensors(arrays), axes, strict=True)
+    lines = zip(tensors_of(arrays), axes, strict=True)
     return xp.broadcast_arrays(
         *(
             xp.reshape(x, -1)[tuple(slice(None) if i == a else None for i in sorted(axes))]

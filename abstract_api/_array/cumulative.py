@@ -108,7 +108,7 @@ def _cumulative(name: str, gradient: Callable[..., Tensor], jvp: Callable[..., A
 
 
 def _accumulate(op: Op, x: Operand, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
-    x = tensor_of(x)
+    x = tensor_of(x, dtype)
     if axis is None and x.ndim != 1:
         raise ArgumentError(f"{op.name}: needs an axis for a {x._handle.spec}")
     axis = 0 if axis is None else axis
@@ -166,7 +166,7 @@ def diff(
     append: Operand | None = None,
 ) -> Tensor:
     """The `n`-th differences along `axis`, after `prepend` and `append` are joined to `x`."""
-    x = tensor_of(x)
+    x = tensor_of(x, prepend, append)
     axis = checked_axis("diff", axis, x.ndim)
     if checked_count("diff", "n", n) == 0:
         return x[...]

@@ -12,7 +12,7 @@ from abstract_api._array.arguments import (
     sizes_agree,
 )
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import apply2, as_tensors, define, promoting, tensor_of
+from abstract_api._array.op import apply2, define, promoting, tensors_of
 from abstract_api._array.rules import (
     Lanes,
     Step,
@@ -101,7 +101,7 @@ def tensordot(
     x1: Operand, x2: Operand, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
 ) -> Tensor:
     """Contract the last `axes` axes of `x1` with the first of `x2`, or the two listed sets."""
-    a, b = map(tensor_of, as_tensors((x1, x2)))
+    a, b = tensors_of((x1, x2))
     if not isinstance(axes, tuple | list):
         count = checked_count("tensordot", "axes", axes)
         axes = range(-count, 0), range(count)
@@ -125,6 +125,6 @@ def tensordot(
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The dot products of vectors along `axis`. The first operand is conjugated."""
-    a, b = map(tensor_of, as_tensors((x1, x2)))
+    a, b = tensors_of((x1, x2))
     a, b = (xp.moveaxis(x, checked_axis("vecdot", axis, x.ndim), -1) for x in (a, b))
     return (xp.conj(a)[..., None, :] @ b[..., None])[..., 0, 0]

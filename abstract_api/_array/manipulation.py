@@ -12,7 +12,7 @@ from abstract_api._array.arguments import (
     sizes_agree,
 )
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import apply1, define, device_of, promoting, tensor_of
+from abstract_api._array.op import apply1, define, promoting, tensor_of, tensors_of
 from abstract_api._array.rules import (
     Lanes,
     linear,
@@ -190,8 +190,7 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     """The tensors, broadcast to one shape."""
-    device = device_of(arrays)
-    tensors = [x if isinstance(x, Tensor) else xp.asarray(x, device=device) for x in arrays]
+    tensors = tensors_of(arrays)
     shape = broadcast_shapes(*(x.shape for x in tensors))
     return tuple(broadcast_to(x, shape) for x in tensors)
 

@@ -8,7 +8,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_count, sizes_agree
 from abstract_api._array.cumulative import same_shape
-from abstract_api._array.op import Op, as_tensors, define, promoting, promoting_each, tensor_of
+from abstract_api._array.op import Op, define, promoting, promoting_each, tensor_of
 from abstract_api._array.rules import Step
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -93,15 +93,13 @@ def _or_filled(x: Tensor, shape: Shape, *given: Operand | None) -> list[Tensor]:
     """The weight and the bias, with ones and zeros for those that are missing."""
     fills: list[Callable[..., Tensor]] = [xp.ones, xp.zeros]
     return [
-        fill(shape, dtype=x.dtype, device=x.device)
-        if value is None
-        else tensor_of(as_tensors([value], x.device)[0])
+        fill(shape, dtype=x.dtype, device=x.device) if value is None else tensor_of(value, x)
         for value, fill in zip(given, fills, strict=False)
     ]
 
 
 def _over_last_axes(op: Op, x: Operand, ndim: int, eps: float, *given: Operand | None) -> Tensor:
-    x = tensor_of(x)
+    x = tensor_of(x, *given)
     if not 1 <= checked_count(op.name, "ndim", ndim) <= x.ndim:
         raise ShapeError(f"{op.name}: cannot normalise the last {ndim} axes of a {x._handle.spec}")
     shape = x.shape[-ndim:]
@@ -151,5 +149,5 @@ def batch_norm(
     x: Operand, /, weight: Operand | None = None, bias: Operand | None = None, *, eps: float = 1e-5
 ) -> Tensor:
     """Like `layer_norm`, but for each channel along axis 1, over all the other axes."""
-    x = tensor_of(x)
+    x = tensor_of(x, weight, bias)
     return BATCH_NORM(x, *_or_filled(x, x.shape[1:2], weight, bias), eps=eps)

@@ -10,15 +10,22 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.literals import is_literal, own_dtype, read
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, DTypes
-from abstract_api._core.host import host_array
+from abstract_api._core.host import SEQUENCE_TYPES, host_array
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op import NO_ATTRS, OpRecord, register_op
-from abstract_api._core.promotion import SCALAR_TYPES, floating_dtype, promote, promote_with_scalars
+from abstract_api._core.promotion import (
+    DOUBLE_SCALARS,
+    SCALAR_TYPES,
+    floating_dtype,
+    promote,
+    promote_with_scalars,
+)
 from abstract_api._dispatch.scope import active, dispatch, home, placement
 from abstract_api.errors import DTypeError
 
@@ -28,6 +35,7 @@ _PLAIN = frozenset([type(None), bool, int, str, DType])
 _INT = frozenset([int])
 _NUMBERS = frozenset([float, int])
 _TENSOR = frozenset([Tensor])
+_NOT_ARRAYS = (Tensor, *SCALAR_TYPES, *SEQUENCE_TYPES)
 _handle_of = operator.attrgetter("_handle")
 
 
@@ -172,11 +180,48 @@ def device_of(values: Sequence[object]) -> AbstractContext:
     return placement()
 
 
-def as_tensors(values: Sequence[Any], device: AbstractContext | None = None) -> list[Any]:
-    """`values` with each array and list made a tensor beside the others. Scalars are kept."""
+def as_tensors(
+    values: Sequence[Any], device: AbstractContext | None = None, dtype: DType | None = None
+) -> list[Any]:
+    """`values` with each array and list made a tensor beside the others.
+
+    Scalars are kept, except a NumPy double that has no tensor to take a dtype from. `dtype` is one
+    that the op was asked to compute in.
+    """
     device = device or device_of(values)
-    keep = (Tensor, *SCALAR_TYPES)
-    return [v if isinstance(v, keep) else xp.asarray(v, device=device) for v in values]
+    values = [v if isinstance(v, _NOT_ARRAYS) else xp.asarray(v, device=device) for v in values]
+    if not any(isinstance(v, Tensor) for v in values):
+        values = [xp.asarray(v, device=device) if type(v) in DOUBLE_SCALARS else v for v in values]
+    lists = {i: own_dtype(v) for i, v in enumerate(values) if isinstance(v, SEQUENCE_TYPES)}
+    if lists:
+        others = [*_dtypes_among([*values, dtype]), *lists.values()]
+        for i, own in lists.items():
+            values[i] = read(values[i], own, others, device)
+    return values
+
+
+def tensors_of(values: Sequence[Any]) -> list[Tensor]:
+    """Like `as_tensors`, but scalars become tensors too."""
+    values = as_tensors(values)
+    return [tensor_of(value, *values) for value in values]
+
+
+def tensor_of(x: Any, *beside: Any) -> Tensor:
+    """`x`, made a tensor if it is not one.
+
+    `beside` are the operands or dtypes that it will meet, which give it their device and precision.
+    """
+    if isinstance(x, Tensor):
+        return x
+    device = next((other.device for other in beside if isinstance(other, Tensor)), None)
+    if beside and is_literal(x):
+        return read(x, own_dtype(x), _dtypes_among(beside), device)
+    return xp.asarray(x, device=device)
+
+
+def _dtypes_among(values: Sequence[Any]) -> list[DType]:
+    found = [dt.as_dtype(v.dtype) for v in values if isinstance(v, Tensor | np.ndarray)]
+    return found + [v for v in values if isinstance(v, DType)]
 
 
 def common_dtype(values: Sequence[Any]) -> DType:
@@ -200,7 +245,7 @@ def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any
         return tuple(map(_handle_of if transform is None else transform.read, values))
 
     device = device_of(values)
-    values = as_tensors(values, device)
+    values = as_tensors(values, device, attrs.get("dtype"))
     if all(isinstance(value, Tensor) for value in values):
         return tuple(value.handle for value in values)
     common = common_dtype(values)
@@ -213,11 +258,6 @@ def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any
         value.handle if isinstance(value, Tensor) else scalar_handle(value, dtype, device)
         for value, dtype in zip(values, dtypes, strict=True)
     )
-
-
-def tensor_of(x: Any) -> Tensor:
-    """`x`, made a tensor if it is not one."""
-    return x if isinstance(x, Tensor) else xp.asarray(x)
 
 
 # Dtype rules

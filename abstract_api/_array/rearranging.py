@@ -133,7 +133,7 @@ def pad(
     constant_values: Operand = 0,
 ) -> Tensor:
     """`x` with a border, as in NumPy. The width is an int, a pair, or a pair for each axis."""
-    x = tensor_of(x)
+    x = tensor_of(x, constant_values)
     if mode not in ("constant", *_SOURCES):
         raise ArgumentError(f"pad: the modes are constant, {', '.join(_SOURCES)}; not {mode!r}")
     listed = _listed(pad_width)

@@ -11,7 +11,7 @@ from abstract_api._array.arguments import (
 )
 from abstract_api._array.cumulative import axis_params
 from abstract_api._array.manipulation import along
-from abstract_api._array.op import define, promoting, tensor_of
+from abstract_api._array.op import as_tensors, define, promoting, tensor_of
 from abstract_api._array.rules import (
     Lanes,
     next_axis,
@@ -116,4 +116,6 @@ def searchsorted(
     sorter: Operand | None = None,
 ) -> Tensor:
     """Where each element of `x2` would go in the sorted vector `x1`, or in `x1[sorter]`."""
-    return SEARCHSORTED(x1 if sorter is None else xp.take(x1, sorter), x2, side=side)
+    if sorter is not None:
+        x1 = xp.take(as_tensors((x1, x2, sorter))[0], sorter)
+    return SEARCHSORTED(x1, x2, side=side)

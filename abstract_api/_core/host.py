@@ -58,6 +58,13 @@ def leaf_types(data: object, depth: int = 0) -> set[Any]:
     return set().union(*(leaf_types(item, depth + 1) for item in data))
 
 
+def dtype_of_leaves(types: set[Any]) -> DType:
+    """The dtype of nested sequences, from what `leaf_types` gives."""
+    typed = [as_dtype(leaf) for leaf in types if not isinstance(leaf, type)]
+    plain = [leaf for leaf in types if isinstance(leaf, type)]
+    return promote_with_scalars(typed, plain) if types else dt.float32
+
+
 def host_array(data: object, dtype: DType | None = None) -> HostArray:
     """`data` as a NumPy array of one of our dtypes. An array that needs no change is not copied."""
     if isinstance(data, np.generic) or not isinstance(data, SEQUENCE_TYPES + _PYTHON_NUMBERS):
@@ -68,9 +75,7 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
         return cast_array(array, dtype or own)
 
     leaves = leaf_types(data)
-    typed = [as_dtype(leaf) for leaf in leaves if isinstance(leaf, np.dtype)]
-    plain = [leaf for leaf in leaves if isinstance(leaf, type)]
-    natural = promote_with_scalars(typed, plain) if leaves else dt.float32
+    natural = dtype_of_leaves(leaves)
     dtype = dtype or natural
     # Python numbers are read at full precision, and so rounded only by the cast.
     if natural in dt.COMPLEX:
@@ -86,7 +91,15 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
         raise RangeError(f"{shown} is out of range for {dtype}") from None
     except ValueError:
         raise ShapeError("the nested sequences differ in length or depth") from None
-    return array if exact is dtype else cast_array(array, dtype)
+    if exact is dtype:
+        return array
+    result = cast_array(array, dtype)
+    if dtype in dt.INTEGRAL and int in leaves and (np.abs(array) >= 2**53).any():
+        # Ints among floats were read as floats, which beyond this rounded them.
+        given = np.asarray(data, dtype=object)
+        whole = np.vectorize(lambda number: type(number) is int)(given)
+        result[whole] = host_array(given[whole].tolist(), dtype)
+    return result
 
 
 def _foreign_array(data: object) -> HostArray:

@@ -22,6 +22,7 @@ _RANK = {
 
 SCALAR_TYPES = (bool, int, float, complex, np.generic, Dim)
 """What counts as a scalar operand: it takes the dtype of the tensors that it meets."""
+DOUBLE_SCALARS = np.float64, np.complex128
 
 
 def kind_rank(dtype: DType) -> int:
@@ -71,7 +72,12 @@ def default_dtype(scalar_type: type) -> DType:
 
 
 def promote_with_scalars(dtypes: Iterable[DType], scalar_types: Iterable[type]) -> DType:
-    """The dtype that tensors and scalars meet in. A scalar changes only the kind, if anything."""
+    """The dtype that tensors and scalars meet in. A scalar changes only the kind, if anything.
+
+    Where there is no tensor, a NumPy scalar in double precision keeps it.
+    """
+    scalar_types = list(scalar_types)
+    dtypes = list(dtypes) or [dt.as_dtype(kind) for kind in scalar_types if kind in DOUBLE_SCALARS]
     result = promote(dt.bool, *dtypes)
     for default in map(default_dtype, scalar_types):
         if kind_rank(default) > kind_rank(result):

@@ -11,7 +11,7 @@ from abstract_api._array.arguments import (
     checked_int,
 )
 from abstract_api._array.factorizations import adjoint, identity_like
-from abstract_api._array.op import as_tensors, tensor_of
+from abstract_api._array.op import tensor_of, tensors_of
 from abstract_api._array.sets import lexical_order
 from abstract_api._array.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
@@ -169,7 +169,7 @@ def svdvals(x: Operand, /) -> Tensor:
 
 def solve(x1: Operand, x2: Operand, /) -> Tensor:
     """The solution of `x1 @ y = x2`. `x2` is one vector, or else a stack of matrices."""
-    a, b = map(tensor_of, as_tensors((x1, x2)))
+    a, b = tensors_of((x1, x2))
     dtype = xp.result_type(a, b, 1.0)
     stack = _Matrices("solve", xp.astype(a, dtype, copy=False))
     columns = xp.astype(b[:, None] if b.ndim == 1 else b, stack.x.dtype, copy=False)

@@ -9,7 +9,7 @@ from abstract_api._array.arguments import (
     checked_int,
     sizes_agree,
 )
-from abstract_api._array.op import as_tensors, tensor_of
+from abstract_api._array.op import tensor_of, tensors_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dims import larger, smaller
 from abstract_api._core.dtypes import HALF, DType, float32
@@ -27,12 +27,12 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
 
 def trace(x: Operand, /, *, offset: int = 0, dtype: DType | None = None) -> Tensor:
     """The sum of a diagonal of each matrix."""
-    return xp.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+    return xp.sum(diagonal(tensor_of(x, dtype), offset=offset), axis=-1, dtype=dtype)
 
 
 def outer(x1: Operand, x2: Operand, /) -> Tensor:
     """The matrix of products of two vectors' elements."""
-    a, b = map(tensor_of, as_tensors((x1, x2)))
+    a, b = tensors_of((x1, x2))
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer: takes vectors, not {a._handle.spec} and {b._handle.spec}")
     return a[:, None] * b
@@ -47,7 +47,7 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
             raise ShapeError(f"cross: axis {axis} of {x._handle.spec} is not of size 3")
         return moved[0], moved[1], moved[2]
 
-    tensors = list(map(tensor_of, as_tensors((x1, x2))))
+    tensors = tensors_of((x1, x2))
     dtype = xp.result_type(*tensors)
     a, b = (
         components(xp.astype(x, float32 if dtype in HALF else dtype, copy=False)) for x in tensors

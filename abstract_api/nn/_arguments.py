@@ -32,9 +32,9 @@ def checked_fraction(name: str, argument: str, value: object) -> float:
     return float(value)
 
 
-def with_features(name: str, x: Operand, size: Size, ndim: int = 1) -> Tensor:
-    """The input of a layer that takes `size` features, and at least `ndim` axes."""
-    x = tensor_of(x)
+def with_features(name: str, x: Operand, weight: Tensor, ndim: int = 1) -> Tensor:
+    """The input of a layer that multiplies it by `weight`. It has at least `ndim` axes."""
+    x, size = tensor_of(x, weight), weight.shape[-1]
     if x.ndim < ndim or not sizes_agree(x, x.shape[-1:], [size]):
         wanted = f"(..., {'length, ' * (ndim - 1)}{size})"
         raise ShapeError(f"{name}: takes an input of shape {wanted}, not a {x._handle.spec}")

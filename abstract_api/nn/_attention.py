@@ -119,7 +119,7 @@ class MultiHeadAttention(Module):
         all in it are attended to, and the result is `(y, cache)`. Dropout needs a `key`.
         """
         q, k, v = (self._split(y) for y in self._projected(x, context, values))
-        masks = [] if mask is None else [_checked_mask(tensor_of(mask), q)]
+        masks = [] if mask is None else [_checked_mask(tensor_of(mask, q), q)]
         if cache is not None:
             cache = cache.append(k, v)
             capacity, covered = cache.keys.shape[-2], masks[0].shape[-1:] if masks else ()
@@ -141,7 +141,7 @@ class MultiHeadAttention(Module):
     def _projected(self, x: Operand, context: Operand | None, values: Operand | None) -> list[Any]:
         stacked, bias = self.in_proj_weight, self.in_proj_bias
         if stacked is not None and context is None and values is None:
-            x = with_features(_NAME, x, stacked.shape[1], ndim=2)
+            x = with_features(_NAME, x, stacked, ndim=2)
             return list(xp.split(affine(x, stacked, bias), 3, axis=-1))
         context = x if context is None else context
         inputs = x, context, context if values is None else values
@@ -149,7 +149,7 @@ class MultiHeadAttention(Module):
         weights = apart if stacked is None else xp.split(stacked, 3)
         biases: Any = [None] * 3 if bias is None else xp.split(bias, 3)
         return [
-            affine(with_features(_NAME, y, weight.shape[1], ndim=2), weight, part)
+            affine(with_features(_NAME, y, weight, ndim=2), weight, part)
             for y, weight, part in zip(inputs, weights, biases, strict=True)
         ]
 

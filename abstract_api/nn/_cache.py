@@ -48,8 +48,7 @@ class KeyValueCache(Module):
 
         Going beyond the capacity raises `IndexingError`.
         """
-        with self.keys.device:
-            keys, values = tensor_of(keys), tensor_of(values)
+        keys, values = tensor_of(keys, self.keys), tensor_of(values, self.values)
         count = keys.shape[2] if keys.ndim == 4 else 0
         for new, held in (keys, self.keys), (values, self.values):
             if not sizes_agree(new, new.shape, (*held.shape[:2], count, *held.shape[3:])):

@@ -42,7 +42,7 @@ class Linear(Module):
 
     def __call__(self, x: Operand) -> Tensor:
         """From (..., in_features) to (..., out_features)."""
-        return affine(with_features("Linear", x, self.weight.shape[-1]), self.weight, self.bias)
+        return affine(with_features("Linear", x, self.weight), self.weight, self.bias)
 
 
 class Embedding(Module):

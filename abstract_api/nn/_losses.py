@@ -9,7 +9,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.activations import log_sigmoid
 from abstract_api._array.arguments import checked_axis, checked_int, sizes_agree
 from abstract_api._array.cross_entropy import CROSS_ENTROPY
-from abstract_api._array.op import device_of, tensor_of
+from abstract_api._array.op import tensor_of, tensors_of
 from abstract_api._array.softmax import log_softmax
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -160,8 +160,8 @@ def _widened(name: str, x: Tensor) -> Tensor:
 
 def _operands(name: str, first: Operand, second: Operand) -> tuple[Tensor, Tensor]:
     """Both as tensors on one device, and the first widened."""
-    with device_of((first, second)):
-        return _widened(name, tensor_of(first)), tensor_of(second)
+    first, second = tensors_of((first, second))
+    return _widened(name, first), second
 
 
 def _matching(name: str, first: Operand, second: Operand) -> tuple[Tensor, Tensor]:

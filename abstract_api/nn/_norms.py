@@ -91,13 +91,13 @@ class BatchNorm(Module):
         self, x: Operand, state: BatchNormState, *, training: bool
     ) -> tuple[Tensor, BatchNormState]:
         """The result, by the batch if `training` and else by `state`, and the next state."""
-        x = tensor_of(x)
+        x = tensor_of(x, self.weight)
         if not isinstance(state, tuple) or len(state) != 2:
             raise ArgumentError(
                 f"BatchNorm: the state is a BatchNormState, not {state!r:.80}. Start with "
                 "layer.initial_state()."
             )
-        mean, var = map(tensor_of, state)
+        mean, var = (tensor_of(statistic, x) for statistic in state)
         channels = self.weight.shape
         if not all(sizes_agree(x, s, channels) for s in (x.shape[1:2], mean.shape, var.shape)):
             raise ShapeError(

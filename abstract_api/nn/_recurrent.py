@@ -72,7 +72,7 @@ class _Recurrent(Module, ABC):
     def _run(
         self, x: Operand, state: Any, lengths: Operand | None, key: Tensor | None
     ) -> tuple[Tensor, _State]:
-        x = with_features(type(self).__name__, x, vars(self)["weight_ih_l0"].shape[1], ndim=2)
+        x = with_features(type(self).__name__, x, vars(self)["weight_ih_l0"], ndim=2)
         initial, running = self._initial(x, state), self._running(x, lengths)
         x, final = xp.moveaxis(x, -2, 0), list[_State]()
         if running is not None:
@@ -110,7 +110,7 @@ class _Recurrent(Module, ABC):
         shape = self.layers * (1 + self.bidirectional), *x.shape[:-2], weight.shape[1]
         if state is None:
             return (xp.zeros(shape, dtype=xp.result_type(x, weight)),) * self._state_parts
-        parts = tuple(map(tensor_of, state))
+        parts = tuple(tensor_of(part, x, weight) for part in state)
         for part in parts:
             if not sizes_agree(x, part.shape, shape):
                 raise ShapeError(
