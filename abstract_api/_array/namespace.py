@@ -28,7 +28,8 @@ from abstract_api._array.transcendental import *
 
 # Their functions belong to ab.linalg, ab.fft and ab.nn, but backends name their ops as they load.
 from abstract_api._array import (  # noqa: F401
-    factorizations as _factorizations,
+    determinants as _determinants,
     fourier as _fourier,
     neural as _neural,
+    pseudo_inverse as _pseudo_inverse,
 )

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from abstract_api._array import factorizations as ops, namespace as xp
+from abstract_api._array import factorizations, namespace as xp, spectral
 from abstract_api._array.arguments import (
     check_matrices,
     checked_int,
 )
-from abstract_api._array.factorizations import adjoint, identity_like
+from abstract_api._array.determinants import DET, SLOGDET
+from abstract_api._array.factorizations import CHOLESKY, SOLVE, adjoint, identity_like
 from abstract_api._array.op import tensor_of, tensors_of
+from abstract_api._array.pseudo_inverse import PINV
 from abstract_api._array.sets import lexical_order
 from abstract_api._array.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
@@ -94,39 +96,39 @@ def _phases(columns: Tensor) -> Tensor:
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """The Cholesky factor of the Hermitian part of `x`."""
     stack = _Matrices("cholesky", x)
-    lower = stack.finish(ops.CHOLESKY(stack.hermitian))
+    lower = stack.finish(CHOLESKY(stack.hermitian))
     return adjoint(lower) if upper else lower
 
 
 def det(x: Operand, /) -> Tensor:
     """The determinant."""
     stack = _Matrices("det", x)
-    return stack.finish(ops.DET(stack.x), 0)
+    return stack.finish(DET(stack.x), 0)
 
 
 def slogdet(x: Operand, /) -> Slogdet:
     """The sign of the determinant, and the logarithm of its absolute value."""
     stack = _Matrices("slogdet", x)
-    return Slogdet(*(stack.finish(part, 0) for part in ops.SLOGDET.outputs(stack.x)))
+    return Slogdet(*(stack.finish(part, 0) for part in SLOGDET.outputs(stack.x)))
 
 
 def eigh(x: Operand, /) -> Eig:
     """The ascending eigenvalues of the Hermitian part of `x`, and their unit eigenvectors."""
     stack = _Matrices("eigh", x)
-    w, v = ops.EIGH.outputs(stack.hermitian)
+    w, v = spectral.EIGH.outputs(stack.hermitian)
     return Eig(stack.finish(w, 1), stack.finish(v * _phases(v)))
 
 
 def eigvalsh(x: Operand, /) -> Tensor:
     """The ascending eigenvalues of the Hermitian part of `x`."""
     stack = _Matrices("eigvalsh", x)
-    return stack.finish(ops.EIGVALSH(stack.hermitian), 1)
+    return stack.finish(spectral.EIGVALSH(stack.hermitian), 1)
 
 
 def eig(x: Operand, /) -> Eig:
     """The complex eigenvalues, by real and then imaginary part, and their unit eigenvectors."""
     stack = _Matrices("eig", x)
-    w, v = ops.EIG.outputs(stack.x)
+    w, v = spectral.EIG.outputs(stack.x)
     order = lexical_order(w)
     w, v = xp.take_along_axis(w, order), xp.take_along_axis(v, order[..., None, :])
     v = v * _phases(v) / xp.sqrt(xp.real(xp.vecdot(v, v, axis=-2)))[..., None, :]
@@ -136,7 +138,7 @@ def eig(x: Operand, /) -> Eig:
 def eigvals(x: Operand, /) -> Tensor:
     """The complex eigenvalues, by real and then imaginary part."""
     stack = _Matrices("eigvals", x)
-    w = ops.EIG.outputs(stack.x)[0]
+    w = spectral.EIG.outputs(stack.x)[0]
     return stack.finish(xp.take_along_axis(w, lexical_order(w)), 1)
 
 
@@ -145,7 +147,7 @@ def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR
     if mode not in ("reduced", "complete"):
         raise ArgumentError(f'qr: `mode` must be "reduced" or "complete", not {mode!r}')
     stack = _Matrices("qr", x, square=False)
-    q, r = ops.QR.outputs(stack.x, full=mode == "complete")
+    q, r = factorizations.QR.outputs(stack.x, full=mode == "complete")
     flips = xp.where(xp.real(diagonal(r)) < 0, -1, 1)
     flips = xp.ones_like(r[..., :, :0].sum(axis=-1)).at[..., : flips.shape[-1]].set(flips)
     return QR(stack.finish(q * flips[..., None, :]), stack.finish(xp.triu(r * flips[..., None])))
@@ -154,7 +156,7 @@ def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVD:
     """`x = U @ diag(S) @ Vh`, with the singular values descending."""
     stack = _Matrices("svd", x, square=False)
-    u, s, vh = ops.SVD.outputs(stack.x, full=full_matrices)
+    u, s, vh = spectral.SVD.outputs(stack.x, full=full_matrices)
     k = smaller(*stack.x.shape[-2:])
     left = _phases(u)
     right = _phases(adjoint(vh)).at[..., :k].set(left[..., :k])
@@ -164,7 +166,7 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVD:
 def svdvals(x: Operand, /) -> Tensor:
     """The singular values, descending."""
     stack = _Matrices("svdvals", x, square=False)
-    return stack.finish(ops.SVDVALS(stack.x), 1)
+    return stack.finish(spectral.SVDVALS(stack.x), 1)
 
 
 def solve(x1: Operand, x2: Operand, /) -> Tensor:
@@ -173,26 +175,26 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
     dtype = xp.result_type(a, b, 1.0)
     stack = _Matrices("solve", xp.astype(a, dtype, copy=False))
     columns = xp.astype(b[:, None] if b.ndim == 1 else b, stack.x.dtype, copy=False)
-    solution = stack.finish(ops.SOLVE(stack.x, columns))
+    solution = stack.finish(SOLVE(stack.x, columns))
     return solution[..., 0] if b.ndim == 1 else solution
 
 
 def inv(x: Operand, /) -> Tensor:
     """The inverse."""
     stack = _Matrices("inv", x)
-    return stack.finish(ops.SOLVE(stack.x, identity_like(stack.x)))
+    return stack.finish(SOLVE(stack.x, identity_like(stack.x)))
 
 
 def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     stack = _Matrices("pinv", x, square=False)
-    return stack.finish(ops.PINV(stack.x, stack.tolerance(rtol)))
+    return stack.finish(PINV(stack.x, stack.tolerance(rtol)))
 
 
 def matrix_rank(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. It is 0 if `x` is not finite."""
     stack = _Matrices("matrix_rank", x, square=False)
-    s = ops.SVDVALS(xp.stop_gradient(stack.x))
+    s = spectral.SVDVALS(xp.stop_gradient(stack.x))
     return xp.count_nonzero(s > stack.tolerance(rtol)[..., None] * finite_peak(s, -1), axis=-1)
 
 
