@@ -9,6 +9,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.elementwise import elementwise, unary
 from abstract_api._array.op import Op, apply1, apply2, check_dtype, promoting, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._array.transcendental import bell
 from abstract_api._core import dtypes as dt
 from abstract_api._core.promotion import floating_dtype
 from abstract_api.errors import ArgumentError
@@ -20,12 +21,14 @@ RELU_BACKWARD: Op = elementwise(
     lambda h, result, g, y: apply2(RELU_BACKWARD, h, y),
     None,
     decomposition=lambda g, y: xp.where(y <= 0, 0, g),
+    wide_rules=False,
 )
 RELU = unary(
     "relu",
     dt.REAL,
     lambda g, y, x: apply2(RELU_BACKWARD, g, y),
     decomposition=lambda x: xp.maximum(x, 0),
+    wide_rules=False,
 )
 
 
@@ -40,8 +43,12 @@ def _sigmoid(x: Tensor) -> Tensor:
     return xp.maximum(small, xp.astype(x >= 0, x.dtype)) / (1 + small)
 
 
+SIGMOID_BACKWARD = bell("sigmoid_backward", 1)
 SIGMOID = unary(
-    "sigmoid", dt.REAL_FLOATING, lambda g, y, x: g * y * (1 - y), decomposition=_sigmoid
+    "sigmoid",
+    dt.REAL_FLOATING,
+    lambda g, y, x: apply2(SIGMOID_BACKWARD, g, x),
+    decomposition=_sigmoid,
 )
 
 
@@ -94,8 +101,8 @@ _CUBIC = 0.044715 * _LINEAR
 
 def _gelu_tanh_slope(x: Tensor) -> Tensor:
     square = x * x
-    gate = sigmoid(x * (square * _CUBIC + _LINEAR))
-    return gate * (1 + x * (1 - gate) * (square * (3 * _CUBIC) + _LINEAR))
+    u = x * (square * _CUBIC + _LINEAR)
+    return sigmoid(u) + SIGMOID_BACKWARD(x * (square * (3 * _CUBIC) + _LINEAR), u)
 
 
 GELU_TANH = _gated(
@@ -110,12 +117,9 @@ def gelu(x: Operand, /, approximate: bool = False) -> Tensor:
     return apply1(GELU_TANH if approximate else GELU, x)
 
 
-def _silu_slope(x: Tensor) -> Tensor:
-    gate = sigmoid(x)
-    return gate * (1 + x * (1 - gate))
-
-
-SILU = _gated("silu", 1000, lambda x: x / (1 + xp.exp(-x)), _silu_slope)
+SILU = _gated(
+    "silu", 1000, lambda x: x / (1 + xp.exp(-x)), lambda x: sigmoid(x) + SIGMOID_BACKWARD(x, x)
+)
 
 
 def silu(x: Operand, /) -> Tensor:

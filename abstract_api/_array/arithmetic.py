@@ -49,6 +49,7 @@ ADD = binary(
     lambda g, y, a, b: g,
     lambda g, y, a, b: g,
     by_parts=on_each_part(operator.add),
+    linear=True,
 )
 
 
@@ -63,6 +64,7 @@ SUBTRACT = binary(
     lambda g, y, a, b: g,
     lambda g, y, a, b: -g,
     by_parts=on_each_part(operator.sub),
+    linear=True,
 )
 
 
@@ -71,7 +73,9 @@ def subtract(x1: Operand, x2: Operand, /) -> Tensor:
     return apply2(SUBTRACT, x1, x2)
 
 
-MULTIPLY = binary("multiply", ALL_DTYPES, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+MULTIPLY = binary(
+    "multiply", ALL_DTYPES, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, bilinear=True
+)
 
 
 def multiply(x1: Operand, x2: Operand, /) -> Tensor:
@@ -163,7 +167,9 @@ def reciprocal(x: Operand, /) -> Tensor:
     return apply1(RECIPROCAL, x)
 
 
-NEGATIVE = unary("negative", NUMERIC, lambda g, y, x: -g, by_parts=on_each_part(operator.neg))
+NEGATIVE = unary(
+    "negative", NUMERIC, lambda g, y, x: -g, by_parts=on_each_part(operator.neg), linear=True
+)
 
 
 def negative(x: Operand, /) -> Tensor:
@@ -171,7 +177,7 @@ def negative(x: Operand, /) -> Tensor:
     return apply1(NEGATIVE, x)
 
 
-POSITIVE = unary("positive", NUMERIC, lambda g, y, x: g, decomposition=lambda x: x)
+POSITIVE = unary("positive", NUMERIC, lambda g, y, x: g, decomposition=lambda x: x, linear=True)
 
 
 def positive(x: Operand, /) -> Tensor:

@@ -151,6 +151,7 @@ WHERE = elementwise(
     lambda g, y, c, a, b: where(c, g, 0),
     lambda g, y, c, a, b: where(c, 0, g),
     typed_by=1,
+    linear=True,
 )
 
 

@@ -128,7 +128,12 @@ define(
 )
 
 COPY = unary(
-    "copy", dt.ALL_DTYPES, lambda g, y, x: g, decomposition=lambda x: x.at[...].set(x), widens=False
+    "copy",
+    dt.ALL_DTYPES,
+    lambda g, y, x: g,
+    decomposition=lambda x: x.at[...].set(x),
+    widens=False,
+    linear=True,
 )
 
 
@@ -138,8 +143,12 @@ def _astype_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DTyp
 
 
 def cotangent_as(g: Tensor, dtype: DType) -> Tensor:
-    """`g` for an input of `dtype`. A real input has no use for the imaginary part."""
-    return astype(g if dtype in dt.COMPLEX else xp.real(g), dtype, copy=False)
+    """`g` for an input of `dtype`, which if it has 16 bits may yet get more to add to it.
+
+    A real input has no use for the imaginary part.
+    """
+    wide = dt.float32 if dtype in dt.HALF else dtype
+    return astype(g if dtype in dt.COMPLEX else xp.real(g), wide, copy=False)
 
 
 ASTYPE = define(

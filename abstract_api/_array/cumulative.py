@@ -103,6 +103,7 @@ def _cumulative(name: str, gradient: Callable[..., Tensor], jvp: Callable[..., A
         shape=lambda x, axis: x.shape,
         vjp=per_input(gradient),
         jvp=jvp,
+        wide_rules=jvp is not linear,
         batch=next_axis,
     )
 

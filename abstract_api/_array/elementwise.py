@@ -39,7 +39,8 @@ def elementwise(
         return cotangents
 
     if any(derivatives):
-        record = {"vjp": vjp, "jvp": summed(*derivatives), **record}
+        rounds = not record.get("linear")
+        record = {"vjp": vjp, "jvp": summed(*derivatives), "wide_rules": rounds, **record}
     return define(
         name,
         inputs,

@@ -131,6 +131,7 @@ UNSTACK: Op = define(
     jvp=lambda step, t: UNSTACK.outputs(t, **step.params),
     batch=next_axis,
     decomposition=_slices,
+    linear=True,
 )
 
 

@@ -89,6 +89,7 @@ MATMUL = define(
     vjp=_matmul_vjp,
     jvp=summed(lambda t, y, a, b: t @ b, lambda t, y, a, b: a @ t),
     batch=_matmul_batch,
+    bilinear=True,
 )
 
 

@@ -72,7 +72,8 @@ def reduction(
         return sum(terms, axis=axis, keepdims=keepdims)
 
     if gradient:
-        record = {"vjp": per_input(vjp), "jvp": summed(jvp), **record}
+        rounds = record.get("jvp") is not linear
+        record = {"vjp": per_input(vjp), "jvp": summed(jvp), "wide_rules": rounds, **record}
     record.setdefault("batch", _reduction_batch)
     return define(
         name,

@@ -9,7 +9,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size
-from abstract_api._core.op import Signature
+from abstract_api._core.op import OpRecord, Signature
 
 
 class Step(NamedTuple):
@@ -27,7 +27,8 @@ class Step(NamedTuple):
         return self.signature.params
 
 
-def _again(signature: Signature, inputs: Sequence[Tensor], changed: Mapping[str, Any]) -> Any:
+def again(signature: Signature, inputs: Sequence[Tensor], changed: Mapping[str, Any]) -> Any:
+    """The op of `signature` on these inputs, with some attributes changed."""
     op: Any = signature.op
     return (op.outputs if op.multiple else op)(*inputs, **{**signature.attrs, **changed})
 
@@ -71,7 +72,12 @@ def linear(step: Step, *tangents: Tensor | None) -> list[Tensor]:
     """The jvp of an op that is linear in its floating inputs: the op itself."""
     pairs = zip(tangents, step.inputs, strict=True)
     operands = [or_zeros(t, x) if x.dtype in dt.FLOATING else x for t, x in pairs]
-    return [_again(step.signature, operands, {})]
+    return [again(step.signature, operands, {})]
+
+
+def is_linear(op: OpRecord) -> bool:
+    """Whether the op says that it is linear, in its record or by its jvp."""
+    return op.linear or op.jvp is linear
 
 
 class Lanes(NamedTuple):
@@ -92,7 +98,7 @@ class Lanes(NamedTuple):
 
     def again(self, *inputs: Tensor, **changed: Any) -> Any:
         """The same op on these inputs, with some attributes changed."""
-        return _again(self.signature, inputs, changed)
+        return again(self.signature, inputs, changed)
 
     def spread(self, i: int) -> Tensor:
         """An input, with the first axis also if it is not batched."""

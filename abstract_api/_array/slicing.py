@@ -134,7 +134,7 @@ SLICE: Op = define(
     dtype=promoting(),
     normalize=_slice_params,
     shape=_slice_shape,
-    vjp=per_input(lambda g, y, x, key: UPDATE_SLICE(xp.zeros_like(x), g, key=key)),
+    vjp=per_input(lambda g, y, x, key: UPDATE_SLICE(xp.zeros_like(x, dtype=g.dtype), g, key=key)),
     jvp=linear,
     batch=lambda lanes: lanes.again(*lanes.inputs, key=(slice(None), *lanes.params["key"])),
 )

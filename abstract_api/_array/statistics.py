@@ -106,11 +106,25 @@ def finite_peak(x: Tensor, axis: Axes) -> Tensor:
 
 def _logsumexp(x: Tensor, **params: Any) -> Tensor:
     peak = finite_peak(x, params["axis"])
-    shifted = xp.log(xp.sum(xp.exp(x - peak), **params))
+    powers = xp.exp(x - peak)
+    # The peak's own 1 is kept out of the sum, where it would swallow the small terms.
+    ones = xp.astype(powers == 1, x.dtype)
+    shifted = xp.log1p(xp.sum(powers - ones, **params) + (xp.sum(ones, **params) - 1))
     return shifted + xp.reshape(peak, shifted.shape)
 
 
-LOGSUMEXP = reduction("logsumexp", promoting(dt.REAL_FLOATING), decomposition=_logsumexp)
+def _logsumexp_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    """`g` times the softmax of `x`. An infinite result is shared by the elements that equal it."""
+    y = xp.stop_gradient(y)
+    infinite = xp.isinf(y)
+    peak = xp.where(infinite, y, finite_peak(x, axis))
+    powers = xp.exp(xp.where(x == xp.where(infinite, y, math.nan), 0, x - peak))
+    return powers * (g / xp.sum(powers, axis=axis, keepdims=True))
+
+
+LOGSUMEXP = reduction(
+    "logsumexp", promoting(dt.REAL_FLOATING), _logsumexp_gradient, decomposition=_logsumexp
+)
 
 
 def logsumexp(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -6,8 +6,8 @@ import math
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.complex_numbers import from_parts, on_each_part
-from abstract_api._array.elementwise import binary, unary
-from abstract_api._array.op import Op, apply1, apply2
+from abstract_api._array.elementwise import binary, elementwise, unary
+from abstract_api._array.op import Op, apply1, apply2, promoting
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dtypes import COMPLEX, FLOATING, REAL_FLOATING
 
@@ -201,7 +201,39 @@ def cosh(x: Operand, /) -> Tensor:
     return apply1(COSH, x)
 
 
-TANH = unary("tanh", FLOATING, lambda g, y, x: g * (1 - y * y))
+def bell(name: str, rate: float) -> Op:
+    """Define `g` times the slope of `rate * sigmoid(rate * x)`, the shape of tanh and sigmoid.
+
+    It is computed from `x`: in their tails, the rounded results no longer tell their slopes.
+    """
+
+    def decomposition(g: Tensor, x: Tensor) -> Tensor:
+        small = exp(abs(x) * -rate)
+        return g * (small * rate**2 / xp.square(1 + small))
+
+    op: Op = elementwise(
+        name,
+        "g x",
+        promoting(REAL_FLOATING),
+        lambda h, y, g, x: apply2(op, h, x),
+        lambda h, y, g, x: h * y * tanh(x * (rate / 2)) * -rate,
+        decomposition=decomposition,
+    )
+    return op
+
+
+TANH_BACKWARD = bell("tanh_backward", 2)
+
+
+def _tanh_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    if x._handle.spec.dtype not in COMPLEX:
+        return apply2(TANH_BACKWARD, g, x)
+    # Of 1 - y and 1 + y, the one that would cancel is the other times a small exponential.
+    left = xp.real(x) < 0
+    return g * exp(xp.where(left, x, -x) * 2) * xp.square(1 + xp.where(left, -y, y))
+
+
+TANH = unary("tanh", FLOATING, _tanh_gradient)
 
 
 def tanh(x: Operand, /) -> Tensor:
@@ -280,8 +312,8 @@ def _gap(a: Tensor, b: Tensor) -> Tensor:
 LOGADDEXP = binary(
     "logaddexp",
     REAL_FLOATING,
-    lambda g, y, a, b: g * exp(-logaddexp(0, _gap(b, a))),
-    lambda g, y, a, b: g * exp(-logaddexp(0, _gap(a, b))),
+    lambda g, y, a, b: g * activations.sigmoid(_gap(a, b)),
+    lambda g, y, a, b: g * activations.sigmoid(_gap(b, a)),
     decomposition=lambda a, b: xp.maximum(a, b) + log1p(exp(-abs(_gap(a, b)))),
 )
 
@@ -289,3 +321,7 @@ LOGADDEXP = binary(
 def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
     """`log(exp(x1) + exp(x2))`, without overflow on the way."""
     return apply2(LOGADDEXP, x1, x2)
+
+
+# The activations are defined with these ops, and are needed here only when a rule runs.
+from abstract_api._array import activations  # noqa: E402

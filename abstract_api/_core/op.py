@@ -140,6 +140,12 @@ class OpRecord:
     """Whether 16-bit floats may be computed in float32 and rounded once."""
     samples: str | None = None
     """For a plugin's op, the module that registers its conformance samples."""
+    linear: bool = False
+    """Whether it is linear in its floating inputs, so that `vjp` needs only their shapes."""
+    bilinear: bool = False
+    """Whether it is a product, so that the cotangent of one factor needs only the other's value."""
+    wide_rules: bool = False
+    """Whether `vjp` and `jvp` see a use on 16-bit floats as if it had run in float32."""
 
     _is_collective = False
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import widened
 from abstract_api._array.op import wrap
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
@@ -27,6 +28,7 @@ from abstract_api._transforms.higher_order import (
     inline,
     results_of,
 )
+from abstract_api._transforms.precision import widened_spec
 from abstract_api._transforms.sources import leading_to, reached_by, sources_of
 from abstract_api._transforms.staging import StagingContext
 from abstract_api._transforms.tape import Linearized
@@ -99,12 +101,12 @@ def _halves(
         carriers = [xp.zeros((size, 0), dtype=dt.bool) for size in sizes]
         with StagingContext(device).running() as inner:
             cotangents = [
-                wrap(inner.graph.add_parameter(y._handle.spec)) if flag else None
+                wrap(inner.graph.add_parameter(widened_spec(y._handle.spec))) if flag else None
                 for y, flag in zip(run.outputs, has_gradient, strict=True)
             ]
             for carrier in carriers:
                 inner.read(carrier)
-            gradients = run.pull(cotangents)
+            gradients = run.pull_unrounded(cotangents)
             found = [g.handle for g in gradients if g is not None]
             backward = inner.graph.finalize(found, f"{function.name}.backward")
         kept = [x.handle for x in (*run.outputs, *inner.captured)]
@@ -128,7 +130,7 @@ def _linearize(
 
     def pullback(cotangents: Derivatives) -> Derivatives:
         if present(cotangents) == has_gradient:
-            given = [g for g in cotangents if g is not None]
+            given = [widened(g) for g in cotangents if g is not None]
             return _scattered(halves.reached, CALL.outputs(*given, *kept, function=halves.backward))
         # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
         needed = leading_to(sources, present(cotangents), wanted)

@@ -29,6 +29,7 @@ from abstract_api._transforms.higher_order import (
     results_of,
 )
 from abstract_api._transforms.leaves import function_name, on_device, with_tensors
+from abstract_api._transforms.precision import all_widened
 from abstract_api._transforms.sources import leading_to, reached_by, sources_of
 from abstract_api._transforms.subgraphs import (
     Subgraphs,
@@ -163,7 +164,7 @@ def _linearize(
     def pullback(cotangents: Derivatives) -> Derivatives:
         needed = leading_to(_sources(True, **branches), present(cotangents), wanted)[1:]
         pulled = _each_branch(
-            inputs[0], lambda f: pull(f, inputs[1:], cotangents, needed), **branches
+            inputs[0], lambda f: all_widened(pull(f, inputs[1:], cotangents, needed)), **branches
         )
         return [None, *pulled]
 

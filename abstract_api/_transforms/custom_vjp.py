@@ -33,6 +33,7 @@ from abstract_api._transforms.higher_order import (
     results_of,
 )
 from abstract_api._transforms.leaves import function_name, positions_of
+from abstract_api._transforms.precision import rounded_like
 from abstract_api._transforms.skeleton import Skeleton, shaped_like
 from abstract_api._transforms.sources import reached_by, sources_of
 from abstract_api._transforms.staging import StagingContext
@@ -191,12 +192,17 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
     kept = [tape.unwrap(x.handle) for x in residuals]
 
     def pullback(cotangents: Derivatives) -> Derivatives:
-        filled = list(map(or_zeros, cotangents, map(wrap, results)))
+        filled = _for_rule(cotangents, list(map(wrap, results)))
         with Scope(_Afterwards(tape), tape.device):
             found = call.backward(list(map(wrap, kept)), filled)
             return [None if g is None else wrap(g.handle) for g in found]
 
     return list(map(wrap, tape.record(call.name, pullback, inputs, results)))
+
+
+def _for_rule(cotangents: Derivatives, outputs: Tensors) -> Tensors:
+    """A cotangent for every output, and of its dtype."""
+    return list(map(or_zeros, rounded_like(cotangents, outputs), outputs))
 
 
 def _stage(
@@ -287,7 +293,7 @@ def _linearize(
                 f"not called, or the rules cannot be traced, or this is beyond order {_MAX_ORDER}. "
                 "Take ab.grad inside ab.jit or ab.vmap to find out."
             )
-        filled = map(or_zeros, cotangents, results)
+        filled = _for_rule(cotangents, results[:count])
         found = inline(*results[count:], *filled, *inputs[arguments:], function=backward)
         return [*found, *[None] * (len(inputs) - arguments)]
 

@@ -50,10 +50,13 @@ def push(
 def pull(
     function: AbstractFunction, inputs: Tensors, cotangents: Derivatives, wanted: Sequence[bool]
 ) -> Derivatives:
-    """Run a function a second time, to find a cotangent for just the `wanted` inputs."""
+    """Run a function a second time, to find a cotangent for just the `wanted` inputs.
+
+    That of a 16-bit input may be float32.
+    """
     f = functools.partial(inline, function=_muted(function))
     return with_zeros(
-        wanted, Linearized(f, inputs, wanted, device_of(inputs)).pull(cotangents), inputs
+        wanted, Linearized(f, inputs, wanted, device_of(inputs)).pull_unrounded(cotangents), inputs
     )
 
 

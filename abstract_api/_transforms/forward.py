@@ -15,6 +15,7 @@ from abstract_api._core.op import Signature
 from abstract_api._core.source import on_behalf_of, user_line
 from abstract_api._dispatch.scope import Scope, dispatch
 from abstract_api._transforms.higher_order import Derivatives, HigherOrderOp, Tensors
+from abstract_api._transforms.precision import all_widened, in_float32, rounded_like
 from abstract_api._transforms.tape import Linearized, run_vjp
 from abstract_api._transforms.wrapping import DerivativeContext, DerivativeHandle
 
@@ -67,8 +68,17 @@ class ForwardContext(DerivativeContext):
             outputs = list(map(wrap, results))
             step = Step(signature, primals, outputs, [t is not None for t in tangents])
             with on_behalf_of(user_line()._replace(gradient_of=op.name)):
-                found = (op.jvp or _transposed_vjp)(step, *tangents)
+                found = _run_jvp(step, tangents)
             return tuple(map(self.pair, outputs, found))
+
+
+def _run_jvp(step: Step, tangents: Derivatives) -> Derivatives:
+    rule = step.signature.op.jvp or _transposed_vjp
+    if step.signature.outputs[0].dtype in dt.HALF and step.signature.op.wide_rules:
+        found = rule(in_float32(step), *all_widened(tangents))
+    else:
+        found = rule(step, *tangents)
+    return rounded_like(found, step.outputs)
 
 
 def _transposed_vjp(step: Step, *tangents: Tensor | None) -> Derivatives:

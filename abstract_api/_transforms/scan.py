@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_count
-from abstract_api._array.conversion import widened
 from abstract_api._array.creation import FULL
 from abstract_api._array.joining import CONCAT
 from abstract_api._array.manipulation import RESHAPE
@@ -38,6 +37,7 @@ from abstract_api._transforms.higher_order import (
     results_of,
 )
 from abstract_api._transforms.leaves import function_name, on_device
+from abstract_api._transforms.precision import all_widened
 from abstract_api._transforms.sources import leading_to, looped, reached_by, sources_of
 from abstract_api._transforms.subgraphs import Subgraphs, numeric_leaves, spec_of_leaf
 from abstract_api.errors import ArgumentError, ShapeError, UnsupportedError
@@ -255,18 +255,15 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
             (carry_g, totals), (carry, x, y_g) = state, saved
             found = pull(loop.body, [*carry, *x, *constants], [*carry_g, *y_g], needed)
             carry_g, x_g, constants_g = loop.split(found)
-            return (carry_g, tree.map(xp.add, totals, constants_g)), x_g
+            return (all_widened(carry_g), tree.map(xp.add, totals, constants_g)), x_g
 
-        totals = with_zeros(loop.split(needed)[2], [None] * len(constants), constants)
-        # The steps' 16-bit gradients are added up in float32.
-        wide = tree.map(widened, totals)
-        start, saved = (
-            (with_zeros(needed[: loop.carries], carry_g, init), wide),
-            (history, xs, ys_g),
+        start = (
+            all_widened(with_zeros(needed[: loop.carries], carry_g, init)),
+            all_widened(with_zeros(loop.split(needed)[2], [None] * len(constants), constants)),
         )
-        (init_g, wide), xs_g = scan(backward, start, saved, loop.length, not loop.reverse)
-        narrow = tree.map(lambda g, zero: xp.astype(g, zero.dtype, copy=False), wide, totals)
-        return [*init_g, *xs_g, *narrow]
+        saved = history, xs, ys_g
+        (init_g, totals), xs_g = scan(backward, start, saved, loop.length, not loop.reverse)
+        return [*init_g, *xs_g, *totals]
 
     return [*final, *ys], pullback
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import widened
 from abstract_api._array.decompose import decompose
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import wrap, wrap_all
@@ -20,6 +21,7 @@ from abstract_api._core.source import SourceLine, on_behalf_of, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, execute_in
 from abstract_api._transforms.higher_order import Derivatives, HigherOrderOp, Pullback, Tensors
+from abstract_api._transforms.precision import all_widened, for_vjp, rounded_like
 from abstract_api._transforms.sources import reached_by
 from abstract_api._transforms.wrapping import DerivativeContext, DerivativeHandle
 
@@ -30,6 +32,8 @@ _new = tuple.__new__
 def run_vjp(step: Step, cotangents: Derivatives) -> Derivatives:
     """An op's gradient rule. A holomorphic op multiplies by the conjugate of its derivative."""
     op: Any = step.signature.op
+    if op.multiple or step.signature.outputs[0].dtype in dt.HALF:
+        step, cotangents = for_vjp(step, cotangents)
     if not op.holomorphic or step.signature.dtype not in dt.COMPLEX:
         return op.vjp(step, *cotangents)  # type: ignore[no-any-return]
     return _conjugates(op.vjp(step, *_conjugates(cotangents)))
@@ -144,7 +148,7 @@ class TapeContext(DerivativeContext):
         def accumulate(handles: Handles, found: Derivatives) -> None:
             for i, g in enumerate(found):
                 if g is not None and (handle := handles[i]).context is self:
-                    pending[handle] = pending[handle] + g if handle in pending else g
+                    pending[handle] = widened(pending[handle]) + g if handle in pending else g
 
         accumulate(outputs, cotangents)
         entries = self._entries.copy() if keep else self._entries
@@ -193,6 +197,11 @@ class Linearized:
 
     def pull(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
         """The cotangents of the inputs. Only after a call with `keep` can there be another."""
+        found = self.pull_unrounded(all_widened(cotangents), keep=keep)
+        return rounded_like(found, wrap_all(self._sources))
+
+    def pull_unrounded(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
+        """`pull`, for a part of a longer way back. A 16-bit value's cotangent may be float32."""
         try:
             with Scope(active(), self.tape.device):
                 return self.tape.backward(self._results, cotangents, self._sources, keep=keep)

@@ -106,6 +106,21 @@ def _relu_backward(signature: Signature) -> Kernel:
     return kernel
 
 
+@_fused("sigmoid_backward")
+def _sigmoid_backward(signature: Signature) -> Kernel:
+    one, half = _scalar(1, signature), _scalar(0.5, signature)
+    return lambda g, x: g * (half / (one + np.cosh(x)))
+
+
+@_fused("tanh_backward")
+def _tanh_backward(signature: Signature) -> Kernel:
+    def kernel(g: Array, x: Array) -> Any:
+        cosh = np.cosh(x)
+        return g / cosh / cosh
+
+    return kernel
+
+
 # Softmax. An infinite or NaN maximum puts NaN in its row's sum, and so in all of the row.
 
 

@@ -5,10 +5,9 @@ Those that take `out` allow it to be one of their inputs.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ aten = torch.ops.aten
 # In 16 bits, a kernel of several steps would round at each.
 _above: Callable[..., Tensor] = aten.threshold_backward.default
 _above_into: Callable[..., Tensor] = aten.threshold_backward.grad_input
+_by_sigmoid: Callable[..., Tensor] = aten.sigmoid_backward.default
 
 KERNELS.add({"relu": torch.relu}, dt.REAL_FLOATING)
 KERNELS.add({"add_product": torch.addcmul}, dt.WIDE_REAL_FLOATING)
@@ -62,21 +62,46 @@ def _gated(signature: Signature, context: TorchContext) -> Kernel:
     return lambda x, out=None: in_place(torch.clamp_min(x, -1000, out=out))
 
 
-_SLOPES: dict[str, Kernel] = {
-    "gelu_backward": aten.gelu_backward.default,
-    "gelu_tanh_backward": functools.partial(aten.gelu_backward.default, approximate="tanh"),
-    "silu_backward": aten.silu_backward.default,
-}
+@KERNELS.specialize(
+    "gelu_backward", "gelu_tanh_backward", "silu_backward", dtypes=dt.WIDE_REAL_FLOATING
+)
+def _gated_backward(signature: Signature, context: TorchContext) -> Kernel | None:
+    if signature.inputs[0] is not signature.inputs[1]:
+        return None
+    # torch's own slopes of gelu cancel for negative inputs, as its gelu does.
+    linear, place = math.sqrt(8 / math.pi), context.torch_device
+    zero, start = (
+        torch.full((), value, dtype=TO_TORCH[signature.dtype], device=place)
+        for value in (-0.0, linear)
+    )
+
+    def gelu(g: Tensor, x: Tensor) -> Tensor:
+        u = torch.mul(x, -math.sqrt(0.5))
+        density = torch.addcmul(zero, x, x, value=-0.5).exp_()
+        twice = u.erfc_().addcmul_(x, density, value=linear / 2)
+        return torch.addcmul(zero, twice, g, value=0.5, out=twice)
+
+    def gelu_tanh(g: Tensor, x: Tensor) -> Tensor:
+        gate = torch.addcmul(start, x, x, value=0.044715 * linear).mul_(x).sigmoid_()
+        rate = torch.addcmul(start, x, x, value=3 * 0.044715 * linear).mul_(x)
+        return gate.add_(_by_sigmoid(rate, gate)).mul_(g)
+
+    forms: dict[str, Kernel] = {
+        "gelu_backward": gelu,
+        "gelu_tanh_backward": gelu_tanh,
+        "silu_backward": aten.silu_backward.default,
+    }
+    backward = forms[signature.op.name]
+    # Each would give NaN where an input or its square is infinite. The slope is flat out there.
+    return lambda g, x: backward(g, x.clamp(-1000, 1000))
 
 
-@KERNELS.specialize(*_SLOPES, dtypes=dt.WIDE_REAL_FLOATING)
-def _gated_backward(signature: Signature, context: TorchContext) -> Kernel:
-    backward, shape = _SLOPES[signature.op.name], signature.outputs[0].shape
+@KERNELS.register("sigmoid_backward", dtypes=dt.WIDE_REAL_FLOATING)
+def _sigmoid_backward(g: Tensor, x: Tensor) -> Tensor:
+    # The slope is even, and on the left a sigmoid keeps its digits.
+    return _by_sigmoid(g, x.abs().neg_().sigmoid_())
 
-    def kernel(g: Tensor, x: Tensor) -> Any:
-        # torch gives NaN where an input or its square is infinite. The slope is flat out there.
-        return backward(g, x.clamp(-1000, 1000))
 
-    if all(spec.shape == shape for spec in signature.inputs):
-        return kernel
-    return lambda g, x: kernel(g.expand(shape), x.expand(shape))  # oneDNN does not broadcast.
+@KERNELS.register("tanh_backward", dtypes=dt.WIDE_REAL_FLOATING)
+def _tanh_backward(g: Tensor, x: Tensor) -> Tensor:
+    return _by_sigmoid(g, x.abs().mul_(-2).sigmoid_()).mul_(4)

@@ -32,6 +32,7 @@ class PaddedSums:
         (spec,) = add.outputs
         if byte_size(spec) < _FEWEST_BYTES or any(x.spec is not spec for x in inputs):
             return None
+        inputs = list(map(self._cast_before_padding, inputs))
         for total, term in inputs, inputs[::-1]:
             if (key := _padded_key(term)) is None:
                 continue
@@ -46,6 +47,15 @@ class PaddedSums:
             self._without_negative_zero.add(result)
             return result
         return None
+
+    def _cast_before_padding(self, value: Value) -> Value:
+        """The gradient of a 16-bit slice is cast to float32 for the sum, which hides its zeros."""
+        key = _padded_key(value.operands[0]) if value.made_by("astype") else None
+        if key is None:
+            return value
+        zeros = self._emit("full", shape=value.shape, fill_value=0, dtype=value.dtype)
+        part = self._emit("astype", value.operands[0].operands[1], dtype=value.dtype)
+        return self._emit("update_slice", zeros, part, key=key)
 
 
 def _padded_key(value: Value) -> Any:

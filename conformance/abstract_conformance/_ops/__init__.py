@@ -16,5 +16,6 @@ from abstract_conformance._ops import (  # noqa: F401
     reductions,
     semantics,
     sets,
+    slopes,
     sorting,
 )
