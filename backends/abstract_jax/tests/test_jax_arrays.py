@@ -4,6 +4,7 @@ import doctest
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
+from abstract_api.backend import dtypes
 from abstract_api.errors import BackendError, DTypeError, TracingError
 from abstract_api.rtti import isa
 from abstract_jax._context import JaxContext, JaxTensorHandle
@@ -23,9 +25,34 @@ def test_a_jax_array_is_adopted_and_given_back(device):
     array = jax.device_put(np.float32([1, 2]), jax.devices("cpu")[0])
     x = ab.asarray(array)
     assert x.device is device is ab.context("jax:cpu:0")
-    assert ab.to_native(x) is array
+    assert ab.to_native(x).unsafe_buffer_pointer() == array.unsafe_buffer_pointer()
     assert isinstance(ab.to_native(x + x), jax.Array)
     assert (ab.asarray(jnp.asarray(1.5)) * x).tolist() == [1.5, 3]  # JAX calls that one weak.
+
+
+def donate(array):
+    with warnings.catch_warnings(action="ignore"):
+        jax.jit(jnp.negative, donate_argnums=0)(array).block_until_ready()
+
+
+@pytest.mark.parametrize("spend", [donate, lambda array: array.delete()], ids=["donate", "delete"])
+def test_a_tensor_outlives_the_array_that_it_was_adopted_from_or_exported_as(spend):
+    array = jnp.arange(100_000.0) + 1
+    adopted, computed = ab.asarray(array), ab.arange(100_000.0) + 1
+    spend(array)
+    spend(ab.to_native(computed))
+    jax.block_until_ready([jnp.zeros(100_000) - i for i in range(8)])  # These reuse freed memory.
+    for x in adopted, computed:
+        np.testing.assert_array_equal(x + 0, np.arange(1, 100_001))
+
+
+@pytest.mark.parametrize("dtype", dtypes.in_order(dtypes.ALL_DTYPES), ids=str)
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)], ids=str)
+def test_every_dtype_goes_out_and_back(dtype, shape, device):
+    values = np.ones(shape, dtype.numpy)
+    back = ab.asarray(ab.to_native(ab.asarray(values)))
+    assert back.device is device
+    np.testing.assert_array_equal(np.asarray(back), values, strict=True)
 
 
 def test_it_has_kinds_of_its_own(device):

@@ -55,6 +55,9 @@ class JaxContext(EagerContext):
     def to_numpy(self, native: Any) -> HostArray:
         return np.asarray(native)
 
+    def to_native(self, native: Any) -> Any:
+        return _alias(native)
+
     def to_dlpack(self, native: Any, *, copy: bool | None, **options: Any) -> Any:
         if self.jax_device.platform == "cpu":  # NumPy can mark the export as read-only.
             return super().to_dlpack(native, copy=copy, **options)
@@ -79,6 +82,12 @@ class JaxContext(EagerContext):
         if any(signature.has_collectives for signature in program.signatures):
             return None
         return Computation(program.name, program.run, program.inputs, self.jax_device).call
+
+
+def _alias(array: Any) -> Any:
+    """Another array on the same memory. Deleting or donating either leaves the other whole."""
+    with jax.enable_x64(True), jax.core.eval_context(), jax.transfer_guard("allow"):
+        return jax.dlpack.from_dlpack(array)
 
 
 @functools.cache
@@ -120,7 +129,7 @@ def adopt(array: Any) -> ImmediateTensorHandle:
         raise BackendError("this JAX array has been deleted, or donated to a call of jax.jit")
     for name, device in devices().items():
         if array.devices() == {device}:
-            return context_for(name).wrap(array, spec)
+            return context_for(name).wrap(_alias(array), spec)
     raise BackendError(
         "this JAX array is spread over several devices. Put it on one with jax.device_put."
     )
