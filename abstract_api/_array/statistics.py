@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.complex_numbers import squared_modulus
 from abstract_api._array.conversion import widened
 from abstract_api._array.op import promoting
 from abstract_api._array.reductions import Axis, count_along, reduction
@@ -39,13 +39,22 @@ def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return MEAN(x, axis=axis, keepdims=keepdims)
 
 
-def _var(x: Tensor, *, axis: Axis, keepdims: bool, correction: float) -> Tensor:
+def _spread(x: Tensor, *, axis: Axis, keepdims: bool, correction: float, rooted: bool) -> Tensor:
+    """The variance, or its root. Deviations whose squares could leave the range are scaled."""
     centred = x - mean(x, axis=axis, keepdims=True)
     # What rounding left in the mean would give equal elements a variance above zero.
     centred = centred - mean(centred, axis=axis, keepdims=True)
     freedom = xp.asarray(count_along(x, axis), dtype=dt.real_dtype(x.dtype)) - correction
-    squares = xp.sum(squared_modulus(centred), axis=axis, keepdims=keepdims)
-    return squares / xp.where(freedom > 0, freedom, math.nan)
+    peak, safe = finite_peak(abs(centred), axis), float(xp.finfo(x.dtype).max) ** 0.25
+    scale = xp.where((peak > safe) | ((peak > 0) & (peak < 1 / safe)), peak, 1)
+    # A variance is multiplied by the square of the scale, and so is its gradient on the way back.
+    scale = scale if rooted else xp.clip(scale, 1, safe)
+    parts = [xp.real(centred), xp.imag(centred)] if x.dtype in dt.COMPLEX else [centred]
+    first, *rest = (xp.square(part / scale) for part in parts)
+    squares = xp.sum(sum(rest, first), axis=axis, keepdims=keepdims)
+    variance = squares / xp.where(freedom > 0, freedom, math.nan)
+    scale = xp.reshape(scale, variance.shape)
+    return root(variance) * scale if rooted else variance * scale * scale
 
 
 def spread_dtype(x: dt.DType, **_: Any) -> tuple[list[dt.DType], dt.DType]:
@@ -55,7 +64,9 @@ def spread_dtype(x: dt.DType, **_: Any) -> tuple[list[dt.DType], dt.DType]:
 
 _CORRECTION = {"correction": FLOAT.optional(0.0)}
 
-VAR = reduction("var", spread_dtype, attrs=_CORRECTION, decomposition=_var)
+VAR = reduction(
+    "var", spread_dtype, attrs=_CORRECTION, decomposition=functools.partial(_spread, rooted=False)
+)
 
 
 def var(
@@ -72,10 +83,7 @@ def root(squares: Tensor) -> Tensor:
 
 
 STD = reduction(
-    "std",
-    spread_dtype,
-    attrs=_CORRECTION,
-    decomposition=lambda x, **params: root(var(x, **params)),
+    "std", spread_dtype, attrs=_CORRECTION, decomposition=functools.partial(_spread, rooted=True)
 )
 
 
