@@ -34,7 +34,8 @@ def _reduced(shape: Shape, axis: Axis, keepdims: bool) -> Shape:
     return tuple(1 if i in axis else n for i, n in enumerate(shape) if keepdims or i not in axis)
 
 
-def _reduction_batch(lanes: Lanes) -> Any:
+def reduction_batch(lanes: Lanes) -> Any:
+    """The batching rule of a reduction. Its input need not have been promoted."""
     return lanes.again(*lanes.inputs, axis=[i + 1 for i in lanes.params["axis"]])
 
 
@@ -74,7 +75,7 @@ def reduction(
     if gradient:
         rounds = record.get("jvp") is not linear
         record = {"vjp": per_input(vjp), "jvp": summed(jvp), "wide_rules": rounds, **record}
-    record.setdefault("batch", _reduction_batch)
+    record.setdefault("batch", reduction_batch)
     return define(
         name,
         "x",

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from abstract_api._array.decompose import decompose
 from abstract_api._array.op import wrap
+from abstract_api._array.reductions import reduction_batch
 from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import Size
@@ -17,7 +18,7 @@ from abstract_api._core.interfaces import (
     Handles,
     escaped_handle,
 )
-from abstract_api._core.op import Signature
+from abstract_api._core.op import OpRecord, Signature
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import spec_of
 from abstract_api._dispatch.scope import Scope
@@ -59,6 +60,10 @@ class BatchContext(WrappingContext):
         handle.spec = spec_of(x.shape[1:], x.dtype)
         handle.source = user_line()
         return handle
+
+    def promotes(self, op: OpRecord) -> bool:
+        # A reduction is handed on as it is, and the backend then casts only a block at a time.
+        return op.batch is not reduction_batch
 
     def apply(self, signature: Signature, inputs: Handles) -> Handles:
         op = signature.op

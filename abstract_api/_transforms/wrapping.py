@@ -92,7 +92,7 @@ class WrappingContext(TransformContext):
             )
         if signature.equalities and (tracer := self.tracer(inputs)):
             tracer.assume(signature.equalities)
-        if signature.inputs != specs:
+        if signature.inputs != specs and self.promotes(op):
             inputs = promote_inputs(self, signature, inputs)
         if isinstance(op, HigherOrderOp) and op.transparent and self.tracer(inputs):
             return decompose(self, signature, inputs, "")
@@ -105,6 +105,10 @@ class WrappingContext(TransformContext):
     def ignores(self, signature: Signature) -> bool:
         """Whether the op's outputs are none of this transform's business."""
         return False
+
+    def promotes(self, op: OpRecord) -> bool:
+        """Whether the op's inputs must be cast before `apply` sees them."""
+        return True
 
     @abstractmethod
     def apply(self, signature: Signature, inputs: Handles) -> Handles:

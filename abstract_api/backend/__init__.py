@@ -29,7 +29,7 @@ from abstract_api._dispatch.immediate import (
 from abstract_api.backend import dtypes, ops
 from abstract_api.backend._eager import EagerContext
 from abstract_api.backend._host import host_kernel
-from abstract_api.backend._kernels import LONGEST_PLAIN_SUM, KernelTable
+from abstract_api.backend._kernels import LONGEST_PLAIN_SUM, KernelTable, product_piece
 
 __all__ = [
     "API_VERSION",
@@ -69,5 +69,6 @@ __all__ = [
     "hookimpl",
     "host_kernel",
     "ops",
+    "product_piece",
     "read_only",
 ]

@@ -28,6 +28,7 @@ from abstract_api._dispatch.immediate import (
     live_contexts,
 )
 from abstract_api._dispatch.plugins import kernels_for
+from abstract_api.backend._blockwise import reduce_in_blocks
 from abstract_api.backend._kernels import KernelTable
 from abstract_api.backend._overwrite import Overwrite, unpinning
 from abstract_api.errors import TracingError, UnsupportedError
@@ -207,7 +208,9 @@ class EagerContext(ImmediateContext):
             signature = op.resolve(specs, attrs)
             kernel = self.kernel(signature)
             runs = OPS_RUN.ticker(self.name, op.name)
-            if kernel is None:
+            if specs and (blockwise := reduce_in_blocks(self, signature, specs[0])):
+                plan = _Plan(signature, self.guard(blockwise), runs)
+            elif kernel is None:
                 plan = _Plan(signature, None, runs if op is TO_DEVICE else None)
             else:
                 kernel = self._casting(unpinning(self, signature, kernel), signature, specs)

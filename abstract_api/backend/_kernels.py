@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from abstract_api._core.dtypes import ALL_DTYPES, DTypes, as_dtype
+from abstract_api._core.dtypes import ALL_DTYPES, FLOATING, DTypes, as_dtype
 from abstract_api._core.op import Signature, find_op
 from abstract_api._dispatch.immediate import Kernel
 from abstract_api.errors import ArgumentError
@@ -18,6 +18,19 @@ LONGEST_PLAIN_SUM = 256
 """The most floats that a kernel should add in a row. More are added pairwise, or in blocks."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def product_piece(signature: Signature) -> int | None:
+    """For a long `matmul` of floats, how many terms to add at once. Add the pieces pairwise.
+
+    None if it can be done whole. A BLAS may add all the terms of a thin product in a row.
+    """
+    a, b = (spec.shape for spec in signature.inputs)
+    thickness = min(a[-2], b[-1]) if len(a) > 1 and len(b) > 1 else 1
+    # The results of the pieces then take an eighth of the memory of an operand, at most.
+    piece = max(1024, 8 * thickness)
+    is_long = signature.dtype in FLOATING and a[-1] > 8 * piece and 0 not in a + b
+    return piece if is_long else None
 
 
 class KernelTable:

@@ -19,6 +19,7 @@ from abstract_api._dispatch.tracing import TracingContext, TracingOperation, Tra
 from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
 from abstract_api._transforms.leaves import array_for
 from abstract_api._transforms.outline import Outline
+from abstract_api.backend._blockwise import reduce_in_blocks
 
 __all__ = [
     "TENSOR",
@@ -53,6 +54,7 @@ __all__ = [
     "placement",
     "printable",
     "promote_inputs",
+    "reduce_in_blocks",
     "replacing",
     "same",
     "substitute",

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from abstract_api.backend import (
+    LONGEST_PLAIN_SUM,
     HostArray as Array,
     Kernel,
     KernelTable,
     Signature,
+    cast_array,
     check_indices,
     dtypes as dt,
 )
@@ -75,11 +77,45 @@ def _combine(ufunc: np.ufunc, x: Array, indices: tuple[Array, ...], updates: Arr
         ufunc.at(x, indices, updates)
         return
     # NumPy has quick loops for this only on vectors.
-    check_indices(x.shape, indices)
-    rows = np.ravel_multi_index(indices, x.shape[: len(indices)], mode="wrap")
     width = math.prod(x.shape[len(indices) :])
-    places = rows.reshape(-1, 1) * width + np.arange(width)
+    places = _row_numbers(x, indices)[:, None] * width + np.arange(width)
     ufunc.at(x.reshape(-1), places.reshape(-1), updates.reshape(-1))
+
+
+def _row_numbers(x: Array, indices: tuple[Array, ...]) -> Array:
+    """The indices, checked and merged into one vector over the leading axes of `x` together."""
+    sizes = x.shape[: len(indices)]
+    try:
+        return np.ravel(np.ravel_multi_index(indices, sizes))
+    except ValueError:
+        check_indices(sizes, indices)
+        return np.ravel(np.ravel_multi_index(indices, sizes, mode="wrap"))
+
+
+def _add(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
+    """Add in the dtype of `x`, unless one row gets more terms than that can take in a row."""
+    if updates.size > LONGEST_PLAIN_SUM:
+        rows = np.sort(_row_numbers(x, indices))
+        if (rows[LONGEST_PLAIN_SUM:] == rows[:-LONGEST_PLAIN_SUM]).any():
+            _add_in_double(x, indices, updates)
+            return
+    _combine(np.add, x, indices, updates)
+
+
+def _add_in_double(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
+    """Add in double precision and round once. It widens no more rows than there are updates."""
+    if not updates.size:
+        return
+    rows, sizes = _row_numbers(x, indices), x.shape[: len(indices)]
+    if math.prod(sizes) <= len(rows):
+        touched = np.arange(math.prod(sizes))
+    else:
+        touched, rows = np.unique(rows, return_inverse=True)
+    places, dtype = np.unravel_index(touched, sizes), dt.as_dtype(x.dtype)
+    double = np.complex128 if dtype in dt.COMPLEX else np.float64
+    totals = x[places].astype(double, order="C")
+    _combine(np.add, totals, (rows,), updates.astype(double).reshape(len(rows), *totals.shape[1:]))
+    x[places] = cast_array(totals, dtype)
 
 
 _WRITERS: dict[str, Kernel] = {
@@ -87,12 +123,18 @@ _WRITERS: dict[str, Kernel] = {
     "scatter_add": functools.partial(_combine, np.add),
     "scatter_max": functools.partial(_combine, np.maximum),
 }
+_ADDERS: dict[dt.DType, Kernel] = {
+    **dict.fromkeys([dt.float32, dt.complex64], _add),
+    **dict.fromkeys(dt.HALF, _add_in_double),
+}
 
 
-@IN_PLACE.specialize("scatter")
-@IN_PLACE.specialize("scatter_add", "scatter_max", dtypes=dt.WIDE)
+@IN_PLACE.specialize("scatter", "scatter_add")
+@IN_PLACE.specialize("scatter_max", dtypes=dt.WIDE)
 def _scatter(signature: Signature, context: object) -> Kernel:
     write = _WRITERS[signature.op.name]
+    if signature.op.name == "scatter_add":
+        write = _ADDERS.get(signature.dtype, write)
     # NumPy checks every index before it writes, but may check none when nothing is selected.
     unchecked = any(0 in spec.shape for spec in signature.inputs)
 

@@ -19,6 +19,7 @@ from abstract_api.backend import (
     cast_array,
     dtypes as dt,
     host_kernel,
+    product_piece,
 )
 
 KERNELS = KernelTable()
@@ -200,6 +201,8 @@ def _cumulative(signature: Signature, context: object) -> Kernel:
 @KERNELS.specialize("matmul", dtypes=dt.WIDE)
 def _matmul(signature: Signature, context: object) -> Kernel:
     (a, b), shape = (spec.shape for spec in signature.inputs), signature.outputs[0].shape
+    if piece := product_piece(signature):
+        return lambda a, b: _in_pieces(piece, a, b).reshape(shape)
     # `dot` is quicker to call. With a size of 1 it may scale by 0 instead, which would lose a NaN.
     if len(a) == len(b) == 2 and min(a + b) > 1 and math.prod(a) * b[1] <= _SMALL_PRODUCT:
         return np.ndarray.dot
@@ -208,6 +211,16 @@ def _matmul(signature: Signature, context: object) -> Kernel:
     # NumPy would multiply each matrix of the stack on its own, reading all of `b` every time.
     rows = math.prod(a[:-1]), a[-1]
     return lambda a, b: np.matmul(a.reshape(rows), b).reshape(shape)
+
+
+def _in_pieces(piece: int, a: Array, b: Array) -> Any:
+    """The elements of `a @ b`, as the sum of a stack of shorter products."""
+    b = b[:, None] if b.ndim == 1 else b
+    a = a.reshape(-1, a.shape[-1]) if a.ndim == 1 or b.ndim == 2 else a
+    end = a.shape[-1] // piece * piece
+    left = a[..., :end].reshape(*a.shape[:-1], -1, piece).swapaxes(-2, -3)
+    right = b[..., :end, :].reshape(*b.shape[:-2], -1, piece, b.shape[-1])
+    return _sum_in_blocks(left @ right, -3)[..., 0, :, :] + a[..., end:] @ b[..., end:, :]
 
 
 def _true_first(mask: Array, *, count: int) -> Array:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Fusion, Kernel, Signature, dtypes as dt
-from abstract_torch._kernels import LONGEST_PLAIN_PRODUCT, is_row_by_large_matrix
+from abstract_api.backend import Fusion, Kernel, Signature, dtypes as dt, product_piece
+from abstract_torch._kernels import is_row_by_large_matrix
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -33,7 +33,7 @@ def _product_and_bias(
         return None
     if len(a) < 2 or len(b) != 2:
         return None
-    if context.on_host and (product.dtype in dt.HALF or a[-1] > LONGEST_PLAIN_PRODUCT):
+    if context.on_host and (product.dtype in dt.HALF or product_piece(product)):
         return None
     if context.on_host and is_row_by_large_matrix(product):
         return None

@@ -10,12 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abstract_api.backend import HostArray, Kernel, KernelTable, Signature, dtypes as dt
+from abstract_api.backend import (
+    LONGEST_PLAIN_SUM,
+    HostArray,
+    Kernel,
+    KernelTable,
+    Signature,
+    dtypes as dt,
+)
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 from abstract_torch._positions import (
     ascending,
     check_on_host,
     clamped,
+    has_long_run,
     host_row_numbers,
     last_mentions,
     row_numbers,
@@ -155,12 +163,22 @@ def _scatter(signature: Signature, context: TorchContext) -> Kernel:
     return kernel
 
 
-@IN_PLACE.specialize("scatter_add", "scatter_max", dtypes=_NATIVE - dt.HALF)
+@IN_PLACE.specialize("scatter_add", dtypes=_NATIVE)
+@IN_PLACE.specialize("scatter_max", dtypes=_NATIVE - dt.HALF)
 def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
-    combine = _add_to if signature.op.name == "scatter_add" else _raise_to
+    is_sum, dtype = signature.op.name == "scatter_add", signature.dtype
+    combine = _add_to if is_sum else _raise_to
     leading, table, listed = _layout(signature)
     if 0 in table or 0 in listed:
         return _write_nothing(context)
+    double = torch.complex128 if dtype in dt.COMPLEX else torch.float64
+    may_drift = is_sum and dtype in (dt.float32, dt.complex64) and listed[0] > LONGEST_PLAIN_SUM
+
+    def working_dtype(x: Tensor, rows: Tensor) -> torch.dtype:
+        # Off the CPU, looking for a row that gets many terms would stall the device.
+        if may_drift and (not context.on_host or has_long_run(rows.numpy())):
+            return double
+        return double if dtype in dt.HALF else x.dtype
 
     def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
         if context.on_host:
@@ -168,15 +186,21 @@ def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
         else:
             indices = tuple(clamped(x, indices, context))
             rows = row_numbers(x, indices)
-        if leading == 1 or x.is_contiguous():
+        working = working_dtype(x, rows)
+        if working is x.dtype and (leading == 1 or x.is_contiguous()):
             combine(x if leading == 1 else x.view(table), rows, updates.reshape(listed))
             return x
-        # These axes may not merge into one, so the selected rows are combined in a copy.
+        terms = updates.reshape(listed).to(working)
+        if table[0] <= listed[0]:
+            whole = x.reshape(table).to(working, copy=True)
+            combine(whole, rows, terms)
+            return x.copy_(whole.view(x.shape))
+        # Only the selected rows are copied, so that a few updates of a large table cost little.
         selected = updates.shape[: updates.ndim - x.ndim + leading]
         indices = tuple(index.expand(selected).reshape(-1) for index in indices)
-        part, last = x[indices], last_mentions(rows, table[0])
-        combine(part, last, updates.reshape(listed))
-        return x.index_put_(indices, part.index_select(0, last))
+        part, last = x[indices].to(working), last_mentions(rows, table[0])
+        combine(part, last, terms)
+        return x.index_put_(indices, part.to(x.dtype).index_select(0, last))
 
     return kernel
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt
+from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt, product_piece
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 
 if TYPE_CHECKING:
@@ -221,22 +221,14 @@ KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 # Products and order
 
 
-LONGEST_PLAIN_PRODUCT = 32768
-
-
 @KERNELS.specialize("matmul", dtypes=NATIVE)
 def _matmul(signature: Signature, context: TorchContext) -> Kernel | None:
     a, shape = signature.inputs[0], signature.outputs[0].shape
     if a.dtype in dt.INTEGRAL and not context.on_host:
         # CUDA has no integer product. Small blocks bound the memory of this one.
-        return lambda a, b: _in_blocks(_by_broadcasting, 16, a, b).reshape(shape)
-    if a.dtype in dt.FLOATING and context.on_host and a.shape[-1] > LONGEST_PLAIN_PRODUCT:
-        # MKL may add all the terms in a row, and then loses digits.
-        return (
-            None
-            if a.dtype in dt.HALF
-            else lambda a, b: _in_blocks(torch.matmul, 4096, a, b).reshape(shape)
-        )
+        return lambda a, b: _by_broadcasting(a, b).reshape(shape)
+    if context.on_host and (piece := product_piece(signature)):
+        return None if a.dtype in dt.HALF else lambda a, b: _in_pieces(piece, a, b).reshape(shape)
     if context.on_host and is_row_by_large_matrix(signature):
         return lambda a, b: _by_column_blocks(a.reshape(1, -1), b).view(shape)
     return torch.mm if len(a.shape) == len(signature.inputs[1].shape) == 2 else torch.matmul
@@ -262,15 +254,21 @@ def _by_column_blocks(row: Tensor, matrix: Tensor) -> Tensor:
     return torch.cat([result, torch.mm(row, matrix[:, count * width :])], 1)
 
 
-def _by_broadcasting(a: Tensor, b: Tensor) -> Tensor:
-    return (a[..., None] * b[..., None, :, :]).sum(-2, dtype=a.dtype)
-
-
-def _in_blocks(multiply: Kernel, size: int, a: Tensor, b: Tensor) -> Any:
+def _by_broadcasting(a: Tensor, b: Tensor) -> Any:
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    return functools.reduce(
-        torch.add, map(multiply, torch.split(a, size, -1), torch.split(b, size, -2))
-    )
+    blocks = zip(torch.split(a, 16, -1), torch.split(b, 16, -2), strict=True)
+    products = ((x[..., None] * y[..., None, :, :]).sum(-2, dtype=a.dtype) for x, y in blocks)
+    return functools.reduce(torch.add, products)
+
+
+def _in_pieces(piece: int, a: Tensor, b: Tensor) -> Tensor:
+    """The elements of `a @ b`, as the sum of a stack of shorter products."""
+    b = b[:, None] if b.ndim == 1 else b
+    a = a.reshape(-1, a.shape[-1]) if a.ndim == 1 or b.ndim == 2 else a
+    end = a.shape[-1] // piece * piece
+    left = torch.unflatten(a[..., :end], -1, (-1, piece)).transpose(-2, -3)
+    right = torch.unflatten(b[..., :end, :], -2, (-1, piece))
+    return (left @ right).sum(-3) + a[..., end:] @ b[..., end:, :]
 
 
 @KERNELS.register("argsort", dtypes=NATIVE)

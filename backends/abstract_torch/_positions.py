@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Signature, check_indices
+from abstract_api.backend import LONGEST_PLAIN_SUM, Signature, check_indices
 from abstract_api.errors import IndexingError
 
 if TYPE_CHECKING:
@@ -68,6 +68,12 @@ def host_row_numbers(x: Tensor, indices: Sequence[Tensor]) -> np.ndarray[Any, An
         check_indices(sizes, arrays)
         rows = np.ravel_multi_index(arrays, sizes, mode="wrap")
     return rows.ravel()
+
+
+def has_long_run(rows: np.ndarray[Any, Any]) -> bool:
+    """Whether some row is named more often than floats should be added in a row."""
+    ranked = np.sort(rows)
+    return bool((ranked[LONGEST_PLAIN_SUM:] == ranked[:-LONGEST_PLAIN_SUM]).any())
 
 
 def last_mentions(rows: Tensor, row_count: int) -> Tensor:

@@ -11,6 +11,7 @@ from abstract_graph._compiler.detaching import detach_views
 from abstract_graph._compiler.fusion import fuse
 from abstract_graph._compiler.hoisting import hoist_reads
 from abstract_graph._compiler.lowering import lower
+from abstract_graph._compiler.narrow_reductions import absorb_casts
 from abstract_graph._compiler.pairing import pair_with_backward
 from abstract_graph._compiler.reuse import reuse_buffers
 from abstract_graph._compiler.transposes import absorb_transposes
@@ -36,6 +37,7 @@ def compile_function(
         if run is not None:
             return Consuming(meter_for(function.name, code).as_whole(run))
     if target.buffers is not None:
+        absorb_casts(code)
         hoist_reads(code)
         detach_views(code)
         group_chains(code, target.buffers)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import OPS, dtypes as dt
+from abstract_api.backend import LONGEST_PLAIN_SUM, OPS, dtypes as dt
 from abstract_graph._onnx._builder import Value
 from abstract_graph._onnx._carriers import HIGHEST, LOWEST, ordered
+from abstract_graph._onnx._cumulative import widened
 from abstract_graph._onnx._rules import Use, lowers
 from abstract_graph._onnx._selection import isnan, some, where
 from abstract_graph._onnx._sizes import Shape, expand, filled, iota, reshape, size, vector
@@ -125,6 +126,8 @@ def _scatter(use: Use, x: Value, updates: Value, *indices: Value) -> Value:
         last = slots.op("ScatterElements", positions, iota(builder, count), reduction="max")
         result = write(x, updates.op("Gather", last.op("Gather", positions)), "none")
     elif use.signature.op.name == "scatter_add":
+        if not isinstance(count, int) or count > LONGEST_PLAIN_SUM:
+            x, updates = widened(x), widened(updates)
         result = write(x, updates, "add")
     elif use.dtype in dt.INTEGRAL:
         peaks = write(ordered(x, use.dtype), ordered(updates, use.dtype), "max")

@@ -9,8 +9,10 @@ import numpy as np
 
 from abstract_api import Dim
 from abstract_api.backend import DType, HostArray, dtypes as dt
+from abstract_api.backend.tracing import bounds, same
 from abstract_graph._onnx._builder import Value
 from abstract_graph._onnx._carriers import carrier, rounded
+from abstract_graph._onnx._cumulative import widened
 from abstract_graph._onnx._rules import Use, elementwise, lowers
 from abstract_graph._onnx._scalars import apart
 from abstract_graph._onnx._sizes import (
@@ -80,9 +82,20 @@ def _concat(use: Use, first: Value, *rest: Value, axis: int) -> Value:
     return first.op("Concat", *rest, axis=axis)
 
 
+_LONGEST_PLAIN_PRODUCT = 16384
+
+
+def _may_drift(a: Shape, b: Shape) -> bool:
+    """Whether it may be a long product with a vector, whose terms onnxruntime adds in a row."""
+    has_vector = min(len(a), len(b)) == 1 or same(a[-2], 1) or same(b[-1], 1)
+    return has_vector and bounds(a[-1])[1] > _LONGEST_PLAIN_PRODUCT
+
+
 @lowers("matmul")
 def _matmul(use: Use, a: Value, b: Value) -> Value:
     left, right = map(len, use.shapes)
+    if _may_drift(*use.shapes):
+        a, b = widened(a), widened(b)
     if a.dtype is dt.float64:
         # Older onnxruntime fuses a Transpose into a product that it then has no kernel for.
         a, b = (x if x.known is not None else x.op("Concat", axis=0) for x in (a, b))

@@ -9,6 +9,7 @@ from abstract_conformance._ops import (  # noqa: F401
     fourier,
     indexing,
     linalg,
+    long_sums,
     manipulation,
     neural,
     products,

@@ -121,12 +121,12 @@ def total(values: list[Any]) -> Any:
     )
 
 
-def _variance(correction: float, values: list[Any]) -> float:
+def variance(correction: float, values: list[Any]) -> float:
     if len(values) <= max(correction, 0) or not _finite(values):
         return math.nan
     if isinstance(values[0], complex):
         return sum(
-            _variance(correction, part)
+            variance(correction, part)
             for part in ([z.real for z in values], [z.imag for z in values])
         )
     mean = sum(map(Fraction, values)) / len(values)
@@ -149,8 +149,8 @@ def _first(pick: Callable[..., Any], values: list[Any]) -> int:
     return next(i for i, x in enumerate(values) if x == best or numbers.is_nan(x))
 
 
-def _deviation(values: list[Any]) -> float:
-    return math.sqrt(_variance(0, values))
+def deviation(values: list[Any]) -> float:
+    return math.sqrt(variance(0, values))
 
 
 def _real(dtype: DType) -> DType:
@@ -181,9 +181,9 @@ define("argmin", partial(_first, min), lambda d: dt.int64, needs_elements=True, 
 define("any", any, lambda d: dt.bool)
 define("all", all, lambda d: dt.bool)
 define("mean", lambda xs: total(xs) / len(xs) if xs else math.nan, floating, ulps=4, scale=1)
-define("var", partial(_variance, 0), _real, ulps=8)
-define("var", partial(_variance, 1), _real, ulps=8, extra=", correction=1")
-define("std", _deviation, _real, ulps=8)
+define("var", partial(variance, 0), _real, ulps=8)
+define("var", partial(variance, 1), _real, ulps=8, extra=", correction=1")
+define("std", deviation, _real, ulps=8)
 define("logsumexp", _logsumexp, floating, ulps=4, scale=1)
 
 

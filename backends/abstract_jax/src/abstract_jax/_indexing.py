@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from abstract_api.backend import dtypes as dt
+from abstract_api.backend import LONGEST_PLAIN_SUM, dtypes as dt
 from abstract_jax._faults import current
 from abstract_jax._kernels import KERNELS
 
@@ -68,6 +68,28 @@ def _scatter(x: Array, updates: Array, *indices: Array) -> Any:
 def _scatter_add(x: Array, updates: Array, *indices: Array) -> Any:
     _check(x, indices)
     return jnp.asarray(x).at[indices].add(updates, mode="drop") if x.size else x
+
+
+@KERNELS.register("scatter_add", dtypes=dt.HALF | {dt.float32, dt.complex64})
+def _scatter_add_in_double(x: Array, updates: Array, *indices: Array) -> Any:
+    """XLA adds the terms of one place in a row, so many are added in double and rounded once."""
+    sizes, row = x.shape[: len(indices)], x.shape[len(indices) :]
+    count = math.prod(updates.shape[: updates.ndim - len(row)])
+    is_half = dt.as_dtype(x.dtype) in dt.HALF
+    if not (x.size and count) or (count <= LONGEST_PLAIN_SUM and not is_half):
+        return _scatter_add(x, updates, *indices)
+    x, double = jnp.asarray(x), jnp.promote_types(x.dtype, np.float64)
+    terms = updates.astype(double)
+    if math.prod(sizes) <= count:
+        return _scatter_add(x.astype(double), terms, *indices).astype(x.dtype)
+    # Only the selected rows are widened. The terms of each meet at its first place in sorted order.
+    _check(x, indices)
+    indices = tuple(index.ravel() for index in jnp.broadcast_arrays(*indices))
+    rows = jnp.ravel_multi_index(indices, sizes, mode="wrap")
+    first = jnp.searchsorted(jnp.sort(rows), rows)
+    old = x.at[indices].get(mode="clip").astype(double)
+    totals = old.at[first].set(old).at[first].add(terms.reshape(count, *row))
+    return x.at[indices].set(totals[first].astype(x.dtype), mode="drop")
 
 
 @KERNELS.register("scatter_max", dtypes=dt.WIDE)

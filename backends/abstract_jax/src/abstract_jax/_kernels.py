@@ -20,6 +20,7 @@ from abstract_api.backend import (
     KernelTable,
     Signature,
     dtypes as dt,
+    product_piece,
 )
 from abstract_jax._faults import current
 
@@ -84,25 +85,23 @@ def float_sum(x: Array, *, axis: tuple[int, ...], keepdims: bool, **_: Any) -> A
     return x if keepdims else x.squeeze(axis)
 
 
-_LONGEST_PLAIN_PRODUCT, _PIECE, _THIN = 16384, 1024, 16
-
-
-@KERNELS.register("matmul", dtypes=dt.WIDE)
-def _matmul(a: Array, b: Array) -> Any:
-    """XLA adds the terms of a thin product in a row, so a long one is done in pieces."""
-    left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
-    (rows, length), columns = left.shape[-2:], right.shape[-1]
-    is_thin = min(rows, columns) < _THIN and a.size and b.size
-    if length <= _LONGEST_PLAIN_PRODUCT or not is_thin or not jnp.issubdtype(a.dtype, jnp.inexact):
-        return jnp.matmul(a, b)
+@KERNELS.specialize("matmul", dtypes=dt.WIDE)
+def _matmul(signature: Signature, context: object) -> Kernel:
+    piece = product_piece(signature)
+    if piece is None:
+        return jnp.matmul
 
     def pieces(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _PIECE)])
-        return x.reshape(*x.shape[:-1], -1, _PIECE)
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % piece)])
+        return x.reshape(*x.shape[:-1], -1, piece)
 
-    partial = jnp.einsum("...ipk,...jpk->...ijp", pieces(left), pieces(right.mT))
-    total = float_sum(partial, axis=(partial.ndim - 1,), keepdims=False)
-    return total.reshape(jax.eval_shape(jnp.matmul, a, b).shape)
+    def kernel(a: Array, b: Array) -> Any:
+        left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+        partial = jnp.einsum("...ipk,...jpk->...ijp", pieces(left), pieces(right.mT))
+        total = float_sum(partial, axis=(partial.ndim - 1,), keepdims=False)
+        return total.reshape(signature.outputs[0].shape)
+
+    return kernel
 
 
 @KERNELS.specialize("argmax", "argmin", dtypes=dt.WIDE)
