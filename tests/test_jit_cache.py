@@ -145,23 +145,7 @@ def test_a_closure_variable_traces_again_only_for_another_value():
     assert ([y.item() for y in results], len(traces)) == ([-0.5, -0.5, -1, -6, -12, -12], 4)
 
 
-def test_a_function_may_count_its_own_traces():
-    count = 0
-
-    @ab.jit
-    def f(x):
-        global CALLS
-        nonlocal count
-        CALLS += 1
-        count += 1
-        return x
-
-    for n in [1, 2] * 3:
-        f(ab.ones(n))
-    assert count == 2
-
-
-def test_an_outer_variable_rebound_to_a_traced_tensor_stops_the_next_call():
+def test_an_outer_variable_that_the_function_rebinds_gets_its_value():
     w, state = ab.zeros(2), {"w": ab.zeros(2)}
 
     @ab.jit
@@ -178,10 +162,9 @@ def test_an_outer_variable_rebound_to_a_traced_tensor_stops_the_next_call():
     w = w * 10
     in_place(ab.ones(2))
     assert w.tolist() == [-11, -11]
-    for f in (rebinding, ab.jit(lambda x: state.update(w=state["w"] - x))):
+    for f in (rebinding, ab.jit(lambda x: state.update(w=state["w"] - x))) * 2:
         f(ab.ones(2))
-        with pytest.raises(ab.errors.TracingError, match="used after its context was closed"):
-            f(ab.ones(2))
+    assert (w.tolist(), state["w"].tolist()) == ([-13, -13], [-2, -2])
 
 
 @dataclasses.dataclass(slots=True)

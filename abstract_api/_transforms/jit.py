@@ -24,12 +24,13 @@ from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, active, home, placement
 from abstract_api._dispatch.tracing import TracingContext
-from abstract_api._transforms.bindings import Bindings
+from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.direct_call import DirectCall, call_key
 from abstract_api._transforms.disable import DISABLED
 from abstract_api._transforms.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.edits import Edited, make_edits, noting_edits
 from abstract_api._transforms.function import TracedFunction
+from abstract_api._transforms.guards import Guards, guards_for
 from abstract_api._transforms.leaves import (
     Array,
     array_for,
@@ -41,9 +42,10 @@ from abstract_api._transforms.leaves import (
 )
 from abstract_api._transforms.naming import argument_names
 from abstract_api._transforms.staging import StagingContext
+from abstract_api._transforms.stored import Stored, fill_in, tensors_in
 from abstract_api._transforms.trace import record
 from abstract_api._transforms.trace_key import TraceKey, difference, labels_of
-from abstract_api.errors import ArgumentError, RetraceWarning
+from abstract_api.errors import ArgumentError, RetraceWarning, TracingError
 from abstract_api.rtti import dyn_cast, isa
 
 if TYPE_CHECKING:
@@ -66,7 +68,8 @@ def jit(
     """`f`, traced at its first call and then run as optimised code on its arguments' backend.
 
     Arguments and results are trees. A leaf that is not an array is static: a new value of it, like
-    a new shape, dtype or device, means a new trace. So does rebinding a variable that `f` names.
+    a new shape, dtype or device, means a new trace. So does a change to anything that `f` reads
+    from outside, but for the values of tensors, which are read at each call.
 
     `specs` has an entry for each leading positional argument: a `TensorSpec`, a tree of them, or
     None. One trace serves all that fits.
@@ -89,7 +92,10 @@ class _Trace(NamedTuple):
     function: TracedFunction
     captured: list[Tensor]
     device: AbstractContext
-    bindings: Bindings
+    guards: Guards
+    effect: str | None
+    """What the function did that the graph does not do, if that keeps it from being used again."""
+    stored: list[Tensor]
 
 
 class _Shortcut(NamedTuple):
@@ -143,8 +149,8 @@ class _Jitted:
         except TypeError:
             key = shortcut = None
         if shortcut is not None:
-            run, (function, captured, device, bindings), labels, arrays = shortcut
-            if not bindings.rebound() and (labels is None or labels == labels_of(structure)):
+            run, (function, captured, device, guards, _, _), labels, arrays = shortcut
+            if not guards.changed() and (labels is None or labels == labels_of(structure)):
                 if arrays is not None:
                     leaves = [on_device(leaves[i], device) for i in arrays]
                 if captured:
@@ -189,7 +195,7 @@ class _Jitted:
                 f"jit of {self._name}: an argument that is not an array is static, and must be "
                 f"hashable ({error}). Make its class a tree with ab.tree.register."
             ) from None
-        if trace is None or trace.bindings.rebound():
+        if trace is None or trace.guards.changed():
             with self._tracing:
                 trace = self._trace(key, leaves, specs)
         else:
@@ -198,22 +204,42 @@ class _Jitted:
         inputs = [*arrays, *trace.captured]
         if trace.function._assigns_to_alias(inputs):
             # The graph would treat as two tensors what is one.
+            if trace.effect:
+                raise TracingError(
+                    f"jit of {self._name}: it assigns to a tensor that it was given twice, and "
+                    f"cannot be run again without the graph, because {trace.effect}. Pass a copy."
+                )
             return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
-        context = dyn_cast(trace.device, ImmediateContext)
-        tensors = [on_device(array, trace.device) for array in inputs]
-        if active() or not context or any(x._handle.context is not context for x in tensors):
-            return trace.function._run(tensors, trace.device)
-
         positions = [i for i, spec in enumerate(specs) if spec is not None]
-        given_up = [n for n, i in enumerate(positions) if donated[i] and leaves[i] is tensors[n]]
-        run = self._direct_call(trace.function, context, tensors, given_up)
-        kinds = {type(leaves[i]) for i in positions}
-        if quick is not None and kinds <= {Tensor, np.ndarray} and key in self._traces:
-            all_tensors = kinds == _TENSORS and len(positions) == len(leaves)
-            labels = key.labels and labels_of(quick[0])
-            shortcut = _Shortcut(run, trace, labels, None if all_tensors else positions)
-            self._shortcuts.put(quick, shortcut)
-        return run(tensors)
+        originals = [*(leaves[i] for i in positions), *trace.captured]
+        convention: Any = trace.function._convention
+        lent = [i for i in convention.written if not isinstance(originals[i], Tensor)]
+        tensors = [on_device(array, trace.device) for array in inputs]
+        for i in lent:
+            # A result may share the memory of an input, which is about to be written.
+            tensors[i] = copy.deepcopy(tensors[i])
+
+        context = dyn_cast(trace.device, ImmediateContext)
+        run: Callable[[list[Tensor]], Any]
+        if active() or not context or any(x._handle.context is not context for x in tensors):
+            run = functools.partial(trace.function._run, device=trace.device)
+        else:
+            given_up = [
+                n for n, i in enumerate(positions) if donated[i] and leaves[i] is tensors[n]
+            ]
+            run = self._direct_call(trace.function, context, tensors, given_up)
+            kinds = {type(leaves[i]) for i in positions}
+            is_kept = self._traces.get(key) is trace
+            if quick is not None and kinds <= {Tensor, np.ndarray} and is_kept and not lent:
+                all_tensors = kinds == _TENSORS and len(positions) == len(leaves)
+                labels = key.labels and labels_of(quick[0])
+                shortcut = _Shortcut(run, trace, labels, None if all_tensors else positions)
+                self._shortcuts.put(quick, shortcut)
+        if not lent and not trace.stored:
+            return run(tensors)
+        with assignments(f"jit of {self._name}", originals, tensors, write_back=True):
+            result = run(tensors)
+            return fill_in(trace.stored, result) if trace.stored else result
 
     def _direct_call(
         self,
@@ -229,36 +255,53 @@ class _Jitted:
         )
 
     def _trace(self, key: TraceKey, leaves: list[Any], specs: list[TensorSpec | None]) -> _Trace:
-        earlier = self._traces.get(key)
-        rebound = earlier and earlier.bindings.rebound()
-        if earlier and not rebound:
+        changed = None
+        if key in self._traces and not (changed := self._traces[key].guards.changed()):
             next(self._hits)  # Another thread was first.
-            return earlier
-        bindings = Bindings()
+            return self._traces[key]
+        self._drop_stale(key)
+        staging = StagingContext(key.device, settled=not key.by_default)
+        guards, effect, stored = Guards(), None, []
 
         def apply(arguments: Any) -> Any:
-            bindings.find(self._f, arguments)
-            return self._apply(arguments)
+            nonlocal guards, effect, stored
+            guards = guards_for(self._f, *arguments)
+            result = self._apply(arguments)
+            effect, written = guards.finish()
+            stored = [x for x in tensors_in(written) if staging.owns(x._handle)]
+            return Stored(result, stored) if stored else result
 
-        staging = StagingContext(key.device, settled=not key.by_default)
         function = record(staging, self._name, apply, key.structure, leaves, specs)
-        bindings.settle(staging.captured)
-        trace = _Trace(function, staging.captured, staging.device, bindings)
+        trace = _Trace(function, staging.captured, staging.device, guards, effect, stored)
         # What an enclosing transform made is gone by the next call.
         if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
-            if rebound or len(self._traces) == _MAX_TRACES:
-                self._shortcuts.clear()  # They would keep alive the traces that are now dropped.
-            self._traces.put(key, trace)
-            self._count(key, rebound)
+            if not effect:
+                if len(self._traces) == _MAX_TRACES:
+                    self._shortcuts.clear()  # They would keep alive the traces that are dropped.
+                self._traces.put(key, trace)
+            self._count(key, changed, effect)
         return trace
 
-    def _count(self, key: TraceKey, rebound: str | None) -> None:
+    def _drop_stale(self, key: TraceKey) -> None:
+        """Forget the trace for `key`, and all that keep alive what the program has replaced."""
+        stale = [k for k, t in list(self._traces.items()) if k == key or t.guards.pins_old_data()]
+        for old in stale:
+            self._traces.pop(old, None)
+        if stale:
+            self._shortcuts.clear()
+
+    def _count(self, key: TraceKey, changed: str | None, effect: str | None) -> None:
         previous, self._latest = self._latest or key, key
         self._trace_count += 1
         if self._trace_count != _TRACES_BEFORE_WARNING:
             return
-        if rebound:
-            cause = f"{rebound} has changed. Pass it as an argument"
+        if effect:
+            cause = (
+                f"{effect}, which a graph cannot do. Do that outside the function, pass state in "
+                "and return it, and draw random numbers with ab.random"
+            )
+        elif changed:
+            cause = f"`{changed}` has changed. Pass it as an argument"
         else:
             count = max(k.structure.child(0).num_children for k in (previous, key))
             cause = difference(previous, key, argument_names(self._f, count))
@@ -281,11 +324,12 @@ class _Jitted:
     ) -> Any:
         given_up = [(x, x._handle) for x in compress(leaves, donated) if isinstance(x, Tensor)]
         tensors = (on_device(array, device) for array in arrays)
-        leaves = [
+        given = [
             x if spec is None else next(tensors) for x, spec in zip(leaves, specs, strict=True)
         ]
-        with Scope(active(), device):
-            result = self._apply(structure.unflatten(leaves))
+        subject = f"jit of {self._name}"
+        with Scope(active(), device), assignments(subject, leaves, given, write_back=True):
+            result = self._apply(structure.unflatten(given))
             result = tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
         context = None if active() else dyn_cast(device, ImmediateContext)
         for x, handle in given_up:

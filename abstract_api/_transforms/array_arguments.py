@@ -1,0 +1,68 @@
+"""Assignments to an argument that is an array, and reaches the function as a tensor.
+
+`jit` makes them in the caller's NumPy array too. Elsewhere they are refused, so that none is lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from abstract_api import tree
+from abstract_api._core.host import is_array
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.source import user_line
+from abstract_api._transforms.leaves import with_tensors
+from abstract_api.errors import TracingError
+
+
+@contextmanager
+def assignments(
+    subject: str, leaves: Sequence[Any], tensors: Sequence[Any], *, write_back: bool = False
+) -> Iterator[None]:
+    """Deal with what is assigned inside to `tensors`, which stand in for `leaves`."""
+    pairs = [(a, x) for a, x in zip(leaves, tensors, strict=True) if a is not x and is_array(a)]
+    before = [x.handle for _, x in pairs]
+    yield
+    changed = [pair for pair, old in zip(pairs, before, strict=True) if pair[1].handle is not old]
+    values = []
+    for array, x in changed:
+        obstacle = _obstacle(array, leaves) if write_back else "that it has only as a tensor"
+        if obstacle:
+            raise _refusal(subject, array, obstacle)
+        try:
+            values.append(np.array(x))
+        except TracingError:
+            raise _refusal(subject, array, "that cannot hold a transformed value") from None
+    for (array, _), value in zip(changed, values, strict=True):
+        array[...] = value
+
+
+def call_on_tensors(
+    subject: str, f: Callable[..., Any], args: Any, kwargs: Any, device: AbstractContext
+) -> Any:
+    """`f(*args, **kwargs)`, with a tensor in place of each array, which it must not assign to."""
+    positional, named = arguments = with_tensors((args, kwargs), device)
+    with assignments(subject, tree.leaves((args, kwargs)), tree.leaves(arguments)):
+        return f(*positional, **named)
+
+
+def _obstacle(array: Any, leaves: Sequence[Any]) -> str | None:
+    if not isinstance(array, np.ndarray):
+        return "of another library's"
+    if not array.flags.writeable:
+        return "that is read-only"
+    if sum(isinstance(x, np.ndarray) and np.shares_memory(x, array) for x in leaves) > 1:
+        return "that shares memory with another argument"
+    return None
+
+
+def _refusal(subject: str, array: Any, obstacle: str) -> TracingError:
+    return TracingError(
+        f"{user_line()}: {subject} assigns to an argument, an array {obstacle}, and the caller's "
+        f"{type(array).__name__} would not change. Pass ab.asarray(array, copy=True), or make a "
+        "new tensor, as in x = x + 1 or x = x.at[i].set(v), and return it."
+    )

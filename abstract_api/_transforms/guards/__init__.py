@@ -1,0 +1,20 @@
+"""Guards: what a jitted function reads from outside, and whether that is still as it was traced.
+
+Before a trace, a walk runs the function's bytecode on sets of possible values in place of values,
+starting from the real objects, and each read from a real object leaves a guard. An object that goes
+where the walk cannot follow *escapes*, and all that it holds is guarded. So a gap in the walk costs
+a needless trace, and never a stale one.
+
+    bytecode     bytecode as steps, for every version of Python
+    nodes        the values of the walk
+    walk         runs the `frames` of functions until nothing new is found
+    attributes, containers, calls, models, escapes     what each kind of step does to a value
+    outside      reading the real objects, which leaves guards
+    origins      whose code is followed, and which calls never give the same twice
+    checks       the guards themselves, and `contents` what they keep of an array
+"""
+
+from abstract_api._transforms.guards.checks import Guards
+from abstract_api._transforms.guards.walk import guards_for
+
+__all__ = ["Guards", "guards_for"]

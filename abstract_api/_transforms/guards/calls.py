@@ -1,0 +1,180 @@
+"""Calls. The user's code is entered, and what is given to any other code escapes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from abstract_api._transforms.guards import attributes, containers, escapes, models
+from abstract_api._transforms.guards.checks import ABSENT, PLAIN
+from abstract_api._transforms.guards.contents import cached_results, still_cached
+from abstract_api._transforms.guards.nodes import (
+    ANYWHERE,
+    MISSING,
+    UNKNOWN,
+    Entries,
+    Node,
+    Nodes,
+    Real,
+    Routine,
+    union,
+)
+from abstract_api._transforms.guards.origins import (
+    full_name,
+    global_generators,
+    is_ours,
+    is_standard,
+    is_unrepeatable,
+    package_of,
+)
+
+if TYPE_CHECKING:
+    from abstract_api._transforms.guards.walk import Walk
+
+_CACHED = type(functools.cache(abs))
+_MOST_POSITIONS = 64  # A function that passes on its `*args` after one more may call itself.
+_DEEPEST_SETTINGS = 2
+
+
+def after(first: list[Nodes], arguments: Entries) -> Entries:
+    """These arguments, with more in front."""
+    joined: Entries = dict(enumerate(first))
+    for key, nodes in arguments.items():
+        if isinstance(key, int):
+            key = key + len(first) if key < _MOST_POSITIONS else ANYWHERE
+        joined[key] = joined.get(key, set()) | nodes
+    return joined
+
+
+def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
+    """What a call may return. `site` tells the objects that it makes from those of other calls."""
+    if isinstance(callee, Routine):
+        return callee.call(arguments)
+    walk.followed.adopt(callee.kind)
+    if attributes.overrides(walk, callee, "__call__"):
+        return walk.call(attributes.load(walk, callee, "__call__"), arguments, site)
+    if not isinstance(callee, Real):
+        return _unseen(walk, arguments, callee)
+    value, kind, node = callee.value, callee.kind, walk.outside.node
+    if not callable(value):
+        return set()
+    if (modelled := models.call(walk, value, arguments, site)) is not None:
+        return modelled
+    if kind is FunctionType:
+        return _function(walk, callee, arguments, site)
+    if kind is MethodType:
+        _note_draws(walk, value, arguments)
+        instance = node(value.__self__, "self")
+        if containers.is_container(instance) and value.__module__ not in walk.followed:
+            return containers.method(walk, instance, value.__name__, arguments)
+        return walk.call({node(value.__func__)}, after([{instance}], arguments), site)
+    if issubclass(kind, partial):
+        named = containers.entries(walk, node(value.keywords, f"{callee.name}.keywords"))
+        given = after([{node(x)} for x in value.args], {**named, **arguments})
+        return walk.call({node(value.func, callee.name)}, given, site)
+    if kind is _CACHED:
+        return _cached(walk, callee, arguments, site)
+    if issubclass(kind, weakref.ref):
+        return {walk.outside.link(callee, weakref.ref, callee.name, value)}
+    if issubclass(kind, type) and value in walk.followed:
+        return _construct(walk, callee, arguments, site)
+    if issubclass(kind, type) or attributes.defined(kind, "__name__") is not ABSENT:
+        _note_draws(walk, value, arguments)
+    owner = value.__self__ if kind in (BuiltinFunctionType, MethodWrapperType) else None
+    if owner is not None and not isinstance(owner, ModuleType | type):
+        instance = node(owner, callee.name)
+        if containers.is_container(instance):
+            return containers.method(walk, instance, value.__name__, arguments)
+        return _unseen(walk, after([{instance}], arguments))
+    return _unseen(walk, arguments, callee)
+
+
+def _unseen(walk: Walk, arguments: Entries, *others: Node) -> Nodes:
+    walk.escape(union(arguments.values()).union(others))
+    return {UNKNOWN}
+
+
+def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> None:
+    name = full_name(routine)
+    seeds = union(arguments.values())
+    has_seed = bool(seeds) and not any(x.kind is type(None) for x in seeds)
+    if is_unrepeatable(name, has_seed) and routine.__module__ not in walk.followed:
+        walk.draws_from(f"{name.rpartition('.')[2]}()")
+    module = name.removesuffix(f".{getattr(routine, '__qualname__', '')}")
+    if module not in walk.followed:
+        for label, generator in global_generators(module).items():
+            escapes.watch(walk, label, generator)
+
+
+def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:
+    function, node = callee.value, walk.outside.node
+    module = str(function.__globals__.get("__name__"))
+    walk.followed.adopt(module)
+    if module in walk.followed:
+        return walk.enter(callee, arguments)
+    _note_draws(walk, function, arguments)
+    if "__wrapped__" in vars(function):
+        # `singledispatch` keeps the other functions that it may call in a registry.
+        inner = [function.__wrapped__, *vars(function).get("registry", {}).values()]
+        if module.startswith("abstract_api._transforms"):
+            escapes.flatten(walk, union(arguments.values()))
+        walk.escape(walk.call({node(x, callee.name) for x in inner}, arguments, site))
+        return {UNKNOWN}
+    if not is_ours(module) and not is_standard(module):
+        walk.outside.once((callee, _settings), partial(_settings, walk, function, 0))
+    held = [walk.cell(cell, callee.name, guarded=False) for cell in function.__closure__ or ()]
+    return _unseen(walk, arguments, *held)
+
+
+def _settings(walk: Walk, function: FunctionType, depth: int) -> None:
+    """Guard the numbers and flags that a function of another package has among its globals."""
+    namespace = function.__globals__
+    holder: Any = walk.outside.node(namespace, function.__module__)
+    for name in function.__code__.co_names:
+        value = namespace.get(name, ABSENT)
+        if isinstance(value, PLAIN):
+            containers.lookup(walk, holder, {walk.constant(name)})
+        elif type(value) is dict and value and all(isinstance(x, PLAIN) for x in value.values()):
+            walk.escape(containers.lookup(walk, holder, {walk.constant(name)}))
+        elif type(value) is FunctionType and depth < _DEEPEST_SETTINGS:
+            is_own = package_of(value.__module__) == package_of(function.__module__)
+            if is_own:
+                _settings(walk, value, depth + 1)
+
+
+def _cached(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:
+    """A function with an `lru_cache` does not run again, or else it changes its cache."""
+    function, guards = callee.value, walk.outside.guards
+    if is_ours(getattr(function, "__module__", None)):
+        return _unseen(walk, arguments)
+    if function.cache_info().maxsize == 0:
+        return walk.call({walk.outside.node(function.__wrapped__)}, arguments, site)
+
+    def guard() -> Nodes:
+        results = partial(cached_results, function)
+        guards.watch(callee.name, lambda: (function.cache_info().misses, results()), _same_misses)
+        return walk.outside.nodes(guards.content(callee.name, results, still_cached), callee.name)
+
+    # The arguments are hashed, which reads nothing of an object that is hashed by its identity.
+    walk.escape({x for x in union(arguments.values()) if x.kind.__hash__ is not object.__hash__})  # type: ignore[comparison-overlap]
+    return walk.outside.once((callee, _cached), guard) | {UNKNOWN}  # type: ignore[no-any-return]
+
+
+def _same_misses(before: tuple[int, Any], now: tuple[int, Any]) -> bool:
+    return before[0] == now[0]
+
+
+def _construct(walk: Walk, cls: Real, arguments: Entries, site: Hashable) -> Nodes:
+    instance = walk.made((site, cls), cls.value)
+    found: Nodes = {instance}
+    if attributes.defined(cls.value, "__new__") is not object.__new__:
+        new = attributes.load(walk, cls, "__new__")
+        found |= walk.call(new, after([{cls}], arguments), site)
+        walk.escape({instance})
+    if attributes.defined(cls.value, "__init__") is not object.__init__:
+        walk.call(attributes.load(walk, instance, "__init__") - {MISSING}, arguments, site)
+    return found

@@ -1,0 +1,182 @@
+"""The walk: running frames on sets of nodes until no set grows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+from types import CellType, CodeType
+from typing import Any, TypeVar
+
+from abstract_api import tree
+from abstract_api._core.cache import exact_key
+from abstract_api._transforms.guards import attributes, calls, escapes
+from abstract_api._transforms.guards.checks import Guards, attempt
+from abstract_api._transforms.guards.frames import Frame
+from abstract_api._transforms.guards.nodes import (
+    ANYWHERE,
+    UNKNOWN,
+    Entries,
+    Made,
+    Node,
+    Nodes,
+    Real,
+    Routine,
+    union,
+)
+from abstract_api._transforms.guards.origins import Followed
+from abstract_api._transforms.guards.outside import Outside
+from abstract_api._transforms.naming import argument_names
+
+_T = TypeVar("_T")
+_DEEPEST = 16  # Frames below that wait for the next round, which spares Python's stack.
+
+
+def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guards:
+    """Guards on all that `f(*args, **kwargs)` may read from outside, as it is now.
+
+    The trees of the arguments must have been built for this call, so that no one else has them.
+    """
+    walk = Walk(tree._nodes((args, kwargs))[0])
+    node = walk.outside.node
+    named = zip(argument_names(f, len(args)), args, strict=False)
+    arguments: Entries = {i: {node(value, name)} for i, (name, value) in enumerate(named)}
+    arguments.update({name: {node(value, name)} for name, value in kwargs.items()})
+    walk.run(node(f, getattr(f, "__name__", "self")), arguments)
+    return walk.outside.guards
+
+
+class Walk:
+    """All that is known so far, and the operations that the kinds of steps share."""
+
+    def __init__(self, private: Collection[object]) -> None:
+        self.outside = Outside(private)
+        self.followed = Followed()
+        self.loose_names: set[str] = set()
+        """The attributes that are read of unknown objects, and so of any that has escaped."""
+        self._frames: list[Frame] = []
+        self._escaping: list[Node] = []
+        self._active: list[Node] = []
+        self._calling: set[Node] = set()
+        self._depth = 0
+        self._grew = True
+
+    def run(self, function: Node, arguments: Entries) -> None:
+        """Find all that this call may read."""
+        while self._grew:
+            self._grew = False
+            # Arguments flow to the frames that started later, and results to the earlier ones.
+            self._frames.reverse()
+            for frame in self._frames:
+                frame.run()
+            escapes.flatten(self, self.call({function}, arguments, function))
+            for node in self._active:
+                self.escape(escapes.used(self, node))
+            while self._escaping:
+                node = self._escaping.pop()
+                self.escape(escapes.held_by(self, node))
+                if escapes.is_active(self, node):
+                    self._active.append(node)
+
+    def grow(self, known: set[_T], found: set[_T]) -> None:
+        """Add to a set that other steps read."""
+        if not known.issuperset(found):
+            known |= found
+            self._grew = True
+
+    def escape(self, nodes: Nodes) -> None:
+        """Give up following these nodes, and guard them whole."""
+        for node in nodes:
+            if not node.escaped and not escapes.is_inert(self, node):
+                node.escaped = self._grew = True
+                self._escaping.append(node)
+
+    def put(self, holder: Node, key: Hashable, nodes: Nodes) -> None:
+        """Note that the function may store these nodes in a container."""
+        if isinstance(holder, Real | Made):
+            self.grow(holder.items.setdefault(key, set()), nodes)
+        if holder.escaped or not isinstance(holder, Real | Made):
+            self.escape(nodes)
+
+    def draws_from(self, name: str) -> None:
+        """Note that the function reads something that no guard can hold still."""
+        self.outside.guards.draws_from = self.outside.guards.draws_from or name
+
+    def constant(self, value: object) -> Node:
+        """The node of a number, a string or None."""
+        key = "constant", exact_key(value)
+        return self.outside.once(key, partial(self.outside.node, value))  # type: ignore[no-any-return]
+
+    def cell(self, cell: CellType, name: str, guarded: bool = True) -> Node:
+        """What a closure variable holds."""
+        read = partial(getattr, cell, "cell_contents")
+        holder: Any = self.outside.node(cell)
+        if guarded:
+            return self.outside.link(holder, "cell_contents", name, read)
+        return self.outside.node(attempt(read), name)
+
+    def made(self, site: Hashable, kind: type) -> Made:
+        """The node of the objects of this class that are made at `site`."""
+        return self.outside.once((Made, site, kind), partial(Made, kind))  # type: ignore[no-any-return]
+
+    def listed(self, site: Hashable, items: Nodes) -> Nodes:
+        """A new list of these items."""
+        self.put(made := self.made(site, list), ANYWHERE, items)
+        return {made}
+
+    def zipped(self, site: Hashable, *columns: Nodes) -> Nodes:
+        """A new list of tuples, each with an item of every column."""
+        row = self.made(site, tuple)
+        for position, nodes in enumerate(columns):
+            self.put(row, position, nodes)
+        return self.listed(site, {row})
+
+    def routine(self, site: Hashable, call: Callable[[Entries], Nodes]) -> Routine:
+        """The node of the callables that are made at `site`, which from now on do this."""
+        routine: Routine = self.outside.once((Routine, site), partial(Routine, call))
+        routine.call = call
+        return routine
+
+    def bound(self, function: Node, instance: Node) -> Routine:
+        """A method, with its `self`."""
+        site = function, instance
+        return self.routine(
+            site,
+            lambda arguments: self.call({function}, calls.after([{instance}], arguments), site),
+        )
+
+    def call(self, callees: Nodes, arguments: Entries, site: Hashable) -> Nodes:
+        """What a call of any of these may return."""
+        return union([self._call(callee, arguments, site) for callee in list(callees)])
+
+    def _call(self, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
+        if callee in self._calling:
+            # It wraps itself, as `f = partial(f, x)` in a loop seems to.
+            self.escape(union(arguments.values()) | {callee})
+            return {UNKNOWN}
+        self._calling.add(callee)
+        try:
+            return calls.call(self, callee, arguments, site)
+        finally:
+            self._calling.discard(callee)
+
+    def enter(self, function: Real, arguments: Entries) -> Nodes:
+        """Call a real function whose code is followed."""
+        attributes.field(self, function, "__code__")  # Reloading a module may replace it.
+        return self.frame(function, function.value.__code__, function, None).call(arguments)
+
+    def frame(self, site: Hashable, code: CodeType, function: Real, parent: Frame | None) -> Frame:
+        """The frame of the functions that are made at `site`."""
+        return self.outside.once((Frame, site), partial(Frame, self, code, function, parent))  # type: ignore[no-any-return]
+
+    def start(self, frame: Frame) -> None:
+        """Run a frame at its first call, so that the caller can go on with its result."""
+        if frame.started:
+            return
+        frame.started = self._grew = True
+        self._frames.append(frame)
+        if self._depth < _DEEPEST:
+            calling, self._calling = self._calling, set()
+            self._depth += 1
+            frame.run()
+            self._depth -= 1
+            self._calling = calling

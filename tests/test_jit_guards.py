@@ -1,0 +1,505 @@
+"""A jitted function gives what it gives eagerly, whatever it reads, and is traced no more often.
+
+Each case is a program that defines `f`, and a change. It is run twice, with and without jit.
+"""
+
+import gc
+import itertools
+import sys
+import textwrap
+import time
+import tracemalloc
+import types
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+
+import abstract_api as ab
+from abstract_api._transforms.guards import bytecode
+
+PRELUDE = """
+import collections, contextlib, contextvars, copy, dataclasses, enum, functools, itertools
+import logging, operator, os, random, threading, types, typing, weakref
+import numpy as np
+import abstract_api as ab
+from abstract_api import nn
+
+class Plain:
+    rate, training = 2.0, True
+
+class Trainer:
+    def __init__(self):
+        self.rate, self.steps, self.log, self.sum = 2.0, 0, [], 0.0
+        self.logger = logging.getLogger("trainer")
+    def scaled(self, x):
+        return x * self.rate
+    def advance(self):
+        self.steps += 1
+        self.sum += 1
+        self.log.append(1)
+
+@dataclasses.dataclass(eq=False)
+class Config:
+    rate: float = 2.0
+    steps: int = 0
+
+class Layer(nn.Module):
+    config: object
+    def __call__(self, x):
+        return x * self.config.rate
+
+p, t, c, d = Plain(), Trainer(), Config(), {"rate": 2.0, "steps": 0}
+a, items = np.full(3, 2.0, "f4"), [2.0, 3.0]
+"""
+
+
+class Program:
+    """Some code, of which Python has no source, and the module that it runs in."""
+
+    prelude = compile(PRELUDE, "<prelude>", "exec")
+
+    def __init__(self, code, jit):
+        self.names, self.traces = {"__name__": __name__}, []
+        exec(self.prelude, self.names)
+        code = textwrap.dedent(code)
+        self.run(code if "f =" in code or "def f(" in code else f"f = lambda x: {code}")
+        f, traces = self.names["f"], self.traces
+        self.f = ab.jit(lambda *args: traces.append(1) or f(*args)) if jit else f
+
+    def run(self, code):
+        exec(code, self.names)
+
+    def __call__(self):
+        return self.f(ab.ones(()), *self.names.get("arguments", ())).tolist()
+
+
+def history(code, change, jit):
+    """The results of two calls before the change and two after it, and the number of traces."""
+    program = Program(code, jit)
+    results = [program(), program()]
+    program.run(change)
+    return [*results, program(), program()], len(program.traces)
+
+
+READS = {
+    "instance over class": ("x * p.rate", "p.rate = 5"),
+    "class": ("x * p.rate", "Plain.rate = 5"),
+    "deleted attribute": ("x * c.rate\nc.rate = 7", "del c.rate"),
+    "subclass over base": ("class S(Plain): pass\ns = S()\nf = lambda x: x * s.rate", "S.rate = 5"),
+    "method": ("t.scaled(x)", "Trainer.scaled = lambda self, x: x * 5"),
+    "instance over method": ("t.scaled(x)", "t.scaled = lambda x: x * 5"),
+    "code": ("t.scaled(x)", "Trainer.scaled.__code__ = (lambda self, x: x * 5).__code__"),
+    "default": ("def g(x, s=2): return x * s\nf = lambda x: g(x)", "g.__defaults__ = (5,)"),
+    "branch": ("x * (p.rate if p.training else 5)", "p.training = False"),
+    "branch taken": ("x * (1 if p.training else c.rate)\np.training = 0", "c.rate = 5"),
+    "comparison": ("x * (c.rate if d['steps'] == 0 else 1)", "c.rate = 5"),
+    "global over builtin": ("x * abs(-2)", "abs = lambda v: 5"),
+    "hasattr": ("x * (5 if hasattr(p, 'new') else 2)", "p.new = 0"),
+    "getattr with a default": ("x * getattr(p, 'new', 2)", "p.new = 5"),
+    "computed name": ("x * getattr(c, 'RATE'.lower())", "c.rate = 5"),
+    "computed name of a class": ("x * getattr(p, 'RATE'.lower())", "Plain.rate = 5"),
+    "computed method": ("getattr(t, 'SCALED'.lower())(x)", "t.rate = 5"),
+    "computed key": ("x * d['RATE'.lower()]", "d['rate'] = 5"),
+    "computed global": ("x * globals()[name]\ns, name = 2, 's'", "s = 5"),
+    "vars": ("x * vars(c)['rate']", "c.rate = 5"),
+    "attrgetter": ("x * operator.attrgetter('rate')(c)", "c.rate = 5"),
+    "format": ("x * float('{0.rate}'.format(c))", "c.rate = 5"),
+    "asdict": ("x * dataclasses.asdict(c)['rate']", "c.rate = 5"),
+    "copy": ("x * copy.deepcopy(c).rate\ncopy.copy(c)", "c.rate = 5"),
+    "method of a copy": (
+        "copy.copy(t).scaled(x)\ncopy.copy(t)",
+        "Trainer.scaled = lambda self, x: x * 5",
+    ),
+    "new key": ("x * d.get('new', 2)", "d['new'] = 5"),
+    "key test": ("x * (5 if 'new' in d else 2)", "d['new'] = 0"),
+    "values": ("x * sum(d.values())", "d['steps'] = 5"),
+    "items": ("sum(x * v for k, v in d.items())", "d['new'] = 5"),
+    "order of keys": ("x * len(next(iter(d)))", "d['rate'] = d.pop('rate')"),
+    "length": ("x * len(d)", "d['new'] = 5"),
+    "emptiness": ("x * (5 if t.log else 2)", "t.advance()"),
+    "unpacked dict": ("(lambda rate, steps: x * rate)(**d)", "d['rate'] = 5"),
+    "merged dict": ("x * {**d, 'other': 1}['rate']", "d['rate'] = 5"),
+    "unpacked list": ("(lambda u, v: x * v)(*items)", "items[1] = 5"),
+    "starred": ("def f(x):\n _, *rest = items\n return x * rest[0]", "items[1] = 5"),
+    "slice": ("x * sum(items[1:])", "items.append(5)"),
+    "sliced objects": ("x * h[1:][0].rate\nh = [p, c]", "c.rate = 5"),
+    "nested": ("x * sum(map(sum, h))\nh = [[1], items]", "items[0] = 5"),
+    "long list": ("x * sum(h)\nh = [1] * 20_000", "h[15_000] = 5"),
+    "bound method of a dict": ("x * get('rate')\nget = d.get", "d['rate'] = 5"),
+    "view of a dict": ("x * sum(view)\nview = d.values()", "d['rate'] = 5"),
+    "set": ("x * (5 if 1 in s else 2)\ns = set()", "s.add(1)"),
+    "set looped over": ("x * sum(s)\ns = {1}", "s.add(5)"),
+    "deque": ("x * sum(q)\nq = collections.deque([1], 1)", "q.append(5)"),
+    "bytearray": ("x * b[0]\nb = bytearray(b'a')", "b[0] = 5"),
+    "counter": ("x * n['a']\nn = collections.Counter()", "n.update('aa')"),
+    "user dict": ("x * u['rate']\nu = collections.UserDict(d)", "u['rate'] = 5"),
+    "chain map": ("x * sum(u.values())\nu = collections.ChainMap({}, d)", "d['rate'] = 5"),
+    "mapping proxy": ("x * u['rate']\nu = types.MappingProxyType(d)", "d['rate'] = 5"),
+    "named tuple": ("x * n.c.rate\nn = collections.namedtuple('N', 'c')(c)", "c.rate = 5"),
+    "array": ("x * a", "a[1] = 5"),
+    "element": ("x * float(a[1])", "a[1] = 5"),
+    "part of an array": ("x * a[1:, None]", "a[2] = 5"),
+    "base of a view": ("x * v\nv = a[::2]", "a[2] = 5"),
+    "method of an array": ("x * a.T.sum()", "a[1] = 5"),
+    "shape": ("x * b.shape[0]\nb = np.ones(2)", "b.resize(5, refcheck=False)"),
+    "large array": ("x * float(b.sum())\nb = np.zeros((1200, 1000))[:, ::2]", "b[-1, -1] = 5"),
+    "array of objects": ("x * b[0].rate\nb = np.array([c])", "c.rate = 5"),
+    "array as a condition": ("x * (5 if b else 2)\nb = np.zeros(())", "b[...] = 1"),
+    "returned array": ("ab.grad(lambda v: (v * v).sum())(a)", "a[1] = 5"),
+    "context variable": ("x * v.get(2)\nv = contextvars.ContextVar('v')", "v.set(5)"),
+    "thread local": ("x * getattr(v, 'rate', 2)\nv = threading.local()", "v.rate = 5"),
+    "weak reference": ("x * r().rate\nr = weakref.ref(c)", "c.rate = 5"),
+    "weak proxy": ("r.scaled(x)\nr = weakref.proxy(t)", "t.rate = 5"),
+    "attribute of a function": ("x * g.rate\ng = lambda: 0\ng.rate = 2", "g.rate = 5"),
+    "partial": ("g(x)\ng = functools.partial(Trainer.scaled, t)", "t.rate = 5"),
+    "partial made inside": ("functools.partial(Trainer.scaled, t)(x)", "t.rate = 5"),
+    "sorted": ("x * max([c, p], key=lambda v: v.rate).rate", "p.rate = 5"),
+    "cached object": ("x * get().rate\nget = functools.cache(lambda: c)\nget()", "c.rate = 5"),
+    "cleared cache": (
+        "x * get()\nget = functools.lru_cache(lambda: c.rate)\nget()",
+        "c.rate = 5.0; get.cache_clear(); get()",
+    ),
+    "enum": (
+        "x * (2 if c.mode is Mode.A else 5)\nMode = enum.Enum('Mode', 'A B')\nc.mode = Mode.A",
+        "c.mode = Mode.B",
+    ),
+    "static argument": ("f = lambda x, c: x * c.rate\narguments = [c]", "c.rate = 5"),
+    "static field": ("f = lambda x, m: m(x)\narguments = [Layer(c)]", "c.rate = 5"),
+    "static field in a Sequential": ("m(x)\nm = nn.Sequential(Layer(c))", "c.rate = 5"),
+    "inner jit": ("g(x)\ng = ab.jit(t.scaled)", "t.rate = 5"),
+    "argument of grad": ("ab.grad(lambda x, c: x * c.rate)(x, c)", "c.rate = 5"),
+    "scan": ("ab.scan(lambda s, _: (t.scaled(s), None), x, ab.ones(2))[0]", "t.rate = 5"),
+    "tree.map": ("ab.tree.map(lambda v: x * v, d)['rate']", "d['rate'] = 5"),
+    "schedule": (
+        "o.update(x, o.init(x), x)[0]\no = ab.optim.sgd(lambda step: c.rate)",
+        "c.rate = 5.0",
+    ),
+    "property": (
+        """
+        class A:
+            rate = property(lambda self: c.rate)
+        class B(A):
+            @property
+            def rate(self): return super().rate + 1
+        b = B()
+        f = lambda x: x * b.rate""",
+        "c.rate = 5",
+    ),
+    "__getattr__": (
+        """
+        class A(dict):
+            __getattr__ = dict.__getitem__
+        class B:
+            def __getattr__(self, name): return getattr(inner, name)
+        inner, b = A(rate=2), B()
+        f = lambda x: x * b.rate""",
+        "inner['rate'] = 5",
+    ),
+    "descriptor": (
+        """
+        class Rate:
+            def __get__(self, instance, owner): return c.rate
+        class A:
+            rate = Rate()
+            @classmethod
+            def make(cls): return cls()
+        f = lambda x: x * A.make().rate""",
+        "c.rate = 5",
+    ),
+    "operator": (
+        "class A:\n def __radd__(self, v): return v + c.rate\nb = A()\nf = lambda x: x * (1 + b)",
+        "c.rate = 5",
+    ),
+    "object made inside": (
+        """
+        @dataclasses.dataclass(frozen=True)
+        class A:
+            held: object
+        class B(typing.NamedTuple):
+            held: object
+            def rate(self): return self.held.held.rate * p.rate
+        f = lambda x: x * B(A(c)).rate()""",
+        "p.rate = 5",
+    ),
+    "generator": (
+        """
+        def inner(): yield c
+        def outer(): yield from inner()
+        f = lambda x: x * next(outer()).rate""",
+        "c.rate = 5",
+    ),
+    "context manager": (
+        """
+        @contextlib.contextmanager
+        def opened(): yield c
+        def f(x):
+            with opened() as config: return x * config.rate""",
+        "c.rate = 5",
+    ),
+    "handler": (
+        "def f(x):\n try: return x * d['new']\n except KeyError: return x * c.rate",
+        "c.rate = 5",
+    ),
+    "match": (
+        "def f(x):\n match c:\n  case Config(rate=rate): return x * rate",
+        "c.rate = 5",
+    ),
+    "flag set and put back": (
+        """
+        c.training = True
+        def g(x): return x if c.training else x * p.rate
+        def f(x):
+            c.training = False
+            try: return g(x)
+            finally: c.training = True""",
+        "p.rate = 5",
+    ),
+    "pushed and popped": (
+        """
+        stack = []
+        def f(x):
+            stack.append(c)
+            y = x * stack[-1].rate
+            stack.pop()
+            return y""",
+        "c.rate = 5",
+    ),
+    "recursion": (
+        "def g(x, n, *rest): return g(x, n - 1, n, *rest) if n else x * rest[-1] * c.rate\n"
+        "f = lambda x: g(x, 3)",
+        "c.rate = 5",
+    ),
+    "partials in a loop": (
+        """
+        def f(x):
+            g = lambda *args: x * args[0].rate
+            for _ in range(3): g = functools.partial(g, c)
+            return g()""",
+        "c.rate = 5",
+    ),
+    "long chain of calls": (
+        "g = t.scaled\nfor _ in range(40): g = (lambda g: lambda x: g(x))(g)\nf = g",
+        "t.rate = 5",
+    ),
+    "single dispatch": (
+        """
+        g = functools.singledispatch(lambda v: 1)
+        g.register(Config, lambda v: v.rate)
+        f = lambda x: x * g(c)""",
+        "c.rate = 5",
+    ),
+}
+
+
+def as_program(code):
+    """A case may give the body of `f` on its first line, and then statements."""
+    if "f =" in code or "def f(" in code:
+        return code
+    body, _, rest = code.partition("\n")
+    return f"{rest}\nf = lambda x: {body}"
+
+
+@pytest.mark.parametrize("case", READS)
+def test_a_change_to_what_is_read_means_one_new_trace(case):
+    code, change = READS[case]
+    expected, _ = history(as_program(code), change, jit=False)
+    assert expected[0] != expected[-1]
+    assert history(as_program(code), change, jit=True) == (expected, 2)
+
+
+@pytest.mark.parametrize("case", ["method", "new key", "array", "generator", "static field"])
+def test_an_unknown_instruction_makes_for_more_guards(case, monkeypatch):
+    code, change = READS[case]
+    monkeypatch.setattr(bytecode, "_IGNORED", set())
+    bytecode.blocks_of.cache_clear()
+    try:
+        found, _ = history(as_program(code), change, jit=True)
+    finally:
+        bytecode.blocks_of.cache_clear()
+    assert found == history(as_program(code), change, jit=False)[0]
+
+
+UNREAD = {
+    "a function of that name": "ab.log(t.scaled(x))",
+    "a method of that name": "t.scaled(x).sum()",
+    "alias": "def f(x):\n u = t\n h = x * u.rate\n return h.sum()",
+    "helper": "def g(u, h): return h.sum() * u.rate\nf = lambda x: g(t, h=x)",
+    "loop": "sum(u.scaled(x) for i, u in enumerate(h))\nh = [t, t]",
+    "zip": "def f(x):\n for u, v in zip([t], [x]): x = v.sum() * u.rate\n return x",
+    "dict of objects": "ab.stack([u.scaled(x) for _, u in h.items()])\nh = {'a': t}",
+    "decorator": "g(t, x)\ng = (lambda h: lambda *a, **k: h(*a, **k))(Trainer.scaled)",
+    "grad of a method": "ab.grad(t.scaled)(x)",
+    "argument of grad": "ab.value_and_grad(lambda x, u: u.scaled(x))(x, t)[0]",
+    "scan": "ab.scan(lambda s, _: (t.scaled(s), None), x, ab.ones(2))[0]",
+    "static argument": "f = lambda x, u: u.scaled(x)\narguments = [t]",
+    "static field": "f = lambda x, m: m(x)\narguments = [Layer(t)]",
+    "another key": "x * d['rate'] * d.get('other', 1) * ('rate' in d)",
+    "a known name": "x * getattr(t, name) * d[name]\nname = 'rate'",
+    "isinstance": "x * isinstance(t, Trainer) * (t is not None)",
+    "logger": "t.logger.debug('tracing') or x",
+    "append": "t.log.append(1) or x",
+    "branch not taken": "x * (t.steps if not p.training else 1)",
+    "equal number": "x * c.rate",
+    "shape of an array": "x * a.shape[0] * len(a) * float(a[1])",
+    "generator not drawn from": "x * (np.random.rand() if x.ndim else 1)",
+    "seeded generator": "x * np.random.default_rng(0).random() * random.Random(0).random()",
+    "same value stored": "def f(x):\n t.rate = 2.0\n return x",
+    "environment": "x * len(os.getenv('ABSTRACT_API_UNSET', 'ab'))",
+}
+
+
+@pytest.mark.parametrize("case", UNREAD)
+def test_a_change_to_what_is_not_read_costs_no_trace(case):
+    change = "t.advance(); d['steps'] += 1; c.rate = float('2'); a[0] += 1; np.random.rand()"
+    expected, _ = history(as_program(UNREAD[case]), change, jit=False)
+    assert history(as_program(UNREAD[case]), change, jit=True) == (expected, 1)
+
+
+EFFECTS = {
+    "attribute": "def f(x):\n t.steps += 1\n return x * t.steps",
+    "method": "t.advance() or x * len(t.log)",
+    "global": "n = 0\ndef f(x):\n global n\n n += 1\n return x * n",
+    "class": "def f(x):\n Plain.rate += 1\n return x * p.rate",
+    "toggle": "def f(x):\n p.training = not p.training\n return x * p.training",
+    "entry": "def f(x):\n d['steps'] += 1\n return x * d['steps']",
+    "array": "def f(x):\n a[0] += 1\n return x * a",
+    "array in place": "def f(x):\n np.add(a, 1, out=a)\n return x * a",
+    "pop": "x * h.pop()\nh = [1, 2, 3, 4]",
+    "iterator": "x * next(h)\nh = itertools.count()",
+    "bound __next__": "x * h()\nh = itertools.count().__next__",
+    "generator": "x * next(h)\nh = (i for i in range(9))",
+    "numpy's generator": "x * g.normal()\ng = np.random.default_rng(0)",
+    "numpy's global generator": "x * np.random.rand()\nnp.random.seed(0)",
+    "imported draw": "x * rand()\nfrom numpy.random import rand, seed\nseed(0)",
+    "python's global generator": "x * random.random()\nrandom.seed(0)",
+    "python's generator": "x * g.gauss(0, 1)\ng = random.Random(0)",
+    "tensor": "def f(x):\n c.w = c.w + x\n return c.w\nc.w = ab.zeros(())",
+    "key": "def f(x):\n c.key, k = ab.random.split(c.key)\n return ab.random.uniform(k)\n"
+    "c.key = ab.random.key(0)",
+}
+
+
+@pytest.mark.parametrize("case", EFFECTS)
+def test_a_function_that_changes_what_it_reads_gives_what_it_gives_eagerly(case):
+    expected, _ = history(as_program(EFFECTS[case]), "", jit=False)
+    assert expected[0] != expected[1]
+    assert history(as_program(EFFECTS[case]), "", jit=True)[0] == expected
+
+
+def test_torchs_tensors_and_generators_are_guarded():
+    torch = pytest.importorskip("torch")
+    cases = [
+        ("x * float(w.sum())\nw = torch.ones(2, dtype=torch.bfloat16)", "w[0] = 5"),
+        ("x * w.tolist()[0]\nw = torch.from_numpy(a).requires_grad_()", "a[0] = 5"),
+        ("x * m.bias.item()\nm = torch.nn.LayerNorm(1)", "m.bias.data += 5"),
+        ("x * torch.rand(()).item()\ntorch.manual_seed(0)", ""),
+        ("x * torch.rand((), generator=g).item()\ng = torch.Generator()", ""),
+    ]
+    with torch.random.fork_rng(devices=[]):
+        for code, change in cases:
+            code = "import torch\n" + as_program(code)
+            expected, _ = history(code, change, jit=False)
+            assert history(code, change, jit=True) == (expected, 2 if change else 4)
+
+
+def test_state_that_is_put_back_between_calls_is_changed_again():
+    state = types.SimpleNamespace(done=False)
+    f = ab.jit(lambda x: setattr(state, "done", True) or x)
+    for _ in range(3):
+        state.done = False
+        f(ab.ones(()))
+        assert state.done
+
+
+@pytest.mark.parametrize(
+    ("draw", "cause"),
+    [
+        (lambda: np.random.default_rng().random(), "reads `default_rng()`"),
+        (lambda: np.random.rand(), "changes `numpy.random`"),
+        (lambda: time.perf_counter_ns() % 1_000_003, "reads `perf_counter_ns()`"),
+    ],
+)
+def test_what_is_new_at_each_call_is_traced_at_each_and_the_warning_says_why(draw, cause):
+    f = ab.jit(lambda x: x * draw())
+    with pytest.warns(ab.errors.RetraceWarning, match="ab.random") as caught:
+        results = {f(ab.ones(())).item() for _ in range(10)}
+    assert len(results) > 8
+    assert cause in str(caught[0].message)
+
+
+def test_the_environment_a_file_and_a_module_imported_inside_are_read(monkeypatch, tmp_path):
+    module, path = types.ModuleType("settings_of_a_test"), tmp_path / "scale"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def imported(x):
+        import os
+
+        from settings_of_a_test import SCALE
+
+        return x * SCALE * int(os.environ.get("SCALE_OF_A_TEST", 1))
+
+    functions = ab.jit(imported), ab.jit(lambda x: x * int(path.read_text()))
+    for scale, variable in (2, 1), (3, 1), (3, 5):
+        module.SCALE = scale
+        monkeypatch.setenv("SCALE_OF_A_TEST", str(variable))
+        path.write_text(str(scale * variable))
+        assert [f(ab.ones(())).item() for f in functions] == [scale * variable] * 2
+
+
+LAZY = {
+    "attribute": "def get():\n if c.w is None: c.w = ab.arange(3)\n return c.w\nc.w = None",
+    "hasattr": "def get():\n if not hasattr(c, 'w'): c.w = ab.arange(3)\n return c.w",
+    "entry": "def get():\n if 3 not in d: d[3] = [ab.arange(3)]\n return d[3][0]",
+    "setdefault": "get = lambda: d.setdefault('w', ab.arange(3))",
+    "lru_cache": "get = functools.lru_cache(lambda: ab.arange(3))",
+    "cache": "get = functools.cache(lambda: ab.arange(3))",
+    "cached_property": "class A:\n w = functools.cached_property(lambda self: ab.arange(3))\n"
+    "b = A()\nget = lambda: b.w",
+    "entropy": "c.w = None\ndef get():\n"
+    " if c.w is None: c.w = np.sort(np.random.default_rng().permutation(3))\n return c.w",
+}
+
+
+@pytest.mark.parametrize("case", LAZY)
+@pytest.mark.parametrize("outer", [lambda f: f, ab.grad], ids=["alone", "under grad"])
+def test_what_is_set_up_at_first_use_settles_and_is_of_use_outside(case, outer):
+    program = Program(LAZY[case] + "\nf = lambda x: ab.sum(x * get())", jit=True)
+    assert [outer(program.f)(ab.ones(())).item() for _ in range(4)] == [3] * 4
+    assert len(program.traces) == 2
+    assert program.f(ab.ones((2, 1))).item() == 6
+    assert program.names["get"]().tolist() == [0, 1, 2]
+
+
+def test_a_large_array_is_not_copied():
+    table = np.ones(4_000_000)
+    f = ab.jit(lambda x: x * float(table.sum()))
+    ab.jit(ab.negative)(ab.ones(()))
+    tracemalloc.start()
+    try:
+        assert [f(ab.ones(())).item() for _ in range(2)] == [4e6] * 2
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_stale_trace_lets_go_of_the_tensors_that_it_read():
+    state, old = {}, []
+    f = ab.jit(lambda x: x * state["w"])
+    for size in range(1, 5):
+        state["w"] = ab.asarray(float(size))
+        old.append(weakref.ref(state["w"]))
+        for _ in range(2):
+            assert f(ab.ones(size)).tolist() == [size] * size
+    gc.collect()
+    assert [w() is not None for w in old] == [False, False, False, True]
+
+
+def test_a_flag_that_goes_with_the_shapes_costs_one_trace_for_each():
+    state, traces = types.SimpleNamespace(), []
+    f = ab.jit(lambda x: traces.append(1) or x * state.training)
+    with warnings.catch_warnings(action="error"):
+        for state.training in itertools.islice(itertools.cycle([True, False]), 10):
+            assert f(ab.ones(1 + state.training))[0].item() == state.training
+    assert len(traces) == 2
