@@ -142,6 +142,7 @@ def _bilinear(
             lambda t, y, a, b, **params: op(a, t, **params),
         ),
         decomposition=decomposition,
+        bilinear=True,
     )
     return op
 

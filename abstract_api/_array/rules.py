@@ -68,6 +68,11 @@ def or_zeros(t: Tensor | None, x: Tensor) -> Tensor:
     return xp.zeros_like(x) if t is None else t
 
 
+def repeated_zero(x: Tensor) -> Tensor:
+    """Zeros like `x` that take the memory of one element."""
+    return xp.broadcast_to(xp.zeros((), dtype=x.dtype, device=x.device), x.shape)
+
+
 def linear(step: Step, *tangents: Tensor | None) -> list[Tensor]:
     """The jvp of an op that is linear in its floating inputs: the op itself."""
     pairs = zip(tangents, step.inputs, strict=True)

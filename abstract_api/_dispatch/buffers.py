@@ -42,6 +42,10 @@ class Buffers(ABC):
         No other input overlaps the first. If it raises, it has written nothing.
         """
 
+    def repeats_one_element(self, native: Any) -> bool:
+        """Whether all elements of `native` are known to lie in one place, as with strides of 0."""
+        return False
+
     def block_bytes(self) -> int | None:
         """How much of each array a chain of elementwise ops should take at once. None is all."""
         return None

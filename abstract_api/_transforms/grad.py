@@ -10,7 +10,7 @@ from typing import Any
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.op import device_of, wrap, wrap_all
-from abstract_api._array.rules import or_zeros
+from abstract_api._array.rules import or_zeros, repeated_zero
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES
@@ -212,7 +212,8 @@ class _Call:
         """What `grad` gives, for these cotangents of the first outputs."""
         found = run.pull([*cotangents, *[None] * (len(run.outputs) - len(cotangents))], keep=keep)
         with Scope(active(), self.device):
-            fresh = wrap_all([g.handle for g in map(or_zeros, found, self.inputs)])
+            pairs = zip(found, self.inputs, strict=True)
+            fresh = wrap_all([(repeated_zero(x) if g is None else g).handle for g, x in pairs])
         gradients = self.arguments.filled(fresh)
         return gradients if self._several else gradients[0]
 

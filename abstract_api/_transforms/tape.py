@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,13 +11,15 @@ from abstract_api._array.conversion import widened
 from abstract_api._array.decompose import decompose
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import wrap, wrap_all
-from abstract_api._array.rules import Step
+from abstract_api._array.rules import Step, is_linear, repeated_zero
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.cache import BoundedCache
+from abstract_api._core.dims import bounds
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op import OpRecord, Signature
+from abstract_api._core.shapes import element_count
 from abstract_api._core.source import SourceLine, on_behalf_of, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, execute_in
@@ -43,13 +46,38 @@ def _conjugates(values: Derivatives) -> Derivatives:
     return [None if g is None else xp.conj(g) for g in values]
 
 
-_Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use, Handles, Handles]"
+class _Watched(DerivativeHandle):
+    """The tape knows it by its `number`, and so keeps its value only if a rule will read that."""
+
+    __slots__ = ("number",)
+    number: int
+
+
+_Numbers: TypeAlias = "Sequence[int | None]"
+"""The numbers of some handles, with None for those that are not watched."""
+_Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use, _Numbers, _Numbers]"
 """An op's name, its line, its way back, its inputs and its outputs."""
 _Use: TypeAlias = "tuple[Signature, list[AbstractTensorHandle], list[bool]]"
 """An op's signature, the parent's handles for its inputs and outputs, and which are watched."""
 
 _routine: BoundedCache[Hashable, Signature] = BoundedCache(16384)
 """The uses of ops that have been seen to need nothing but to be run and recorded."""
+# Below this many elements, to keep a value costs less than to find out that no rule reads it.
+_WORTH_DROPPING = 1 << 16
+
+
+def _is_large(spec: TensorSpec) -> bool:
+    return bool(bounds(element_count(spec.shape))[0] >= _WORTH_DROPPING)
+
+
+def _unread(signature: Signature, wanted: Sequence[bool]) -> list[int]:
+    """The large inputs and outputs, by position, of which the op's vjp needs only the shape."""
+    op, specs = signature.op, signature.inputs + signature.outputs
+    if is_linear(op):
+        unread = [spec.dtype in dt.FLOATING for spec in specs]
+    else:
+        unread = [not wanted[1], not wanted[0], True] if op.bilinear else []
+    return [i for i, flag in enumerate(unread) if flag and _is_large(specs[i])]
 
 
 class TapeContext(DerivativeContext):
@@ -58,10 +86,13 @@ class TapeContext(DerivativeContext):
     def __init__(self, device: AbstractContext) -> None:
         super().__init__("grad", device)
         self._entries: list[_Entry] = []
+        self._counter = itertools.count()
+        self._stand_ins: dict[Hashable, AbstractTensorHandle] = {}
 
-    def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> DerivativeHandle:
+    def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> _Watched:
         """A handle for a value of the parent's, whose uses will be recorded."""
-        handle = DerivativeHandle()
+        handle = _Watched()
+        handle.number = next(self._counter)
         handle.context = self
         handle.spec = inner.spec
         handle.inner = inner
@@ -71,25 +102,29 @@ class TapeContext(DerivativeContext):
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         # Routine ops are spelled out: eager gradients of small models live or die by this.
         key: list[Hashable] = [op, attrs.key]
-        inner, wanted = [], []
+        inner, wanted, numbers = [], [], []
         handle: Any
         for handle in inputs:
             key.append(handle.spec)
             if handle.context is self:
                 inner.append(handle.inner)
                 wanted.append(True)
+                numbers.append(handle.number)
             else:
                 inner.append(handle)
                 wanted.append(False)
+                numbers.append(None)
         signature = _routine.get(tuple(key))
         if signature is None or True not in wanted or self.closed or op.vjp is None:
             return super().execute(op, inputs, attrs)
         (result,) = (self.parent or inner[0].context).execute(op, tuple(inner), attrs)
         source = user_line(1)
-        outputs = (self.watch(result, source),)
+        output = self.watch(result, source)
         inner.append(result)
-        self._entries.append((op.name, source, (signature, inner, wanted), inputs, outputs))
-        return outputs
+        self._entries.append(
+            (op.name, source, (signature, inner, wanted), numbers, [output.number])
+        )
+        return (output,)
 
     def apply(self, signature: Signature, inputs: Handles) -> Handles:
         op = signature.op
@@ -97,13 +132,26 @@ class TapeContext(DerivativeContext):
             return self._apply_higher_order(op, signature, inputs)
         if op.vjp is None:
             return decompose(self, signature, inputs, "it has no gradient")
-        attrs = signature.attrs
-        if not (op.multiple or signature.equalities or attrs.key is None):
+        attrs, wanted = signature.attrs, list(map(self.owns, inputs))
+        may_drop = _unread(signature, [False, False])
+        if not (op.multiple or signature.equalities or attrs.key is None or may_drop):
             _routine.put((op, attrs.key, *signature.inputs), signature)
         inner = tuple(map(self.unwrap, inputs))
         outputs = execute_in(self.parent, op, inner, attrs)
-        use = signature, [*inner, *outputs], list(map(self.owns, inputs))
-        return self.record(op.name, use, inputs, outputs)
+        values = [*inner, *outputs]
+        # A graph keeps only what is read anyway.
+        if may_drop and not self.tracer(inputs):
+            for i in _unread(signature, wanted):
+                values[i] = self._stand_in(values[i])
+        return self.record(op.name, (signature, values, wanted), inputs, outputs)
+
+    def _stand_in(self, value: AbstractTensorHandle) -> AbstractTensorHandle:
+        """A handle with the spec and the device of `value`, which holds no memory."""
+        key = value.spec, value.device
+        if key not in self._stand_ins:
+            with Scope(None, self.device):
+                self._stand_ins[key] = repeated_zero(wrap(value))._handle
+        return self._stand_ins[key]
 
     def _apply_higher_order(
         self, op: HigherOrderOp, signature: Signature, inputs: Handles
@@ -132,8 +180,11 @@ class TapeContext(DerivativeContext):
         outputs = tuple(
             [self.watch(h, source) if h.spec.dtype in dt.FLOATING else h for h in outputs]
         )
-        self._entries.append((name, source, rule, inputs, outputs))
+        self._entries.append((name, source, rule, self._numbers(inputs), self._numbers(outputs)))
         return outputs
+
+    def _numbers(self, handles: Sequence[Any]) -> _Numbers:
+        return [handle.number if handle.context is self else None for handle in handles]
 
     def discard(self) -> None:
         """Let go of the recorded values, which a tensor that escaped would keep alive."""
@@ -143,21 +194,21 @@ class TapeContext(DerivativeContext):
         self, outputs: Handles, cotangents: Derivatives, sources: Handles, *, keep: bool = False
     ) -> Derivatives:
         """The cotangent of each source. Without `keep`, this frees the tape as it goes."""
-        pending: dict[AbstractTensorHandle, Tensor] = {}
+        pending: dict[int | None, Tensor] = {}
 
-        def accumulate(handles: Handles, found: Derivatives) -> None:
+        def accumulate(numbers: _Numbers, found: Derivatives) -> None:
             for i, g in enumerate(found):
-                if g is not None and (handle := handles[i]).context is self:
-                    pending[handle] = widened(pending[handle]) + g if handle in pending else g
+                if g is not None and (number := numbers[i]) is not None:
+                    pending[number] = widened(pending[number]) + g if number in pending else g
 
-        accumulate(outputs, cotangents)
+        accumulate(self._numbers(outputs), cotangents)
         entries = self._entries.copy() if keep else self._entries
         with on_behalf_of(None) as origin:
             while entries:
                 origin.gradient_of, origin.source, rule, inputs, results = entries.pop()
                 if pending.keys().isdisjoint(results):
                     continue
-                arrived = [pending.pop(handle, None) for handle in results]
+                arrived = [pending.pop(number, None) for number in results]
                 if isinstance(rule, tuple):
                     signature, values, wanted = rule
                     tensors, count = wrap_all(values), len(inputs)
@@ -165,7 +216,8 @@ class TapeContext(DerivativeContext):
                     accumulate(inputs, run_vjp(step, arrived))
                 else:
                     accumulate(inputs, rule(arrived))
-        return [_spelled_as(pending.get(handle), handle.spec) for handle in sources]
+        pairs = zip(self._numbers(sources), sources, strict=True)
+        return [_spelled_as(pending.get(number), handle.spec) for number, handle in pairs]
 
 
 def _spelled_as(g: Tensor | None, spec: TensorSpec) -> Tensor | None:

@@ -31,6 +31,7 @@ from abstract_api._dispatch.plugins import kernels_for
 from abstract_api.backend._blockwise import reduce_in_blocks
 from abstract_api.backend._kernels import KernelTable
 from abstract_api.backend._overwrite import Overwrite, unpinning
+from abstract_api.backend._repeats import keeping_repeats
 from abstract_api.errors import TracingError, UnsupportedError
 
 _MAX_PLANS = 16384
@@ -214,6 +215,7 @@ class EagerContext(ImmediateContext):
                 plan = _Plan(signature, None, runs if op is TO_DEVICE else None)
             else:
                 kernel = self._casting(unpinning(self, signature, kernel), signature, specs)
+                kernel = keeping_repeats(self, signature, specs, kernel)
                 plan = _Plan(signature, self.guard(kernel), runs, Overwrite.plan(self, signature))
             if self._added is None:  # A plugin is being imported, and may yet add a kernel.
                 return plan

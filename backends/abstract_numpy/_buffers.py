@@ -31,6 +31,9 @@ class NumpyBuffers(Buffers):
     def in_place(self, signature: Signature) -> Kernel | None:
         return IN_PLACE.find(signature, None)
 
+    def repeats_one_element(self, native: Any) -> bool:
+        return not any(native.strides)
+
     def block_bytes(self) -> int:
         # Smaller blocks would stay in a nearer cache, but the threads would queue for the GIL.
         return 1 << 19

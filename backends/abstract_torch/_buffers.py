@@ -49,6 +49,9 @@ class TorchBuffers(Buffers):
     def in_place(self, signature: Signature) -> Kernel | None:
         return IN_PLACE.find(signature, self._context)
 
+    def repeats_one_element(self, native: Tensor) -> bool:
+        return not any(native.stride())
+
     def block_bytes(self) -> int | None:
         # torch shares each op among its threads, and each gets the same part of a block every time.
         return _BYTES_PER_THREAD * torch.get_num_threads() if self._context.on_host else None

@@ -46,11 +46,21 @@ def lower(
 
 def _own(code: Code, value: Value) -> Value:
     """A constant is returned as a copy, so that the results of two calls share nothing."""
-    step = code.new_step("copy", value) if value.constant else None
+    if (element := _repeated_constant(value)) is not None:
+        step = code.new_step("broadcast_to", _own(code, element), shape=value.shape)
+    else:
+        step = code.new_step("copy", value) if value.constant else None
     if step is None:
         return value
     code.steps.append(step)
     return step.outputs[0]
+
+
+def _repeated_constant(value: Value) -> Value | None:
+    """The scalar that `value` is a broadcast of, as a frozen parameter's gradient is, or None."""
+    spread = value.operands[0] if value.made_by("copy") else value
+    element = spread.operands[0] if spread.made_by("broadcast_to") else None
+    return element if element and element.constant and not element.shape else None
 
 
 class _Lowering(GraphContext):
