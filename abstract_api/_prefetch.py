@@ -18,12 +18,13 @@ from abstract_api import tree
 from abstract_api._array.conversion import COPY, by_way_of_host
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Device, Tensor
+from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractTensorHandle
 from abstract_api._core.source import on_behalf_of, user_line
 from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import as_device, placement
-from abstract_api._transforms.batches import is_not_numeric, refuse_hidden_arrays
+from abstract_api._transforms.batches import is_not_numeric
 from abstract_api._transforms.leaves import as_array
 from abstract_api.errors import ArgumentError, PackedError, WaitError
 from abstract_api.rtti import dyn_cast, isa

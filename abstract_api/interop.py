@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from abstract_api import nn, tree
 from abstract_api._array.tensor import Device, Tensor
+from abstract_api._core.containers import map_arrays, refuse_hidden_arrays
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.plugins import torch_bridge
@@ -25,20 +26,22 @@ __all__ = ["from_torch", "to_torch", "torch_module"]
 def to_torch(tensors: Any, /) -> Any:
     """A tensor, or a tree of them, as torch's. They share its memory, so do not write to them.
 
-    Leaves other than tensors are kept.
+    Other leaves are kept, unless they hold tensors: see `ab.to_device`.
     """
     convert = torch_bridge().to_torch
-    return tree.map(lambda x: convert(x) if isinstance(x, Tensor) else x, tensors)
+    return map_arrays("to_torch", convert, tensors, lambda x: isinstance(x, Tensor))
 
 
 def from_torch(tensors: Any, /, *, device: Device = None) -> Any:
     """A torch tensor, or a tree of them, as tensors that borrow its memory.
 
     Each stays on its own device unless `device` is given; "numpy" shares memory with torch's CPU.
-    Leaves other than torch tensors are kept.
+    Other leaves are kept, unless they hold torch tensors, as a torch module does: that raises.
     """
-    convert = torch_bridge().from_torch
-    return tree.map(lambda x: convert(x, device), tensors)
+    bridge = torch_bridge()
+    return map_arrays(
+        "from_torch", lambda x: bridge.from_torch(x, device), tensors, bridge.is_tensor
+    )
 
 
 def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.nn.Module:
@@ -55,6 +58,7 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
         )
     if any(isinstance(leaf, TensorSpec) for leaf in tree.leaves(model)):
         raise ArgumentError("torch_module: the model holds specs. Load or draw its weights first.")
+    refuse_hidden_arrays("torch_module", tree.leaves(model))
     parts, outline = tree._flatten_down_to(nn.Module, model)
     # From here on requires_grad says what is frozen, and torch code may change it.
     thawed = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]

@@ -78,6 +78,13 @@ def _frozen(structure: PyTreeSpec) -> tuple[bool | None, ...]:
     return tuple(structure.walk(unknown, flags))
 
 
+def _statics(structure: PyTreeSpec) -> list[Any]:
+    """What the containers keep besides their children, such as a module's settings."""
+    found: list[Any] = []
+    structure.walk([None] * structure.num_leaves, lambda _, static, __: found.append(static))
+    return found
+
+
 def _shown(structure: PyTreeSpec) -> str:
     """A structure as messages show it, with a star for each leaf."""
     return str(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.elementwise import unary
@@ -22,6 +21,7 @@ from abstract_api._array.rules import (
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, TENSOR, AttrType
+from abstract_api._core.containers import map_arrays
 from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, as_dtype
@@ -244,13 +244,19 @@ def move(x: Tensor, device: AbstractContext | str) -> Tensor:
 
 
 def to_device(x: Any, device: AbstractContext | str, /) -> Any:
-    """A tensor, or a tree of them, on another context. Leaves other than arrays are kept."""
+    """A tensor, or a tree of them, on another context. Leaves other than arrays are kept.
+
+    A mapping such as a `UserDict` counts as a tree here. Any other object that holds arrays raises.
+    """
     target = context(device)
 
-    def place(leaf: Any) -> Any:
-        return move(asarray(leaf, device=target), target) if is_array(leaf) else leaf
+    def is_elsewhere(array: Any) -> bool:
+        return not isinstance(array, Tensor) or array.device is not target
 
-    return tree.map(place, x)
+    def place(leaf: Any) -> Tensor:
+        return move(asarray(leaf, device=target), target)
+
+    return map_arrays("to_device", place, x, is_array, is_elsewhere)
 
 
 def assignable(value: Operand, target: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from abstract_api import tree
 from abstract_api._array.elementwise import unary
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.containers import map_arrays
 
 __all__ = ["stop_gradient"]
 
@@ -20,4 +20,10 @@ def stop_gradient(x: Any, /) -> Any:
     """The same values, which derivatives treat as constants. `x` is a tensor or a tree."""
     if isinstance(x, Tensor):
         return STOP_GRADIENT(x)
-    return tree.map(lambda leaf: STOP_GRADIENT(leaf) if isinstance(leaf, Tensor) else leaf, x)
+    return map_arrays(
+        "stop_gradient", STOP_GRADIENT, x, lambda leaf: isinstance(leaf, Tensor), _is_transformed
+    )
+
+
+def _is_transformed(x: Tensor) -> bool:
+    return x.handle.context is not x.device

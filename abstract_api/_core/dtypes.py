@@ -18,7 +18,10 @@ _BY_NAME: dict[str, DType] = {}
 
 
 class DType:
-    """The type of a tensor's elements. There is one object for each, shared by all backends."""
+    """The type of a tensor's elements. There is one object for each, shared by all backends.
+
+    It equals whatever else names it: `np.float32`, `np.dtype("f4")`, `torch.float32`, "float32".
+    """
 
     name: str
     category: Category
@@ -29,6 +32,8 @@ class DType:
         self.name = name
         self.category = category
         self.bits = bits
+        # NumPy's hash finds it among NumPy's dtypes in a set. bfloat16 would take an import.
+        self._hash = hash(name if name == "bfloat16" else np.dtype(name))
         _BY_NAME[name] = self
 
     @functools.cached_property
@@ -39,6 +44,21 @@ class DType:
 
             return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
         return np.dtype(self.name)
+
+    def __eq__(self, other: object) -> builtins.bool:
+        if type(other) is DType or other is None:
+            return self is other
+        if isinstance(other, str):
+            # NumPy also has codes such as "<f4" and "f4", and aliases such as "double".
+            codes = () if self is bfloat16 else (self.numpy.str, self.numpy.str[1:])
+            return other in (self.name, *codes) or self == np.sctypeDict.get(other)
+        # torch's dtypes, which the core cannot import, print as "torch.float32".
+        if type(other).__module__ == "torch":
+            return str(other) == f"torch.{self.name}"
+        return _named_by(other) is self or NotImplemented
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __repr__(self) -> str:
         return self.name
@@ -90,19 +110,29 @@ _BY_PYTHON_TYPE: dict[object, DType] = {
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL_DTYPES - {bfloat16}}
 
 
+def _named_by(value: object) -> DType | None:
+    if isinstance(value, np.dtype):
+        return _BY_NUMPY.get(value) or _BY_NAME.get(value.name)
+    if isinstance(value, str):
+        return _BY_NAME.get(value)
+    if not isinstance(value, type):
+        return None
+    found = _BY_PYTHON_TYPE.get(value)
+    if found is None and issubclass(value, np.generic):
+        found = _BY_NAME.get(value.__name__)
+    # np.longlong has a name of its own, and the types of jax.numpy are not NumPy's.
+    if found is None and (
+        value in np.sctypeDict.values() or isinstance(vars(value).get("dtype"), np.dtype)
+    ):
+        found = _named_by(np.dtype(value))
+    return found
+
+
 def as_dtype(value: object) -> DType:
     """The dtype that `value` names: one of ours, its name, a NumPy dtype or a Python type."""
     if isinstance(value, DType):
         return value
-    found = None
-    if isinstance(value, np.dtype):
-        found = _BY_NUMPY.get(value) or _BY_NAME.get(value.name)
-    elif isinstance(value, str):
-        found = _BY_NAME.get(value)
-    elif isinstance(value, type):
-        found = _BY_PYTHON_TYPE.get(value)
-        if found is None and issubclass(value, np.generic):
-            found = _BY_NAME.get(value.__name__)
+    found = _named_by(value)
     if found is None:
         raise DTypeError(f"{value!r} is not a dtype of tensors; those are {', '.join(_BY_NAME)}")
     return found

@@ -70,7 +70,7 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
     if isinstance(data, np.generic) or not isinstance(data, SEQUENCE_TYPES + _PYTHON_NUMBERS):
         array = _foreign_array(data)
         own = as_dtype(array.dtype)
-        if dtype in (None, own):
+        if dtype is None or dtype is own:
             return array if array.dtype.isnative else array.astype(own.numpy)
         return cast_array(array, dtype or own)
 

@@ -177,5 +177,20 @@ class ImmediateContext(AbstractContext):
     def _new_operation(self, op: OpRecord, name: str) -> ImmediateOperation:
         return ImmediateOperation(self, op, name)
 
+    def __eq__(self, other: object) -> bool:
+        """Wherever a device is expected its name will do, and so here."""
+        return self is other or self._is_named(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def _is_named(self, name: object) -> bool:
+        if not isinstance(name, str) or name.partition(":")[0] != self.name.partition(":")[0]:
+            return False  # No other backend is started to find that out.
+        try:
+            return name == self.name or plugins.context(name) is self
+        except BackendError:
+            return False
+
     def __reduce__(self) -> tuple[Any, ...]:
         return plugins.context, (self.name,)

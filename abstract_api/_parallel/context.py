@@ -17,6 +17,7 @@ from abstract_api._array.op import wrap_all
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.consuming import Consuming
+from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.counters import OPS_RUN
 from abstract_api._core.dims import per_part, substitute, symbols
 from abstract_api._core.host import HostArray, is_array
@@ -46,7 +47,7 @@ from abstract_api._parallel.handles import (
     unpack_parts,
 )
 from abstract_api._parallel.team import Team
-from abstract_api._transforms.batches import is_number, is_tree, refuse_hidden_arrays
+from abstract_api._transforms.batches import is_number, is_tree
 from abstract_api.errors import (
     ArgumentError,
     BackendError,
@@ -141,6 +142,7 @@ class ParallelContext(ImmediateContext):
         """The part of `x` on each device. A tree of packed tensors gives a tree for each."""
         self._check_eager("unpack")
         leaves, structure = tree.flatten(x)
+        refuse_hidden_arrays("unpack", leaves)
         if not any(isinstance(leaf, Tensor) for leaf in leaves):
             raise ArgumentError(f"unpack takes a packed tensor, or a tree of them, not {x!r:.80}")
         count = len(self.devices)

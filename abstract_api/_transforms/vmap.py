@@ -11,6 +11,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_axis, checked_count, sizes_agree
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Size
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import placement
@@ -42,6 +43,9 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         axes = _axes(subject, "in_axes", in_axes, args) + [0] * len(tree.leaves(kwargs))
         leaves, structure = tree.flatten((args, kwargs))
+        # A callable, such as a model that is no tree, is meant to be shared.
+        data = (x for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+        refuse_hidden_arrays(subject, (x for x in data if not callable(x)))
         device = common_device(subject, map(as_array, leaves)) or placement()
         leaves = with_tensors(leaves, device)
         positions = [i for i, axis in enumerate(axes) if axis is not None and _numeric(leaves[i])]

@@ -10,12 +10,13 @@ from abstract_api._array.arguments import checked_axis
 from abstract_api._array.manipulation import along
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import pack_parts
-from abstract_api._transforms.batches import is_not_numeric, refuse_hidden_arrays
+from abstract_api._transforms.batches import is_not_numeric
 from abstract_api._transforms.leaves import Array, as_array
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import RANK, size_of

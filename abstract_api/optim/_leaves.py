@@ -9,6 +9,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, DTypeError
 from abstract_api.nn import trainable
@@ -17,6 +18,7 @@ from abstract_api.nn import trainable
 def trained(name: str, params: Any) -> dict[int, Tensor]:
     """The floating leaves that are not frozen, as tensors, by their position among all leaves."""
     leaves = tree.leaves(params)
+    refuse_hidden_arrays(f"optim.{name}", leaves)
     device = device_of(leaves)
     found = {}
     for i, (leaf, wanted) in enumerate(zip(leaves, trainable(params), strict=True)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from abstract_api.backend import (
     AbstractTensorHandle,
@@ -69,6 +71,11 @@ class TorchContext(EagerContext):
         self.pairings = pairings_for(self)
         self.executors = executors_for(self)
 
+    def _is_named(self, name: object) -> bool:
+        return (
+            name == self.torch_device if isinstance(name, torch.device) else super()._is_named(name)
+        )
+
     @property
     def bad_index(self) -> torch.Tensor | None:
         """Off the CPU: whether an index has been out of range since the last read."""
@@ -98,6 +105,13 @@ class TorchContext(EagerContext):
         return torch.from_numpy(array.view(dtype.numpy)).to(self.torch_device)
 
     def to_numpy(self, native: torch.Tensor) -> HostArray:
+        # No graph is being recorded unless the module that records them has been imported.
+        recorder = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        if recorder is not None and recorder.get_proxy_mode() is not None:
+            raise ArgumentError(
+                "torch.export and make_fx would take a value that leaves torch for a constant. "
+                "Use ab.jit or ab.trace."
+            )
         native = self.to_native(native).cpu()
         if native.dtype is torch.bfloat16:
             return as_array(native.view(torch.int16)).view(dtypes.bfloat16.numpy)
@@ -189,13 +203,30 @@ def context_for(name: str | None) -> TorchContext:
     return _context_on(torch.device("cuda", index))
 
 
-def adopt(tensor: torch.Tensor) -> ImmediateTensorHandle:
-    """A handle that borrows a user's torch tensor."""
+def _refuse_if_transformed(tensor: torch.Tensor) -> None:
+    """Raise if torch is following this tensor: it would take our results for constants."""
     if tensor.requires_grad:
         raise ArgumentError(
             "this torch tensor requires grad, and torch's autograd cannot see through our ops. "
             "Pass tensor.detach(), and differentiate with ab.grad."
         )
+    if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
+        raise ArgumentError(
+            "this torch tensor is inside a transform of torch.func, which cannot see through our "
+            "ops. Use ab.jvp, ab.grad or ab.vmap."
+        )
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(
+            "this torch tensor has a tangent, and torch's forward mode cannot see through our ops. "
+            "Pass tensor.detach(), and differentiate with ab.jvp."
+        )
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        raise ArgumentError("torch.jit.trace cannot see through our ops. Use ab.jit or ab.trace.")
+
+
+def adopt(tensor: torch.Tensor) -> ImmediateTensorHandle:
+    """A handle that borrows a user's torch tensor."""
+    _refuse_if_transformed(tensor)
     if tensor.dtype not in FROM_TORCH or tensor.layout is not torch.strided or tensor.is_nested:
         raise DTypeError(f"cannot make a tensor from a {tensor.layout} tensor of {tensor.dtype}")
     context = context_for(str(tensor.device))

@@ -19,10 +19,13 @@ def to_torch(x: ab.Tensor) -> torch.Tensor:
     return context_for("cpu").from_numpy(handle.context.to_numpy(handle.native))
 
 
-def from_torch(leaf: Any, device: ab.AbstractContext | str | None) -> Any:
-    """A tensor that borrows `leaf`, if that is a torch tensor, and otherwise `leaf`."""
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
+def is_tensor(leaf: object) -> bool:
+    """Whether `leaf` is a torch tensor."""
+    return isinstance(leaf, torch.Tensor)
+
+
+def from_torch(leaf: torch.Tensor, device: ab.AbstractContext | str | None) -> ab.Tensor:
+    """A tensor that borrows `leaf`."""
     handle = adopt(leaf)
     if device is None or ab.context(device) is handle.context:
         return ab.asarray(leaf, device=handle.context)
