@@ -130,3 +130,11 @@ def test_the_slope_of_a_complex_tanh_keeps_its_tail():
     z = np.array([12 + 1j, -12 + 2j, 1.5j, 0], np.complex64)
     found = ab.jvp(ab.tanh, (ab.asarray(z),), (ab.ones(4, dtype=ab.complex64),))[1]
     np.testing.assert_allclose(found, np.cosh(z.astype(complex)) ** -2, rtol=1e-5)
+
+
+def test_a_float16_cotangent_does_not_underflow_on_its_way_to_a_weight(mode):
+    def loss(w, x):
+        return wide(nn.relu(x @ ab.astype(w, ab.float16))) * 2.0**-30
+
+    gradient = mode(ab.grad(loss))(ab.ones((2, 1)), ab.ones((4, 2), dtype=ab.float16))
+    assert gradient.tolist() == [[2.0**-28]] * 2

@@ -18,9 +18,10 @@ from abstract_api._core.op import Effect
 from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope
+from abstract_api._transforms.conditional import certain
 from abstract_api._transforms.derived import derive, lift, present, pull, push
 from abstract_api._transforms.higher_order import (
-    Derivatives,
+    AnyDerivatives,
     HigherOrderOp,
     Pullback,
     Tensors,
@@ -36,32 +37,21 @@ from abstract_api._transforms.tape import Linearized
 
 def _call_derived(
     function: AbstractFunction, key: Hashable, f: Callable[..., Any], *args: Any
-) -> Tensors:
-    """The tensors in the tree `f(*args)`, by way of a compiled function."""
+) -> Any:
+    """The tree `f(*args)`, by way of a compiled function."""
     tensors, structure = tree.flatten(args)
     specs = [x._handle.spec for x in tensors]
-    derived = derive(
-        function, (key, structure), specs, lambda *xs: tree.leaves(f(*structure.unflatten(xs)))
+    derived, results = derive(
+        function, (key, structure), specs, lambda *xs: f(*structure.unflatten(xs))
     )
-    return CALL.outputs(*tensors, function=derived)
+    return results.unflatten(CALL.outputs(*tensors, function=derived))
 
 
-def _scattered(flags: Sequence[bool], values: Tensors) -> Derivatives:
-    remaining = iter(values)
-    return [next(remaining) if flag else None for flag in flags]
+def _push(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
+    return _call_derived(function, "jvp", lambda xs, ts: push(function, xs, ts), inputs, tangents)
 
 
-def _push(
-    inputs: Tensors, tangents: Derivatives, *, function: AbstractFunction
-) -> tuple[Tensors, Derivatives]:
-    needed = reached_by(sources_of(True, function=function), present(tangents))
-    results = _call_derived(
-        function, "jvp", lambda xs, ts: push(function, xs, ts, needed), inputs, tangents
-    )
-    return results[: len(needed)], _scattered(needed, results[len(needed) :])
-
-
-def _batch(lanes: Lanes) -> Tensors:
+def _batch(lanes: Lanes) -> Any:
     function = lanes.params["function"]
     needed = reached_by(sources_of(False, function=function), lanes.batched)
 
@@ -77,8 +67,8 @@ class _Halves(NamedTuple):
     """Gives the outputs, and then what `backward` needs."""
     backward: AbstractFunction
     """Takes the cotangents of the outputs that have a gradient, and then those values."""
-    reached: list[bool]
-    """Which inputs get a cotangent."""
+    gradients: Any
+    """The structure that makes a cotangent, or None, for each input out of its results."""
 
 
 def _halves(
@@ -106,13 +96,11 @@ def _halves(
             ]
             for carrier in carriers:
                 inner.read(carrier)
-            gradients = run.pull_unrounded(cotangents)
-            found = [g.handle for g in gradients if g is not None]
+            gradients, structure = tree.flatten(run.pull_part(cotangents))
+            found = [g.handle for g in gradients]
             backward = inner.graph.finalize(found, f"{function.name}.backward")
         kept = [x.handle for x in (*run.outputs, *inner.captured)]
-        return _Halves(
-            outer.graph.finalize(kept, f"{function.name}.forward"), backward, present(gradients)
-        )
+        return _Halves(outer.graph.finalize(kept, f"{function.name}.forward"), backward, structure)
 
 
 def _linearize(
@@ -128,20 +116,19 @@ def _linearize(
     results = CALL.outputs(*inputs, function=halves.forward)
     outputs, kept = results[: len(sources)], results[len(sources) :]
 
-    def pullback(cotangents: Derivatives) -> Derivatives:
-        if present(cotangents) == has_gradient:
-            given = [widened(g) for g in cotangents if g is not None]
-            return _scattered(halves.reached, CALL.outputs(*given, *kept, function=halves.backward))
+    def pullback(cotangents: AnyDerivatives) -> Any:
+        if certain(cotangents) == has_gradient:
+            given = [widened(g) for g in cotangents if isinstance(g, Tensor)]
+            return halves.gradients.unflatten(CALL.outputs(*given, *kept, function=halves.backward))
         # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
         needed = leading_to(sources, present(cotangents), wanted)
-        found = _call_derived(
+        return _call_derived(
             function,
             ("vjp", wanted),
             lambda xs, gs: pull(function, xs, gs, needed),
             inputs,
             cotangents,
         )
-        return _scattered(needed, found)
 
     return outputs, pullback
 

@@ -16,10 +16,11 @@ from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._transforms.conditional import certain, filled, without_flags
 from abstract_api._transforms.derived import by_lane, confined, lift, present, pull, push
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
-    Derivatives,
+    AnyDerivatives,
     HigherOrderOp,
     Pullback,
     Tensors,
@@ -153,20 +154,33 @@ def _each_branch(
     return cond(pred, if_true, if_false)
 
 
-def _push(inputs: Tensors, tangents: Derivatives, **branches: AbstractFunction) -> Any:
+def _push(inputs: Tensors, tangents: AnyDerivatives, **branches: AbstractFunction) -> Any:
     needed = reached_by(_sources(True, **branches), present(tangents))
-    return _each_branch(inputs[0], lambda f: push(f, inputs[1:], tangents[1:], needed), **branches)
+    seen: list[list[bool]] = []
+
+    def rule(branch: AbstractFunction) -> Any:
+        outputs, found = push(branch, inputs[1:], tangents[1:])
+        seen.append(certain(found))
+        return outputs, filled(found, outputs, needed, [False] * len(needed))
+
+    outputs, found = _each_branch(inputs[0], rule, **branches)
+    return outputs, without_flags(found, list(map(all, zip(*seen, strict=True))))
 
 
 def _linearize(
     inputs: Tensors, wanted: Sequence[bool], **branches: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
-    def pullback(cotangents: Derivatives) -> Derivatives:
+    def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
         needed = leading_to(_sources(True, **branches), present(cotangents), wanted)[1:]
-        pulled = _each_branch(
-            inputs[0], lambda f: all_widened(pull(f, inputs[1:], cotangents, needed)), **branches
-        )
-        return [None, *pulled]
+        seen: list[list[bool]] = []
+
+        def rule(branch: AbstractFunction) -> Any:
+            found = pull(branch, inputs[1:], cotangents, needed)
+            seen.append(certain(found))
+            return all_widened(filled(found, inputs[1:], needed, [False] * len(needed)))
+
+        found = _each_branch(inputs[0], rule, **branches)
+        return [None, *without_flags(found, list(map(all, zip(*seen, strict=True))))]
 
     return COND.outputs(*inputs, **branches), pullback
 

@@ -21,8 +21,10 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active
 from abstract_api._dispatch.transform import BystanderContext, TransformContext
 from abstract_api._transforms.batching import BatchContext
+from abstract_api._transforms.conditional import plain
 from abstract_api._transforms.derived import by_lane, lift
 from abstract_api._transforms.higher_order import (
+    AnyDerivatives,
     Derivatives,
     HigherOrderOp,
     Pullback,
@@ -191,7 +193,7 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
         _refuse_closure(call.name)
     kept = [tape.unwrap(x.handle) for x in residuals]
 
-    def pullback(cotangents: Derivatives) -> Derivatives:
+    def pullback(cotangents: AnyDerivatives) -> Derivatives:
         filled = _for_rule(cotangents, list(map(wrap, results)))
         with Scope(_Afterwards(tape), tape.device):
             found = call.backward(list(map(wrap, kept)), filled)
@@ -200,9 +202,9 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
     return list(map(wrap, tape.record(call.name, pullback, inputs, results)))
 
 
-def _for_rule(cotangents: Derivatives, outputs: Tensors) -> Tensors:
+def _for_rule(cotangents: AnyDerivatives, outputs: Tensors) -> Tensors:
     """A cotangent for every output, and of its dtype."""
-    return list(map(or_zeros, rounded_like(cotangents, outputs), outputs))
+    return list(map(or_zeros, rounded_like(plain(cotangents), outputs), outputs))
 
 
 def _stage(
@@ -286,7 +288,7 @@ def _linearize(
     count = len(function.output_specs)
     results = inline(*inputs, function=forward or function)
 
-    def pullback(cotangents: Derivatives) -> Derivatives:
+    def pullback(cotangents: AnyDerivatives) -> Derivatives:
         if backward is None:
             raise UnsupportedError(
                 f"{user_line()}: the graph has no gradient for {function.name}. Either defvjp was "

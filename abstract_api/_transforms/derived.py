@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
+from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.op import Op, device_of, wrap
-from abstract_api._array.rules import Lanes, or_zeros
+from abstract_api._array.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.interfaces import (
@@ -22,42 +23,46 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._transforms.batching import run_batched
 from abstract_api._transforms.forward import push_forward
-from abstract_api._transforms.higher_order import Derivatives, Tensors, inline
+from abstract_api._transforms.higher_order import AnyDerivatives, Tensors, inline
+from abstract_api._transforms.sources import leading_to, reached_by, sources_of
 from abstract_api._transforms.staging import StagingContext
 from abstract_api._transforms.tape import Linearized
 
 
-def present(values: Derivatives) -> list[bool]:
+def present(values: AnyDerivatives) -> list[bool]:
     """Which of these are not None."""
     return [value is not None for value in values]
 
 
-def with_zeros(needed: Sequence[bool], found: Derivatives, like: Tensors) -> Derivatives:
-    """A derivative for just the `needed` tensors among `like`: the one found, or else zeros."""
-    triples = zip(needed, found, like, strict=True)
-    return [or_zeros(t, x) if is_needed else None for is_needed, t, x in triples]
-
-
 def push(
-    function: AbstractFunction, inputs: Tensors, tangents: Derivatives, needed: Sequence[bool]
-) -> tuple[Tensors, Derivatives]:
-    """The outputs, and a tangent for just the `needed` ones."""
+    function: AbstractFunction, inputs: Tensors, tangents: AnyDerivatives
+) -> tuple[Tensors, AnyDerivatives]:
+    """The outputs, and their tangents."""
     f = functools.partial(inline, function=function)
-    outputs, found = push_forward(f, inputs, tangents, device_of(inputs))
-    return outputs, with_zeros(needed, found, outputs)
+    return push_forward(f, inputs, tangents, device_of(inputs))
 
 
 def pull(
-    function: AbstractFunction, inputs: Tensors, cotangents: Derivatives, wanted: Sequence[bool]
-) -> Derivatives:
-    """Run a function a second time, to find a cotangent for just the `wanted` inputs.
+    function: AbstractFunction, inputs: Tensors, cotangents: AnyDerivatives, wanted: Sequence[bool]
+) -> AnyDerivatives:
+    """Run a function a second time, to find the cotangents of the `wanted` inputs.
 
     That of a 16-bit input may be float32.
     """
     f = functools.partial(inline, function=_muted(function))
-    return with_zeros(
-        wanted, Linearized(f, inputs, wanted, device_of(inputs)).pull_unrounded(cotangents), inputs
-    )
+    return Linearized(f, inputs, wanted, device_of(inputs)).pull_part(cotangents)
+
+
+def surely_pushed(function: AbstractFunction, tangents: Sequence[bool]) -> list[bool]:
+    """Which outputs get a tangent at every run, if these inputs have one."""
+    reached = reached_by(sources_of(True, function=function), tangents)
+    return [flag and "cond" not in function.op_types for flag in reached]
+
+
+def surely_pulled(function: AbstractFunction, cotangents: Sequence[bool]) -> list[bool]:
+    """Which inputs get a cotangent at every run, if these outputs have one."""
+    among = ["cond" not in function.op_types] * len(function.input_specs)
+    return leading_to(sources_of(True, function=function), cotangents, among)
 
 
 def lift(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> list[Tensor]:
@@ -107,12 +112,15 @@ def derive(
     function: AbstractFunction,
     key: Hashable,
     specs: Sequence[TensorSpec],
-    f: Callable[..., Tensors],
+    f: Callable[..., Any],
     staging: Callable[[AbstractContext], StagingContext] = StagingContext,
-) -> AbstractFunction:
-    """`f` traced for `specs`. It is kept with `function`, which with `key` must determine it."""
+) -> tuple[AbstractFunction, Any]:
+    """`f` traced for `specs`, and the structure of its result.
+
+    They are kept with `function`, which with `key` must determine them.
+    """
     key = key, tuple(specs)
-    found: AbstractFunction | None = function._derived.get(key)
+    found: tuple[AbstractFunction, Any] | None = function._derived.get(key)
     if found is None:
         device = placement()
         with (
@@ -120,8 +128,9 @@ def derive(
             Scope(None, device),
             staging(device).running() as context,
         ):
-            results = f(*(wrap(context.graph.add_parameter(spec)) for spec in specs))
-            found = context.graph.finalize([y.handle for y in results], function.name)
+            parameters = [wrap(context.graph.add_parameter(spec)) for spec in specs]
+            results, structure = tree.flatten(f(*parameters))
+            found = context.graph.finalize([y.handle for y in results], function.name), structure
         function._derived.put(key, found)
     return found
 
@@ -144,4 +153,4 @@ def _muted(function: AbstractFunction) -> AbstractFunction:
     if "debug_print" not in function.op_types:
         return function
     f = functools.partial(inline, function=function)
-    return derive(function, "muted", function.input_specs, f, _Muting)
+    return derive(function, "muted", function.input_specs, f, _Muting)[0]

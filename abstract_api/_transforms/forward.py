@@ -14,17 +14,30 @@ from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle,
 from abstract_api._core.op import Signature
 from abstract_api._core.source import on_behalf_of, user_line
 from abstract_api._dispatch.scope import Scope, dispatch
-from abstract_api._transforms.higher_order import Derivatives, HigherOrderOp, Tensors
+from abstract_api._transforms.conditional import plain, through
+from abstract_api._transforms.higher_order import (
+    AnyDerivative,
+    AnyDerivatives,
+    Conditional,
+    Derivatives,
+    HigherOrderOp,
+    Tensors,
+)
 from abstract_api._transforms.precision import all_widened, in_float32, rounded_like
 from abstract_api._transforms.tape import Linearized, run_vjp
 from abstract_api._transforms.wrapping import DerivativeContext, DerivativeHandle
 
 
 class TangentHandle(DerivativeHandle):
-    """A value and its tangent, both handles of the parent."""
+    """A value, its tangent, and the flag of a `Conditional` one, all handles of the parent."""
 
-    __slots__ = ("tangent",)
+    __slots__ = ("given", "tangent")
     tangent: AbstractTensorHandle
+    given: AbstractTensorHandle | None
+
+    def derivative(self) -> AnyDerivative:
+        tangent = wrap(self.tangent)
+        return tangent if self.given is None else Conditional(tangent, wrap(self.given))
 
 
 class ForwardContext(DerivativeContext):
@@ -33,7 +46,7 @@ class ForwardContext(DerivativeContext):
     def __init__(self, device: AbstractContext) -> None:
         super().__init__("jvp", device)
 
-    def pair(self, x: Tensor, tangent: Tensor | None) -> AbstractTensorHandle:
+    def pair(self, x: Tensor, tangent: AnyDerivative) -> AbstractTensorHandle:
         """The handle for `x` with this tangent. The parent must be current."""
         inner = x.handle
         if tangent is None:
@@ -43,14 +56,17 @@ class ForwardContext(DerivativeContext):
         handle.spec = inner.spec
         handle.inner = inner
         handle.source = user_line()
+        handle.given = None
+        if isinstance(tangent, Conditional):
+            tangent, handle.given = tangent.value, tangent.given.handle
         fits = tangent._handle.spec is inner.spec
         handle.tangent = (tangent if fits else xp.reshape(tangent, inner.shape)).handle
         return handle
 
-    def split(self, handles: Handles) -> tuple[list[Tensor], list[Tensor | None]]:
+    def split(self, handles: Handles) -> tuple[list[Tensor], AnyDerivatives]:
         """The values and the tangents."""
         tangents = [
-            wrap(h.tangent) if isinstance(h, TangentHandle) and h.context is self else None
+            h.derivative() if isinstance(h, TangentHandle) and h.context is self else None
             for h in handles
         ]
         return [wrap(self.unwrap(handle)) for handle in handles], tangents
@@ -68,7 +84,7 @@ class ForwardContext(DerivativeContext):
             outputs = list(map(wrap, results))
             step = Step(signature, primals, outputs, [t is not None for t in tangents])
             with on_behalf_of(user_line()._replace(gradient_of=op.name)):
-                found = _run_jvp(step, tangents)
+                found = through(op, tangents, _run_jvp(step, plain(tangents)))
             return tuple(map(self.pair, outputs, found))
 
 
@@ -96,8 +112,8 @@ def _transposed_vjp(step: Step, *tangents: Tensor | None) -> Derivatives:
 
 
 def push_forward(
-    f: Callable[..., Tensors], inputs: Tensors, tangents: Derivatives, device: AbstractContext
-) -> tuple[Tensors, Derivatives]:
+    f: Callable[..., Tensors], inputs: Tensors, tangents: AnyDerivatives, device: AbstractContext
+) -> tuple[Tensors, AnyDerivatives]:
     """The list of tensors that `f(*inputs)` gives, and their tangents."""
     context = ForwardContext(device)
     handles = tuple(map(context.pair, inputs, tangents))

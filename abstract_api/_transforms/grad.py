@@ -17,6 +17,7 @@ from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import Scope, active
+from abstract_api._transforms.conditional import plain
 from abstract_api._transforms.forward import push_forward
 from abstract_api._transforms.higher_order import Derivatives, Tensors
 from abstract_api._transforms.leaves import as_array, function_name, on_device, positions_of
@@ -98,7 +99,7 @@ def jvp(
         subject, [t if v else None for t, v in zip(given, call.varied, strict=True)], call.inputs
     )
     outputs, found = push_forward(call, call.inputs, given, call.device)
-    derivatives = list(map(or_zeros, found[: call.count], outputs))
+    derivatives = list(map(or_zeros, plain(found[: call.count]), outputs))
     results = call.results.filled(outputs), call.results.filled(derivatives)
     return (*results, call.aux(outputs)) if has_aux else results
 

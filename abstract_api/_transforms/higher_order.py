@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from abstract_api._array.op import Op, wrap
 from abstract_api._array.tensor import Tensor
@@ -20,7 +20,18 @@ from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingEr
 Tensors: TypeAlias = "Sequence[Tensor]"
 Derivatives: TypeAlias = "Sequence[Tensor | None]"
 """Tangents or cotangents. None is a zero that nothing is multiplied by, so it makes no NaN."""
-Pullback: TypeAlias = "Callable[[Derivatives], Derivatives]"
+
+
+class Conditional(NamedTuple):
+    """A derivative that only the run can tell from None. Unless it was `given`, it is zeros."""
+
+    value: Tensor
+    given: Tensor
+
+
+AnyDerivative: TypeAlias = "Tensor | Conditional | None"
+AnyDerivatives: TypeAlias = "Sequence[AnyDerivative]"
+Pullback: TypeAlias = "Callable[[AnyDerivatives], AnyDerivatives]"
 
 
 @dataclass(eq=False, repr=False)
@@ -31,7 +42,7 @@ class HigherOrderOp(Op):
     """
 
     _: KW_ONLY
-    push: Callable[..., tuple[Tensors, Derivatives]]
+    push: Callable[..., tuple[Tensors, AnyDerivatives]]
     """`push(inputs, tangents)` gives the outputs and their tangents."""
     linearize: Callable[..., tuple[Tensors, Pullback]]
     """`linearize(inputs, wanted)` gives the outputs, and the way back to the wanted inputs."""

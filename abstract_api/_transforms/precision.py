@@ -1,11 +1,15 @@
 """The derivatives of 16-bit floats, which are computed and added up in float32.
 
-The cotangent of a 16-bit value may be float32. It is rounded where a rule needs 16 bits, as that
-of a matrix product does, and where a gradient is handed out.
+The cotangent of a 16-bit value may be float32. It is rounded where a gradient is handed out, and
+for the rules that are quicker in bfloat16, as that of a matrix product is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import TypeVar
+
+from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.rules import Step, again, is_linear
@@ -14,10 +18,12 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._transforms.higher_order import Derivatives, Tensors
 
+_D = TypeVar("_D")
 
-def all_widened(derivatives: Derivatives) -> list[Tensor | None]:
+
+def all_widened(derivatives: Sequence[_D]) -> list[_D]:
     """These derivatives, with the 16-bit ones as float32."""
-    return [None if g is None else widened(g) for g in derivatives]
+    return tree.map(widened, list(derivatives))  # type: ignore[no-any-return]
 
 
 def widened_spec(spec: TensorSpec) -> TensorSpec:
@@ -47,6 +53,10 @@ def for_vjp(step: Step, cotangents: Derivatives) -> tuple[Step, Derivatives]:
     op = step.signature.op
     if op.wide_rules:
         return in_float32(step), all_widened(cotangents)
+    if op.plugin is None and step.signature.dtype is dt.float16 and not is_linear(op):
+        # Cotangents are often too small for float16, even where the gradient is not.
+        inputs, outputs = all_widened(step.inputs), all_widened(step.outputs)
+        return step._replace(inputs=inputs, outputs=outputs), all_widened(cotangents)
     # These take either dtype. A plugin may have kernels for just the one that its op ran in.
     if (op.elementwise or is_linear(op)) and op.plugin is None:
         return step, cotangents

@@ -13,7 +13,7 @@ from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._transforms.derived import lift, present, pull, push
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
-    Derivatives,
+    AnyDerivatives,
     HigherOrderOp,
     Pullback,
     Tensors,
@@ -55,15 +55,14 @@ def remat(f: Callable[_P, _R]) -> Callable[_P, _R]:
     return rematerialized
 
 
-def _push(inputs: Tensors, tangents: Derivatives, *, function: AbstractFunction) -> Any:
-    needed = reached_by(sources_of(True, function=function), present(tangents))
-    return remat(push)(function, inputs, tangents, needed)
+def _push(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
+    return remat(push)(function, inputs, tangents)
 
 
 def _linearize(
     inputs: Tensors, wanted: Sequence[bool], *, function: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
-    def pullback(cotangents: Derivatives) -> Derivatives:
+    def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
         needed = leading_to(sources_of(True, function=function), present(cotangents), wanted)
         return pull(function, inputs, cotangents, needed)
 

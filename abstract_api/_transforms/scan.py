@@ -24,10 +24,19 @@ from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._transforms.carry import Carry, spread_carry
-from abstract_api._transforms.derived import lift, present, pull, push, with_zeros
+from abstract_api._transforms.conditional import (
+    added,
+    at_every_step,
+    certain,
+    filled,
+    plain,
+    without_flags,
+)
+from abstract_api._transforms.derived import lift, present, pull, push, surely_pulled, surely_pushed
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
-    Derivatives,
+    AnyDerivatives,
+    Conditional,
     HigherOrderOp,
     Pullback,
     Tensors,
@@ -220,18 +229,31 @@ def _unrolled(*inputs: Tensor, **attrs: Any) -> Tensors | None:
     return tree.leaves(_in_python(step, Carry("scan", carry), xs, int(loop.length), loop.reverse))
 
 
-def _push(inputs: Tensors, tangents: Derivatives, **attrs: Any) -> tuple[Tensors, Derivatives]:
+def _push(
+    inputs: Tensors, tangents: AnyDerivatives, **attrs: Any
+) -> tuple[Tensors, AnyDerivatives]:
     loop = _Loop(**attrs)
     needed = reached_by(loop.sources(True), present(tangents))
     (carry, xs, constants), (carry_t, xs_t, constants_t) = loop.split(inputs), loop.split(tangents)
 
-    def step(state: Any, x: Any) -> Any:
-        given = [*state[0], *x[0], *constants], [*state[1], *x[1], *constants_t]
-        return tuple(zip(*map(loop.results, push(loop.body, *given, needed)), strict=True))
+    others, carried = certain(tangents[loop.carries :]), needed[: loop.carries]
+    sure = at_every_step(carry_t, lambda sure: surely_pushed(loop.body, sure + others))
 
-    init = carry, with_zeros(needed[: loop.carries], carry_t, carry)
-    (carry, carry_t), (ys, ys_t) = scan(step, init, (xs, xs_t), loop.length, loop.reverse)
+    def step(state: Any, x: Any) -> Any:
+        given = [*state[0], *x[0], *constants], [*state[1], *_flagged(x[1], xs_t), *constants_t]
+        (carry, ys), (carry_t, ys_t) = map(loop.results, push(loop.body, *given))
+        ys_t = filled(ys_t, ys, needed[loop.carries :], [True] * len(ys))
+        return (carry, filled(carry_t, carry, carried, sure)), (ys, ys_t)
+
+    init = carry, filled(carry_t, carry, carried, sure)
+    (carry, carry_t), (ys, ys_t) = scan(step, init, (xs, plain(xs_t)), loop.length, loop.reverse)
     return [*carry, *ys], [*carry_t, *ys_t]
+
+
+def _flagged(rows: Sequence[Any], sequences: AnyDerivatives) -> AnyDerivatives:
+    """One step's rows of these derivatives, each with the flag of its whole."""
+    pairs = zip(rows, sequences, strict=True)
+    return [d._replace(value=row) if isinstance(d, Conditional) else row for row, d in pairs]
 
 
 def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
@@ -245,24 +267,34 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
 
     final, (ys, history) = scan(forward, init, xs, loop.length, loop.reverse)
 
-    def pullback(cotangents: Derivatives) -> Derivatives:
+    def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
         sources = loop.sources(True)
         varies = [*reached_by(sources, wanted)[: loop.carries], *wanted[loop.carries :]]
         needed = leading_to(sources, present(cotangents), varies)
         carry_g, ys_g = loop.results(cotangents)
 
+        sure = at_every_step(carry_g, lambda sure: surely_pulled(loop.body, sure + certain(ys_g)))
+        carried, by_row, shared = loop.split(needed)
+        handed_on, _, sure_totals = loop.split(surely_pulled(loop.body, sure + certain(ys_g)))
+
         def backward(state: Any, saved: Any) -> Any:
             (carry_g, totals), (carry, x, y_g) = state, saved
-            found = pull(loop.body, [*carry, *x, *constants], [*carry_g, *y_g], needed)
+            given = [*carry_g, *_flagged(y_g, ys_g)]
+            found = pull(loop.body, [*carry, *x, *constants], given, needed)
             carry_g, x_g, constants_g = loop.split(found)
-            return (all_widened(carry_g), tree.map(xp.add, totals, constants_g)), x_g
+            pairs = zip(totals, filled(constants_g, constants, shared, sure_totals), strict=True)
+            totals = [None if g is None else added(total, g) for total, g in pairs]
+            state = all_widened(filled(carry_g, carry, carried, sure)), totals
+            return state, filled(x_g, x, by_row, [True] * len(x))
 
         start = (
-            all_widened(with_zeros(needed[: loop.carries], carry_g, init)),
-            all_widened(with_zeros(loop.split(needed)[2], [None] * len(constants), constants)),
+            all_widened(filled(carry_g, init, carried, sure)),
+            all_widened(filled([None] * len(constants), constants, shared, sure_totals)),
         )
-        saved = history, xs, ys_g
+        saved = history, xs, plain(ys_g)
         (init_g, totals), xs_g = scan(backward, start, saved, loop.length, not loop.reverse)
+        if bounds(loop.length)[0] > 0:
+            init_g = without_flags(init_g, handed_on)
         return [*init_g, *xs_g, *totals]
 
     return [*final, *ys], pullback

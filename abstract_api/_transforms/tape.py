@@ -7,12 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened
 from abstract_api._array.decompose import decompose
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import wrap, wrap_all
 from abstract_api._array.rules import Step, is_linear, repeated_zero
-from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.cache import BoundedCache
@@ -23,7 +21,16 @@ from abstract_api._core.shapes import element_count
 from abstract_api._core.source import SourceLine, on_behalf_of, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, execute_in
-from abstract_api._transforms.higher_order import Derivatives, HigherOrderOp, Pullback, Tensors
+from abstract_api._transforms.conditional import added, plain, through
+from abstract_api._transforms.higher_order import (
+    AnyDerivative,
+    AnyDerivatives,
+    Conditional,
+    Derivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+)
 from abstract_api._transforms.precision import all_widened, for_vjp, rounded_like
 from abstract_api._transforms.sources import reached_by
 from abstract_api._transforms.wrapping import DerivativeContext, DerivativeHandle
@@ -191,15 +198,15 @@ class TapeContext(DerivativeContext):
         self._entries.clear()
 
     def backward(
-        self, outputs: Handles, cotangents: Derivatives, sources: Handles, *, keep: bool = False
-    ) -> Derivatives:
+        self, outputs: Handles, cotangents: AnyDerivatives, sources: Handles, *, keep: bool = False
+    ) -> AnyDerivatives:
         """The cotangent of each source. Without `keep`, this frees the tape as it goes."""
-        pending: dict[int | None, Tensor] = {}
+        pending: dict[int | None, Any] = {}
 
-        def accumulate(numbers: _Numbers, found: Derivatives) -> None:
+        def accumulate(numbers: _Numbers, found: AnyDerivatives) -> None:
             for i, g in enumerate(found):
                 if g is not None and (number := numbers[i]) is not None:
-                    pending[number] = widened(pending[number]) + g if number in pending else g
+                    pending[number] = added(pending[number], g) if number in pending else g
 
         accumulate(self._numbers(outputs), cotangents)
         entries = self._entries.copy() if keep else self._entries
@@ -213,14 +220,20 @@ class TapeContext(DerivativeContext):
                     signature, values, wanted = rule
                     tensors, count = wrap_all(values), len(inputs)
                     step = _new(Step, (signature, tensors[:count], tensors[count:], wanted))
-                    accumulate(inputs, run_vjp(step, arrived))
+                    if Conditional in map(type, arrived):
+                        found = run_vjp(step, plain(arrived))
+                        accumulate(inputs, through(signature.op, arrived, found))
+                    else:
+                        accumulate(inputs, run_vjp(step, arrived))
                 else:
                     accumulate(inputs, rule(arrived))
         pairs = zip(self._numbers(sources), sources, strict=True)
         return [_spelled_as(pending.get(number), handle.spec) for number, handle in pairs]
 
 
-def _spelled_as(g: Tensor | None, spec: TensorSpec) -> Tensor | None:
+def _spelled_as(g: AnyDerivative, spec: TensorSpec) -> AnyDerivative:
+    if isinstance(g, Conditional):
+        return g._replace(value=reshape_symbolic(g.value, spec.shape))
     return g if g is None or g._handle.spec is spec else reshape_symbolic(g, spec.shape)
 
 
@@ -249,11 +262,11 @@ class Linearized:
 
     def pull(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
         """The cotangents of the inputs. Only after a call with `keep` can there be another."""
-        found = self.pull_unrounded(all_widened(cotangents), keep=keep)
-        return rounded_like(found, wrap_all(self._sources))
+        found = self.pull_part(all_widened(cotangents), keep=keep)
+        return rounded_like(plain(found), wrap_all(self._sources))
 
-    def pull_unrounded(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
-        """`pull`, for a part of a longer way back. A 16-bit value's cotangent may be float32."""
+    def pull_part(self, cotangents: AnyDerivatives, *, keep: bool = False) -> AnyDerivatives:
+        """`pull`, for a part of a longer way back: it neither rounds to 16 bits nor drops flags."""
         try:
             with Scope(active(), self.tape.device):
                 return self.tape.backward(self._results, cotangents, self._sources, keep=keep)

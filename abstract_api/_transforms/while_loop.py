@@ -21,10 +21,11 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._transforms.carry import Carry, spread_carry
 from abstract_api._transforms.cond import PREDICATE, cond, predicate, readable
-from abstract_api._transforms.derived import by_lane, confined, lift, present, push, with_zeros
+from abstract_api._transforms.conditional import at_every_step, certain, filled
+from abstract_api._transforms.derived import by_lane, confined, lift, present, push, surely_pushed
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
-    Derivatives,
+    AnyDerivatives,
     HigherOrderOp,
     Pullback,
     Tensors,
@@ -134,23 +135,30 @@ def _sources(
 
 
 def _push(
-    inputs: Tensors, tangents: Derivatives, *, condition: AbstractFunction, body: AbstractFunction
+    inputs: Tensors,
+    tangents: AnyDerivatives,
+    *,
+    condition: AbstractFunction,
+    body: AbstractFunction,
 ) -> Any:
     needed = reached_by(_sources(True, condition=condition, body=body), present(tangents))
     count = len(needed)
+    others = certain(tangents[count:])
+    sure = at_every_step(tangents[:count], lambda sure: surely_pushed(body, sure + others))
 
     def going(carry: Any) -> Tensor:
         return inline(*carry[0], *inputs[count:], function=condition)[0]
 
     def step(carry: Any) -> Any:
-        return push(body, [*carry[0], *inputs[count:]], [*carry[1], *tangents[count:]], needed)
+        outputs, found = push(body, [*carry[0], *inputs[count:]], [*carry[1], *tangents[count:]])
+        return outputs, filled(found, outputs, needed, sure)
 
     init = list(inputs[:count])
-    return while_loop(going, step, (init, with_zeros(needed, tangents[:count], init)))
+    return while_loop(going, step, (init, filled(tangents[:count], init, needed, sure)))
 
 
 def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
-    def refuse(cotangents: Derivatives) -> Derivatives:
+    def refuse(cotangents: AnyDerivatives) -> AnyDerivatives:
         raise UnsupportedError(
             f"{user_line()}: a traced while_loop has no reverse gradient, as a graph cannot keep "
             "an unknown number of steps. Use ab.scan with a fixed length, or ab.jvp, or take "
