@@ -40,6 +40,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     suite.add_argument("--seed", metavar="S", type=int, default=0, help="what decides the sample")
     suite.add_argument(
+        "--executors", action="store_true", help="check the backend's executors instead; it is slow"
+    )
+    suite.add_argument(
         "--brief", action="store_true", help="list each failure on one line, with no table"
     )
     suite.add_argument("--json", metavar="FILE", type=Path, help="also write each result to FILE")
@@ -126,5 +129,7 @@ def _conformance(arguments: argparse.Namespace) -> int:
             f"the conformance suite needs {error.name}: `pip install {error.name}`, or install "
             "this package with its [conformance] extra"
         ) from None
-    request = Request(arguments.backend, arguments.k or "", arguments.sample, arguments.seed)
+    request = Request(
+        arguments.backend, arguments.k or "", arguments.sample, arguments.seed, arguments.executors
+    )
     return run(request, arguments.json and arguments.json.expanduser(), arguments.brief)

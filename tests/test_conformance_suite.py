@@ -172,6 +172,19 @@ def test_a_wrong_forward_or_batching_rule_is_caught(monkeypatch, op, rule, wrong
     assert check.run().status is Status.FAILED
 
 
+def test_an_executor_is_checked_on_request():
+    context = backend_with()
+    context.executors = {
+        "honest": lambda program: program.run,
+        "doubling": lambda program: lambda *xs: tuple(2 * y for y in program.run(*xs)),
+    }
+    wanted = matcher("floor_divide-float32")
+    honest, doubling = (check.run() for check in collect(context, wanted, executors=True))
+    assert (honest.status, doubling.status) == (Status.PASSED, Status.FAILED)
+    assert "executor='doubling'" in doubling.detail
+    assert {check.mode for check in collect(context, wanted)}.isdisjoint(context.executors)
+
+
 def test_a_failure_prints_a_program_that_reproduces_it(python):
     (result,) = results(backend_with(cosh=np.sinh), "cosh-float32-eager and not acosh")
     program = result.detail.split("\n\n")[1].replace("'faulty'", "'numpy'")

@@ -1,5 +1,6 @@
 """The executor "torch.compile". Only the tests marked `compiler` generate code, which is slow."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -9,6 +10,11 @@ from model_steps import STEPS, assert_steps_agree, mlp
 
 import abstract_api as ab
 from abstract_api import nn
+from abstract_api.backend import OPS
+from abstract_conformance import awkward
+from abstract_conformance._checks import collect
+from abstract_conformance._verdicts import Result, Status
+from abstract_conformance.shorthand import run
 
 
 def compiled(f):
@@ -156,6 +162,49 @@ def test_functions_stay_accurate_for_small_and_large_values():
     expected = math.expm1(small), math.atanh(small), math.erf(small), math.acosh(large), large % 2.5
     results = compiled(f)(ab.full(64, small), ab.full(64, large))
     np.testing.assert_allclose([y[0].item() for y in results], expected, rtol=1e-6)
+
+
+def elementwise_ops(dtype):
+    for op in OPS.values():
+        if op.elementwise and not op.attrs and not op.plugin and op.inputs:
+            with contextlib.suppress(ab.errors.Error):
+                op.resolve((ab.TensorSpec((), dtype),) * len(op.inputs), op.bind({}))
+                yield op
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("dtype", [ab.float32, ab.int64], ids=str)
+def test_every_elementwise_op_agrees_with_its_usual_kernel_on_edge_values(dtype):
+    ops, values = list(elementwise_ops(dtype)), awkward(dtype)
+
+    def f(*xs):
+        return {op.name: run(op.name, *(xs * 2)[: len(op.inputs)]) for op in ops}
+
+    xs = [ab.asarray(x.ravel()) for x in np.meshgrid(values, values)]
+    usual, found = ab.jit(f)(*xs), compiled(f)(*xs)
+    wrong = {}
+    for name in usual:
+        a, b = np.asarray(usual[name]), np.asarray(found[name])
+        same = np.isclose(a, b, 2e-6, 1e-44, equal_nan=True) if a.dtype.kind == "f" else a == b
+        if not same.all():
+            at = int(np.argmin(same))
+            wrong[name] = [x[at].item() for x in (*xs, a, b)]
+    assert len(ops) > 50
+    assert not wrong
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("floor_divide-float32", "floor_divide-bfloat16", "floor_divide-uint64", "clip-float32"),
+        *("gelu-float32", "max_pool_backward-float32", "sum-float32", "mean-float32"),
+        *("matmul-float32", "matmul-int32", "cumulative_sum-int64", "cumulative_prod-int32"),
+    ],
+)
+def test_what_the_compiler_would_get_wrong_conforms(name):
+    (check,) = collect("torch:cpu", f"{name}-torch.compile".__eq__, executors=True)
+    assert check.run() == Result(Status.PASSED)
 
 
 @pytest.mark.compiler

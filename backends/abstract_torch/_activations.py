@@ -45,13 +45,10 @@ def _relu_backward(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
 def _gated(signature: Signature, context: TorchContext) -> Kernel:
     # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
     linear, place = math.sqrt(8 / math.pi), context.torch_device
-    zero, start = (
-        torch.full((), value, dtype=TO_TORCH[signature.dtype], device=place)
-        for value in (-0.0, linear)
-    )
+    start = torch.full((), linear, dtype=TO_TORCH[signature.dtype], device=place)
 
     def gelu(x: Tensor) -> Tensor:
-        return torch.addcmul(zero, torch.mul(x, -math.sqrt(0.5)).erfc_(), x, value=0.5, out=x)
+        return x.mul_(torch.mul(x, -math.sqrt(0.5)).erfc_().mul_(0.5))
 
     def gelu_tanh(x: Tensor) -> Tensor:
         return x.mul_(torch.addcmul(start, x, x, value=0.044715 * linear).mul_(x).sigmoid_())

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
 from abstract_api.backend.tracing import Consuming
-from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 
 
 @dataclass
@@ -40,12 +40,15 @@ _trace: ContextVar[_Trace | None] = ContextVar("trace", default=None)
 # A custom op takes no Python objects, so it is given a number.
 _steps: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-# The compiler's own formulas for these cancel near 0, or fail for large values.
-_INEXACT = frozenset(["acosh", "atanh", "erf", "expm1", "remainder"])
+# The compiler's own formulas for these cancel near 0, fail for large values, or round a quotient
+# before they take its floor. Its max_pool may choose the padding in a window of -inf.
+_INEXACT = frozenset(["acosh", "atanh", "erf", "expm1", "floor_divide", "max_pool", "remainder"])
 # These wrap around, and a C++ compiler may assume that signed integers never do.
 _WRAPPING = frozenset(
     ["abs", "add", "bitwise_left_shift", "multiply", "negative", "pow", "square", "subtract"]
-) | {"prod", "sum"}
+) | {"cumulative_prod", "cumulative_sum", "floor_divide", "matmul", "prod", "remainder", "sum"}
+# The kernels of the wider unsigned integers compute with signed ones.
+_SIGNED_IN_TORCH = dt.SIGNED | WIDE_UNSIGNED
 
 
 def is_opaque(signature: Signature, on_host: bool) -> bool:
@@ -56,7 +59,7 @@ def is_opaque(signature: Signature, on_host: bool) -> bool:
         or op.driver
         or op.capability
         or (op.name in _INEXACT and signature.dtype in dt.FLOATING)
-        or (op.name in _WRAPPING and signature.dtype in dt.SIGNED and on_host)
+        or (op.name in _WRAPPING and signature.dtype in _SIGNED_IN_TORCH and on_host)
         # The compiler has no code for complex numbers, and its rewrites of them lose infinities.
         or any(spec.dtype in dt.COMPLEX for spec in signature.inputs + signature.outputs)
         # A convolution's kernel turns TF32 off while it runs, which a trace would not record.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
+import itertools
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from abstract_conformance import (  # noqa: F401 - some only register
     _modes,
     _ops,
 )
+from abstract_conformance._executors import in_one_graph
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._locations import defined_at
 from abstract_conformance._modes import Target
@@ -77,10 +79,12 @@ def collect(
     backend: str | ab.AbstractContext,
     wanted: Callable[[str], bool] = lambda name: True,
     known_failures: Mapping[str, str] | None = None,
+    executors: bool = False,
 ) -> list[Check]:
     """The checks of a backend, given by name or as an eager context, whose names are `wanted`.
 
-    Names with commas between them are a parallel context, whose checks hold for each part.
+    Names with commas between them are a parallel context, whose checks hold for each part. With
+    `executors`, the checks are instead those of the backend's executors.
     """
     target = _target(backend)
     known = {**({} if target.traces else target.host.known_failures), **(known_failures or {})}
@@ -95,6 +99,8 @@ def collect(
 
     def checks_of(host: ab.ImmediateContext) -> list[Check]:
         one = replace(target, host=host)
+        if executors:
+            return list(_executor_checks(one, wanted))
         return [
             *(c for c in _interface_checks(one) if wanted(c.name)),
             *_op_checks(one, wanted),
@@ -173,6 +179,23 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
                     yield Check(op, dtype, mode.__name__, body)
 
 
+def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
+    load_plugin_samples()
+    for op, executor in itertools.product(sorted(GENERATORS), target.host.executors):
+        for dtype in dtypes_of(op):
+            if wanted(f"{op}-{dtype}-{executor}"):
+                found = [s for s in samples_of(op, dtype) if s.traceable and not s.raises]
+                if chosen := [s for s in found if not _lacking(target, s)]:
+                    trial = functools.partial(in_one_graph, executor, chosen)
+                    yield Check(op, dtype, executor, functools.partial(judge, target, trial))
+
+
+def _lacking(target: Target, sample: Sample) -> set[object]:
+    """The dtypes and capabilities that the sample takes, and the backend does not declare."""
+    used = {sample.dtype, sample.needs, *(dt.as_dtype(x.dtype) for x in sample.inputs.values())}
+    return {*used} - {*target.host.dtypes, *REQUIRED_DTYPES, *target.host.capabilities, None}
+
+
 def _combined_checks(target: Target) -> Iterator[Check]:
     for hook in () if target.traces else _combined.hooks_of(target.host):
         for dtype in dt.in_order(target.host.dtypes):
@@ -203,16 +226,14 @@ def _run_hook(target: Target, hook: _combined.Hook, dtype: DType) -> Result:
 def _run_samples(
     target: Target, op: str, dtype: DType, mode: _modes.Function, chosen: list[Sample]
 ) -> Result:
-    offered = {*target.host.dtypes, *REQUIRED_DTYPES, *target.host.capabilities, None}
     tests_kernel = mode is _modes.eager and dtype in target.host.dtypes
     results = []
     for sample in chosen:
-        used = {sample.dtype, sample.needs, *(dt.as_dtype(x.dtype) for x in sample.inputs.values())}
-        if used <= offered:
+        if lacking := _lacking(target, sample):
+            result = _refused(target, sample, lacking)
+        else:
             trial = functools.partial(mode, sample=sample)
             result = judge(target, trial, op if tests_kernel else None)
-        else:
-            result = _refused(target, sample, used - offered)
         if result.status is Status.FAILED:
             snippet = textwrap.indent(sample.snippet(target.host.name), "    ")
             return result._replace(detail=f"{sample.code}: {result.detail}\n\n{snippet}")

@@ -33,6 +33,8 @@ def run(request: Request, path: Path | None, brief: bool) -> int:
     started = time.perf_counter()
     backend, expression = request.backend, request.expression
     checks = selected(request)
+    if request.executors and not (checks or expression):
+        raise ArgumentError(f"{backend} has no executors to check")
     if not checks:
         raise ArgumentError(f"no check matches {expression!r}; their names are like add-int8-eager")
     terminal = sys.stdout.isatty()

@@ -29,6 +29,8 @@ class BackendSuite:
     """How many checks to run, spread over all ops and interface checks. None is all of them."""
     seed: ClassVar[int] = 0
     """What decides the sample."""
+    executors: ClassVar[bool] = False
+    """Whether to check the backend's executors instead. Each check may have to compile."""
     _blocked: ClassVar[list[Outcome]]
     _failed: ClassVar[Counter[str]]
 
@@ -47,7 +49,9 @@ class BackendSuite:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         """Make a test of each check."""
         if "check" in metafunc.fixturenames:
-            checks = collect(self.backend, known_failures=self.known_failures)
+            checks = collect(
+                self.backend, known_failures=self.known_failures, executors=self.executors
+            )
             checks = sampled(checks, self.sample, self.seed)
             metafunc.parametrize("check", checks, ids=[check.name for check in checks])
 

@@ -26,12 +26,13 @@ class Request(NamedTuple):
     expression: str = ""
     sample: int | None = None
     seed: int = 0
+    executors: bool = False
 
 
 @functools.cache
 def selected(request: Request) -> list[Check]:
     """The checks that were asked for. Every process finds the same ones."""
-    checks = collect(request.backend, matcher(request.expression))
+    checks = collect(request.backend, matcher(request.expression), executors=request.executors)
     return sampled(checks, request.sample, request.seed)
 
 

@@ -131,6 +131,11 @@ _activation("softplus", "softplus(x)", lambda x: mpmath.log1p(mpmath.exp(x)), 0,
 _activation("log_sigmoid", "log_sigmoid(x)", lambda x: mpmath.log(_logistic(x)), -math.inf, 0)
 
 
+@samples("gelu", dt.REAL_FLOATING)
+def _largest_gelu(dtype: DType) -> Iterator[Sample]:
+    yield Sample("ab.nn.gelu(x)", {"x": typed([largest(dtype)], dtype)}, lambda x: x, dtype)
+
+
 def _activation_backward(name: str, code: str, f: Callable[[Any], Any]) -> None:
     @samples(f"{name}_backward", dt.REAL_FLOATING)
     def generate(dtype: DType) -> Iterator[Sample]:
