@@ -234,9 +234,20 @@ def test_a_wide_span_scales_128_bits_exactly(key):
 
 
 def test_tensor_bounds_of_randint_are_clipped_to_the_dtype(key, mode):
-    low, high = ab.asarray([-9, 253, 7, 300]), ab.asarray([2, 999, 3, 400])
+    low, high = ab.asarray([-9, 253, 7, 255]), ab.asarray([2, 999, 8, 400])
     draws = mode(random.randint)(key, (100, 4), low, high, ab.uint8)
     assert [set(x) for x in draws.T.tolist()] == [{0, 1}, {253, 254, 255}, {7}, {255}]
+
+
+@pytest.mark.parametrize(("low", "high"), [(7, 3), (7, 7), (300, 400), (-9, 0)])
+def test_tensor_bounds_that_leave_no_integer_raise(low, high, key, mode):
+    with pytest.raises(ab.errors.IndexingError):
+        mode(random.randint)(key, 2, ab.asarray([0, low]), ab.asarray([5, high]), ab.uint8)
+
+
+def test_reversed_tensor_bounds_of_uniform_give_nan(key, mode):
+    draws = mode(random.uniform)(key, 2, ab.float32, ab.asarray([3.0, 3]), ab.asarray([3.0, 1]))
+    np.testing.assert_array_equal(draws, [3, np.nan])
 
 
 @pytest.mark.parametrize(("dtype", "shift"), [(ab.float32, 0), (ab.bfloat16, 0), (ab.float32, 1e7)])

@@ -49,7 +49,10 @@ def uniform(
     minval: Operand = 0.0,
     maxval: Operand = 1.0,
 ) -> Tensor:
-    """Floats spread evenly from `minval` up to `maxval`, which only rounding can reach."""
+    """Floats spread evenly from `minval` to `maxval`. Tensor bounds in the wrong order give NaN.
+
+    Each is a draw from below `maxval`, rounded to the nearest float, which may be `maxval` itself.
+    """
     key, dtype = checked_key("uniform", key), checked_dtype("uniform", dtype, dt.REAL_FLOATING)
     low = beside(key, "uniform", "minval", minval, dtype)
     high = beside(key, "uniform", "maxval", maxval, dtype)
@@ -70,7 +73,8 @@ def uniform(
                 f"{xp.finfo(dtype).max}. Use a smaller bound or a wider dtype."
             )
     x = u * (high - low) + low if dtype in dt.HALF else multiply_add(u, high - low, low)
-    return xp.where(x < low, low, x)
+    x = xp.where(x < low, low, x)
+    return x if numbers else xp.where(low <= high, x, math.nan)
 
 
 def normal(key: Tensor, shape: ShapeLike = (), dtype: DType = dt.float32) -> Tensor:

@@ -13,7 +13,7 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, bounds, same
 from abstract_api._core.dtypes import DType
-from abstract_api.errors import ArgumentError, DTypeError, RangeError, ShapeError
+from abstract_api.errors import ArgumentError, DTypeError, IndexingError, RangeError, ShapeError
 from abstract_api.random._arguments import (
     beside,
     checked_dtype,
@@ -68,10 +68,10 @@ def randint(
 ) -> Tensor:
     """Integers from `minval` up to but not including `maxval`, all equally likely.
 
-    Tensor bounds are clipped to the dtype, and where they leave no integer, give `minval`.
+    Tensor bounds are clipped to the dtype, and raise `IndexingError` if they leave no integer.
     """
     key, dtype = checked_key("randint", key), checked_dtype("randint", dtype, dt.INTEGRAL)
-    low, _ = _bound(key, "minval", minval, dtype)
+    low, too_high = _bound(key, "minval", minval, dtype)
     high, beyond = _bound(key, "maxval", maxval, dtype)
     numbers = [int(bound) for bound in (minval, maxval) if isinstance(bound, int | np.integer)]
     if len(numbers) == 2 and numbers[0] >= numbers[1]:
@@ -80,12 +80,25 @@ def randint(
 
     start = xp.astype(low, dt.uint64)
     span = xp.astype(high, dt.uint64) - start + xp.astype(beyond, dt.uint64)
-    span = xp.where((high > low) | beyond, span, 1)
+    if len(numbers) < 2:
+        start = start + _zero_unless(too_high | ((high <= low) & ~beyond), dtype)
     # Twice the bits of the result make the bias of reducing them negligible.
     word = dt.uint64 if dtype.bits == 64 else dt.uint32
     upper, lower = (xp.astype(bits(part, sizes, word), dt.uint64) for part in split(key))
     offset = _below(upper, lower, span) if word is dt.uint64 else (upper << 32 | lower) % span
     return xp.astype(start + offset, dtype)
+
+
+def _zero_unless(is_empty: Tensor, dtype: DType) -> Tensor:
+    """A zero, or an error if some range is empty. In a graph, only an index can be checked."""
+    zero = xp.zeros(1, dtype=dt.uint64, device=is_empty.device)
+    try:
+        return zero[xp.astype(xp.any(is_empty), dt.int64)]
+    except IndexingError:
+        raise IndexingError(
+            f"random.randint: there is no {dtype} from `minval` to below `maxval` to draw. "
+            "Make sure that minval < maxval in every element, as with ab.maximum."
+        ) from None
 
 
 def _bound(key: Tensor, argument: str, value: Any, dtype: DType) -> tuple[Tensor, Tensor]:
