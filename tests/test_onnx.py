@@ -355,3 +355,19 @@ def test_the_example_exports_a_trained_model(monkeypatch, tmp_path, capsys):
         runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 90
     assert declared(onnx.load(tmp_path / "model.onnx").graph.input) == {"images": ["batch", 64]}
+
+
+def test_long_sums_of_any_size_keep_their_digits():
+    def f(x, index):
+        return ab.zeros(1).at[index].add(x)[0], x @ ab.ones_like(x)
+
+    x = np.full(500_000, 0.1, "float32")
+    found = exported(f, spec("n"), spec("n", dtype=ab.int64))(x, np.zeros(len(x), "int64"))
+    np.testing.assert_allclose(found, len(x) * float(x[0]), rtol=1e-7)
+
+
+def test_a_negative_token_fails_and_does_not_count_from_the_end():
+    run = exported(ab.nn.Embedding(4, 2, key=ab.random.key(0)), spec(1, dtype=ab.int64))
+    assert run(np.array([3]))[0].shape == (1, 2)
+    with pytest.raises(ModelFailed):
+        run(np.array([-1]))

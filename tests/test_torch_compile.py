@@ -166,7 +166,8 @@ def test_functions_stay_accurate_for_small_and_large_values():
 
 def elementwise_ops(dtype):
     for op in OPS.values():
-        if op.elementwise and not op.attrs and not op.plugin and op.inputs:
+        # A kernel of add_product may round its product or not, which decides what overflows.
+        if op.elementwise and not (op.attrs or op.plugin or op.name == "add_product"):
             with contextlib.suppress(ab.errors.Error):
                 op.resolve((ab.TensorSpec((), dtype),) * len(op.inputs), op.bind({}))
                 yield op
@@ -185,7 +186,7 @@ def test_every_elementwise_op_agrees_with_its_usual_kernel_on_edge_values(dtype)
     wrong = {}
     for name in usual:
         a, b = np.asarray(usual[name]), np.asarray(found[name])
-        same = np.isclose(a, b, 2e-6, 1e-44, equal_nan=True) if a.dtype.kind == "f" else a == b
+        same = np.isclose(a, b, 2e-6, 1e-44, equal_nan=True) if a.dtype.kind in "fc" else a == b
         if not same.all():
             at = int(np.argmin(same))
             wrong[name] = [x[at].item() for x in (*xs, a, b)]
@@ -200,6 +201,7 @@ def test_every_elementwise_op_agrees_with_its_usual_kernel_on_edge_values(dtype)
         *("floor_divide-float32", "floor_divide-bfloat16", "floor_divide-uint64", "clip-float32"),
         *("gelu-float32", "max_pool_backward-float32", "sum-float32", "mean-float32"),
         *("matmul-float32", "matmul-int32", "cumulative_sum-int64", "cumulative_prod-int32"),
+        *("min-uint8", "argmin-uint8"),
     ],
 )
 def test_what_the_compiler_would_get_wrong_conforms(name):

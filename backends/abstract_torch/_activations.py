@@ -76,7 +76,7 @@ def _gated_backward(signature: Signature, context: TorchContext) -> Kernel | Non
         u = torch.mul(x, -math.sqrt(0.5))
         density = torch.addcmul(zero, x, x, value=-0.5).exp_()
         twice = u.erfc_().addcmul_(x, density, value=linear / 2)
-        return torch.addcmul(zero, twice, g, value=0.5, out=twice)
+        return twice.mul_(0.5).mul_(g)
 
     def gelu_tanh(g: Tensor, x: Tensor) -> Tensor:
         gate = torch.addcmul(start, x, x, value=0.044715 * linear).mul_(x).sigmoid_()

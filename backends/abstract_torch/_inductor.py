@@ -20,7 +20,7 @@ from abstract_api.errors import BackendError
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._opaque import Step, run_with_token
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     # Fused 16-bit ops would otherwise skip the roundings between them.
     "emulate_precision_casts": True,
     # This pass takes x + 0 for x, which is wrong for -0.0, and x * 0 for 0.
@@ -62,6 +62,9 @@ def compile_program(device: torch.device, program: Program) -> Callable[..., tup
         from torch.fx.experimental.proxy_tensor import make_fx
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+        from abstract_torch._wide_sums import WideSums
+
+        passes = {"post_grad_custom_pre_pass": WideSums()} if device.type == "cpu" else {}
         token = torch.zeros((), device=device)
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
             examples = [torch.empty_like(token)] + [
@@ -71,7 +74,7 @@ def compile_program(device: torch.device, program: Program) -> Callable[..., tup
         try:
             traced = functools.partial(run_with_token, program.run, steps)
             graph = make_fx(lambda *xs: traced(*xs), tracing_mode="fake")(*examples)
-            kernel = _inductor.compile(graph, list(examples), dict(_OPTIONS))
+            kernel = _inductor.compile(graph, list(examples), _OPTIONS | passes)
         except Exception as error:
             raise _failure(program, device, error) from error
     return _Compiled(kernel, steps, token)

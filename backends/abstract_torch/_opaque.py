@@ -47,6 +47,8 @@ _INEXACT = frozenset(["acosh", "atanh", "erf", "expm1", "floor_divide", "max_poo
 _WRAPPING = frozenset(
     ["abs", "add", "bitwise_left_shift", "multiply", "negative", "pow", "square", "subtract"]
 ) | {"cumulative_prod", "cumulative_sum", "floor_divide", "matmul", "prod", "remainder", "sum"}
+# Its vectorised code for these gives wrong results on narrow integers.
+_EXTREMA = frozenset(["argmax", "argmin", "max", "min"])
 # The kernels of the wider unsigned integers compute with signed ones.
 _SIGNED_IN_TORCH = dt.SIGNED | WIDE_UNSIGNED
 
@@ -60,6 +62,7 @@ def is_opaque(signature: Signature, on_host: bool) -> bool:
         or op.capability
         or (op.name in _INEXACT and signature.dtype in dt.FLOATING)
         or (op.name in _WRAPPING and signature.dtype in _SIGNED_IN_TORCH and on_host)
+        or (op.name in _EXTREMA and signature.dtype not in dt.FLOATING and on_host)
         # The compiler has no code for complex numbers, and its rewrites of them lose infinities.
         or any(spec.dtype in dt.COMPLEX for spec in signature.inputs + signature.outputs)
         # A convolution's kernel turns TF32 off while it runs, which a trace would not record.
