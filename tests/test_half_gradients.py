@@ -119,8 +119,8 @@ def test_a_slope_is_the_rounded_one_of_float64(name):
     ours, theirs = FUNCTIONS[name]
     for dtype in ab.bfloat16, ab.float16:
         x = ab.asarray([-7.9, -2.3, 0.3, 1.01, 2.7, 7.7], dtype=dtype)
-        exact = torch.tensor(x.tolist(), dtype=torch.float64)
-        expected = torch.func.grad(lambda x: theirs(x).sum())(exact).numpy()
+        exact = torch.tensor(x.tolist(), dtype=torch.float64, requires_grad=True)
+        (expected,) = torch.autograd.grad(theirs(exact).sum(), exact)
         found, limits = ab.grad(lambda x: ab.sum(ours(x)))(x).tolist(), ab.finfo(dtype)
         smallest = limits.smallest_normal * limits.eps
         np.testing.assert_allclose(found, expected, rtol=0.51 * limits.eps, atol=smallest)

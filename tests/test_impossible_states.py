@@ -39,7 +39,7 @@ def test_the_likelihood_has_its_derivatives(loop, mode):
     found = mode(lambda x, t: ab.jvp(ab.value_and_grad(likelihood), (x,), (t,)))
     (value, gradient), (slope, curvature) = found(ab.asarray(LOGITS), ab.asarray(DIRECTION))
     x, t = torch.tensor(LOGITS), torch.tensor(DIRECTION)
-    expected = torch.func.grad(with_probabilities)(x)
+    expected = torch.autograd.functional.jacobian(with_probabilities, x)
     np.testing.assert_allclose(value, with_probabilities(x))
     np.testing.assert_allclose(gradient, expected, atol=1e-12)
     np.testing.assert_allclose(slope, (expected * t).sum())

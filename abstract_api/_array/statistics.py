@@ -123,10 +123,8 @@ def _logsumexp(x: Tensor, **params: Any) -> Tensor:
 
 def _logsumexp_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axis) -> Tensor:
     """`g` times the softmax of `x`. An infinite result is shared by the elements that equal it."""
-    y = xp.stop_gradient(y)
-    infinite = xp.isinf(y)
-    peak = xp.where(infinite, y, finite_peak(x, axis))
-    powers = xp.exp(xp.where(x == xp.where(infinite, y, math.nan), 0, x - peak))
+    at_infinity = xp.where(x == y, xp.zeros((), dtype=x.dtype, device=x.device), -math.inf)
+    powers = xp.exp(xp.where(xp.isinf(y), at_infinity, x - finite_peak(x, axis)))
     return powers * (g / xp.sum(powers, axis=axis, keepdims=True))
 
 
