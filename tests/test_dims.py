@@ -1,3 +1,4 @@
+import collections
 import itertools
 import operator
 import random
@@ -166,3 +167,24 @@ def test_a_name_means_one_size_only_within_its_own_trace():
         ab.trace(lambda a: ab.trace(lambda b: b * a.shape[0], spec), spec)
     outer = ab.trace(lambda a: ab.trace(lambda b: b * b.shape[0], spec)(a[1:]), spec)
     assert outer([1, 1, 1]).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda size: size in {3, 4},
+        lambda size: {3: True}.get(size),
+        lambda size: (size + 1,) in {(4,)},
+        lambda size: len({size, 3}) == 1,
+        lambda size: collections.UserDict({3: True}).get(size),
+    ],
+)
+def test_a_traced_function_cannot_look_a_size_up_by_its_hash(look_up):
+    spec = ab.TensorSpec(("n",))
+
+    def f(x):
+        return x * bool(look_up(x.shape[0]))
+
+    for call in ab.jit(f, specs=[spec]), ab.jit(ab.remat(f), [spec]), lambda _: ab.trace(f, spec):
+        with pytest.raises(ab.errors.TracingError, match=r"test_dims\.py:\d+.*a set, a dict"):
+            call(ab.ones(3))

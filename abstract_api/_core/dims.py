@@ -8,18 +8,21 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from abstract_api._core.source import user_line
+from abstract_api._core.source import is_asked_by_library, user_line
 from abstract_api.errors import ArgumentError, ShapeError, TracingError
 
 Size: TypeAlias = "int | Dim"
 _Bounds = tuple[float, float]
 _serials = itertools.count()
+STANDS_FOR_NUMBER = ContextVar("abstract_api.stands_for_number", default=False)
+"""Whether a function is being traced, which is written as if its sizes were ints."""
 
 
 @dataclass(frozen=True, order=True)
@@ -64,7 +67,8 @@ class Dim:
 
     `Dim("batch")` is the dimension named so in specs, and `Dim()` is a fresh one. It supports
     `+ - * // %`, and serves as a size, a slice bound or a scalar operand. `int()` raises
-    `TracingError`, and so does a comparison whose result depends on the call.
+    `TracingError`, and so does a comparison whose result depends on the call. A traced function
+    cannot look one up in a set or a dict.
     """
 
     __slots__ = ("_key", "_terms")
@@ -89,6 +93,10 @@ class Dim:
         return _show(self, _DEEPEST_SHOWN, itertools.count())
 
     def __hash__(self) -> int:
+        # The library keys its caches by the expression. To a program, a Dim stands for a number,
+        # and a set that missed it by its hash would answer `dim in {3, 4}` without asking `==`.
+        if not is_asked_by_library() and (STANDS_FOR_NUMBER.get() or per_part(self)):
+            self._refuse("a set, a dict or a cache")
         return hash(self._key)
 
     def _combine(self, f: Callable[[Size, Size], Any], other: object, swap: bool = False) -> Any:

@@ -66,6 +66,20 @@ def is_users_frame(depth: int) -> bool:
     return _origin.get() is None and not is_library(module)
 
 
+def is_asked_by_library() -> bool:
+    """Whether the library called the caller, directly or by way of Python's own modules."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        # The library's weak dicts drop their entries under whatever frame happens to be running.
+        if is_library(module) or module == "weakref":
+            return True
+        if str(module).partition(".")[0] not in sys.stdlib_module_names:
+            return False
+        frame = frame.f_back
+    return False
+
+
 def user_line(skip: int = 0) -> SourceLine:
     """The innermost line on the stack that is not the library's.
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,50 +19,57 @@ from abstract_api._transforms.leaves import with_tensors
 from abstract_api.errors import TracingError
 
 
-@contextmanager
 def assignments(
     subject: str, leaves: Sequence[Any], tensors: Sequence[Any], *, write_back: bool = False
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Deal with what is assigned inside to `tensors`, which stand in for `leaves`."""
     pairs = [(a, x) for a, x in zip(leaves, tensors, strict=True) if a is not x and is_array(a)]
+    return _watching(subject, pairs, leaves, write_back) if pairs else nullcontext()
+
+
+@contextmanager
+def _watching(
+    subject: str, pairs: list[tuple[Any, Any]], leaves: Sequence[Any], write_back: bool
+) -> Iterator[None]:
     before = [x.handle for _, x in pairs]
     yield
     changed = [pair for pair, old in zip(pairs, before, strict=True) if pair[1].handle is not old]
     values = []
     for array, x in changed:
-        obstacle = _obstacle(array, leaves) if write_back else "that it has only as a tensor"
-        if obstacle:
+        if obstacle := _obstacle(array, leaves) if write_back else "it gets only a copy":
             raise _refusal(subject, array, obstacle)
         try:
             values.append(np.array(x))
         except TracingError:
-            raise _refusal(subject, array, "that cannot hold a transformed value") from None
+            raise _refusal(subject, array, "an array cannot hold a transformed value") from None
     for (array, _), value in zip(changed, values, strict=True):
         array[...] = value
 
 
 def call_on_tensors(
-    subject: str, f: Callable[..., Any], args: Any, kwargs: Any, device: AbstractContext
+    subject: str, device: AbstractContext, f: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """`f(*args, **kwargs)`, with a tensor in place of each array, which it must not assign to."""
-    positional, named = arguments = with_tensors((args, kwargs), device)
-    with assignments(subject, tree.leaves((args, kwargs)), tree.leaves(arguments)):
+    leaves, structure = tree.flatten((args, kwargs))
+    tensors = with_tensors(leaves, device)
+    positional, named = structure.unflatten(tensors)
+    with assignments(subject, leaves, tensors):
         return f(*positional, **named)
 
 
 def _obstacle(array: Any, leaves: Sequence[Any]) -> str | None:
     if not isinstance(array, np.ndarray):
-        return "of another library's"
+        return "it belongs to another library"
     if not array.flags.writeable:
-        return "that is read-only"
+        return "it is read-only"
     if sum(isinstance(x, np.ndarray) and np.shares_memory(x, array) for x in leaves) > 1:
-        return "that shares memory with another argument"
+        return "it shares memory with another argument"
     return None
 
 
 def _refusal(subject: str, array: Any, obstacle: str) -> TracingError:
     return TracingError(
-        f"{user_line()}: {subject} assigns to an argument, an array {obstacle}, and the caller's "
-        f"{type(array).__name__} would not change. Pass ab.asarray(array, copy=True), or make a "
-        "new tensor, as in x = x + 1 or x = x.at[i].set(v), and return it."
+        f"{user_line()}: {subject} assigns to an argument, and the caller's "
+        f"{type(array).__name__} would not change: {obstacle}. Make a new tensor, as in x = x + 1 "
+        "or x = x.at[i].set(v), and return it."
     )

@@ -17,6 +17,7 @@ from abstract_api._core.op import Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._transforms.conditional import certain, filled, without_flags
+from abstract_api._transforms.array_arguments import call_on_tensors
 from abstract_api._transforms.derived import by_lane, confined, lift, present, pull, push
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
@@ -29,7 +30,7 @@ from abstract_api._transforms.higher_order import (
     inline,
     results_of,
 )
-from abstract_api._transforms.leaves import function_name, on_device, with_tensors
+from abstract_api._transforms.leaves import function_name, on_device
 from abstract_api._transforms.precision import all_widened
 from abstract_api._transforms.sources import leading_to, reached_by, sources_of
 from abstract_api._transforms.subgraphs import (
@@ -56,14 +57,14 @@ def cond(
     device = device_of([pred, *tree.leaves(operands)])
     if runs_in_python(device) and (taken := readable(pred)) is not None:
         with device:
-            result = (true_fun if taken else false_fun)(*with_tensors(operands, device))
+            result = call_on_tensors("cond", device, true_fun if taken else false_fun, *operands)
             return as_results("the result of a branch", result)
 
     with Subgraphs("cond", (pred, operands)) as subgraphs:
         sides = []
         for f in (true_fun, false_fun):
             with subgraphs.trace() as (subgraph, _):
-                result = f(*with_tensors(operands, subgraph.device))
+                result = call_on_tensors("cond", subgraph.device, f, *operands)
                 sides.append((subgraph, *numeric_leaves("the result of a branch", result)))
         (if_true, first, structure), (if_false, second, other) = sides
         if structure == other:

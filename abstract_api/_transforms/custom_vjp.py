@@ -15,11 +15,13 @@ from abstract_api._array.op import device_of, wrap
 from abstract_api._array.rules import Lanes, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import INT
+from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active
 from abstract_api._dispatch.transform import BystanderContext, TransformContext
+from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.batching import BatchContext
 from abstract_api._transforms.conditional import plain
 from abstract_api._transforms.derived import by_lane, lift
@@ -121,7 +123,8 @@ class _Call:
         args = list(self._arguments.filled(inputs))
         for position, value in self._fixed.items():
             args.insert(position, value)
-        return f(*args)
+        with assignments(self.name, list(filter(is_array, tree.leaves(self._varied))), inputs):
+            return f(*args)
 
     def primal(self, *inputs: Tensor) -> Tensors:
         self.results, self._outputs = Skeleton.of(

@@ -16,6 +16,7 @@ from abstract_api._core.interfaces import AbstractContext, AbstractFunction, Abs
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement
+from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.call import CALL
 from abstract_api._transforms.leaves import Array, array_for, common_device, on_device
 from abstract_api._transforms.naming import distinct
@@ -87,7 +88,10 @@ class TracedFunction(AbstractFunction):
                 f"{self.name} assigns to an argument that it was given twice, and was traced "
                 "with two distinct ones. Use ab.jit, or pass a copy."
             )
-        return self._run(arrays, common_device(self.name, arrays) or placement())
+        device = common_device(self.name, arrays) or placement()
+        tensors = [on_device(array, device) for array in arrays]
+        with assignments(self.name, leaves, tensors):
+            return self._run(tensors, device)
 
     def _array_leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
         convention = self._convention

@@ -18,6 +18,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import Scope, active
 from abstract_api._transforms.conditional import plain
+from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.forward import push_forward
 from abstract_api._transforms.higher_order import Derivatives, Tensors
 from abstract_api._transforms.leaves import as_array, function_name, on_device, positions_of
@@ -169,9 +170,11 @@ class _Call:
         self._has_aux, self._scalar, self._several = has_aux, scalar, isinstance(argnums, Sequence)
         self._positions = positions_of(self.name, "argnums", argnums, len(args))
         leaves, structure = tree.flatten(tuple([args[i] for i in self._positions]))
+        self._arrays = {}
         if set(map(type, leaves)) == {Tensor}:
             self.device, self.inputs = leaves[0].device, leaves
         else:
+            self._arrays = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
             leaves = [leaf if (array := as_array(leaf)) is None else array for leaf in leaves]
             on_host = not any(isinstance(leaf, Tensor) for leaf in leaves)
             self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
@@ -192,7 +195,8 @@ class _Call:
 
     def __call__(self, *inputs: Tensor) -> Tensors:
         given = dict(zip(self._positions, self.arguments.filled(inputs), strict=True))
-        result = self._f(*map(given.get, itertools.count(), self._args), **self._kwargs)
+        with assignments(self.name, [*self._arrays.values()], [inputs[i] for i in self._arrays]):
+            result = self._f(*map(given.get, itertools.count(), self._args), **self._kwargs)
         if self._has_aux and not _is_pair(result):
             raise ArgumentError(f"with has_aux=True, {self.name} must return a pair (value, aux)")
         value, aux = result if self._has_aux else (result, None)

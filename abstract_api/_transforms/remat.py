@@ -10,6 +10,7 @@ from abstract_api import tree
 from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._transforms.array_arguments import call_on_tensors
 from abstract_api._transforms.derived import lift, present, pull, push
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (
@@ -21,7 +22,7 @@ from abstract_api._transforms.higher_order import (
     inline,
     results_of,
 )
-from abstract_api._transforms.leaves import function_name, with_tensors
+from abstract_api._transforms.leaves import function_name
 from abstract_api._transforms.skeleton import Skeleton
 from abstract_api._transforms.sources import leading_to, reached_by, sources_of
 from abstract_api._transforms.subgraphs import Subgraphs
@@ -40,8 +41,7 @@ def remat(f: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(f, updated=())
     def rematerialized(*args: _P.args, **kwargs: _P.kwargs) -> Any:
         def call(device: Any) -> Any:
-            positional, named = with_tensors((args, kwargs), device)
-            return f(*positional, **named)
+            return call_on_tensors(name, device, f, *args, **kwargs)
 
         if runs_in_python(device := device_of(tree.leaves((args, kwargs)))):
             with device:

@@ -11,6 +11,7 @@ import numpy as np
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
+from abstract_api._core.dims import STANDS_FOR_NUMBER
 from abstract_api._core.interfaces import (
     AbstractContext,
     AbstractTensorHandle,
@@ -48,10 +49,12 @@ class StagingContext(TransformContext):
     @contextmanager
     def running(self) -> Iterator[Self]:
         """Be the current transform, and then close, whether or not the graph was finalized."""
+        token = STANDS_FOR_NUMBER.set(True)
         try:
             with Scope(self, self.device):
                 yield self
         finally:
+            STANDS_FOR_NUMBER.reset(token)
             self.closed = self.graph.closed = True
 
     def owns(self, handle: AbstractTensorHandle) -> bool:

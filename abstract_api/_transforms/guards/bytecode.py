@@ -232,8 +232,8 @@ class _Decoder:
                 else:
                     self._move(self._pop(1)[0], local)
         elif name == "IMPORT_NAME":
-            level, names = map(self._constants.get, self._pop(2))
-            self._push("import", detail=(value, level, bool(names)))
+            level, wanted = map(self._constants.get, self._pop(2))
+            self._push("import", detail=(value, level, bool(wanted)))
         else:
             return name == "DELETE_DEREF"
         return True

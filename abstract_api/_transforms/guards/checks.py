@@ -43,7 +43,7 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, dims.Dim):
         return dims.same(a, b)
     if isinstance(a, MethodType):
-        return a == b
+        return bool(a == b)
     return isinstance(a, PLAIN) and bool(exact_key(a) == exact_key(b))
 
 

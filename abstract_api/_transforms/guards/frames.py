@@ -21,6 +21,7 @@ from abstract_api._transforms.guards.nodes import (
     UNKNOWN,
     Entries,
     Made,
+    Node,
     Nodes,
     Real,
     union,
@@ -69,7 +70,7 @@ class Frame:
             walk.grow(self.variables[name], (given | anywhere) - {MISSING})
         for flag, kind in (inspect.CO_VARARGS, tuple), (inspect.CO_VARKEYWORDS, dict):
             if code.co_flags & flag:
-                packed = walk.made((self, flag), kind)
+                packed: Node = walk.made((self, flag), kind)
                 walk.grow(self.variables[next(rest)], {packed})
                 for key, nodes in list(arguments.items()):
                     if key is ANYWHERE or (kind is dict and isinstance(key, str)):
@@ -164,7 +165,7 @@ class Frame:
                 found.add(outside.node(builtins[name], name))
             else:
                 found.add(outside.variable(outside.node(builtins), builtins, name))  # type: ignore[arg-type]
-        return found | self._globals.items.get(name, set())
+        return found.union(self._globals.items.get(name, ()))
 
     def _name(self, step: Step) -> Nodes:
         return self._global(step) | {UNKNOWN}
