@@ -186,5 +186,5 @@ def test_a_traced_function_cannot_look_a_size_up_by_its_hash(look_up):
         return x * bool(look_up(x.shape[0]))
 
     for call in ab.jit(f, specs=[spec]), ab.jit(ab.remat(f), [spec]), lambda _: ab.trace(f, spec):
-        with pytest.raises(ab.errors.TracingError, match=r"test_dims\.py:\d+.*a set, a dict"):
+        with pytest.raises(ab.errors.TracingError, match="a set, a dict"):
             call(ab.ones(3))

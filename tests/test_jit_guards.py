@@ -3,6 +3,7 @@
 Each case is a program that defines `f`, and a change. It is run twice, with and without jit.
 """
 
+import datetime
 import gc
 import itertools
 import sys
@@ -61,10 +62,9 @@ class Program:
     prelude = compile(PRELUDE, "<prelude>", "exec")
 
     def __init__(self, code, jit):
-        self.names, self.traces = {"__name__": __name__}, []
+        self.names, self.traces = {}, []
         exec(self.prelude, self.names)
-        code = textwrap.dedent(code)
-        self.run(code if "f =" in code or "def f(" in code else f"f = lambda x: {code}")
+        self.run(textwrap.dedent(code))
         f, traces = self.names["f"], self.traces
         self.f = ab.jit(lambda *args: traces.append(1) or f(*args)) if jit else f
 
@@ -88,6 +88,14 @@ READS = {
     "class": ("x * p.rate", "Plain.rate = 5"),
     "deleted attribute": ("x * c.rate\nc.rate = 7", "del c.rate"),
     "subclass over base": ("class S(Plain): pass\ns = S()\nf = lambda x: x * s.rate", "S.rate = 5"),
+    "another class": ("x * p.rate\nclass Other: rate = 5", "p.__class__ = Other"),
+    "another __dict__": ("x * p.rate", "p.__dict__ = {'rate': 5}"),
+    "repr": ("x * len(f'{p!r}')\nPlain.__repr__ = lambda _: 'a' * int(c.rate)", "c.rate = 5"),
+    "caught exception": (
+        "def g(): raise KeyError(c.rate)\n"
+        "def f(x):\n try: g()\n except KeyError as e: return x * e.args[0]",
+        "c.rate = 5",
+    ),
     "method": ("t.scaled(x)", "Trainer.scaled = lambda self, x: x * 5"),
     "instance over method": ("t.scaled(x)", "t.scaled = lambda x: x * 5"),
     "code": ("t.scaled(x)", "Trainer.scaled.__code__ = (lambda self, x: x * 5).__code__"),
@@ -341,6 +349,7 @@ UNREAD = {
     "logger": "t.logger.debug('tracing') or x",
     "append": "t.log.append(1) or x",
     "branch not taken": "x * (t.steps if not p.training else 1)",
+    "error message": "def f(x):\n if x.ndim: raise ValueError(f'at {t.steps}')\n return x",
     "equal number": "x * c.rate",
     "shape of an array": "x * a.shape[0] * len(a) * float(a[1])",
     "generator not drawn from": "x * (np.random.rand() if x.ndim else 1)",
@@ -368,6 +377,8 @@ EFFECTS = {
     "array in place": "def f(x):\n np.add(a, 1, out=a)\n return x * a",
     "pop": "x * h.pop()\nh = [1, 2, 3, 4]",
     "iterator": "x * next(h)\nh = itertools.count()",
+    "queue": "x * q.get()\nimport queue\nq = queue.SimpleQueue()\n[*map(q.put, range(4))]",
+    "stream": "x * int(s.readline())\nimport io\ns = io.StringIO('1\\n2\\n3\\n4')",
     "bound __next__": "x * h()\nh = itertools.count().__next__",
     "generator": "x * next(h)\nh = (i for i in range(9))",
     "numpy's generator": "x * g.normal()\ng = np.random.default_rng(0)",
@@ -417,6 +428,7 @@ def test_state_that_is_put_back_between_calls_is_changed_again():
     ("draw", "cause"),
     [
         (lambda: np.random.default_rng().random(), "reads `default_rng()`"),
+        (lambda: datetime.datetime.now().microsecond, "reads `now()`"),
         (lambda: np.random.rand(), "changes `numpy.random`"),
         (lambda: time.perf_counter_ns() % 1_000_003, "reads `perf_counter_ns()`"),
     ],
@@ -472,6 +484,23 @@ def test_what_is_set_up_at_first_use_settles_and_is_of_use_outside(case, outer):
     assert program.names["get"]().tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("case", ["attribute", "lru_cache", "cached_property"])
+def test_what_is_set_up_inside_remat_is_computed_by_the_graph(case):
+    program = Program(LAZY[case] + "\nf = ab.remat(lambda x: ab.sum(x * get()))", jit=True)
+    assert ([program() for _ in range(3)], program.traces) == ([3] * 3, [1])
+
+
+def test_an_object_that_cannot_be_looked_at_is_read_by_each_call():
+    class Secretive(type):
+        def __hash__(cls):
+            raise RuntimeError("no")
+
+    secret = Secretive("Secret", (), {})()
+    f = ab.jit(lambda x: x * sum(vars(y)["rate"] for y in [secret] * 300))
+    for secret.rate in 1, 2:
+        assert f(ab.ones(())).item() == 300 * secret.rate
+
+
 def test_a_large_array_is_not_copied():
     table = np.ones(4_000_000)
     f = ab.jit(lambda x: x * float(table.sum()))
@@ -486,14 +515,17 @@ def test_a_large_array_is_not_copied():
 
 def test_a_stale_trace_lets_go_of_the_tensors_that_it_read():
     state, old = {}, []
-    f = ab.jit(lambda x: x * state["w"])
-    for size in range(1, 5):
-        state["w"] = ab.asarray(float(size))
-        old.append(weakref.ref(state["w"]))
-        for _ in range(2):
-            assert f(ab.ones(size)).tolist() == [size] * size
-    gc.collect()
-    assert [w() is not None for w in old] == [False, False, False, True]
+    f = ab.jit(lambda x: x * sum(state.values()))
+    gc.disable()
+    try:
+        for size in range(1, 5):
+            state = {"w": ab.asarray(float(size))}
+            old.append(weakref.ref(state["w"]))
+            for _ in range(2):
+                assert f(ab.ones(size)).tolist() == [size] * size
+        assert [w() is not None for w in old] == [False, False, False, True]
+    finally:
+        gc.enable()
 
 
 def test_a_flag_that_goes_with_the_shapes_costs_one_trace_for_each():

@@ -29,6 +29,7 @@ from abstract_api._transforms.direct_call import DirectCall, call_key
 from abstract_api._transforms.disable import DISABLED
 from abstract_api._transforms.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.edits import Edited, make_edits, noting_edits
+from abstract_api._transforms.effects import Stored, effects_of, fill_in
 from abstract_api._transforms.function import TracedFunction
 from abstract_api._transforms.guards import Guards, guards_for
 from abstract_api._transforms.leaves import (
@@ -42,7 +43,6 @@ from abstract_api._transforms.leaves import (
 )
 from abstract_api._transforms.naming import argument_names
 from abstract_api._transforms.staging import StagingContext
-from abstract_api._transforms.stored import Stored, fill_in, tensors_in
 from abstract_api._transforms.trace import record
 from abstract_api._transforms.trace_key import TraceKey, difference, labels_of
 from abstract_api.errors import ArgumentError, RetraceWarning, TracingError
@@ -267,8 +267,7 @@ class _Jitted:
             nonlocal guards, effect, stored
             guards = guards_for(self._f, *arguments)
             result = self._apply(arguments)
-            effect, written = guards.finish()
-            stored = [x for x in tensors_in(written) if staging.owns(x._handle)]
+            effect, stored = effects_of(guards, staging)
             return Stored(result, stored) if stored else result
 
         function = record(staging, self._name, apply, key.structure, leaves, specs)

@@ -6,6 +6,8 @@ import functools
 import threading
 from collections import namedtuple
 from functools import partial
+from io import IOBase
+from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,7 @@ from abstract_api._transforms.guards.nodes import (
     Routine,
     union,
 )
-from abstract_api._transforms.guards.origins import INERT
+from abstract_api._transforms.guards.origins import FILE_READS, INERT
 from abstract_api._transforms.guards.outside import inherited
 
 if TYPE_CHECKING:
@@ -51,6 +53,13 @@ def overrides(walk: Walk, holder: Node, name: str) -> bool:
     return owner is not None and owner in walk.followed
 
 
+def class_of(walk: Walk, holder: Node) -> Node:
+    """`type(holder)`."""
+    if isinstance(holder, Real) and holder.kind in walk.followed:
+        walk.outside.link(holder, type, f"the class of {holder.name}", partial(type, holder.value))
+    return walk.outside.node(holder.kind) if isinstance(holder, Real | Made) else UNKNOWN
+
+
 def special(walk: Walk, holder: Node, name: str, *arguments: Nodes) -> Nodes:
     """Call a method that Python looks for in the class alone."""
     entries = _in_class(walk, holder.kind, name)
@@ -71,13 +80,12 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
         kind = instance.value if _is_class(instance) else instance.kind  # type: ignore[attr-defined]
         entries = _in_class(walk, kind, name, holder.after)
         return union(_bind(walk, entry, instance, name) for entry in entries)
-    if issubclass(holder.kind, INERT) and not overrides(walk, holder, name):
-        if name.startswith("read") and hasattr(holder.kind, "read"):
+    if issubclass(holder.kind, INERT) and holder.kind not in walk.followed:
+        if issubclass(holder.kind, IOBase | PurePath) and name.startswith(FILE_READS):
             walk.draws_from(holder.name)
-        if not callable(defined(holder.kind, name)) or not name.startswith(("read", "open")):
-            return {UNKNOWN}
+        return {UNKNOWN}
     if name == "__class__":
-        return {walk.outside.node(holder.kind)}
+        return {class_of(walk, holder)}
     if isinstance(holder, Real) and issubclass(holder.kind, ModuleType):
         found = _of_module(walk, holder, name)
     elif isinstance(holder, Real) and _is_class(holder):
@@ -159,6 +167,7 @@ def _of_instance(walk: Walk, holder: Node, name: str) -> Nodes:
         found |= _own(walk, holder, name)
         if MISSING not in found:
             return found
+    class_of(walk, holder)
     found = found - {MISSING} | _bind_all(walk, _in_class(walk, holder.kind, name), holder, name)
     if MISSING in found and defined(holder.kind, "__getattr__") is not ABSENT:
         found |= special(walk, holder, "__getattr__", {walk.constant(name)})
@@ -188,6 +197,7 @@ def _own(walk: Walk, holder: Node, name: str) -> Nodes:
     elif name in namespace:
         entry = field(walk, holder, name)
     elif holder.kind.__dictoffset__:
+        field(walk, holder, "__dict__")
         entry = walk.outside.variable(holder, namespace, name, label)
     else:
         entry = MISSING
@@ -236,7 +246,7 @@ def _bind(walk: Walk, entry: Node, instance: Node, name: str) -> Nodes:
             }
         return {walk.bound(entry, instance)}
     if name == "__dict__" and isinstance(instance, Real) and not instance.fixed:
-        return {node(namespace_of(instance.value), instance.name)}
+        return {field(walk, instance, name)}
     walk.escape({entry, instance})
     return {UNKNOWN}
 

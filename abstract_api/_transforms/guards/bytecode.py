@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 Variable = str | int
 """A local variable by its name, or an entry of the stack by a number."""
 RESULT, YIELDED = "<result>", "<yielded>"
+RAISES = "raises"
+"""The first action of a block that does nothing but make an exception and raise it."""
 _NULL = "<null>"  # It stands beside a callable that has no `self`.
 
 
@@ -45,7 +47,7 @@ _PUSHES = {
     **_each(1, "BINARY_OP UNARY_INVERT UNARY_NEGATIVE UNARY_POSITIVE CALL_INTRINSIC_1"),
     **_each(1, "BUILD_STRING CONVERT_VALUE FORMAT_SIMPLE FORMAT_VALUE FORMAT_WITH_SPEC"),
     **_each(1, "LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_COMMON_CONSTANT LOAD_LOCALS"),
-    **_each(1, "CHECK_EXC_MATCH WITH_EXCEPT_START MATCH_CLASS END_SEND GET_YIELD_FROM_ITER"),
+    **_each(1, "WITH_EXCEPT_START MATCH_CLASS END_SEND GET_YIELD_FROM_ITER"),
     **_each(2, "CLEANUP_THROW GET_LEN MATCH_MAPPING MATCH_SEQUENCE PUSH_EXC_INFO"),
     **_each(3, "MATCH_KEYS"),
 }
@@ -173,6 +175,8 @@ class _Decoder:
             self._move(self._constant(target) if "CONST" in name else self._pop(1)[0], RESULT)
         elif name in _ENDS:
             self._translate(instruction)
+            if not any(step.action.startswith(("set_", "jump")) for step in self._steps):
+                self._steps.insert(0, Step(RAISES, RESULT, (), None))
         elif name in ("FOR_ITER", "SEND"):
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
             size = len(stack) + effect
@@ -353,6 +357,9 @@ class _Decoder:
             self._push("other")
         elif name == "RETURN_GENERATOR":
             self._push("other")
+        elif name == "CHECK_EXC_MATCH":
+            self._pop(1)
+            self._push("catch")
         elif name in _PUSHES:
             stack += [self._emit("other", *self._pop(_PUSHES[name] - effect))] * _PUSHES[name]
         else:

@@ -102,12 +102,13 @@ def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> None:
     name = full_name(routine)
     seeds = union(arguments.values())
     has_seed = bool(seeds) and not any(x.kind is type(None) for x in seeds)
-    if is_unrepeatable(name, has_seed) and routine.__module__ not in walk.followed:
-        walk.draws_from(f"{name.rpartition('.')[2]}()")
     module = name.removesuffix(f".{getattr(routine, '__qualname__', '')}")
-    if module not in walk.followed:
-        for label, generator in global_generators(module).items():
-            escapes.watch(walk, label, generator)
+    if module in walk.followed:
+        return
+    if is_unrepeatable(name, has_seed):
+        walk.draws_from(f"{name.rpartition('.')[2]}()")
+    for label, generator in global_generators(module).items():
+        escapes.watch(walk, label, generator)
 
 
 def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:
@@ -156,16 +157,12 @@ def _cached(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nod
 
     def guard() -> Nodes:
         results = partial(cached_results, function)
-        guards.watch(callee.name, lambda: (function.cache_info().misses, results()), _same_misses)
+        guards.watch(callee.name, results, lambda a, b: len(a) == len(b) and still_cached(a, b))
         return walk.outside.nodes(guards.content(callee.name, results, still_cached), callee.name)
 
     # The arguments are hashed, which reads nothing of an object that is hashed by its identity.
     walk.escape({x for x in union(arguments.values()) if x.kind.__hash__ is not object.__hash__})  # type: ignore[comparison-overlap]
     return walk.outside.once((callee, _cached), guard) | {UNKNOWN}  # type: ignore[no-any-return]
-
-
-def _same_misses(before: tuple[int, Any], now: tuple[int, Any]) -> bool:
-    return before[0] == now[0]
 
 
 def _construct(walk: Walk, cls: Real, arguments: Entries, site: Hashable) -> Nodes:

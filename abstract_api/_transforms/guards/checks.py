@@ -47,6 +47,14 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, PLAIN) and bool(exact_key(a) == exact_key(b))
 
 
+class Change(NamedTuple):
+    """Something that was guarded, before a trace and after it."""
+
+    name: str
+    old: Any
+    new: Any
+
+
 class _Guard(NamedTuple):
     name: str
     read: Read
@@ -102,13 +110,16 @@ class Guards:
         """Whether an object that it holds has been replaced. A number or a flag may come back."""
         return bool(self.changed()) and not all(_is_light(guard.value) for guard in self._failed())
 
-    def finish(self) -> tuple[str | None, list[Any]]:
-        """After the trace: why it must not be used again, if so, and what the function stored."""
+    def finish(self) -> list[Change]:
+        """After the trace: all that the function itself has changed."""
         watched, self._watched = self._watched, []
         failed = [*self._failed(), *filter(_Guard.fails, watched)]
-        effect = self.draws_from and f"it reads `{self.draws_from}`"
-        effect = effect or next((f"it changes `{guard.name}`" for guard in failed), None)
-        return effect, [attempt(guard.read) for guard in failed]
+        return [Change(guard.name, guard.value, attempt(guard.read)) for guard in failed]
+
+    def accept(self) -> None:
+        """Guard the present values in place of those from before the trace."""
+        self._values = list(map(attempt, self._reads))
+        self._contents = [guard._replace(value=attempt(guard.read)) for guard in self._contents]
 
     def _failed(self) -> Iterator[_Guard]:
         for i, (read, value) in enumerate(zip(self._reads, self._values, strict=True)):

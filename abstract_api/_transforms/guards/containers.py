@@ -112,6 +112,8 @@ def iterate(walk: Walk, holder: Node) -> Nodes:
         return union(advance(walk, x) for x in iterators if x is not holder or _has_next(x))
     if is_container(holder):
         return keys(walk, holder) if _is_mapping(holder) else values(walk, holder)
+    if _has_next(holder):
+        return advance(walk, holder)
     if hasattr(holder.kind, "__iter__") or hasattr(holder.kind, "__getitem__"):
         walk.escape({holder})
     return {UNKNOWN}

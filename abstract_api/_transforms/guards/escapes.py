@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial
+from queue import SimpleQueue
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from abstract_api import tree
 from abstract_api._transforms.guards import attributes, containers
+from abstract_api._transforms.guards.checks import ABSENT
 from abstract_api._transforms.guards.contents import fingerprint, generator_state
 from abstract_api._transforms.guards.nodes import (
     ANYWHERE,
@@ -33,7 +35,7 @@ _ROUTINES = FunctionType, BuiltinFunctionType, MethodType, partial, type
 # What is done to an object once it exists does not call these, or gets nothing back from them.
 _NOT_USES = {
     *("__init__", "__new__", "__post_init__", "__init_subclass__", "__set_name__", "__del__"),
-    *("__setattr__", "__delattr__", "__repr__", "__annotate__", "__annotate_func__", "__replace__"),
+    *("__setattr__", "__delattr__", "__annotate__", "__annotate_func__", "__replace__"),
 }
 _LAYOUT = "_layout", "_leaves"
 
@@ -68,7 +70,9 @@ def held_by(walk: Walk, node: Node) -> Nodes:
                 return found
     elif containers.is_array(node) and kind not in walk.followed:
         return found | _elements(walk, node)
-    elif hasattr(kind, "__next__") and not attributes.overrides(walk, node, "__next__"):
+    elif kind is SimpleQueue or (
+        hasattr(kind, "__next__") and not attributes.overrides(walk, node, "__next__")
+    ):
         walk.draws_from(node.name)
     elif issubclass(kind, _ROUTINES) or issubclass(kind, Enum):
         return found
@@ -94,9 +98,11 @@ def _elements(walk: Walk, array: Real) -> Nodes:
     try:
         summary = walk.outside.content(array, fingerprint, partial(fingerprint, array.value))
     except (TypeError, RuntimeError):  # It is sparse, say, or has no data.
+        summary = ABSENT
+    if summary is ABSENT:
         walk.draws_from(array.name)
         return set()
-    return walk.outside.nodes(summary[1:], array.name) if isinstance(summary, tuple) else set()
+    return walk.outside.nodes(summary[1:], array.name)
 
 
 def _slots(kind: type) -> Iterator[str]:
@@ -109,8 +115,8 @@ def _variables(walk: Walk, holder: Real) -> Nodes:
     """The data in a class or a module of the user's."""
     value = holder.value
     is_class = issubclass(holder.kind, type)
-    module = value.__module__ if is_class else vars(value).get("__name__")
-    if module not in walk.followed or (is_class and issubclass(value, Enum)):
+    owner = value if is_class else vars(value).get("__name__")
+    if owner not in walk.followed or (is_class and issubclass(value, Enum)):
         return set()
     namespace = vars(value)
     walk.outside.link(holder, len, holder.name, namespace.__len__)
@@ -176,7 +182,7 @@ def everything(walk: Walk, holder: Node) -> None:
     if isinstance(holder, Real) and issubclass(holder.kind, ModuleType | type):
         spaces = getattr(holder.value, "__mro__", [holder.value])
     for space in spaces:
-        if (space.__module__ if isinstance(space, type) else space.__name__) in walk.followed:
+        if (space if isinstance(space, type) else space.__name__) in walk.followed:
             names = [name for name in vars(space) if not name.startswith("__")]
             walk.escape(union(attributes.load(walk, holder, name) for name in names))
 

@@ -13,7 +13,14 @@ from types import CodeType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from abstract_api._transforms.guards import attributes, containers
-from abstract_api._transforms.guards.bytecode import RESULT, YIELDED, Step, Variable, blocks_of
+from abstract_api._transforms.guards.bytecode import (
+    RAISES,
+    RESULT,
+    YIELDED,
+    Step,
+    Variable,
+    blocks_of,
+)
 from abstract_api._transforms.guards.checks import PLAIN
 from abstract_api._transforms.guards.nodes import (
     ANYWHERE,
@@ -106,6 +113,10 @@ class Frame:
                 if step.action == "move":
                     self.walk.grow(variables[step.result], variables[step.operands[0]])
                     continue
+                if step.action == RAISES:
+                    if self.walk.catchers:
+                        continue
+                    break  # What an error message reads is in no trace that succeeds.
                 operands = [set(variables[x]) or {UNKNOWN} for x in step.operands]
                 if found := getattr(self, f"_{step.action}")(step, *operands):
                     self.walk.grow(variables[step.result], found - {MISSING})
@@ -115,6 +126,10 @@ class Frame:
 
     def _other(self, step: Step, *operands: Nodes) -> Nodes:
         self.walk.escape(union(operands))
+        return {UNKNOWN}
+
+    def _catch(self, step: Step) -> Nodes:
+        self.walk.grow(self.walk.catchers, {self})
         return {UNKNOWN}
 
     def _constant(self, step: Step) -> Nodes:

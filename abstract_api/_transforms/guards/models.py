@@ -74,14 +74,20 @@ def _partial(walk: Walk, site: Hashable, f: Nodes, /, *first: Nodes, **named: No
     return {walk.routine((site, _partial), completed)}
 
 
-@_models_of(print, id, callable, isinstance, issubclass)
+@_models_of(print, id, callable, issubclass)
 def _reading_nothing(walk: Walk, site: Hashable, /, *values: Nodes, **named: Nodes) -> Nodes:
     return {UNKNOWN}
 
 
 @_models_of(type)
 def _type(walk: Walk, site: Hashable, value: Nodes, /) -> Nodes:
-    return {walk.outside.node(x.kind) if isinstance(x, Real | Made) else UNKNOWN for x in value}
+    return {attributes.class_of(walk, x) for x in value}
+
+
+@_models_of(isinstance)
+def _isinstance(walk: Walk, site: Hashable, value: Nodes, classes: Nodes, /) -> Nodes:
+    _type(walk, site, value)
+    return {UNKNOWN}
 
 
 @_models_of(len)

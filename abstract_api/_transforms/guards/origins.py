@@ -30,6 +30,9 @@ INERT = (
 )
 """Types with no state that a result depends on. Like `print`, a logger speaks only when traced."""
 
+FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glob"
+"""How the names begin of the methods by which a stream or a path reads."""
+
 _IMMUTABLE_TYPE = 1 << 8
 _BACKENDS = "abstract_numpy", "abstract_torch", "abstract_jax"
 _UNREPEATABLE = re.compile(
@@ -37,7 +40,7 @@ _UNREPEATABLE = re.compile(
     | (posix|nt)\.(urandom|getrandom|times|listdir|scandir|stat) | random\.SystemRandom.*
     | (random|numpy\.random|torch)\b.*\.(manual_)?seed | builtins\.input | _?io\.open
     | numpy\.(load|loadtxt|fromfile|genfromtxt) | abstract_api\..*\.load | torch\..*\.load
-    | pathlib\b.*\.(open|read_text|read_bytes|exists) | genericpath\.(exists|isfile)""",
+    | genericpath\.(exists|isfile)""",
     re.VERBOSE,
 )
 _SEEDED = re.compile(
@@ -84,7 +87,8 @@ class Followed:
         name = _module_of(owner)
         if name not in self._known:
             self._known[name] = not (is_ours(name) or is_standard(name)) and (
-                not _file_of(name).startswith(_folders("purelib", "platlib"))
+                name == "__main__"
+                or not _file_of(name).startswith(_folders("purelib", "platlib"))
                 or _uses_the_library(vars(sys.modules[name]))
             )
         return self._known[name] or package_of(name) == self._package
@@ -96,9 +100,12 @@ def is_built_in(kind: type) -> bool:
 
 
 def _module_of(owner: object) -> str:
-    if isinstance(owner, type):
-        return "builtins" if is_built_in(owner) else owner.__module__
-    return str(owner)
+    if not isinstance(owner, type):
+        return str(owner)
+    if is_built_in(owner):
+        return "builtins"
+    # A class that `exec` or `make_dataclass` has made may name a module that does not have it.
+    return "__main__" if owner.__module__ in ("builtins", "types", "abc") else owner.__module__
 
 
 def _file_of(module: object) -> str:

@@ -52,6 +52,15 @@ class Outside:
             self._known[key] = compute()
         return self._known[key]
 
+    def release(self) -> Guards:
+        """Hand over the guards, and let go of all else. The nodes are in cycles, which linger."""
+        for node in self._nodes.values():
+            if isinstance(node, Real) and node is not MISSING:
+                node.value = None
+        self._known.clear()
+        guards, self.guards = self.guards, Guards()
+        return guards
+
     def link(self, holder: Real, key: Hashable, name: str, read: Read) -> Node:
         """What `read` gives, which is the part `key` of `holder`."""
         get = partial(attempt, read) if holder.fixed else partial(self.guards.link, name, read)

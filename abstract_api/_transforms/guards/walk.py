@@ -41,8 +41,12 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     named = zip(argument_names(f, len(args)), args, strict=False)
     arguments: Entries = {i: {node(value, name)} for i, (name, value) in enumerate(named)}
     arguments.update({name: {node(value, name)} for name, value in kwargs.items()})
-    walk.run(node(f, getattr(f, "__name__", "self")), arguments)
-    return walk.outside.guards
+    try:
+        walk.run(node(f, getattr(f, "__name__", "self")), arguments)
+    except Exception as error:
+        # Any object may refuse to be looked at, and be one that the function never touches.
+        walk.draws_from(f"an object that cannot be guarded ({error!r:.80})")
+    return walk.outside.release()
 
 
 class Walk:
@@ -53,6 +57,8 @@ class Walk:
         self.followed = Followed()
         self.loose_names: set[str] = set()
         """The attributes that are read of unknown objects, and so of any that has escaped."""
+        self.catchers: set[Frame] = set()
+        """The frames that may look at an exception."""
         self._frames: list[Frame] = []
         self._escaping: list[Node] = []
         self._active: list[Node] = []
