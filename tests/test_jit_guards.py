@@ -406,6 +406,10 @@ def test_torchs_tensors_and_generators_are_guarded():
         ("x * w.tolist()[0]\nw = torch.from_numpy(a).requires_grad_()", "a[0] = 5"),
         ("x * m.bias.item()\nm = torch.nn.LayerNorm(1)", "m.bias.data += 5"),
         ("x * torch.rand(()).item()\ntorch.manual_seed(0)", ""),
+        (
+            "x * sum(m(w)).item()\nm, w = torch.nn.Dropout(), torch.ones(9)\ntorch.manual_seed(0)",
+            "",
+        ),
         ("x * torch.rand((), generator=g).item()\ng = torch.Generator()", ""),
     ]
     with torch.random.fork_rng(devices=[]):

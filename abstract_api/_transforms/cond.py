@@ -16,8 +16,8 @@ from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
-from abstract_api._transforms.conditional import certain, filled, without_flags
 from abstract_api._transforms.array_arguments import call_on_tensors
+from abstract_api._transforms.conditional import certain, filled, without_flags
 from abstract_api._transforms.derived import by_lane, confined, lift, present, pull, push
 from abstract_api._transforms.disable import runs_in_python
 from abstract_api._transforms.higher_order import (

@@ -17,8 +17,8 @@ from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import Scope, active
-from abstract_api._transforms.conditional import plain
 from abstract_api._transforms.array_arguments import assignments
+from abstract_api._transforms.conditional import plain
 from abstract_api._transforms.forward import push_forward
 from abstract_api._transforms.higher_order import Derivatives, Tensors
 from abstract_api._transforms.leaves import as_array, function_name, on_device, positions_of

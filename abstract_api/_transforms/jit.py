@@ -261,7 +261,7 @@ class _Jitted:
             return self._traces[key]
         self._drop_stale(key)
         staging = StagingContext(key.device, settled=not key.by_default)
-        guards, effect, stored = Guards(), None, []
+        guards, effect, stored = Guards(), None, list[Tensor]()
 
         def apply(arguments: Any) -> Any:
             nonlocal guards, effect, stored

@@ -25,7 +25,6 @@ from abstract_api._transforms.guards.nodes import (
 )
 from abstract_api._transforms.guards.origins import (
     full_name,
-    global_generators,
     is_ours,
     is_standard,
     is_unrepeatable,
@@ -103,12 +102,9 @@ def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> None:
     seeds = union(arguments.values())
     has_seed = bool(seeds) and not any(x.kind is type(None) for x in seeds)
     module = name.removesuffix(f".{getattr(routine, '__qualname__', '')}")
-    if module in walk.followed:
-        return
-    if is_unrepeatable(name, has_seed):
+    if module not in walk.followed and is_unrepeatable(name, has_seed):
         walk.draws_from(f"{name.rpartition('.')[2]}()")
-    for label, generator in global_generators(module).items():
-        escapes.watch(walk, label, generator)
+    escapes.watch_global_generators(walk, module)
 
 
 def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:

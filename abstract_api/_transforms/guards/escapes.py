@@ -25,7 +25,7 @@ from abstract_api._transforms.guards.nodes import (
     Routine,
     union,
 )
-from abstract_api._transforms.guards.origins import INERT, is_generator
+from abstract_api._transforms.guards.origins import INERT, global_generators, is_generator
 from abstract_api._transforms.guards.outside import is_module
 
 if TYPE_CHECKING:
@@ -34,10 +34,15 @@ if TYPE_CHECKING:
 _ROUTINES = FunctionType, BuiltinFunctionType, MethodType, partial, type
 # What is done to an object once it exists does not call these, or gets nothing back from them.
 _NOT_USES = {
-    *("__init__", "__new__", "__post_init__", "__init_subclass__", "__set_name__", "__del__"),
-    *("__setattr__", "__delattr__", "__annotate__", "__annotate_func__", "__replace__"),
+    f"__{name}__"
+    for name in (
+        *("init", "new", "post_init", "init_subclass", "set_name", "del"),
+        *("setattr", "delattr", "annotate", "annotate_func", "replace"),
+    )
 }
+# What the library and Python keep for themselves in a module, and in a class.
 _LAYOUT = "_layout", "_leaves"
+_BOOKKEEPING = "_abc_impl", "_writes_init", "_fields", "_field_defaults"
 
 
 def is_inert(walk: Walk, node: Node) -> bool:
@@ -60,6 +65,7 @@ def held_by(walk: Walk, node: Node) -> Nodes:
     if is_generator(kind):
         watch(walk, node.name, value)
         return found
+    watch_global_generators(walk, kind.__module__)
     if kind is ContextVar:
         return found | {outside.link(node, ContextVar, node.name, value.get)}
     if containers.is_container(node):
@@ -92,6 +98,13 @@ def watch(walk: Walk, name: str, generator: Any) -> None:
         return
     guard = partial(walk.outside.guards.watch, name, partial(generator_state, generator))
     walk.outside.once((walk.outside.node(generator), watch), guard)
+
+
+def watch_global_generators(walk: Walk, module: str) -> None:
+    """Notice the draws that the code of a module makes, if that code is not followed."""
+    if module not in walk.followed:
+        for name, generator in global_generators(str(module)):
+            watch(walk, name, generator)
 
 
 def _elements(walk: Walk, array: Real) -> Nodes:
@@ -129,9 +142,6 @@ def _variables(walk: Walk, holder: Real) -> Nodes:
     if is_class:
         found |= union(_variables(walk, walk.outside.node(base)) for base in value.__bases__)  # type: ignore[arg-type]
     return found
-
-
-_BOOKKEEPING = "_abc_impl", "_writes_init", "_fields", "_field_defaults"
 
 
 def _method_names(walk: Walk, kind: type) -> Iterator[str]:

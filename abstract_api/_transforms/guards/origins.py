@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import logging
+import random
 import re
 import sys
 import sysconfig
@@ -34,6 +35,7 @@ FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glo
 """How the names begin of the methods by which a stream or a path reads."""
 
 _IMMUTABLE_TYPE = 1 << 8
+_GENERATORS = ("_random", "Random"), ("torch", "Generator")
 _BACKENDS = "abstract_numpy", "abstract_torch", "abstract_jax"
 _UNREPEATABLE = re.compile(
     r"""time\.(?!sleep).* | .*\.date(time)?\.(now|utcnow|today) | uuid\.uuid[1467] | secrets\..*
@@ -148,22 +150,13 @@ def is_generator(kind: type) -> bool:
     )
 
 
-_GENERATORS = ("_random", "Random"), ("torch", "Generator")
-
-
-def global_generators(module: str) -> dict[str, Any]:
-    """The generators from which a function of this module may draw without being given one."""
-    package = package_of(module)
+def global_generators(module: str) -> list[tuple[str, Any]]:
+    """The generators from which the code of a module may draw without being given one, by name."""
     if is_standard(module) or (is_ours(module) and not module.startswith("numpy.random")):
-        return {}
-    places = {
-        "random": ("random", "_inst"),
-        "numpy.random": ("numpy.random.mtrand", "_rand"),
-        "torch": ("torch", "default_generator"),
-    }
-    own = {name: place for name, place in places.items() if package_of(name) == package}
-    return {
-        name: getattr(sys.modules[holder], attribute)
-        for name, (holder, attribute) in (own or places).items()
-        if holder in sys.modules
-    }
+        return []
+    found = [("random", random._inst)]
+    if numpys := sys.modules.get("numpy.random.mtrand"):
+        found.append(("numpy.random", numpys._rand))
+    if torch := sys.modules.get("torch"):
+        found += [("torch", g) for g in (torch.default_generator, *torch.cuda.default_generators)]
+    return [pair for pair in found if package_of(pair[0]) == package_of(module)] or found

@@ -16,6 +16,7 @@ from abstract_api._transforms.guards.nodes import MISSING, TENSOR, UNKNOWN, Node
 from abstract_api._transforms.guards.origins import is_built_in, is_ours
 
 _MOST_CONSTANTS = 256
+_WHOLE = object()
 
 
 class Outside:
@@ -91,9 +92,6 @@ class Outside:
         return self.once(  # type: ignore[no-any-return]
             (id(flat), _WHOLE), lambda: dict(zip(flat[:half], flat[half:], strict=True))
         )
-
-
-_WHOLE = object()
 
 
 def inherited(kind: type, name: str) -> Any:
