@@ -110,6 +110,7 @@ def test_an_index_may_be_spelled_anew_and_its_shards_renamed(tmp_path):
         name: (tmp_path / shard).rename(tmp_path / f"{name}.safetensors").name
         for name, shard in reversed(index["weight_map"].items())
     }
+    index["metadata"]["total_size"] = 16.0
     text = json.dumps(index, indent="\t", ensure_ascii=False)
     (tmp_path / INDEX).write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert ab.load(tmp_path, {"é": 0, "b": 0}) == {"é": 1, "b": 2}

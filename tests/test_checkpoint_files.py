@@ -283,6 +283,36 @@ def test_npz(tmp_path, device, save):
     assert ab.CheckpointReader(tmp_path).specs["big"] == ab.TensorSpec((2, 3), ab.int16)
 
 
+def test_npy(tmp_path, device):
+    x, file = np.arange(6, dtype=np.float32).reshape(2, 3), tmp_path / "x.npy"
+    for array in (x, x.T, x.astype(">i2").T, np.True_, x[:0], np.array([1j])):
+        np.save(file, array)
+        assert loaded(file) == {"": array.tolist()}
+        assert ab.load(file, like=ab.asarray(array)).tolist() == array.tolist()
+    data = file.read_bytes()
+    for size in range(len(data)):
+        file.write_bytes(data[:size])
+        refused(file, "cut short|but has")
+    file.write_bytes(data * 2)
+    refused(file, "of 16 bytes, but has 160")
+    np.save(file, np.array(["a"]))
+    refused(file, "not a dtype of tensors", error=UnsupportedError)
+
+
+@pytest.mark.parametrize("kind", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_float8_loads_with_cast(tmp_path, device, kind):
+    every = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{kind}"))
+    safetensors.torch.save_file({"w": every, "scale": torch.ones(1)}, tmp_path / FIRST)
+    write_index(tmp_path, {"w": FIRST, "scale": FIRST})
+    refused(tmp_path, "cast=True", error=UnsupportedError)
+    for like in (None, {"w": ab.TensorSpec((256,), ab.bfloat16)}):
+        w = ab.load(tmp_path, like, cast=True, strict=like is None)["w"]
+        assert w.dtype is (ab.bfloat16 if like else ab.float32)
+        np.testing.assert_array_equal(ab.astype(w, ab.float32), every.float())
+    with pytest.raises(FormatError, match=r"int32\[256\] in `like`"):
+        ab.load(tmp_path, {"w": ab.TensorSpec((256,), ab.int32)}, cast=True, strict=False)
+
+
 def test_zips_that_hold_something_else(tmp_path):
     file = tmp_path / "x.npz"
     np.savez(file, words=np.array(["a"]))
@@ -316,6 +346,7 @@ class Marks:
         ("renamed.safetensors", lambda x, file: torch.save(x, file)),
         ("state.dat", lambda x, file: file.write_bytes(pickle.dumps(x))),
         ("state.pkl", lambda x, file: file.write_bytes(pickle.dumps(x, 0))),
+        ("objects.npy", lambda x, file: np.save(file, np.array(x))),
         ("objects.npz", lambda x, file: np.savez(file, x=np.array(x))),
     ],
 )

@@ -2,7 +2,9 @@
 
 import errno
 import itertools
+import os
 import threading
+import traceback
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -14,6 +16,7 @@ from fsspec.implementations.memory import MemoryFile
 from optional_packages import safetensors
 
 import abstract_api as ab
+from abstract_api._checkpoints import remote
 from abstract_api._cli import main
 from abstract_api.errors import FormatError, UnsupportedError
 
@@ -21,6 +24,18 @@ SIZE = 2**18
 TREE = {name: np.arange(SIZE // 4, dtype=np.int32) + n for n, name in enumerate("abcd")}
 # fsspec leaves it to the collector to close the file that it maps.
 uses_block_cache = pytest.mark.filterwarnings("ignore::ResourceWarning:fsspec.caching")
+FORKED_READER = """
+import os, signal, sys, warnings
+import abstract_api as ab
+
+warnings.simplefilter("ignore")  # fsspec has a thread, and leaves its session open in the child.
+reader = ab.CheckpointReader(sys.argv[1])
+if not (child := os.fork()):
+    signal.alarm(100)
+    os._exit(reader.read("c")[0].item())
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+assert reader.read("d")[0].item() == 3
+"""
 
 
 class Files(BaseHTTPRequestHandler):
@@ -31,13 +46,17 @@ class Files(BaseHTTPRequestHandler):
 
     def do_GET(self):
         data = self.respond()
+        if len(data) > 1000 and next(self.server.cuts, False):
+            data = data[: len(data) // 2]
         self.server.served += len(data)
         self.wfile.write(data)
 
     def respond(self):
         server = self.server
         file = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
-        status = server.failure or (200 if file.is_file() else 404)
+        server.requests.append(self.command)
+        status = server.failure or next(server.failures, None)
+        status = status or (200 if file.is_file() else server.absent)
         if server.token != self.headers["Authorization"]:
             status = 401
         data, extra = file.read_bytes() if status == 200 else b"", {}
@@ -62,7 +81,8 @@ def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}"
         server.served, server.ranges, server.failure, server.token = 0, True, None, None
-        server.validator = None
+        server.validator, server.absent, server.requests = None, 404, []
+        server.failures = server.cuts = iter(())
         ab.save(tmp_path / "single", TREE)
         ab.save(tmp_path / "sharded", TREE, max_shard_bytes=2 * SIZE)
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
@@ -70,6 +90,11 @@ def server(tmp_path):
         yield server
         server.shutdown()
         thread.join()
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "_PAUSES", [0] * len(remote._PAUSES))
 
 
 @pytest.fixture
@@ -175,6 +200,118 @@ def test_an_open_reader_refuses_a_replaced_file(server, block_cache, validator, 
     assert_whole(ab.load(url, storage_options=options))
 
 
+@pytest.mark.parametrize("validator", ["ETag", "Last-Modified", None])
+@pytest.mark.parametrize("cache", ["", "blockcache::"])
+@uses_block_cache
+def test_a_replaced_file_without_checksums_is_noticed_without_a_head(
+    server, block_cache, validator, cache
+):
+    server.validator, file = validator, server.folder / "x.safetensors"
+    safetensors.numpy.save_file(TREE, file)
+    options = block_cache if cache else None
+    with ab.CheckpointReader(f"{cache}{server.url}/{file.name}", storage_options=options) as reader:
+        server.requests.clear()
+        reader.read("a")
+        assert set(server.requests) == {"GET"}
+        longer = {} if validator else {"e": np.ones(1)}
+        safetensors.numpy.save_file({name: -x for name, x in TREE.items()} | longer, file)
+        with pytest.raises(OSError, match="it was replaced"):
+            reader.read("c")
+
+
+def test_checksums_notice_a_replacement_that_the_server_does_not_tell(server):
+    with ab.CheckpointReader(f"{server.url}/single") as reader:
+        ab.save(server.folder / "single", {name: -x for name, x in TREE.items()})
+        with pytest.raises(FormatError, match="'c' does not match its checksum"):
+            reader.read("c")
+
+
+def test_a_replaced_file_in_another_protocol(memory, tmp_path):
+    url, options = "memory://runs/x.safetensors", {"cache_storage": str(tmp_path)}
+    memory.pipe(url, safetensors.numpy.save({name: -x for name, x in TREE.items()}))
+    ab.load(f"simplecache::{url}", storage_options=options)
+    with ab.CheckpointReader(url) as reader:
+        memory.pipe(url, safetensors.numpy.save(TREE))
+        with pytest.raises(OSError, match="it was replaced"):
+            reader.read("c")
+    assert_whole(ab.load(f"simplecache::{url}", storage_options=options))
+
+
+@pytest.mark.parametrize("cache", ["", "blockcache", "simplecache", "filecache"])
+@uses_block_cache
+def test_failures_that_pass_are_retried(server, block_cache, cache):
+    server.failures = itertools.cycle([503, 429, *[None] * 7])
+    server.cuts = iter([True, False, True])
+    url = f"{cache}::{server.url}/sharded".removeprefix("::")
+    options = cache and {cache: block_cache["blockcache"], "http": block_cache["http"]}
+    assert_whole(ab.load(url, storage_options=options))
+    assert next(server.cuts, None) is None
+
+
+@pytest.mark.parametrize(("status", "tries"), [(500, 5), (401, 1), (403, 1), (404, 1)])
+def test_failures_that_last_are_reported(server, status, tries):
+    with ab.CheckpointReader(f"{server.url}/single") as reader:
+        server.failure, server.requests = status, []
+        with pytest.raises(OSError, match="No such file" if status == 404 else str(status)):
+            reader.read("a")
+    assert server.requests == ["GET"] * tries
+
+
+@pytest.mark.parametrize("path", ["sharded", "sharded/model.safetensors"])
+def test_a_store_that_forbids_what_is_absent(server, path):
+    server.absent = 403
+    assert_whole(ab.load(f"{server.url}/{path}"))
+    with pytest.raises(PermissionError, match="403"):
+        ab.load(f"{server.url}/no/{path}")
+
+
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_no_error_shows_the_secrets_of_a_url(server, capsys, cache):
+    def signed(path, root=server.url):
+        return f"{cache}{root.replace('//', '//ann:hunter2@')}/{path}?Signature=hunter2&x=a/b"
+
+    def check(call, *arguments):
+        with pytest.raises((OSError, ab.errors.Error)) as caught:
+            call(*arguments)
+        error = caught.value
+        assert "hunter2" not in "".join(traceback.format_exception(error.with_traceback(None)))
+        while error is not None:
+            assert "hunter2" not in f"{error} {error!r} {getattr(error, 'filename', '')}"
+            error = error.__context__
+
+    server.token = "Basic YW5uOmh1bnRlcjI="
+    with ab.CheckpointReader(signed("sharded")) as reader:
+        assert "/sharded" in repr(reader)
+        assert "hunter2" not in repr(reader)
+        check(reader.read, "nothing")
+    (server.folder / "junk.safetensors").write_text("not a checkpoint")
+    for path in ("nothing", "junk.safetensors"):
+        check(ab.load, signed(path))
+    check(ab.load, signed("single"), {"other": 1})
+    check(ab.load, signed("single", "nonsense://x"))
+    check(ab.load, signed("single", "http://127.0.0.1:port"))
+    check(ab.load, signed("single").encode())
+    check(ab.load_function, signed("f.abf"))
+    for path in ("new", "new.pt"):
+        check(ab.save, signed(path), TREE)
+    assert [main(["inspect", signed(path)]) for path in ("single", "nothing")] == [0, 2]
+    assert "hunter2" not in "".join(capsys.readouterr())
+    for server.failure in (403, 500):
+        check(ab.load, signed("single"))
+
+
+def test_a_forked_child_uses_its_parents_reader(server, python):
+    python("-c", FORKED_READER, f"{server.url}/single")
+
+
+def test_the_folder_of_a_cache_may_start_with_a_tilde(server, monkeypatch):
+    monkeypatch.chdir(server.folder)
+    monkeypatch.setenv("HOME", str(server.folder / "home"))
+    options = {"simplecache": {"cache_storage": "~/cache"}}
+    ab.load(f"simplecache::{server.url}/single", storage_options=options)
+    assert sorted(os.listdir()) == ["home", "sharded", "single"]
+
+
 def test_a_cache_that_does_not_check_needs_no_server(server, tmp_path):
     url = f"simplecache::{server.url}/single"
     options = {"simplecache": {"cache_storage": str(tmp_path / "cache"), "check_files": False}}
@@ -186,6 +323,8 @@ def test_a_cache_that_does_not_check_needs_no_server(server, tmp_path):
 def test_npz_and_names_that_need_quoting(server):
     np.savez(server.folder / "arrays.npz", **TREE)
     assert_whole(ab.load(f"{server.url}/arrays.npz"))
+    np.save(server.folder / "array.npy", [1, 2])
+    assert ab.load(f"{server.url}/array.npy")[""].tolist() == [1, 2]
     ab.save(server.folder / "é/重み #1.safetensors", TREE, max_shard_bytes=1)
     assert_whole(ab.load(f"{server.url}/é/重み %231.safetensors"))
 
@@ -268,6 +407,21 @@ def test_a_full_store_leaves_the_old_checkpoint(memory, monkeypatch, before, aft
     with pytest.raises(OSError, match="No space left"):
         ab.save("memory://runs", {name: -x for name, x in TREE.items()}, max_shard_bytes=after)
     assert memory.cat(memory.ls("/runs", detail=False)) == stored
+
+
+def test_a_writer_whose_shards_another_removed_leaves_the_checkpoint(memory, monkeypatch):
+    ab.save("memory://runs", TREE, max_shard_bytes=SIZE)
+    move = type(memory).mv
+
+    def move_and_be_swept(system, source, target):
+        move(system, source, target)
+        if "00001-of" in target:
+            system.rm_file(target)
+
+    monkeypatch.setattr(type(memory), "mv", move_and_be_swept)
+    with pytest.raises(OSError, match="another writer removed"):
+        ab.save("memory://runs", [1, 2], max_shard_bytes=1)
+    assert_whole(ab.load("memory://runs"))
 
 
 @pytest.mark.parametrize("name", ["lr=1?x", "*", "run[1]", "run[1]/a*.safetensors"])

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -193,7 +194,7 @@ def test_what_cannot_be_saved_is_refused_before_any_write(path, tree, options, e
 
 def test_a_path_that_promises_another_format_is_refused(tmp_path):
     (tmp_path / "notes").write_text("mine")
-    for name in ("model.pt", "model.npz", "notes"):
+    for name in ("model.pt", "model.npz", "x.npy", "X.NPY", "x.bin", "x.h5", "x.onnx", "notes"):
         with pytest.raises(ArgumentError, match=r"ends in \.safetensors, or a folder"):
             ab.save(tmp_path / name, {})
     with pytest.raises(ArgumentError, match="path is a str"):
@@ -365,11 +366,12 @@ def test_threads_share_a_reader(path):
         assert list(found) == [{n % 8} for n in range(200)]
 
 
-def test_a_checkpoint_of_the_first_release_opens():
-    with ab.CheckpointReader(FIXTURES / "checkpoint_v1") as reader:
+@pytest.mark.parametrize("name", ["checkpoint_v1", "checkpoint_v1_with_checksums"])
+def test_a_checkpoint_of_each_release_opens(name):
+    with ab.CheckpointReader(FIXTURES / name) as reader:
         assert reader.metadata == {"format": "pt", "note": "première"}
         assert reader.specs["embed"] == ab.TensorSpec((2, 2), ab.bfloat16)
-    loaded = ab.load(FIXTURES / "checkpoint_v1")
+    loaded = ab.load(FIXTURES / name)
     assert loaded["head"] is loaded["embed"]
     assert values(loaded) == {
         "embed": [[1.5, -2], [0.25, 8]],
@@ -379,6 +381,14 @@ def test_a_checkpoint_of_the_first_release_opens():
         "run": "first",
         "step": 1200,
     }
+
+
+def test_the_stored_checksums_still_count(tmp_path):
+    folder = shutil.copytree(FIXTURES / "checkpoint_v1_with_checksums", tmp_path / "copy")
+    for shard in folder.glob("*.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:-1] + b"\x7f")
+    with pytest.raises(FormatError, match="does not match its checksum"):
+        ab.load(folder)
 
 
 def test_the_command_describes_a_checkpoint(capsys):
@@ -446,6 +456,23 @@ def test_a_cast_refuses_an_integer_that_does_not_fit(path, device, value, dtype)
             ab.load(path, like={"n": like}, cast=True)
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(65520.0, "float16"), (-70_000, "float16"), (1e39, "float32"), (-1e39, "complex64")],
+)
+def test_a_cast_refuses_to_make_an_infinity(path, device, value, dtype):
+    ab.save(path, np.array([1, value]))
+    with pytest.raises(RangeError, match=f"does not fit in {dtype}"):
+        ab.load(path, like=np.zeros(2, dtype), cast=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_a_cast_rounds_floats_and_keeps_those_that_are_not_finite(path, device, dtype):
+    ab.save(path, ab.asarray([65280, 1e-9, -np.inf, np.nan], dtype=getattr(ab, dtype)))
+    loaded = ab.load(path, like=np.zeros(4, np.float16), cast=True)
+    np.testing.assert_array_equal(loaded, [65280, 0, -np.inf, np.nan])
+
+
 def test_a_cast_narrows_integers_that_fit(path, device):
     ab.save(path, [np.int64([-128, 127]), np.int64([]), 2**63])
     like = [np.int8([0, 0]), np.int8([]), 0]
@@ -459,6 +486,14 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     ab.save("~/x.safetensors", [1])
     assert list(tmp_path.rglob("*.safetensors")) == [tmp_path / "home/x.safetensors"]
     assert ab.load("~/x.safetensors", like=[0]) == [1]
+    ab.trace(ab.negative, ab.TensorSpec(())).save(Path("~/f.abf"))
+    assert ab.load_function("~/f.abf")(1.0).item() == -1
+    with ab.profile() as profile:
+        pass
+    profile.save("~/profile.json")
+    (tmp_path / "home/x.safetensors").rename(tmp_path / "home/blob")
+    assert [main(["inspect", f"~/{name}"]) for name in ("f.abf", "blob")] == [0, 0]
+    assert {file.name for file in tmp_path.rglob("*")} == {"home", "blob", "f.abf", "profile.json"}
 
 
 def test_the_path_of_an_index_loads_what_was_saved_to_it(tmp_path):

@@ -71,6 +71,8 @@ def check_index(index: Index, headers: Mapping[str, str]) -> None:
     """Hold an index against the shards that have checksums, which are in `headers`."""
     metadata = index.notes.get("metadata")
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
+    if isinstance(total, float) and total.is_integer():  # JSON has one kind of number.
+        total = int(total)
     found = _listings(index.homes, total, headers)
     listed = str(index.notes.get(checksums.KEY, "")).split()
     # The checksums under any other key are damage too.

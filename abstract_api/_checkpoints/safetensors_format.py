@@ -238,7 +238,8 @@ def _read(file: File, offset: int, name: str, spec: TensorSpec, checksum: str | 
 def _widened(read: Callable[[], HostArray], float8: str) -> HostArray:
     import ml_dtypes
 
-    return read().view(getattr(ml_dtypes, float8)).astype(np.float32)
+    narrow: HostArray = read().view(getattr(ml_dtypes, float8))
+    return narrow.astype(np.float32)
 
 
 def _little_endian(array: HostArray) -> HostArray:
