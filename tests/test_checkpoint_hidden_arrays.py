@@ -8,7 +8,7 @@ import types
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_api import nn
@@ -153,7 +153,9 @@ def test_functions_without_arrays_are_fine_even_after_they_have_run(tmp_path, de
     ]
     for f in functions + static:
         f(ab.ones(2))
-    others = [device, ab.float32, ab.optim.adam(0.1), torch.nn.ReLU(), torch.nn.functional.gelu]
+    others = [device, ab.float32, ab.optim.adam(0.1)]
+    if device.name != "numpy":
+        others += [torch.nn.ReLU(), torch.nn.functional.gelu]
     ab.save(tmp_path, [functions, Layer(ab.ones(1), functions + static + others)])
     loaded = ab.load(tmp_path, [functions, Layer(ab.zeros(1), functions + static + others)])
     assert (loaded[0], loaded[1].bias.tolist()) == (functions, [1])
