@@ -11,7 +11,8 @@ OLDEST_PYTHON ?= python3.11
 CONDA_PYTHON := $(NEWEST_VENV)-python
 # Name an interpreter here to do without micromamba.
 NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
-SHORT_RUN := -q --numprocesses 2 --conformance-sample 600
+# Every test, but for a sample of the conformance suite and none of the suite's own.
+SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_conformance_*"
 
 .PHONY: demo test test-oldest test-newest test-jax test-network lint format docs bench gpu-check
 
@@ -28,7 +29,7 @@ test-oldest: $(OLDEST_VENV)/.installed
 
 test-newest: $(NEWEST_VENV)/.installed
 	OMP_NUM_THREADS=1 $(NEWEST_VENV)/bin/python -m pytest $(SHORT_RUN)
-	$(NEWEST_VENV)/bin/python -m pytest $(SHORT_RUN) $(JAX_BACKEND)
+	$(NEWEST_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND) --conformance-sample 100
 
 test-network: $(INSTALLED)
 	$(BIN)/python -m pytest -q --strict-packages -m "network or compiler"

@@ -1,5 +1,7 @@
 """The errors that the library raises. Bad input gets the same one on every backend."""
 
+from __future__ import annotations
+
 __all__ = [
     "ArgumentError",
     "AxisError",

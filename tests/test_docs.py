@@ -13,18 +13,16 @@ ROOT = Path(__file__).parents[1]
 )
 def test_the_examples_run(page):
     text = page.read_text(encoding="utf-8")
-    scope = {"__name__": "docs"}
+    scope, failures = {"__name__": "docs"}, []
     for language, code in re.findall(r"^```(python|pycon)\n(.*?)^```", text, re.M | re.S):
         if language == "python":
             exec(code, scope)
         else:
             test = doctest.DocTestParser().get_doctest(code, scope, page.name, str(page), 0)
-            assert (
-                not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-                .run(test, clear_globs=False)
-                .failed
-            )
+            runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+            runner.run(test, out=failures.append, clear_globs=False)
             scope = test.globs
+    assert not failures, "".join(failures)
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
         assert (page.parent / link).exists()
 

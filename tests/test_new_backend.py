@@ -1,11 +1,11 @@
 """`abstract-api new-backend`. test_install.py runs the whole suite on what it writes."""
 
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+from optional_packages import ruff
 
 from abstract_api._cli import main
 
@@ -28,7 +28,7 @@ def test_it_writes_one_short_and_tidy_project_under_the_name(name, tmp_path):
     project = tomllib.loads(texts[folder / "pyproject.toml"])["project"]
     assert project["entry-points"] == {"abstract_api": {name: f"abstract_{name}"}}
     for check in ["check"], ["format", "--check"]:
-        subprocess.run([sys.executable, "-m", "ruff", *check, "--no-cache"], cwd=folder, check=True)
+        subprocess.run([ruff.find_ruff_bin(), *check, "--no-cache"], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize(

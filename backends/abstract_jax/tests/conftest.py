@@ -1,6 +1,16 @@
 import pytest
 
 import abstract_api as ab
+from abstract_conformance import BackendSuite
+
+
+def pytest_addoption(parser):
+    # XLA compiles every sample, so the whole suite takes about an hour.
+    parser.addoption("--conformance-sample", type=int, default=600, help="how many checks to run")
+
+
+def pytest_configure(config):
+    BackendSuite.sample = config.getoption("--conformance-sample")
 
 
 @pytest.fixture

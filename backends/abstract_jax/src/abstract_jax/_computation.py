@@ -105,7 +105,7 @@ class Computation:
             with faults.collecting(arrays):
                 return self._function(*arrays), faults.final_status()
 
-        here = jax.sharding.SingleDeviceSharding(self._device)
+        here = jax.sharding.make_single_device_sharding(self._device)
         with compiling(self._name), _our_settings():
             inputs = [
                 jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy, sharding=here)
