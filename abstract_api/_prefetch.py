@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import itertools
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -26,7 +27,7 @@ from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import as_device, placement
 from abstract_api._transforms.batches import is_not_numeric
 from abstract_api._transforms.leaves import as_array
-from abstract_api.errors import ArgumentError, PackedError, WaitError
+from abstract_api.errors import ArgumentError, PackedError, UnsupportedError, WaitError
 from abstract_api.rtti import dyn_cast, isa
 
 _SECONDS_TO_STOP = 5.0
@@ -77,6 +78,11 @@ class Prefetcher(Iterator[Any]):
         producer = self._producer
         if producer.stopped:
             raise StopIteration
+        if producer.process != os.getpid():
+            raise UnsupportedError(
+                "prefetch: this iterator was made before a fork, and its thread stayed in the "
+                "parent process. Call ab.prefetch in the child."
+            )
         try:
             item = producer.ready.get(timeout=self._timeout)
         except Empty:
@@ -127,6 +133,7 @@ class _Producer:
         self.room: SimpleQueue[None] = SimpleQueue()
         """Has an item for each batch that the consumer has taken."""
         self.stopped = False
+        self.process = os.getpid()
         self._target = target
         self._size = size
         self._caller = user_line()
@@ -173,6 +180,8 @@ class _Producer:
 
     def stop(self) -> None:
         self.stopped = True
+        if self.process != os.getpid():
+            return  # The thread and the source are the parent's.
         self.room.put(None)
         if self.thread is not threading.current_thread() and self.thread.is_alive():
             self.thread.join(_SECONDS_TO_STOP)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
@@ -16,20 +15,19 @@ _V = TypeVar("_V")
 class BoundedCache(dict[_K, _V]):
     """A dict that forgets its older half when it is full. Read it as a dict; write with `put`."""
 
-    __slots__ = ("_limit", "_lock")
+    __slots__ = ("_limit",)
 
     def __init__(self, limit: int) -> None:
         super().__init__()
         self._limit = limit
-        self._lock = threading.RLock()
 
     def put(self, key: _K, value: _V) -> _V:
         """Store `value`, and return it."""
-        with self._lock:
-            if len(self) >= self._limit:
-                for old in list(self)[: self._limit // 2]:
-                    self.pop(old, None)
-            self[key] = value
+        # Each step is atomic, and threads that interleave them only forget a little more.
+        if len(self) >= self._limit:
+            for old in list(self)[: self._limit // 2]:
+                self.pop(old, None)
+        self[key] = value
         return value
 
 

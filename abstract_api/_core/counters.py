@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
-import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
+
+from abstract_api._core.locks import new_lock
 
 Labels = tuple[str, ...]
 Ticker = Iterator[None]
@@ -48,7 +49,7 @@ class Counter:
 
     def __init__(self, name: str, *labels: str) -> None:
         self.labels = labels
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._totals: dict[Labels, int] = {}
         self._tickers: dict[Labels, Ticker] = {}
         self._bundles: list[_Bundle] = []

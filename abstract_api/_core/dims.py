@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from abstract_api._core.locks import new_lock
 from abstract_api._core.source import is_asked_by_library, user_line
 from abstract_api.errors import ArgumentError, ShapeError, TracingError
 
@@ -46,7 +46,7 @@ class _Atom:
 
 
 _functions: WeakValueDictionary[tuple[str, str, str], _Atom] = WeakValueDictionary()
-_interning = threading.RLock()
+_interning = new_lock()
 _DEEPEST_SHOWN = 4
 _MOST_SHOWN = 32
 # Products and quotients of sums grow exponentially, and no model needs them to get this far.

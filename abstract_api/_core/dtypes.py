@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import builtins
-import functools
 from typing import Any, Literal
 
 import numpy as np
 
+from abstract_api._core.locks import cached_property
 from abstract_api.errors import DTypeError
 
 Category = Literal[
@@ -36,7 +36,7 @@ class DType:
         self._hash = hash(name if name == "bfloat16" else np.dtype(name))
         _BY_NAME[name] = self
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype with the same layout."""
         if self.name == "bfloat16":

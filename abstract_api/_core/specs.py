@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from abstract_api._core.dims import Dim, Size, bounds, is_symbol, per_part, ragged, substitute
 from abstract_api._core.dtypes import DType, as_dtype, float32
+from abstract_api._core.locks import new_lock
 from abstract_api._core.shapes import Shape, element_count, format_shape, unify
 from abstract_api.errors import DTypeError, ShapeError
 
@@ -17,7 +17,7 @@ MAX_RANK = 32
 _MAX_BYTES = 2**63 - 1
 
 _interned: WeakValueDictionary[tuple[Shape | None, DType], TensorSpec] = WeakValueDictionary()
-_interning = threading.RLock()
+_interning = new_lock()
 
 
 class TensorSpec:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
+from abstract_api._core.locks import finish_before_fork, new_lock
 from abstract_api._core.op import OPS, OpRecord, defer_plugins
 from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.added_kernels import SKIP_VARIABLE, AddedKernels, ExtraKernels
@@ -47,7 +47,8 @@ class _Plugins:
         self.kernels: list[tuple[str, ExtraKernels]] = []
         self.loaded: set[str] = set()
         self.refused: list[BackendInfo] = []
-        self._lock = threading.RLock()
+        self._lock = new_lock()
+        finish_before_fork(self._lock)  # A module that is half imported stays so in the child.
         self._searching = False
         self._searched: set[object] = set()
         self._tried: set[tuple[str, str]] = set()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from abstract_api._core.locks import new_lock
 from abstract_api._core.op import Signature
 from abstract_api._core.source import on_behalf_of, user_line
 from abstract_api._parallel.handles import Parts
@@ -91,7 +92,7 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def run(self, task: Callable[[int], _T], settle: Settle) -> list[_T]:

@@ -10,6 +10,7 @@ from time import perf_counter_ns
 from typing import Any, Literal, NamedTuple, Self
 
 from abstract_api._core.columns import in_columns
+from abstract_api._core.locks import new_lock
 from abstract_api._core.spans import INHERITED, RECORDERS, Device, Work
 from abstract_api._tools.trace_events import Event, title_of, write_trace
 from abstract_api.errors import ArgumentError
@@ -49,7 +50,7 @@ class _Recording:
     def __init__(self, max_events: int) -> None:
         self.thread = 0
         self.devices: set[Device] = set()
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.totals: dict[Work, list[Any]] = {}
         """The calls and the nanoseconds of each work, and the one copy of it that events share."""
         self.events: list[Event] = []

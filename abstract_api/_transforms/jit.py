@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
@@ -18,6 +17,7 @@ from abstract_api._core.attributes import AXES
 from abstract_api._core.cache import BoundedCache, exact_key
 from abstract_api._core.counters import CACHE_HITS
 from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.locks import new_lock
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec, bind_dimensions
@@ -125,7 +125,7 @@ class _Jitted:
         self._name = function_name(f)
         self._traces: BoundedCache[TraceKey, _Trace] = BoundedCache(_MAX_TRACES)
         self._hits = CACHE_HITS.ticker(self._name)
-        self._tracing = threading.RLock()
+        self._tracing = new_lock()
         self._trace_count = 0
         self._latest: TraceKey | None = None
         self._declared: dict[tuple[Any, ...], TensorSpec] = {}

@@ -12,6 +12,7 @@ from abstract_api._core.interfaces import (
     AbstractTensorHandle,
     Handles,
 )
+from abstract_api._core.locks import new_lock
 from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
 from abstract_api._core.spans import compiling
 from abstract_api._core.specs import TensorSpec
@@ -68,6 +69,7 @@ __all__ = [
     "dtypes",
     "hookimpl",
     "host_kernel",
+    "new_lock",
     "ops",
     "product_piece",
     "read_only",

@@ -11,7 +11,6 @@ from __future__ import annotations
 import functools
 import math
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from weakref import WeakValueDictionary
 from abstract_api._array.conversion import COPY
 from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
 from abstract_api._array.slicing import SLICE, UPDATE_SLICE
+from abstract_api._core.locks import new_lock
 from abstract_api._core.op import NO_ATTRS, Signature
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.buffers import Buffers
@@ -30,7 +30,7 @@ _QUICK_COPY_BYTES = 16 * 1024
 
 _WRITES = frozenset([UPDATE_SLICE, SCATTER, SCATTER_ADD, SCATTER_MAX])
 _SLOT = vars(ImmediateTensorHandle)["native"]
-_lock = threading.RLock()
+_lock = new_lock()
 # The undo that leads to a handle holds it, so its id is not reused while the entry lasts.
 _leading_to: WeakValueDictionary[int, _Undo] = WeakValueDictionary()
 

@@ -7,6 +7,7 @@ from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
+from abstract_api._core.locks import cached_property
 from abstract_api._core.meter import Meter
 from abstract_api._core.op import why_missing
 from abstract_api._core.printable import printable
@@ -41,6 +42,7 @@ __all__ = [
     "as_handles",
     "bind_dimensions",
     "bounds",
+    "cached_property",
     "collect_equalities",
     "complexity",
     "decompose",

@@ -6,6 +6,7 @@ import json
 import threading
 from typing import Any
 
+from abstract_api._core.locks import new_lock
 from abstract_api._core.source import user_line
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
@@ -26,7 +27,7 @@ class _OwnStore:
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(new_lock())
 
     def put(self, key: str, value: bytes, timeout: float) -> None:
         with self._changed:

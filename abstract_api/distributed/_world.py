@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import threading
 from numbers import Real
 from typing import Any, NamedTuple
 
+from abstract_api._core.locks import new_lock
 from abstract_api._dispatch.plugins import process_groups
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.errors import ArgumentError, BackendError
@@ -18,7 +18,7 @@ DEFAULT_TIMEOUT = 300.0
 _SHORTEST, _LONGEST = 0.001, 1e6
 
 _timeout = DEFAULT_TIMEOUT
-_starting = threading.Lock()
+_starting = new_lock()
 _torch = functools.cache(process_groups)
 
 

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import functools
 import operator
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from abstract_api import tree
 from abstract_api._core.cache import exact_key
+from abstract_api._core.locks import new_lock
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:
     from optree import PyTreeSpec
 
-_registering = threading.Lock()
+_registering = new_lock()
 
 
 class ModuleBase:

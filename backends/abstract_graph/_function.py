@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from abstract_api.backend.tracing import (
     Consuming,
     TracedFunction,
     bind_dimensions,
+    cached_property,
     collect_equalities,
     dispatch,
     substitute,
@@ -40,7 +40,7 @@ class GraphFunction(TracedFunction):
         super().__init__(name, inputs, outputs)
         self._graph = graph
 
-    @functools.cached_property
+    @cached_property
     def _view(self) -> View:
         return View(self._graph, self.input_names, self.output_names)
 
@@ -56,7 +56,7 @@ class GraphFunction(TracedFunction):
     def operations(self) -> Sequence[Operation]:
         return self._view.operations
 
-    @functools.cached_property
+    @cached_property
     def op_types(self) -> frozenset[str]:
         signatures = {node.signature for node in self._graph.nodes}
         inner = [f.op_types for signature in signatures for f in signature.functions.values()]

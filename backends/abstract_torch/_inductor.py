@@ -7,7 +7,6 @@ leaves no graph breaks, no guards to check at each call, and no limit on recompi
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Kernel, Program
+from abstract_api.backend import Kernel, Program, new_lock
 from abstract_api.errors import BackendError
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._opaque import Step, run_with_token
@@ -27,7 +26,7 @@ _OPTIONS: dict[str, Any] = {
     "joint_graph_constant_folding": False,
 }
 # Tracing and compiling change state that torch shares among threads.
-_compiling = threading.RLock()
+_compiling = new_lock()
 
 
 class _Compiled:

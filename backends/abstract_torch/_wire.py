@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import abstract_api as ab
+from abstract_api.backend import new_lock
 from abstract_api.errors import BackendError, WaitError
 from abstract_torch._context import TorchContext, context_for
 from abstract_torch._dtypes import FROM_TORCH
@@ -33,7 +34,8 @@ class Wire:
         # Caches keep a wire for long, and must not keep the sockets of a destroyed group.
         self._reference = weakref.ref(group)
         self._prefix = prefix
-        self._lock = threading.RLock()
+        self._lock = new_lock()
+        self._process = os.getpid()
         self._failure: str | None = None
         carriers = dist.get_backend_config(self._group()).split(",")
         self._has_nccl = "cuda:nccl" in carriers
@@ -67,6 +69,11 @@ class Wire:
     @contextlib.contextmanager
     def using(self, name: str) -> Iterator[None]:
         """Hold the wire for the calls that make up one collective, and explain their failure."""
+        if os.getpid() != self._process:
+            raise BackendError(
+                f"{name}: this process is a fork of a rank, and the group's threads stayed in the "
+                "parent. Run collectives in the rank's own process."
+            )
         # gloo's threads could not write to tensors made in the user's inference mode.
         with self._lock, torch.inference_mode(False):
             self._group()

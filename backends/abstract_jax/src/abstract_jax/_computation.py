@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from abstract_api.backend import Kernel, Signature, TensorSpec, compiling
+from abstract_api.backend import Kernel, Signature, TensorSpec, compiling, new_lock
 from abstract_jax._faults import Faults, current
 from abstract_jax._kernels import with_zeros_hidden
 
@@ -121,7 +120,7 @@ class OpComputations:
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._compiled: OrderedDict[Hashable, Computation] = OrderedDict()
 
     def get(self, signature: Signature, kernel: Kernel, is_overridden: bool) -> Kernel:
