@@ -7,8 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-import safetensors
-import safetensors.numpy
+from optional_packages import safetensors
 
 import abstract_api as ab
 from abstract_api.errors import ArgumentError, BackendError, FormatError

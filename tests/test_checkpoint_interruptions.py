@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-import safetensors.numpy
+from optional_packages import safetensors
 
 import abstract_api as ab
 

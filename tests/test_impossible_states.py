@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import torch
+from optional_packages import torch
 
 import abstract_api as ab
 

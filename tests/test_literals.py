@@ -145,6 +145,7 @@ TENTH = np.float64(0.1)
         (lambda: ab.clip(0.05, TENTH), 0.1),
         (lambda: ab.stack([TENTH, 0.2]), [0.1, 0.2]),
         (lambda: ab.einsum(",->", TENTH, 3), 0.1 * 3),
+        (lambda: ab.fft.rfftfreq(2, d=3 * TENTH), [0, 0.5 / (3 * 0.1)]),
         (lambda: ab.mean(TENTH), 0.1),
         (lambda: ab.full(1, TENTH), [0.1]),
         (lambda: ab.zeros(1, dtype=ab.result_type(TENTH, 1)) + 0.1, [0.1]),

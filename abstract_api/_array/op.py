@@ -152,8 +152,8 @@ def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> Abstrac
     """The handle for a Python number that meets `other`, kept because loops repeat the same few."""
     transform = active()
     context = other.context if transform is None else transform.home(other.device)
-    # Zeros go by their text, as 0.0 == -0.0.
-    key = op, other.spec.dtype, type(value), value or str(value)
+    # Zeros go by their text, as 0.0 == -0.0. A dtype's name hashes sooner than the dtype.
+    key = op, other.spec.dtype.name, type(value), value or str(value)
     handle = context._scalars.get(key)
     if handle is None:
         handle = context._scalars.put(key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1])

@@ -148,7 +148,8 @@ def irfftn(
 
 
 def _frequencies(name: str, cycles: Tensor, n: int, d: float, dtype: DType | None) -> Tensor:
-    dtype = check_dtype(dt.float32 if dtype is None else dt.as_dtype(dtype), dt.REAL_FLOATING)
+    natural = xp.result_type(dt.float32, xp.result_type(d, 1.0))
+    dtype = check_dtype(natural if dtype is None else dt.as_dtype(dtype), dt.REAL_FLOATING)
     if same(n, 0):
         raise ArgumentError(f"{name}: needs at least one point")
     return xp.astype(

@@ -215,7 +215,7 @@ def _refuse_if_transformed(tensor: torch.Tensor) -> None:
             "this torch tensor is inside a transform of torch.func, which cannot see through our "
             "ops. Use ab.jvp, ab.grad or ab.vmap."
         )
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise ArgumentError(
             "this torch tensor has a tangent, and torch's forward mode cannot see through our ops. "
             "Pass tensor.detach(), and differentiate with ab.jvp."
