@@ -119,3 +119,16 @@ assert reduce(*large)[0] == ab.jit(reduce)(*large)[0] == 5000**2
 print(peak() - before)
 """
     assert int(python("-c", code)) < 5000**2
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((), ((), ())), ((2, 3), ((), (4,))), ((), ((2,), (3,))), ((2, 1, 3), ((4,), (2,)))],
+    ids=["vectors", "stack by matrix", "vector by stack", "broadcast"],
+)
+def test_a_long_product_has_each_term_once(left, right, device):
+    source, length = np.random.default_rng(0), 10_000
+    a = source.integers(-3, 4, (*left, length))
+    b = source.integers(-3, 4, (*right[0], length, *right[1]))
+    found = ab.asarray(a, dtype=ab.float32) @ ab.asarray(b, dtype=ab.float32)
+    np.testing.assert_array_equal(found, (a @ b).astype("float32"), strict=True)

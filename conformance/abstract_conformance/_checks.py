@@ -190,10 +190,10 @@ def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[
                     yield Check(op, dtype, executor, functools.partial(judge, target, trial))
 
 
-def _lacking(target: Target, sample: Sample) -> set[object]:
+def _lacking(target: Target, sample: Sample) -> set[DType | str | None]:
     """The dtypes and capabilities that the sample takes, and the backend does not declare."""
     used = {sample.dtype, sample.needs, *(dt.as_dtype(x.dtype) for x in sample.inputs.values())}
-    return {*used} - {*target.host.dtypes, *REQUIRED_DTYPES, *target.host.capabilities, None}
+    return used - {*target.host.dtypes, *REQUIRED_DTYPES, *target.host.capabilities, None}
 
 
 def _combined_checks(target: Target) -> Iterator[Check]:

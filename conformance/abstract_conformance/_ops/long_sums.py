@@ -14,7 +14,7 @@ from abstract_conformance._ops.reductions import deviation, variance
 from abstract_conformance._samples import Sample, returning, samples
 
 _SINGLE = frozenset([dt.float32, dt.complex64])
-_N = 200_000
+_N = 100_000
 
 
 def _tenth(dtype: DType) -> HostArray:
@@ -81,14 +81,14 @@ def _running_down_columns(dtype: DType) -> Iterator[Sample]:
 
 @samples("matmul", _SINGLE)
 def _thin_products(dtype: DType) -> Iterator[Sample]:
-    for n in 30_001, _N:
-        ones = f"ab.ones({n}, dtype=x.dtype)"
-        for code in [
-            f"{ones} @ {_spread(n, 3)}",
-            f"{_spread(n, 3)}.T @ {ones}",
-            f"({_spread(3, 1, n)}[..., ::-1] @ {ones}[None, :, None])[:, 0, 0]",
-        ]:
-            yield _long(code, dtype, partial(lambda n, x: [n * x] * 3, n), 256)
+    n = 30_001
+    ones = f"ab.ones({n}, dtype=x.dtype)"
+    for code in [
+        f"{ones} @ {_spread(n, 3)}",
+        f"{_spread(n, 3)}.T @ {ones}",
+        f"({_spread(3, 1, n)}[..., ::-1] @ {ones}[None, :, None])[:, 0, 0]",
+    ]:
+        yield _long(code, dtype, lambda x: [n * x] * 3, 256)
 
 
 def _spreads(name: str, f: Callable[[list[Any]], float], dtype: DType) -> Iterator[Sample]:

@@ -120,9 +120,15 @@ def _scatter(write: Kernel, x: Array, updates: Array, *indices: Array) -> Array:
     return result
 
 
+def _in_double(function: Kernel, *arrays: Array, **params: Any) -> Any:
+    # Where NumPy adds in a row, the error in single precision would grow with the length.
+    wide = [x.astype(np.result_type(x, np.float64)) if x.dtype.kind in "fc" else x for x in arrays]
+    return function(*wide, **params).astype(arrays[0].dtype)
+
+
 placeholders({"slice": lambda x, key: x[key], "update_slice": _update_slice}, dt.ALL_DTYPES)
 placeholders({"gather": _gather, "scatter": partial(_scatter, np.ndarray.__setitem__)})
-placeholders({"scatter_add": partial(_scatter, np.add.at)})
+placeholders({"scatter_add": partial(_in_double, partial(_scatter, np.add.at))})
 placeholders({"scatter_max": partial(_scatter, np.maximum.at)})
 
 
@@ -138,12 +144,6 @@ def _reduce(function: Kernel, x: Array, axis: tuple[int, ...], keepdims: bool) -
     return np.expand_dims(result, axis) if keepdims else result
 
 
-def _accumulate(ufunc: np.ufunc, x: Array, axis: int) -> Any:
-    # In single precision, the error would grow with the length.
-    wide = np.result_type(x, np.float64) if x.dtype.kind in "fc" else x.dtype
-    return ufunc.accumulate(x, axis, wide).astype(x.dtype)
-
-
 placeholders(
     {
         "max": partial(_reduce, np.max),
@@ -152,10 +152,10 @@ placeholders(
         "argmin": partial(_reduce, np.argmin),
         "sum": partial(_reduce, lambda x, axis: x.sum(axis, x.dtype)),
         "prod": partial(_reduce, lambda x, axis: x.prod(axis, x.dtype)),
-        "cumulative_sum": partial(_accumulate, np.add),
-        "cumulative_prod": partial(_accumulate, np.multiply),
+        "cumulative_sum": partial(_in_double, np.cumsum),
+        "cumulative_prod": partial(_in_double, np.cumprod),
         "argsort": partial(np.argsort, stable=True),
         "searchsorted": np.searchsorted,
-        "matmul": np.matmul,
+        "matmul": partial(_in_double, np.matmul),
     }
 )

@@ -89,7 +89,7 @@ def float_sum(x: Array, *, axis: tuple[int, ...], keepdims: bool, **_: Any) -> A
 def _matmul(signature: Signature, context: object) -> Kernel:
     piece = product_piece(signature)
     if piece is None:
-        return jnp.matmul
+        return lambda a, b: jnp.matmul(a, b)
 
     def pieces(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % piece)])
