@@ -7,6 +7,7 @@ import datetime
 import gc
 import itertools
 import sys
+import sysconfig
 import textwrap
 import time
 import tracemalloc
@@ -462,6 +463,26 @@ def test_the_environment_a_file_and_a_module_imported_inside_are_read(monkeypatc
         monkeypatch.setenv("SCALE_OF_A_TEST", str(variable))
         path.write_text(str(scale * variable))
         assert [f(ab.ones(())).item() for f in functions] == [scale * variable] * 2
+
+
+@pytest.mark.parametrize("change", ["SCALE = 5", "TABLE['scale'] = 5", "config.scale = 5"])
+def test_the_settings_of_an_installed_package_are_read(change, monkeypatch):
+    package = types.ModuleType("installed_for_a_test")
+    package.__file__ = f"{sysconfig.get_path('purelib')}/{package.__name__}.py"
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    source = """
+        import types
+        SCALE, TABLE, config = 1, {"scale": 1}, types.SimpleNamespace(scale=1)
+        def scale(): return SCALE * TABLE["scale"] * config.scale
+        class Scaler:
+            def __call__(self, x): return x * scale()
+    """
+    exec(textwrap.dedent(source), vars(package))
+    scaler = package.Scaler()
+    f = ab.jit(lambda x: scaler(x))
+    assert f(ab.ones(())).item() == 1
+    exec(change, vars(package))
+    assert f(ab.ones(())).item() == 5
 
 
 LAZY = {

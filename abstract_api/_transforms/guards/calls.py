@@ -83,6 +83,8 @@ def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
         return _construct(walk, callee, arguments, site)
     if issubclass(kind, type) or attributes.defined(kind, "__name__") is not ABSENT:
         _note_draws(walk, value, arguments)
+    if type(method := attributes.defined(kind, "__call__")) is FunctionType:
+        walk.call({node(method)}, after([{callee}], arguments), site)
     owner = value.__self__ if kind in (BuiltinFunctionType, MethodWrapperType) else None
     if owner is not None and not isinstance(owner, ModuleType | type):
         instance = node(owner, callee.name)
@@ -128,19 +130,31 @@ def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> N
 
 
 def _settings(walk: Walk, function: FunctionType, depth: int) -> None:
-    """Guard the numbers and flags that a function of another package has among its globals."""
-    namespace = function.__globals__
-    holder: Any = walk.outside.node(namespace, function.__module__)
-    for name in function.__code__.co_names:
-        value = namespace.get(name, ABSENT)
-        if isinstance(value, PLAIN):
-            containers.lookup(walk, holder, {walk.constant(name)})
-        elif type(value) is dict and value and all(isinstance(x, PLAIN) for x in value.values()):
-            walk.escape(containers.lookup(walk, holder, {walk.constant(name)}))
-        elif type(value) is FunctionType and depth < _DEEPEST_SETTINGS:
+    """Guard the numbers and flags that a function of another package names.
+
+    They may be globals, or in a global object or dict. Its other globals are mostly caches.
+    """
+    outside, names = walk.outside, function.__code__.co_names
+    module: Any = outside.node(function.__globals__)
+    for name in names:
+        value = module.value.get(name, ABSENT)
+        if type(value) is FunctionType:
             is_own = package_of(value.__module__) == package_of(function.__module__)
-            if is_own:
+            if is_own and depth < _DEEPEST_SETTINGS:
                 _settings(walk, value, depth + 1)
+        elif _is_setting(value):
+            walk.escape({outside.variable(module, module.value, name)})
+        elif not callable(value):
+            namespace = attributes.namespace_of(value)
+            for member in names:
+                if _is_setting(namespace.get(member, ABSENT)):
+                    holder = outside.variable(module, module.value, name)
+                    walk.escape(attributes.load(walk, holder, member))
+
+
+def _is_setting(value: object) -> bool:
+    parts = list(value.values()) if type(value) is dict else [value]
+    return bool(parts) and all(issubclass(type(part), PLAIN) for part in parts)
 
 
 def _cached(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:
