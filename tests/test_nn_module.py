@@ -341,3 +341,12 @@ def test_the_cache_fills_up_in_one_trace_and_then_raises(device, mode):
 def test_the_cache_does_not_broadcast_what_is_appended():
     with pytest.raises(ShapeError, match=r"keys float32\[1, 2, 1, 4\]"):
         nn.KeyValueCache.empty(3, 2, 5, 4).append(ab.ones((1, 2, 1, 4)), ab.ones((1, 2, 1, 4)))
+
+
+def test_an_augmented_assignment_goes_into_the_tensor_and_does_not_raise_after_that():
+    model, holder = nn.LayerNorm(1), Holder({"w": ab.zeros(1)})
+    model.bias += 1
+    holder.held["w"] += 2
+    assert [x.tolist() for x in ab.tree.leaves((model, holder))] == [[1], [1], [2]]
+    with pytest.raises(AttributeError, match="immutable"):
+        model.bias = model.bias + 1

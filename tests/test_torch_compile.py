@@ -234,3 +234,15 @@ ab.jit(lambda x: x * x + 1, executor="torch.compile")(ab.ones(2, device="torch:c
     output = python("-c", code, status=1, CXX=missing, TORCHINDUCTOR_CACHE_DIR=cache)
     assert "BackendError" in output.splitlines()[-1]
     assert "Install a C++ compiler" in output.splitlines()[-1]
+
+
+@either
+def test_norms_and_attention_are_right_for_hard_values():
+    def f(x, k):
+        y = nn.attention(nn.layer_norm(x), k, k, mask=[True, False])
+        return ab.sum(y * nn.layer_norm(x))
+
+    x, k = ab.asarray([[1e20, -1e20]]), ab.asarray([[3.0, 1], [math.nan, math.inf]])
+    value, slopes = compiled(ab.value_and_grad(f, 1))(x, k)
+    assert value.item() == pytest.approx(2)
+    np.testing.assert_allclose(slopes, [[1, -1], [0, 0]], atol=1e-6)

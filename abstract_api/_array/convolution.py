@@ -6,11 +6,13 @@ The derivatives of all three are the other two.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
+from abstract_api._array.conversion import widened
 from abstract_api._array.cumulative import same_shape
 from abstract_api._array.manipulation import reshape_symbolic
 from abstract_api._array.op import Op, define, promoting, tensor_of, tensors_of
@@ -32,6 +34,7 @@ from abstract_api._array.windows import (
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES, INT, SHAPE
 from abstract_api._core.dims import bounds, larger, same
+from abstract_api._core.promotion import floating_dtype, promote
 from abstract_api._core.shapes import Shape, element_count, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api.errors import ArgumentError, ShapeError
@@ -190,13 +193,19 @@ def _operands(
     return x, weight, geometry
 
 
-def _with_bias(name: str, y: Tensor, bias: Operand | None) -> Tensor:
+def _with_bias(
+    name: str, product: Callable[[Tensor, Tensor], Tensor], x: Tensor, w: Tensor, bias: Any
+) -> Tensor:
+    """`product(x, w)` and a bias for each channel. 16-bit floats are rounded only after that."""
     if bias is None:
-        return y
-    bias = tensor_of(bias, y)
+        return product(x, w)
+    bias = tensor_of(bias, x, w)
+    y = product(widened(x), widened(w))
     if not sizes_agree(y, bias.shape, y.shape[1:2]):
         raise ShapeError(f"{name}: {y.shape[1]} channels cannot have a bias of {bias._handle.spec}")
-    return y + bias[(..., *[None] * (y.ndim - 2))]
+    y = y + bias[(..., *[None] * (y.ndim - 2))]
+    dtype = promote(floating_dtype(promote(x.dtype, w.dtype)), bias.dtype)
+    return xp.astype(y, dtype) if dtype in dt.HALF else y
 
 
 def conv(
@@ -223,7 +232,7 @@ def conv(
         geometry["padding"] = tuple(before for before, _ in widths)
     else:
         x = padded(x, widths)
-    return _with_bias("conv", CONV(x, weight, **geometry), bias)
+    return _with_bias("conv", functools.partial(CONV, **geometry), x, weight, bias)
 
 
 def conv_transpose(
@@ -259,9 +268,13 @@ def conv_transpose(
     grown = [(0, a + b) for a, b in zip(extra, gaps, strict=True)]
 
     shape = x.shape[0], weight.shape[1] * geometry["groups"], *sizes
-    y = padded(CONV_BACKWARD_INPUT(x, weight, shape=shape, **geometry), grown)
-    kept = [n - before - after for n, (before, after) in zip(y.shape[2:], widths, strict=True)]
-    if any(bounds(n)[1] < 1 for n in kept):
-        raise ShapeError(f"{name}: a padding of {padding} leaves nothing of a {y._handle.spec}")
-    key = (slice(before, before + n) for n, (before, _) in zip(kept, widths, strict=True))
-    return _with_bias(name, reshape_symbolic(y[(..., *key)], (*shape[:2], *kept)), bias)
+
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        y = padded(CONV_BACKWARD_INPUT(x, weight, shape=shape, **geometry), grown)
+        kept = [n - before - after for n, (before, after) in zip(y.shape[2:], widths, strict=True)]
+        if any(bounds(n)[1] < 1 for n in kept):
+            raise ShapeError(f"{name}: a padding of {padding} leaves nothing of a {y._handle.spec}")
+        key = (slice(before, before + n) for n, (before, _) in zip(kept, widths, strict=True))
+        return reshape_symbolic(y[(..., *key)], (*shape[:2], *kept))
+
+    return _with_bias(name, product, x, weight, bias)

@@ -10,10 +10,10 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.cumulative import same_shape
-from abstract_api._array.gathering import GATHER, SCATTER_ADD
+from abstract_api._array.gathering import GATHER
 from abstract_api._array.op import check_dtype, define, promoting
 from abstract_api._array.rules import Lanes, Step
-from abstract_api._array.softmax import LOG_SOFTMAX_BACKWARD, log_softmax
+from abstract_api._array.softmax import log_softmax, log_softmax_jvp, log_softmax_vjp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
@@ -49,16 +49,13 @@ def _backward_shape(g: TensorSpec, logs: TensorSpec, labels: TensorSpec) -> Shap
     return _shapes(logs, labels)[1]
 
 
-def _as_table(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with a row for each label, and the indices of the labelled elements."""
+def _picked(x: Tensor, labels: Tensor) -> Tensor:
+    """The labelled element of each row."""
     rows, classes = element_count(labels.shape), x.shape[-1]
     # Indexing would count a negative label from the end.
     labels = xp.reshape(xp.where(labels < 0, labels - classes, labels), (rows,))
-    return xp.reshape(x, (rows, classes)), xp.arange(rows, device=x.device), labels
-
-
-def _picked(x: Tensor, labels: Tensor) -> Tensor:
-    return xp.reshape(GATHER(*_as_table(x, labels)), x.shape[:-1])
+    found = GATHER(xp.reshape(x, (rows, classes)), xp.arange(rows, device=x.device), labels)
+    return xp.reshape(found, x.shape[:-1])
 
 
 def _counted_rows(x: Tensor, counted: Sequence[Tensor]) -> Tensor:
@@ -71,8 +68,10 @@ def _forward(logits: Tensor, labels: Tensor, *counted: Tensor) -> tuple[Tensor, 
 
 
 def _backward(g: Tensor, logs: Tensor, labels: Tensor) -> Tensor:
-    table, *indices = _as_table(xp.exp(logs) * g[..., None], labels)
-    return xp.reshape(SCATTER_ADD(table, xp.reshape(-g, table.shape[:1]), *indices), logs.shape)
+    # Where the label's probability is near 1, exp(log) - 1 would cancel.
+    at_label = xp.expm1(_picked(logs, labels))[..., None]
+    is_label = labels[..., None] == xp.arange(logs.shape[-1], device=logs.device)
+    return xp.where(is_label, at_label, xp.exp(logs)) * g[..., None]
 
 
 def _batch(lanes: Lanes) -> object:
@@ -96,14 +95,14 @@ def _vjp(step: Step, g: Tensor | None, by_logs: Tensor | None) -> list[Tensor | 
     if g is not None:
         found = CROSS_ENTROPY_BACKWARD(xp.where(counted[0], g, 0) if counted else g, logs, labels)
     if by_logs is not None:
-        more = LOG_SOFTMAX_BACKWARD(_counted_rows(by_logs, counted), logs)
+        more = log_softmax_vjp(_counted_rows(by_logs, counted), logs, -1)
         found = more if found is None else found + more
     return [found, None, *[None] * len(counted)]
 
 
 def _jvp(step: Step, t: Tensor, *_: None) -> list[Tensor]:
     t = _counted_rows(t, step.inputs[2:])
-    of_logs = t - xp.sum(t * xp.exp(step.outputs[1]), axis=-1, keepdims=True)
+    of_logs = log_softmax_jvp(t, step.outputs[1], -1)
     return [-_picked(of_logs, step.inputs[1]), of_logs]
 
 

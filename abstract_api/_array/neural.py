@@ -1,6 +1,11 @@
 """The functions of `ab.nn` that are ops, or close to them, gathered from their families."""
 
-from abstract_api._array import add_product, cross_entropy  # noqa: F401 - they define ops
+from abstract_api._array import (  # noqa: F401 - they define ops
+    add_product,
+    checked_index,
+    cross_entropy,
+    linear,
+)
 from abstract_api._array.activations import (
     elu,
     gelu,

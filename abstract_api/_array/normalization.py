@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
@@ -10,12 +11,37 @@ from abstract_api._array.arguments import checked_count, sizes_agree
 from abstract_api._array.cumulative import same_shape
 from abstract_api._array.op import Op, define, promoting, promoting_each, tensor_of
 from abstract_api._array.rules import Step
+from abstract_api._array.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import FLOAT
 from abstract_api._core.shapes import Shape, element_count, format_shape, unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ShapeError
+
+
+def conditioned(
+    x: Tensor, axis: Sequence[int], *, centred: bool, eps: float = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(x - shift) * scale`, the shift and the scale, which suit the sums of squares along `axis`.
+
+    The shift makes equal values exactly 0, and is itself 0 unless `centred`. The scale is a power
+    of two that keeps the squares in range. It is 1 for ordinary values, and for tiny ones that
+    `eps` outweighs. Derivatives take both as constants. `x` has at least 32 bits.
+    """
+    if centred:
+        low, high = -finite_peak(-x, axis), finite_peak(x, axis)
+        shift = xp.clip(xp.zeros_like(low), low, high)
+        x, reach = x - shift, xp.maximum(high - shift, shift - low)
+    else:
+        reach = finite_peak(xp.abs(x), axis)
+        shift = xp.zeros_like(reach)
+    exponent = math.frexp(xp.finfo(x.dtype).max)[1]
+    limit, step = 2.0 ** (exponent * 5 // 16), 2.0 ** (exponent * 11 // 16)
+    scale = xp.where(reach > limit, 1 / step, xp.ones_like(reach))
+    if abs(eps) < limit**-2:
+        scale = xp.where(reach < 1 / limit, step, scale)
+    return x * scale, shift, scale
 
 
 def _normalization(name: str, *, centred: bool, by_channel: bool) -> Op:
@@ -36,26 +62,34 @@ def _normalization(name: str, *, centred: bool, by_channel: bool) -> Op:
     def others(x: Tensor) -> list[int]:
         return [i for i in range(x.ndim) if i != (1 if by_channel else x.ndim - 1)]
 
+    def normalized(x: Tensor) -> list[int]:
+        return others(x) if by_channel else [x.ndim - 1]
+
     def mean(x: Tensor) -> Tensor:
-        return xp.mean(x, axis=others(x) if by_channel else -1, keepdims=True)
+        return xp.mean(x, axis=normalized(x), keepdims=True)
 
     def spread(vector: Tensor, x: Tensor) -> Tensor:
         return vector[(..., *[None] * (x.ndim - 2))] if by_channel else vector
 
-    def standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        x = x - mean(x) if centred else x
-        factor = 1 / xp.sqrt(mean(x * x) + eps)
-        return x * factor, factor
+    def standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The standardised `x`, and 1 over its deviation as two factors, which do not underflow."""
+        x, _, scale = conditioned(x, normalized(x), centred=centred, eps=eps)
+        if centred:
+            x = x - mean(x)
+            x = x - mean(x)  # What rounding left of the mean
+        factor = 1 / xp.sqrt(mean(x * x) + eps * scale * scale)
+        return x * factor, factor, scale
 
     def forward(x: Tensor, weight: Tensor, *bias: Tensor, eps: float) -> Tensor:
         y = standardized(x, eps)[0] * spread(weight, x)
         return y + spread(bias[0], x) if centred else y
 
     def backward(g: Tensor, x: Tensor, weight: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
-        y, factor = standardized(x, eps)
+        y, factor, scale = standardized(x, eps)
         h = g * spread(weight, x)
         across = h - y * mean(h * y)
-        return factor * (across - mean(h) if centred else across), xp.sum(g * y, axis=others(x))
+        by_x = factor * (across - mean(h) if centred else across) * scale
+        return by_x, xp.sum(g * y, axis=others(x))
 
     def backward_shapes(
         g: TensorSpec, x: TensorSpec, weight: TensorSpec, eps: float

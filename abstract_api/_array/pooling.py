@@ -6,7 +6,6 @@ channel in row-major order.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,17 +20,17 @@ from abstract_api._array.windows import (
     Ints,
     Padding,
     counts_of,
-    overlap_added,
     padded,
     padding_to_cover,
     per_axis,
+    reduced_windows,
     spatial_rank,
-    taps,
+    strided,
     widths_of,
 )
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES, SHAPE
-from abstract_api._core.dims import bounds, same
+from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.dtypes import DType
 from abstract_api._core.op import Effect
 from abstract_api._core.shapes import Shape, element_count, format_shape
@@ -39,6 +38,8 @@ from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api.errors import ArgumentError, ShapeError
 
 _GEOMETRY = {"window": AXES, "stride": AXES, "before": SHAPE, "after": SHAPE}
+_MOST_PLAIN_OVERLAPS = 256
+"""A kernel of `max_pool_backward` adds in a row the gradients of all that one value wins."""
 
 
 def _shape(x: TensorSpec, *, window: Shape, stride: Shape, before: Shape, after: Shape) -> Shape:
@@ -54,11 +55,8 @@ def _shape(x: TensorSpec, *, window: Shape, stride: Shape, before: Shape, after:
     return *x.shape[:2], *counts_of(sizes, window, stride)
 
 
-def _taps(
-    x: Tensor, fill: Any, *, window: Shape, stride: Shape, before: Shape, after: Shape
-) -> list[Tensor]:
-    widths = list(zip(before, after, strict=True))
-    return taps(padded(x, widths, fill), window, stride, [1] * len(window))
+def _padded(x: Tensor, fill: Any, before: Shape, after: Shape) -> Tensor:
+    return padded(x, list(zip(before, after, strict=True)), fill)
 
 
 def _batch(lanes: Lanes) -> Any:
@@ -86,18 +84,25 @@ def _geometry(
 # The maximum
 
 
-def _max_pool(x: Tensor, **geometry: Any) -> tuple[Tensor, Tensor]:
+def _later_if_greater(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
+    (best, found), (value, place) = first, second
+    # Later places are greater, so a maximum selects them without a branch for each element.
+    place = xp.astype((value > best) | xp.isnan(value), dt.int64) * place
+    return [xp.maximum(best, value), xp.maximum(found, place)]
+
+
+def _max_pool(
+    x: Tensor, *, window: Shape, stride: Shape, before: Shape, after: Shape
+) -> list[Tensor]:
     lowest = -math.inf if x.dtype in dt.FLOATING else dt.integer_range(x.dtype)[0]
-    size = element_count(x.shape[2:])
-    grid = xp.reshape(xp.arange(size, device=x.device), (1, 1, *x.shape[2:]))
-    values, places = _taps(x, lowest, **geometry), _taps(grid, size, **geometry)
-    best = values[0]
-    found = xp.broadcast_to(functools.reduce(xp.minimum, places), best.shape)
-    for value, place in zip(values[1:], places[1:], strict=True):
-        # Later places are greater, so a maximum selects them without a branch for each element.
-        found = xp.maximum(found, xp.astype((value > best) | xp.isnan(value), dt.int64) * place)
-        best = xp.maximum(best, value)
-    return best, found
+    values = _padded(x, lowest, before, after)
+    # Padding has the position of the nearest element, which it can beat only by being equal.
+    places = xp.zeros((1, 1), dtype=dt.int64, device=x.device)
+    for size, whole, width in zip(x.shape[2:], values.shape[2:], before, strict=True):
+        nearest = xp.minimum(xp.arange(whole, device=x.device) - width, size - 1)
+        places = places[..., None] * size + xp.maximum(nearest, 0)
+    best, found = reduced_windows(_later_if_greater, [values, places], window, stride)
+    return [best, xp.broadcast_to(found, best.shape)]
 
 
 def _in_all_channels(positions: Tensor, shape: Shape) -> tuple[Shape, Tensor, Tensor]:
@@ -138,6 +143,14 @@ MAX_POOL_BACKWARD = define(
 )
 
 
+def _max_pool_vjp(step: Step, g: Tensor, _: None) -> list[Tensor]:
+    shape, positions = step.inputs[0].shape, step.outputs[1]
+    pairs = zip(step.params["window"], step.params["stride"], strict=True)
+    if math.prod(-(-span // stride) for span, stride in pairs) <= _MOST_PLAIN_OVERLAPS:
+        return [MAX_POOL_BACKWARD(g, positions, shape=shape)]
+    return [_to_positions(g, positions, shape=shape)]
+
+
 def _max_pool_jvp(step: Step, t: Tensor) -> list[Tensor | None]:
     table, *indices = _in_all_channels(step.outputs[1], t.shape)
     return [None if same(table[1], 0) else GATHER(xp.reshape(t, table), *indices), None]
@@ -150,7 +163,7 @@ MAX_POOL = define(
     dtype=lambda x, **_: ([check_dtype(x, dt.REAL)], [x, dt.int64]),
     shape=lambda x, **geometry: [_shape(x, **geometry)] * 2,
     multiple=True,
-    vjp=lambda step, g, _: [MAX_POOL_BACKWARD(g, step.outputs[1], shape=step.inputs[0].shape)],
+    vjp=_max_pool_vjp,
     jvp=_max_pool_jvp,
     batch=_batch,
     decomposition=_max_pool,
@@ -172,8 +185,12 @@ def max_pool(
 # The mean
 
 
-def _total(x: Tensor, **geometry: Any) -> Tensor:
-    return functools.reduce(xp.add, _taps(x, 0, **geometry))
+def _sums(x: Tensor, window: Shape, stride: Shape) -> Tensor:
+    return reduced_windows(lambda a, b: [a[0] + b[0]], [x], window, stride)[0]
+
+
+def _total(x: Tensor, *, window: Shape, stride: Shape, before: Shape, after: Shape) -> Tensor:
+    return _sums(_padded(x, 0, before, after), window, stride)
 
 
 def _counts(shape: Shape, like: Tensor, **geometry: Any) -> Tensor:
@@ -182,10 +199,27 @@ def _counts(shape: Shape, like: Tensor, **geometry: Any) -> Tensor:
 
 
 def _shared_out(g: Tensor, *, shape: Shape, **geometry: Any) -> Tensor:
-    window, share = geometry["window"], g / _counts(shape, g, **geometry)
-    widths = list(zip(geometry["before"], geometry["after"], strict=True))
-    parts = [share] * element_count(window)
-    return overlap_added(parts, shape, widths, window, geometry["stride"], [1] * len(window))
+    x = g / _counts(shape, g, **geometry)
+    sides = zip(*(geometry[name] for name in _GEOMETRY), strict=True)
+    for axis, (span, step, before, after) in enumerate(sides, 2):
+        x = _to_elements(x, axis, span, step, before + shape[axis] + after)
+        x = strided(x, axis, before, shape[axis])
+    return x
+
+
+def _to_elements(x: Tensor, axis: int, span: int, step: int, size: Size) -> Tensor:
+    """For at least `size` elements along `axis`, the sum of `x` over the windows that hold each."""
+    # The elements of a block are all in the same windows.
+    block = math.gcd(span, step)
+    span, step, blocks = span // block, step // block, (size + block - 1) // block
+    head, tail = x.shape[:axis], x.shape[axis + 1 :]
+    ends = slice(span - 1, span + (x.shape[axis] - 1) * step, step)
+    spaced = xp.zeros((*head, blocks + span - 1, *tail), dtype=x.dtype, device=x.device)
+    spaced = spaced.at[(*[slice(None)] * axis, ends)].set(x)
+    window = tuple(span if i == axis else 1 for i in range(2, x.ndim))
+    sums = xp.expand_dims(_sums(spaced, window, (1,) * len(window)), axis=axis + 1)
+    repeated = xp.broadcast_to(sums, (*head, blocks, block, *tail))
+    return xp.reshape(repeated, (*head, blocks * block, *tail))
 
 
 def _shared_out_shape(g: TensorSpec, *, shape: Shape, **geometry: Any) -> Shape:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
@@ -17,6 +18,7 @@ from abstract_api.errors import ArgumentError, ShapeError
 Ints: TypeAlias = "int | Sequence[int]"
 Padding: TypeAlias = "int | str | Sequence[int | Sequence[int]]"
 Widths: TypeAlias = "list[tuple[Any, Any]]"
+Combine: TypeAlias = "Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]"
 
 
 def spatial_rank(name: str, x: Tensor) -> int:
@@ -104,6 +106,46 @@ def taps(
     counts = counts_of(x.shape[2:], spans_of(window, dilation), stride)
     keys = keys_of(window, counts, stride, dilation)
     return [reshape_symbolic(x[key], x.shape[:2] + counts) for key in keys]
+
+
+def strided(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
+    """`count` positions along `axis`, from `start` on."""
+    key = *[slice(None)] * axis, slice(start, start + (count - 1) * step + 1, step)
+    return reshape_symbolic(x[key], (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+
+def reduced_windows(
+    combine: Combine, xs: list[Tensor], window: Sequence[int], stride: Sequence[int]
+) -> list[Tensor]:
+    """Each window of the tensors `xs`, reduced by `combine(earlier, later)` in row-major order.
+
+    It goes axis by axis and pairwise, so its cost and its error grow with the log of the window.
+    """
+    counts = counts_of(xs[0].shape[2:], window, stride)
+    for axis, (span, step, count) in reversed(
+        list(enumerate(zip(window, stride, counts, strict=True), 2))
+    ):
+        xs = _reduced_along(combine, xs, axis, span, step, count)
+    return xs
+
+
+def _reduced_along(
+    combine: Combine, xs: list[Tensor], axis: int, span: int, step: int, count: Size, gap: int = 1
+) -> list[Tensor]:
+    """`count` windows that begin `step` apart, each of `span` elements that lie `gap` apart."""
+
+    def taken(start: int, count: Size, step: int) -> list[Tensor]:
+        return [strided(x, axis, start, count, step) for x in xs]
+
+    if span <= 3:
+        return functools.reduce(combine, (taken(i * gap, count, step) for i in range(span)))
+    # Neighbours are paired at every position, or at every other one if no window needs the rest.
+    half, thinning = span // 2, 2 if step % 2 == 0 or same(count, 1) else 1
+    next_step, next_gap = max(step // thinning, 1), 2 * gap // thinning
+    needed = (count - 1) * next_step + (half - 1) * next_gap + 1
+    pairs = combine(taken(0, needed, thinning), taken(gap, needed, thinning))
+    found = _reduced_along(combine, pairs, axis, half, next_step, count, next_gap)
+    return combine(found, taken((span - 1) * gap, count, step)) if span % 2 else found
 
 
 def overlap_added(

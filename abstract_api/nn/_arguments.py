@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_int, sizes_agree
+from abstract_api._array.checked_index import CHECKED_INDEX
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -45,8 +46,7 @@ def look_up(
     name: str, noun: str, indices: Tensor, count: Size, take: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`take(indices)` along an axis of `count`, where a negative index raises too."""
-    # Indexing checks its range in a graph too, but would count a negative index from the end.
-    return within_range(name, noun, indices, count, lambda i: take(xp.where(i < 0, i - count, i)))
+    return within_range(name, noun, indices, count, lambda i: take(CHECKED_INDEX(i, size=count)))
 
 
 def within_range(

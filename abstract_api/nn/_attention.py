@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, overload
 
 from abstract_api import random
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
-from abstract_api._array.attention import attention, causal_mask
-from abstract_api._array.conversion import widened
+from abstract_api._array.attention import attend
 from abstract_api._array.op import tensor_of
-from abstract_api._array.softmax import softmax
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
@@ -118,7 +117,8 @@ class MultiHeadAttention(Module):
         axes of (..., heads, queries, keys). With a `cache`, the new keys and values are appended,
         all in it are attended to, and the result is `(y, cache)`. Dropout needs a `key`.
         """
-        q, k, v = (self._split(y) for y in self._projected(x, context, values))
+        padded = mask is not None
+        q, k, v = (self._split(y) for y in self._projected(x, context, values, padded))
         masks = [] if mask is None else [_checked_mask(tensor_of(mask, q), q)]
         if cache is not None:
             cache = cache.append(k, v)
@@ -130,26 +130,32 @@ class MultiHeadAttention(Module):
                 )
             masks.append(cache.mask(q.shape[-2] if causal else 1))
             k, v, causal = cache.keys, cache.values, False
-        if key is not None and self.dropout:
-            y = dropout(_weights(q, k, masks, causal), self.dropout, key) @ v
-        else:
-            y = attention(q, k, v, mask=_combined(masks), causal=causal)
+        drop = functools.partial(dropout, rate=self.dropout, key=key)
+        is_dropping = key is not None and self.dropout
+        y = attend(q, k, v, _combined(masks), causal=causal, dropout=drop if is_dropping else None)
         y = xp.moveaxis(y, -3, -2)
-        y = self.out_proj(xp.reshape(y, (*y.shape[:-2], self.heads * y.shape[-1])))
+        y = xp.reshape(y, (*y.shape[:-2], self.heads * y.shape[-1]))
+        # A user's own layer may have taken the place of the projection.
+        if padded and type(out := self.out_proj) is Linear:
+            y = affine(y, out.weight, out.bias, padded=True)
+        else:
+            y = self.out_proj(y)
         return y if cache is None else (y, cache)
 
-    def _projected(self, x: Operand, context: Operand | None, values: Operand | None) -> list[Any]:
+    def _projected(
+        self, x: Operand, context: Operand | None, values: Operand | None, padded: bool
+    ) -> list[Any]:
         stacked, bias = self.in_proj_weight, self.in_proj_bias
         if stacked is not None and context is None and values is None:
             x = with_features(_NAME, x, stacked, ndim=2)
-            return list(xp.split(affine(x, stacked, bias), 3, axis=-1))
+            return list(xp.split(affine(x, stacked, bias, padded=padded), 3, axis=-1))
         context = x if context is None else context
         inputs = x, context, context if values is None else values
         apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         weights = apart if stacked is None else xp.split(stacked, 3)
         biases: Any = [None] * 3 if bias is None else xp.split(bias, 3)
         return [
-            affine(with_features(_NAME, y, weight, ndim=2), weight, part)
+            affine(with_features(_NAME, y, weight, ndim=2), weight, part, padded=padded)
             for y, weight, part in zip(inputs, weights, biases, strict=True)
         ]
 
@@ -177,19 +183,3 @@ def _combined(masks: list[Tensor]) -> Tensor | None:
         return masks[0] if masks else None
     given, visible = masks
     return given & visible if given.dtype is dt.bool else xp.where(visible, given, -math.inf)
-
-
-def _weights(q: Tensor, k: Tensor, masks: list[Tensor], causal: bool) -> Tensor:
-    """The attention weights, which `nn.attention` does not show."""
-    wide = widened(q)
-    scores = (wide / math.sqrt(q.shape[-1])) @ k.mT
-    if causal:
-        masks = [*masks, causal_mask(q.shape[-2], k.shape[-2], q)]
-    for mask in masks:
-        mask = xp.broadcast_to(mask, scores.shape)
-        if mask.dtype is dt.bool:
-            scores = xp.where(mask, scores, -math.inf)
-        else:
-            scores = scores + xp.astype(mask, scores.dtype, copy=False)
-    blind = xp.all(scores == -math.inf, axis=-1, keepdims=True)
-    return xp.astype(xp.where(blind, 0, softmax(xp.where(blind, 0, scores))), q.dtype, copy=False)

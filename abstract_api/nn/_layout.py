@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from abstract_api import tree
+from abstract_api._array.tensor import Tensor
 from abstract_api._core.cache import exact_key
 from abstract_api._core.locks import new_lock
 from abstract_api.errors import ArgumentError
@@ -32,7 +33,12 @@ class ReadOnlyDict(dict[Any, Any]):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ArgumentError("a dict in a module is immutable. Use module.replace(...).")
 
-    __setitem__ = __delitem__ = __ior__ = _refuse
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # `held[key] += 1` has assigned into the tensor by now, and only hands it back.
+        if not (isinstance(value, Tensor) and self.get(key) is value):
+            self._refuse()
+
+    __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:

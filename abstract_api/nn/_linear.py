@@ -6,9 +6,11 @@ import math
 
 from abstract_api import random
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import tensor_of
+from abstract_api._array.linear import LINEAR
+from abstract_api._array.op import tensor_of, tensors_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import same
 from abstract_api.nn._arguments import checked_size, look_up, with_features
 from abstract_api.nn._module import Module
 
@@ -19,10 +21,23 @@ def default_weights(key: Tensor, shape: tuple[int, ...], fan: int) -> Tensor:
     return random.uniform(key, shape, dt.float32, -bound, bound)
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`."""
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None, *, padded: bool = False) -> Tensor:
+    """`x @ weight.T + bias`, rounded once. If `padded`, unused rows of `x` may hold NaN."""
+    if padded or (bias is not None and (x.dtype in dt.HALF or weight.dtype in dt.HALF)):
+        operands = tensors_of([x, weight] if bias is None else [x, weight, bias])
+        if _suit_the_op(*operands):
+            return LINEAR(*operands, padded=padded)
     y = x @ xp.matrix_transpose(weight)
     return y if bias is None else y + bias
+
+
+def _suit_the_op(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+    """Whether they are real, and of a plain layer's shapes. A product and a sum broadcast more."""
+    return (
+        xp.result_type(x, weight, *bias) in dt.REAL_FLOATING
+        and weight.ndim == 2
+        and all(vector.ndim == 1 and same(vector.shape[0], weight.shape[0]) for vector in bias)
+    )
 
 
 class Linear(Module):

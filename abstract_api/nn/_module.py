@@ -54,7 +54,9 @@ class Module(ModuleBase):
             cls.__call__ = _placing(cls.__call__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._check_unbuilt(name)
+        # `module.bias += 1` has assigned into the tensor by now, and only hands it back.
+        if not (isinstance(value, Tensor) and vars(self).get(name) is value):
+            self._check_unbuilt(name)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import sizes_agree
-from abstract_api._array.normalization import batch_norm, layer_norm, rms_norm
+from abstract_api._array.conversion import widened
+from abstract_api._array.normalization import batch_norm, conditioned, layer_norm, rms_norm
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -108,8 +109,8 @@ class BatchNorm(Module):
             after = self._updated(x, mean, var)
             return batch_norm(x, self.weight, self.bias, eps=self.eps), after
         along = (..., *[None] * (x.ndim - 2))
-        scale = self.weight / xp.sqrt(var + self.eps)
-        y = (x - mean[along]) * scale[along] + self.bias[along]
+        scale = self.weight / xp.sqrt(widened(var) + self.eps)
+        y = (x - widened(mean)[along]) * scale[along] + self.bias[along]
         dtype = floating_dtype(xp.result_type(x, self.weight, self.bias))
         return xp.astype(y, dtype, copy=False), BatchNormState(mean, var)
 
@@ -119,12 +120,15 @@ class BatchNorm(Module):
                 f"BatchNorm: training needs two values or more for each channel, which a "
                 f"{x._handle.spec} lacks. Use a larger batch, or training=False."
             )
-        x = xp.astype(xp.stop_gradient(x), promote(mean.dtype, dt.float32), copy=False)
+        x = xp.astype(xp.stop_gradient(x), promote(x.dtype, mean.dtype, dt.float32), copy=False)
         axes = 0, *range(2, x.ndim)
+        # Only the batch's share of a statistic has to be in range, and not the sums behind it.
+        x, shift, scale = conditioned(x, axes, centred=True)
+        shift, scale = (xp.reshape(part, mean.shape) for part in (shift, scale))
+        of_mean = self.momentum * (shift + xp.mean(x, axis=axes) / scale)
+        of_var = self.momentum * xp.var(x, axis=axes, correction=1) / scale / scale
 
-        def moved(old: Tensor, new: Tensor) -> Tensor:
-            return xp.astype((1 - self.momentum) * old + self.momentum * new, old.dtype, copy=False)
+        def moved(old: Tensor, share: Tensor) -> Tensor:
+            return xp.astype((1 - self.momentum) * widened(old) + share, old.dtype, copy=False)
 
-        return BatchNormState(
-            moved(mean, xp.mean(x, axis=axes)), moved(var, xp.var(x, axis=axes, correction=1))
-        )
+        return BatchNormState(moved(mean, of_mean), moved(var, of_var))

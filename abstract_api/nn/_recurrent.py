@@ -9,6 +9,7 @@ from abstract_api import random
 from abstract_api._array import namespace as xp
 from abstract_api._array.activations import sigmoid
 from abstract_api._array.arguments import sizes_agree
+from abstract_api._array.conversion import widened
 from abstract_api._array.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._transforms.scan import scan
@@ -66,15 +67,19 @@ class _Recurrent(Module, ABC):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _affine(self, x: Tensor, name: str) -> Tensor:
-        return affine(x, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))
+    def _parameters(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """A weight and its bias, in at least float32."""
+        weight, bias = getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None)
+        return widened(tensor_of(weight)), None if bias is None else widened(tensor_of(bias))
 
     def _run(
         self, x: Operand, state: Any, lengths: Operand | None, key: Tensor | None
     ) -> tuple[Tensor, _State]:
         x = with_features(type(self).__name__, x, vars(self)["weight_ih_l0"], ndim=2)
         initial, running = self._initial(x, state), self._running(x, lengths)
-        x, final = xp.moveaxis(x, -2, 0), list[_State]()
+        # 16-bit floats go through all the steps as float32, and are rounded once.
+        dtype, initial = initial[0].dtype, tuple(map(widened, initial))
+        x, final = widened(xp.moveaxis(x, -2, 0)), list[_State]()
         if running is not None:
             x = xp.where(running, x, 0)  # A NaN in the padding would reach the gradients.
         for layer in range(self.layers):
@@ -86,23 +91,26 @@ class _Recurrent(Module, ABC):
                 outputs.append(y)
                 final.append(last)
             x = xp.concat(outputs, axis=-1)
-        return xp.moveaxis(x, 0, -2), tuple(map(xp.stack, zip(*final, strict=True)))
+        results = xp.moveaxis(x, 0, -2), *map(xp.stack, zip(*final, strict=True))
+        y, *parts = (xp.astype(result, dtype, copy=False) for result in results)
+        return y, tuple(parts)
 
     def _scan(
         self, x: Tensor, state: _State, running: Tensor | None, suffix: str
     ) -> tuple[_State, Tensor]:
         """One layer in one direction. A sequence that is not `running` keeps its state."""
+        recurrent = self._parameters(f"hh{suffix}")
 
         def step(state: _State, now: tuple[Tensor, Tensor | None]) -> tuple[_State, Tensor]:
             from_input, active = now
-            after = self._step(from_input, self._affine(state[0], f"hh{suffix}"), state)
+            after = self._step(from_input, affine(state[0], *recurrent), state)
             if active is None:
                 return after, after[0]
             kept = tuple(xp.where(active, *pair) for pair in zip(after, state, strict=True))
             return kept, xp.where(active, after[0], 0)
 
         # The inputs' share needs no state, so one product serves all steps.
-        steps = self._affine(x, f"ih{suffix}"), running
+        steps = affine(x, *self._parameters(f"ih{suffix}")), running
         return scan(step, state, steps, reverse=suffix.endswith("reverse"))
 
     def _initial(self, x: Tensor, state: Any) -> _State:

@@ -10,16 +10,31 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
 from abstract_torch._kernels import INTO, KERNELS
+from abstract_torch._softmax import log_softmax
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
+
+_BLOCK = 1 << 18
+
+
+def _logs(logits: Tensor, out: Tensor | None) -> Tensor:
+    """Their `log_softmax`, contiguous. Blocks of rows keep its temporary small and in the cache."""
+    out = logits.new_empty(logits.shape) if out is None else out
+    if logits.numel() <= _BLOCK:
+        return log_softmax(logits, -1, out)
+    classes = logits.shape[-1]
+    tables = (torch.split(x.reshape(-1, classes), max(_BLOCK // classes, 2)) for x in (logits, out))
+    for rows, into in zip(*tables, strict=True):
+        log_softmax(rows, -1, into)
+    return out
 
 
 def _forward(
     logits: Tensor, labels: Tensor, counted: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     out = out if out is logits and logits.is_contiguous() else None
-    logs, classes = torch.log_softmax(logits, -1, out=out), logits.shape[-1]
+    logs, classes = _logs(logits, out), logits.shape[-1]
     if counted is not None:
         others = counted.logical_not().reshape(-1).nonzero()[:, 0]
         logs.view(-1, classes).index_fill_(0, others, -math.log(classes))
@@ -31,13 +46,15 @@ def _forward(
 
 
 def _backward(g: Tensor, logs: Tensor, labels: Tensor, out: Tensor | None = None) -> Tensor:
-    g = g.unsqueeze(-1)
+    index = labels.unsqueeze(-1)
     try:
-        powers = logs.exp_() if out is logs else logs.exp()
-        return powers.mul_(g).scatter_add_(-1, labels.unsqueeze(-1), g.neg())
+        # Where the label's probability is near 1, exp(log) - 1 would cancel.
+        at_labels = logs.gather(-1, index).expm1_()
     except RuntimeError:
         check_indices(logs.shape[-1:], [labels.numpy()], from_end=False)
         raise
+    powers = logs.exp_() if out is logs else logs.exp()
+    return powers.scatter_(-1, index, at_labels).mul_(g.unsqueeze(-1))
 
 
 @INTO.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.WIDE_REAL_FLOATING)

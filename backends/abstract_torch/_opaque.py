@@ -20,6 +20,7 @@ from torch import Tensor
 from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
 from abstract_api.backend.tracing import Consuming
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
+from abstract_torch._fused import reads_values
 
 
 @dataclass
@@ -60,6 +61,7 @@ def is_opaque(signature: Signature, on_host: bool) -> bool:
         op.effect is not Effect.PURE
         or op.driver
         or op.capability
+        or reads_values(signature, on_host)
         or (op.name in _INEXACT and signature.dtype in dt.FLOATING)
         or (op.name in _WRAPPING and signature.dtype in _SIGNED_IN_TORCH and on_host)
         or (op.name in _EXTREMA and signature.dtype not in dt.FLOATING and on_host)
@@ -68,6 +70,11 @@ def is_opaque(signature: Signature, on_host: bool) -> bool:
         # A convolution's kernel turns TF32 off while it runs, which a trace would not record.
         or ("groups" in signature.params and not on_host)
     )
+
+
+def is_being_traced() -> bool:
+    """Whether kernels are now given the tensors of a trace, which have no values."""
+    return _trace.get() is not None
 
 
 def opaque(signature: Signature, kernel: Kernel) -> Kernel:

@@ -3,66 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Pairing, Signature
-from abstract_torch import _neural
+from abstract_torch._fused import PAIRS, PairMaker, reads_values
+from abstract_torch._opaque import is_being_traced
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
 
-_Pair = tuple[Kernel, Kernel]
-
 
 def pairings_for(context: TorchContext) -> dict[str, Pairing]:
     """The pairings of one device."""
-
-    def pairing(make: Callable[..., _Pair], forward: Signature, backward: Signature) -> _Pair:
-        first, second = make(**forward.params)
-        return context.without_autocast(forward, first), context.without_autocast(backward, second)
-
-    return {name: functools.partial(pairing, make) for name, make in _PAIRS.items()}
+    return {name: functools.partial(_pairing, context, make) for name, make in PAIRS.items()}
 
 
-def _with_statistics(forward: Kernel, backward: Kernel, *, eps: float) -> _Pair:
-    def saving(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Any]:
-        y, *statistics = forward(x, weight, bias, eps)
-        return y, statistics
+def _pairing(
+    context: TorchContext, make: PairMaker, forward: Signature, backward: Signature
+) -> tuple[Kernel, Kernel] | None:
+    pair, alone = make(forward, context), context.kernel(forward)
+    backward_alone, needs_values = context.kernel(backward), reads_values(forward, context.on_host)
+    if pair is None or alone is None or backward_alone is None:
+        return None
 
-    return saving, lambda y, statistics, *inputs: backward(*inputs, eps=eps, statistics=statistics)
+    def saving(*arrays: Tensor) -> Any:
+        found = None if needs_values and is_being_traced() else pair.saving(*arrays)
+        return found or (alone(*arrays), None)
 
+    def pulling(y: Tensor, saved: Any, *arrays: Tensor) -> Any:
+        return (saved and pair.backward(saved, *arrays)) or backward_alone(*arrays)
 
-def _with_graph(forward: Kernel, count: int, **params: Any) -> _Pair:
-    """Which fused kernel serves is torch's choice, so autograd holds what that one saves."""
-
-    def saving(*arrays: Tensor) -> tuple[Tensor, Any]:
-        y, leaves = _neural.recorded(forward, count, arrays, params)
-        return y.detach(), (y, leaves)
-
-    return saving, lambda y, graph, g, *inputs: _neural.pulled(graph[0], graph[1], g)
-
-
-def _attention(**params: Any) -> _Pair:
-    saving, backward = _with_graph(_neural.attention, 3, **params)
-
-    def with_nans(q: Tensor, k: Tensor, *others: Tensor) -> tuple[Tensor, Any]:
-        y, graph = saving(q, k, *others)
-        # Through `data`, autograd does not take this for a change to the result that it saved.
-        return _neural.restore_nans(y.data, q, k), graph
-
-    return with_nans, backward
-
-
-_PAIRS: dict[str, Callable[..., _Pair]] = {
-    "layer_norm": functools.partial(
-        _with_statistics, _neural.layer_norm, _neural.layer_norm_backward
-    ),
-    "batch_norm": functools.partial(
-        _with_statistics, _neural.batch_norm, _neural.batch_norm_backward
-    ),
-    "rms_norm": functools.partial(_with_graph, _neural.rms_norm, 2),
-    "attention": _attention,
-}
+    return context.without_autocast(forward, saving), context.without_autocast(backward, pulling)

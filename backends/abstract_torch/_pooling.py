@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
+from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, check_indices, dtypes as dt
 from abstract_torch._kernels import KERNELS
 
 if TYPE_CHECKING:
@@ -26,6 +26,10 @@ def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...]
     window, stride, before = (signature.params[name] for name in ("window", "stride", "before"))
     axes = list(zip(whole[2:], window, stride, before, strict=True))
     if 0 in whole or any(2 * pad > span or n < span for n, span, _, pad in axes):
+        return None
+    # torch visits each window's values in a row: slow if many overlap, and for a sum inaccurate.
+    overlaps = math.prod(-(-span // step) for _, span, step, _ in axes)
+    if (math.prod(window) if signature.op.name == "avg_pool" else overlaps) > LONGEST_PLAIN_SUM:
         return None
     down = tuple((n + 2 * pad - span) // step + 1 for n, span, step, pad in axes)
     up = tuple(

@@ -12,6 +12,7 @@ from abstract_conformance._ops import (  # noqa: F401
     long_sums,
     manipulation,
     neural,
+    neural_extremes,
     products,
     rearranging,
     reductions,

@@ -319,6 +319,27 @@ _register(
 )
 
 
+_CAUSAL = _attention("", lambda i, j: j <= i, (2,), 2)[1:]
+_register("finite_attention", [("run('finite_attention', q, k, v, causal=True)", *_CAUSAL)], {})
+
+
+@samples("finite_attention_backward", dt.REAL_FLOATING)
+def _finite_attention_backward(dtype: DType) -> Iterator[Sample]:
+    inputs = {name: ordinary((2, 2), dtype, i) for i, name in enumerate("gqkv")}
+    code = "run('finite_attention_backward', g, q, k, v, causal=True)"
+    reference = partial(_pulled, _CAUSAL[0], 0)
+    ulps = unless_half(dtype, 8)
+    yield Sample(code, inputs, reference, dtype, ulps=ulps, scale=4, signed_zeros=False)
+
+
+def _without_the_first_key(q: HostArray, k: HostArray, v: HostArray) -> HostArray:
+    return _attended(lambda i, j: True, q, k, build(v.shape, lambda i: 2 * i[0] * v[i]))
+
+
+_DROPPING = "run('dropout_attention', q, k, v, ab.asarray([[0, 2]] * 2, dtype=q.dtype))"
+_register("dropout_attention", [(_DROPPING, _without_the_first_key, _CAUSAL[1])], {}, _WIDE)
+
+
 @samples("attention", dt.REAL_FLOATING)
 def _attention_to_nan(dtype: DType) -> Iterator[Sample]:
     ones, spoilt = typed([[1, 1], [1, 1]], dtype), typed([[math.nan, 1], [1, 1]], dtype)
@@ -326,6 +347,27 @@ def _attention_to_nan(dtype: DType) -> Iterator[Sample]:
         expected = returning([[math.nan] * 2, [second] * 2])
         inputs = {"q": q, "k": k, "v": ones}
         yield Sample("ab.nn.attention(q, k, v, causal=True)", inputs, expected, dtype, ulps=1)
+
+
+# A linear layer
+
+
+def _linear(x: HostArray, w: HostArray, *c: HostArray) -> HostArray:
+    def element(index: Index) -> Any:
+        *row, out = index
+        return sum(x[(*row, i)] * w[out, i] for i in range(w.shape[1])) + (c[0][out] if c else 0)
+
+    return build((*x.shape[:-1], w.shape[0]), element)
+
+
+_register(
+    "linear",
+    [
+        ("run('linear', x, w, c)", _linear, {"x": (2, 1, 3), "w": (2, 3), "c": (2,)}),
+        ("run('linear', x, w, padded=True)", _linear, {"x": (3,), "w": (2, 3)}),
+    ],
+    {},
+)
 
 
 # Windows

@@ -1,0 +1,175 @@
+"""torch's fused kernels for the norms, which lose a large offset and overflow on large values.
+
+The remedy is to shift and scale the input first. On the CPU the statistics show when it is needed,
+and when even that leaves the work to the decomposition. A GPU would have to stall to show them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
+from abstract_torch._fused import Pair, paired, pulled, recorded
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+aten = torch.ops.aten
+
+_GREATEST_OFFSET = 8
+"""In deviations. A mean that is further from 0 costs more than a few bits."""
+_RANGE = 32
+"""The kernels take the cube of a deviation, which in float32 must be within `2 ** _RANGE` of 1."""
+# The kernels for the CPU add in a row: across rows plainly, and along one in a vector's lanes.
+_MOST_ROWS = 4 * LONGEST_PLAIN_SUM
+_LONGEST_ROW = 64 * LONGEST_PLAIN_SUM
+
+
+def _is_ordinary(mean: Tensor | None, factor: Tensor) -> bool:
+    """Whether these means and reciprocal deviations are of values that the kernels get right."""
+    factors = factor.numpy()
+    return bool(
+        factors.min() > 2.0**-_RANGE
+        and (mean is None or (abs(mean.numpy()) <= _GREATEST_OFFSET / factors).all())
+    )
+
+
+def _pair(forward: Kernel, backward: Kernel, *, checked: bool) -> Pair:
+    """`forward` gives the result and then the statistics, which `backward` takes first."""
+
+    def saving(*arrays: Tensor) -> Any:
+        y, *statistics = forward(*arrays)
+        return (y, statistics) if not checked or _is_ordinary(*statistics) else None
+
+    return Pair(lambda *arrays: (saving(*arrays) or [None])[0], saving, backward)
+
+
+def _conditioned(pair: Pair, axis: tuple[int, ...], *, centred: bool) -> Pair:
+    """After a shift and a scale. Both are exact, and leave ordinary values as they are."""
+
+    def condition(x: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = x.amin(axis, True), x.amax(axis, True)
+        if centred:
+            shift = high.clamp(max=0).maximum(low)
+            shift = shift.where(high - low <= shift.abs(), 0)
+            x, low, high = x - shift, low - shift, high - shift
+        # What is scaled down stays so large that `eps` does not count beside it.
+        greatest = 8 * _RANGE if x.dtype is torch.float64 else _RANGE
+        scale = (greatest - high.maximum(-low).log2()).floor_().clamp_(-3 * greatest, 0).exp2_()
+        return x * scale, scale
+
+    def saving(x: Tensor, *others: Tensor) -> Any:
+        x, scale = condition(x)
+        found = pair.saving(x, *others)
+        return found and (found[0], (found[1], x, scale))
+
+    def backward(kept: Any, g: Tensor, _: Tensor, weight: Tensor) -> Any:
+        saved, x, scale = kept
+        by_x, by_weight = pair.backward(saved, g, x, weight)
+        return by_x * scale, by_weight
+
+    return Pair(lambda x, *others: pair.result(condition(x)[0], *others), saving, backward)
+
+
+def _guarded(pair: Pair, axis: tuple[int, ...], on_host: bool) -> Pair:
+    """`pair`, with its input conditioned: on a GPU always, and on the CPU if it declines it."""
+    conditioned = _conditioned(pair, axis, centred=True)
+    if not on_host:
+        return conditioned
+
+    def result(*arrays: Tensor) -> Any:
+        return conditioned.result(*arrays) if (y := pair.result(*arrays)) is None else y
+
+    def saving(*arrays: Tensor) -> Any:
+        for way in pair, conditioned:
+            if found := way.saving(*arrays):
+                return found[0], functools.partial(way.backward, found[1])
+        return None
+
+    return Pair(result, saving, lambda backward, *arrays: backward(*arrays))
+
+
+def _has_ordinary_eps(signature: Signature) -> bool:
+    """Whether it outweighs the squares that underflow, and not those that were scaled down."""
+    return bool(2.0 ** (-2 * _RANGE) <= signature.params["eps"] <= 1)
+
+
+@paired("layer_norm")
+def _layer_norm(signature: Signature, context: TorchContext) -> Pair | None:
+    shape, eps = signature.inputs[0].shape, signature.params["eps"]
+    if not _has_ordinary_eps(signature) or (context.on_host and shape[-1] > _LONGEST_ROW):
+        return None
+    has_many_rows = context.on_host and math.prod(shape[:-1]) > _MOST_ROWS
+    kernel, wanted = aten.native_layer_norm_backward.default, (True, not has_many_rows, False)
+
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        return torch.native_layer_norm(x, weight.shape, weight, bias, eps)
+
+    def backward(statistics: Any, g: Tensor, x: Tensor, weight: Tensor) -> Any:
+        by_x, by_weight, _ = kernel(g, x, weight.shape, *statistics, weight, None, wanted)
+        if has_many_rows:
+            mean, factor = statistics
+            by_weight = (x - mean).mul_(factor).mul_(g).sum_to_size(weight.shape)
+        return by_x, by_weight
+
+    return _guarded(_pair(forward, backward, checked=context.on_host), (-1,), context.on_host)
+
+
+@paired("batch_norm")
+def _batch_norm(signature: Signature, context: TorchContext) -> Pair | None:
+    shape, eps = signature.inputs[0].shape, signature.params["eps"]
+    if not _has_ordinary_eps(signature) or signature.dtype in dt.HALF:
+        return None
+    # The kernel for the CPU adds up the rows of a contiguous tensor in double precision.
+    row = math.prod(shape[2:])
+    has_many_rows = context.on_host and shape[0] * row > _MOST_ROWS
+    if has_many_rows and not 1 < row <= _LONGEST_ROW:
+        return None
+    kernel, wanted = aten.native_batch_norm_backward.default, (True, True, False)
+
+    def laid_out(x: Tensor) -> Tensor:
+        # With an axis of size 1, torch mistakes one layout for another.
+        return x.contiguous().view(-1).view(shape) if has_many_rows or 1 in shape else x
+
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        return torch.native_batch_norm(laid_out(x), weight, bias, None, None, True, 0.0, eps)
+
+    def backward(statistics: Any, g: Tensor, x: Tensor, weight: Tensor) -> Any:
+        # torch ignores the weight's stride.
+        given = laid_out(g), laid_out(x), weight.contiguous()
+        return kernel(*given, None, None, *statistics, True, eps, wanted)[:2]
+
+    pair = _pair(forward, backward, checked=context.on_host)
+    return _guarded(pair, (0, *range(2, len(shape))), context.on_host)
+
+
+@paired("rms_norm")
+def _rms_norm(signature: Signature, context: TorchContext) -> Pair | None:
+    shape, eps = signature.inputs[0].shape, signature.params["eps"]
+    if not _has_ordinary_eps(signature):
+        return None
+    if not context.on_host:
+
+        def result(x: Tensor, weight: Tensor) -> Tensor:
+            return functional.rms_norm(x, list(weight.shape), weight, eps)
+
+        pair = Pair(result, lambda *arrays: recorded(result, 2, arrays), pulled)
+        return _conditioned(pair, (-1,), centred=False)
+
+    # For the CPU torch has no fused kernel, and these steps give the statistics.
+    def forward(x: Tensor, weight: Tensor) -> Any:
+        factor = x.square().mean(-1, True).add_(eps).rsqrt_()
+        return (x * factor).mul_(weight), None, factor
+
+    def backward(statistics: Any, g: Tensor, x: Tensor, weight: Tensor) -> Any:
+        y, h = x * statistics[1], g * weight
+        by_x = h.addcmul(y, (h * y).mean(-1, True), value=-1).mul_(statistics[1])
+        return by_x, y.mul_(g).sum_to_size(shape[-1:])
+
+    return _pair(forward, backward, checked=True)
