@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 
 import abstract_api as ab
+from abstract_api import monitoring
 from abstract_api._array import neural as nn
 from abstract_torch._context import TorchContext
 
@@ -232,7 +233,6 @@ def test_same_padding_serves_every_size_from_one_trace(window, stride):
         ("max_pool with ties", ["max_pool2d_with_indices", "scatter_add_", "threshold_backward"]),
         ("max_pool with more padding after", ["max_pool3d_with_indices"]),
         ("avg_pool", ["avg_pool2d", "avg_pool2d_backward"]),
-        ("gelu_tanh", ["gelu_backward"]),
         ("conv2d", ["convolution", "convolution_backward"]),
         (
             "causal attention",
@@ -254,6 +254,14 @@ def test_torch_runs_its_fused_kernels_both_ways(case, kernels):
             [ab.ones(s, device="torch:cpu") for s in shapes]
         )
     assert seen >= set(kernels)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_torch_has_kernels_for_gelu_both_ways(approximate):
+    # They are the backend's own, since torch's fused ones cancel for negative inputs.
+    before = monitoring.breakdown("decompositions", "op", backend="torch:cpu")
+    ab.value_and_grad(lambda x: ab.sum(nn.gelu(x, approximate)))(ab.ones(50, device="torch:cpu"))
+    assert monitoring.breakdown("decompositions", "op", backend="torch:cpu") == before
 
 
 @pytest.mark.parametrize("setting", [torch.inference_mode, lambda: torch.autocast("cpu")])

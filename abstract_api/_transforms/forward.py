@@ -58,7 +58,8 @@ class ForwardContext(DerivativeContext):
         handle.source = user_line()
         handle.given = None
         if isinstance(tangent, Conditional):
-            tangent, handle.given = tangent.value, tangent.given.handle
+            handle.given = tangent.given.handle
+            tangent = tangent.value
         fits = tangent._handle.spec is inner.spec
         handle.tangent = (tangent if fits else xp.reshape(tangent, inner.shape)).handle
         return handle
