@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from abstract_api._core.locks import finish_before_fork, new_lock
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -21,12 +22,15 @@ _T = TypeVar("_T")
 _SORTED = "abstract_api"
 _AS_WRITTEN = "abstract_api.as_written"
 _registered: set[type] = set()
+_importing = new_lock()
+finish_before_fork(_importing)  # A child would be left with half a module.
 
 
 @functools.cache
 def _optree() -> Any:
     """The optree module, imported at first use to keep `import abstract_api` quick."""
-    import optree
+    with _importing:
+        import optree
 
     # optree offers this mode only as a context manager; the namespace is ours, so it stays on.
     mode = optree.dict_insertion_ordered(True, namespace=_AS_WRITTEN)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import threadpoolctl
 from addresses import address
 
 import abstract_api as ab
+from abstract_api._core import references
 from abstract_api.errors import ArgumentError, DonatedError
 from abstract_numpy import _threads
 
@@ -158,14 +160,69 @@ def test_a_full_cache_keeps_its_contents(device):
     assert (cache.length.item(), ab.sum(cache.keys + cache.values).item()) == (64, 256)
 
 
-def test_a_tensor_that_was_written_before_a_failure_stays_donated(device):
-    f = ab.jit(lambda x, y, i: (z := x.at[0].set(5), y + z[i]), donate_argnums=(0, 1))
-    x, y = ab.ones(9), ab.ones(1)
-    with pytest.raises(IndexError):
-        f(x, y, ab.asarray(9))
-    assert y.tolist() == [1]
-    with pytest.raises(DonatedError):
-        x.tolist()
+def assigned(x, i):
+    x[i] = 5
+    return x
+
+
+@pytest.mark.parametrize("size", [9, 50_000])
+@pytest.mark.parametrize(
+    "change",
+    [
+        assigned,
+        lambda x, i: x.at[0].set(5),
+        lambda x, i: x.at[i].add(5).at[i + 1].set(7).at[:2].max(9) * 2,
+        lambda x, i: x.reshape(-1, 1).at[i].set(5).reshape(-1),
+        lambda x, i: ab.exp(x * 2),
+        lambda x, i: ab.scan(lambda x, j: (x.at[j % 9].add(1), None), x, ab.arange(200))[0],
+        lambda x, i: ab.scan(lambda x, j: (x.at[j].add(1) * 2, None), x, ab.arange(3))[0],
+        lambda x, i: ab.cond(i > 0, lambda x: x.at[i].set(3), lambda x: x, x),
+    ],
+)
+def test_a_bad_label_costs_no_tensor_that_the_step_had_updated(device, size, change):
+    f = ab.jit(lambda x, i, label: (z := change(x, i), z[label]), donate_argnums=0)
+    x, i = ab.ones(size) + 0, ab.asarray(1)
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            f(x, i, ab.asarray(size))
+        assert (np.array(x) == 1).all()
+    expected = change(copy.deepcopy(x), i)
+    np.testing.assert_array_equal(f(x, i, i)[0], expected)
+
+
+def test_a_debugger_lets_no_argument_be_overwritten(python, device):
+    program = f"""
+    import sys
+    def tracer(frame, event, arg):
+        kept.append(dict(frame.f_locals) if frame.f_code.co_name.startswith("_holders") else None)
+        frame.f_locals
+        return tracer
+    kept = []
+    import abstract_api as ab, numpy as np
+    {"import torch" if "torch" in device.name else ""}
+    sys.settrace(tracer)
+    with ab.context({device.name!r}):
+        ab.jit(lambda x: x + 1)(ab.ones(2))
+        sys.settrace(None)
+        x, y = ab.ones(50_000) + 0, ab.ones(50_000) + 0
+        seen = y[1:]
+        ab.jit(lambda x: x * 2)(x), ab.jit(lambda x: x.at[1].set(2))(x)
+        ab.jit(lambda y: y * 2, donate_argnums=0)(y)
+        print(x[1].item(), seen[0].item())
+    """
+    assert python("-c", textwrap.dedent(program)) == "1.0 1.0\n"
+
+
+def test_where_references_cannot_be_counted_everything_is_copied(device, monkeypatch):
+    monkeypatch.setattr(references, "_CAN_COUNT", False)
+    x = ab.ones(50_000) + 0
+    before = address(x)
+    x[0] = 2
+    assert address(x) != before
+    before = address(x)
+    y = ab.jit(lambda x: x * 2, donate_argnums=0)(x)
+    assert address(y) != before
+    assert y[:2].tolist() == [4, 2]
 
 
 def test_an_argument_is_donated_also_by_keyword(device):

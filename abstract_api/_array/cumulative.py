@@ -11,7 +11,7 @@ from abstract_api._array.arguments import (
     checked_count,
 )
 from abstract_api._array.manipulation import along, reshape_symbolic
-from abstract_api._array.op import Op, as_tensors, common_dtype, define, promoting, tensor_of
+from abstract_api._array.op import Op, as_tensors, common_dtype, define, fresh, promoting, tensor_of
 from abstract_api._array.reductions import accumulating
 from abstract_api._array.rules import (
     Step,
@@ -170,7 +170,7 @@ def diff(
     x = tensor_of(x, prepend, append)
     axis = checked_axis("diff", axis, x.ndim)
     if checked_count("diff", "n", n) == 0:
-        return x[...]
+        return fresh(x)
     edge = with_size(x.shape, axis, 1)
     parts = as_tensors([part for part in (prepend, x, append) if part is not None], x.device)
     dtype = common_dtype(parts)

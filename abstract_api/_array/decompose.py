@@ -13,7 +13,7 @@ from abstract_api._core.interfaces import AbstractContext, Handles
 from abstract_api._core.op import Signature
 from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import Scope, dispatch
+from abstract_api._dispatch.scope import Scope, dispatch, restoring_scope
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api.errors import BackendError, UnsupportedError
 from abstract_api.rtti import dyn_cast, isa
@@ -76,6 +76,7 @@ def _check_results(signature: Signature, results: list[Any]) -> None:
     )
 
 
+@restoring_scope
 def decompose_for(
     backend: AbstractContext, context: AbstractContext, signature: Signature, inputs: Handles
 ) -> Handles:

@@ -11,7 +11,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import (
     sizes_agree,
 )
-from abstract_api._array.op import as_tensors, common_dtype, device_of
+from abstract_api._array.op import as_tensors, common_dtype, device_of, fresh
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
@@ -63,7 +63,7 @@ def einsum(subscripts: Any, /, *operands: Any, optimize: object = True) -> Tenso
             first = _contract(first, second, kept, sizes)
         terms.append(first)
     result = _summed(terms[0], output).arranged(*output)
-    return xp.astype(result, dtype, copy=False)
+    return fresh(xp.astype(result, dtype, copy=False))
 
 
 def _from_lists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:

@@ -16,7 +16,7 @@ from abstract_api._array.conversion import assignable
 from abstract_api._array.creation import IOTA
 from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
 from abstract_api._array.manipulation import along, inverse_permutation
-from abstract_api._array.op import Op, apply1, as_tensors, device_of, wrap
+from abstract_api._array.op import Op, apply1, as_tensors, device_of, fresh, wrap
 from abstract_api._array.slicing import (
     KEY,
     SLICE,
@@ -26,6 +26,7 @@ from abstract_api._array.slicing import (
     plain_key_attrs,
 )
 from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._array.views import cut_from
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same, symbols
 from abstract_api._core.interfaces import AbstractContext
@@ -178,12 +179,27 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 def get(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
     if (attrs := plain_key_attrs(key)) is not None:
-        return apply1(SLICE, x, attrs)
+        return cut_from(x, key, apply1(SLICE, x, attrs))
     entries, has_arrays = _entries(key)
     if not has_arrays:
-        return SLICE(x, key=entries)
-    x, entries = masks.as_indices(x, entries)
-    return _Selection(x, entries).get(x)
+        attrs = SLICE.bind({"key": entries})
+        return cut_from(x, attrs["key"], apply1(SLICE, x, attrs))
+    widened, indices = masks.as_indices(x, entries)
+    part = _Selection(widened, indices).get(widened)
+    if all(map(_is_basic, entries)):
+        return cut_from(x, tuple(map(_as_now, entries)), part)
+    return part
+
+
+def _is_basic(entry: Any) -> bool:
+    """An int tensor with no dimensions counts, as under `jit` that is what an int may be."""
+    if isinstance(entry, Tensor):
+        return entry.dtype in dt.INTEGRAL and entry._handle.spec.shape == ()
+    return not isinstance(entry, _ARRAYS)
+
+
+def _as_now(entry: Any) -> Any:
+    return fresh(entry) if isinstance(entry, Tensor) else KEY.convert((entry,))[0]
 
 
 class At:
@@ -240,7 +256,8 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     x, indices = _tensor_and_index(x, indices)
     if axis is None and x.ndim != 1:
         raise ArgumentError(f"take: needs an axis for a {x._handle.spec}")
-    return x[along(checked_axis("take", 0 if axis is None else axis, x.ndim), indices)]
+    axis = checked_axis("take", 0 if axis is None else axis, x.ndim)
+    return fresh(x[along(axis, indices)])
 
 
 def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:

@@ -20,6 +20,7 @@ from abstract_api._array.rules import (
     or_zeros,
 )
 from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._array.views import cut_from
 from abstract_api._core.attributes import INT
 from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType
@@ -141,7 +142,8 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     axis = checked_axis("unstack", axis, x.ndim)
     count = operator.index(x.shape[axis])
     cut = UNSTACK.outputs if active() and 1 < count <= _MOST_PARTS else _slices
-    return cut(x, axis=axis, count=count)
+    parts = enumerate(cut(x, axis=axis, count=count))
+    return tuple(cut_from(x, along(axis, i), part) for i, part in parts)
 
 
 def split(x: Operand, indices_or_sections: int | Sequence[Size], /, axis: int = 0) -> list[Tensor]:
@@ -159,5 +161,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[Size], /, axis: int = 
         raise ShapeError(
             f"split: cannot cut axis {axis} of {x._handle.spec} into {count} equal parts"
         )
-    parts = reshape(x, (*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]))
-    return list(unstack(parts, axis=axis))
+    width = size // count
+    parts = reshape(x, (*x.shape[:axis], count, width, *x.shape[axis + 1 :]))
+    keys = (along(axis, slice(i * width, (i + 1) * width)) for i in range(count))
+    return [cut_from(x, *pair) for pair in zip(keys, unstack(parts, axis=axis), strict=True)]

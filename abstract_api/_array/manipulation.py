@@ -6,19 +6,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from abstract_api._array import namespace as xp
+from abstract_api._array import namespace as xp, views
 from abstract_api._array.arguments import (
     checked_axes,
     sizes_agree,
 )
 from abstract_api._array.elementwise import sum_to
-from abstract_api._array.op import apply1, define, promoting, tensor_of, tensors_of
+from abstract_api._array.op import apply1, define, fresh, promoting, tensor_of, tensors_of
 from abstract_api._array.rules import (
     Lanes,
     linear,
     per_input,
 )
 from abstract_api._array.tensor import Axes, Operand, Tensor
+from abstract_api._array.views import cut_from
 from abstract_api._core.attributes import AXES, SHAPE, Attrs
 from abstract_api._core.dims import Size, same
 from abstract_api._core.shapes import (
@@ -121,7 +122,8 @@ PERMUTE_DIMS = define(
 
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:
     """`x` with its axes in the given order."""
-    return PERMUTE_DIMS(x, axes=axes)
+    x, attrs = tensor_of(x), PERMUTE_DIMS._bind_cached({"axes": axes})
+    return cut_from(x, views.Axes(attrs["axes"]), apply1(PERMUTE_DIMS, x, attrs))
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:
@@ -130,12 +132,14 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     ndim = len(x.shape)
     if ndim < 2:
         raise ShapeError(f"matrix_transpose: needs two dimensions or more, not {x._handle.spec}")
-    return apply1(PERMUTE_DIMS, x, _transpose_attrs(ndim))
+    attrs, order = _transposing(ndim)
+    return cut_from(x, order, apply1(PERMUTE_DIMS, x, attrs))
 
 
 @functools.lru_cache(32)
-def _transpose_attrs(ndim: int) -> Attrs:
-    return PERMUTE_DIMS.bind({"axes": (*range(ndim - 2), ndim - 1, ndim - 2)})
+def _transposing(ndim: int) -> tuple[Attrs, views.Axes]:
+    axes = *range(ndim - 2), ndim - 1, ndim - 2
+    return PERMUTE_DIMS.bind({"axes": axes}), views.Axes(axes)
 
 
 def moveaxis(
@@ -221,7 +225,8 @@ def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
     """`x` reversed along the given axes, or along all."""
     x = tensor_of(x)
     axes = checked_axes("flip", axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+    key = tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))
+    return fresh(x[key])
 
 
 def along(axis: int, index: object) -> tuple[object, ...]:

@@ -26,7 +26,7 @@ from abstract_api._core.promotion import (
     promote,
     promote_with_scalars,
 )
-from abstract_api._dispatch.scope import active, dispatch, home, placement
+from abstract_api._dispatch.scope import active, any_active, dispatch, home, placement
 from abstract_api.errors import DTypeError
 
 _new = object.__new__
@@ -59,12 +59,13 @@ class Op(OpRecord):
 
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
         bound = self._bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
-        transform = active()
+        transform = any_active() and active()
         if len(operands) == 1 and type(x := operands[0]) is Tensor:
             handles: Handles = (x._handle if transform is None else transform.read(x),)
         else:
             handles = operand_handles(self, operands, bound)
         result = _new(Tensor)
+        result._cut = None
         result._handle = (transform or handles[0].context).execute(self, handles, bound)[0]
         if transform is not None:
             result._born = transform.serial
@@ -90,18 +91,25 @@ def define(name: str, inputs: str, **record: Any) -> Op:
 def wrap(handle: AbstractTensorHandle) -> Tensor:
     """`Tensor(handle)`, without the check."""
     tensor = _new(Tensor)
+    tensor._cut = None
     tensor._handle = handle
-    if (transform := active()) is not None:
+    if (transform := any_active() and active()) is not None:
         tensor._born = transform.serial
     return tensor
 
 
+def fresh(x: Tensor) -> Tensor:
+    """A new name for the value of `x`. An assignment to it reaches neither `x` nor a base."""
+    return wrap(x.handle)
+
+
 def wrap_all(handles: Iterable[AbstractTensorHandle]) -> list[Tensor]:
     """`wrap` of each."""
-    transform = active()
+    transform = any_active() and active()
     tensors = []
     for handle in handles:
         tensor = _new(Tensor)
+        tensor._cut = None
         tensor._handle = handle
         if transform is not None:
             tensor._born = transform.serial
@@ -114,7 +122,8 @@ def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
     if type(x) is not Tensor:
         return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
     result = _new(Tensor)
-    if (transform := active()) is None:
+    result._cut = None
+    if (transform := any_active() and active()) is None:
         a = x._handle
         result._handle = a.context.execute(op, (a,), attrs)[0]
         return result
@@ -125,7 +134,7 @@ def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
 
 def apply2(op: Op, x: Any, y: Any) -> Tensor:
     """`op(x, y)` for an op with no attributes, likewise."""
-    transform = active()
+    transform = any_active() and active()
     if type(x) is Tensor and type(y) is Tensor:
         if transform is None:
             a, b = x._handle, y._handle
@@ -140,6 +149,7 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
     else:
         return op(x, y)
     result = _new(Tensor)
+    result._cut = None
     if transform is None:
         result._handle = a.context.execute(op, (a, b), NO_ATTRS)[0]
         return result
@@ -150,7 +160,7 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
 
 def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> AbstractTensorHandle:
     """The handle for a Python number that meets `other`, kept because loops repeat the same few."""
-    transform = active()
+    transform = any_active() and active()
     context = other.context if transform is None else transform.home(other.device)
     # Zeros go by their text, as 0.0 == -0.0. A dtype's name hashes sooner than the dtype.
     key = op, other.spec.dtype.name, type(value), value or str(value)
@@ -241,7 +251,7 @@ def _common(*kinds: Any) -> DType:
 def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any]) -> Handles:
     """The handles for an op's operands. A scalar takes the dtype that the op would cast it to."""
     if _TENSOR.issuperset(map(type, values)):
-        transform = active()
+        transform = any_active() and active()
         return tuple(map(_handle_of if transform is None else transform.read, values))
 
     device = device_of(values)

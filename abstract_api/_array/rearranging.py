@@ -18,7 +18,7 @@ from abstract_api._array.arguments import (
 from abstract_api._array.conversion import assignable
 from abstract_api._array.manipulation import along
 from abstract_api._array.masks import data_dependent
-from abstract_api._array.op import tensor_of
+from abstract_api._array.op import fresh, tensor_of
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, larger, same
@@ -52,7 +52,7 @@ def tile(x: Operand, repetitions: int | Sequence[int], /) -> Tensor:
 def _repeat_evenly(x: Tensor, axis: int, count: Size, position: int) -> Tensor:
     """Stretch a new axis at `position`, which is before or after `axis`, and merge the two."""
     if same(count, 1):
-        return x[...]
+        return fresh(x)
     before, after = x.shape[:position], x.shape[position:]
     stretched = xp.broadcast_to(x[along(position, None)], (*before, count, *after))
     return xp.reshape(stretched, with_size(x.shape, axis, x.shape[axis] * count))
@@ -98,7 +98,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
         shifts *= len(axes)
     if len(shifts) != len(axes):
         raise ShapeError(f"roll: {len(shifts)} shifts do not fit {len(axes)} axes")
-    result = x[...]
+    result = fresh(x)
     for step, a in zip(shifts, axes, strict=True):
         cut = -step % larger(x.shape[a], 1)
         parts = result[along(a, slice(cut, None))], result[along(a, slice(cut))]
@@ -153,7 +153,7 @@ def pad(
             raise ShapeError(f"pad: mode {mode!r} cannot extend the empty axis {axis}")
         positions = xp.arange(-before, size + after, device=x.device)
         x = xp.take(x, _SOURCES[mode](positions, size), axis=axis)
-    return x[...]
+    return fresh(x)
 
 
 def _bounce(positions: Tensor, period: Size, top: Size) -> Tensor:

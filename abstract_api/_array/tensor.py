@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import textwrap
-from collections.abc import Iterator, Sequence
+from _thread import RLock
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -15,7 +17,6 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._core.shapes import Shape, element_count
-from abstract_api._core.source import is_users_frame
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active
 from abstract_api.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TracingError
@@ -35,14 +36,17 @@ def _refuse_out(out: object) -> None:
 class Tensor:
     """An array on any backend. Make one with `ab.asarray`, or wrap a handle with `Tensor(handle)`.
 
-    `x[i] = v` and `x += v` rebind this one tensor, keeping its dtype and shape. No other tensor
-    ever changes, so `x[i][j] = v` does not change `x`: write `x[i, j] = v`.
+    `x[i] = v` and `x += v` rebind this tensor, keeping its dtype and shape. `x[i] = v` also
+    reaches the tensors that `x` is a slice or a transpose of, so `y[i][j] = v` changes `y`.
     """
 
-    __slots__ = ("__weakref__", "_born", "_handle")
+    __slots__ = ("__weakref__", "_born", "_cut", "_handle", "_lock")
     _born: int
     """The serial number of the transform under which it was made. Unset if there was none."""
-    # NumPy's operators give way to ours, so `array + tensor` is a tensor.
+    _cut: views.Cut | None
+    _lock: RLock
+    """Unset until the first assignment."""
+    # The operators of masked arrays and sparse matrices give way to ours.
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
@@ -51,6 +55,7 @@ class Tensor:
             kind = type(handle).__name__
             raise ArgumentError(f"Tensor wraps a handle, not a {kind}; use ab.asarray for data")
         self._handle = handle
+        self._cut = None
         if (transform := active()) is not None:
             self._born = transform.serial
 
@@ -74,23 +79,13 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        """The sizes. Under tracing, one may be an `ab.Dim`.
-
-        One that differs between the parts of a packed tensor is None, or under a transform a `Dim`.
-        """
-        spec = self._handle.spec
-        return spec.shape if spec._is_exact else self._inexact_shape()
-
-    def _inexact_shape(self) -> Shape:
+        """The sizes. One may be an `ab.Dim`: under tracing, or if packed parts differ in it."""
         shape: Shape | None = self._handle.spec.shape
         if shape is None:
             raise TracingError(
                 f"the rank of {self._handle.describe()} is unknown, and this needs it. "
                 "Give the parameter a shape, with None for each unknown size."
             )
-        # The standard has None for such a size. The library's own functions compute with the Dim.
-        if active() is None and isa(self._handle, ImmediateTensorHandle) and is_users_frame(2):
-            return tuple(None if isinstance(size, Dim) else size for size in shape)
         return shape
 
     @property
@@ -100,10 +95,8 @@ class Tensor:
 
     @property
     def size(self) -> Any:
-        """The number of elements. Under tracing, it may be an `ab.Dim`. See `shape` for None."""
-        spec = self._handle.spec
-        shape = spec.shape if spec._is_exact else self._inexact_shape()
-        return None if any(size is None for size in shape) else element_count(shape)
+        """The number of elements. It is an `ab.Dim` if a size is."""
+        return element_count(self.shape)
 
     @property
     def device(self) -> AbstractContext:
@@ -176,16 +169,16 @@ class Tensor:
         """The elements, as nested lists of Python numbers."""
         return np.asarray(self.handle.value("tolist()")).tolist()
 
-    def _number(self, purpose: str) -> Any:
-        handle = self.handle.value(purpose)
+    def _number(self, purpose: str, *, export: bool = False) -> Any:
+        handle = self.handle.value(purpose, export=export)
         if self.size != 1:
             raise ShapeError(f"{purpose} needs exactly one element, but this is a {handle.spec}")
         return np.asarray(handle).item()
 
-    def _real_number(self, purpose: str) -> Any:
+    def _real_number(self, purpose: str, *, export: bool = False) -> Any:
         if self.dtype in dt.COMPLEX:
             raise DTypeError(f"{purpose} of a {self.dtype} would drop the imaginary part")
-        return self._number(purpose)
+        return self._number(purpose, export=export)
 
     def __bool__(self) -> bool:
         return bool(self._number("`if` or bool()"))
@@ -193,11 +186,13 @@ class Tensor:
     def __int__(self) -> int:
         return int(self._real_number("int()"))
 
+    # `math.exp(x)` calls these too, and goes on to compute with a number that has no gradient.
+
     def __float__(self) -> float:
-        return float(self._real_number("float()"))
+        return float(self._real_number("float()", export=True))
 
     def __complex__(self) -> complex:
-        return complex(self._number("complex()"))
+        return complex(self._number("complex()", export=True))
 
     def __index__(self) -> int:
         if self.dtype not in dt.INTEGRAL or self.ndim:
@@ -206,6 +201,9 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return self.handle.__array__(dtype, copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return ufuncs.apply(ufunc, method, inputs, options)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return inspection.namespace_for(api_version)
@@ -262,7 +260,7 @@ class Tensor:
         return indexing.get(self, key)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        self._rebind(indexing.At(self)[key].set(value).handle)
+        views.assign(self, key, value)
 
     def __neg__(self) -> Tensor:
         return apply1(arithmetic.NEGATIVE, self)
@@ -302,8 +300,9 @@ class Tensor:
     def __ge__(self, other: Operand) -> Tensor:
         return comparisons.greater_equal(self, other)
 
-    def _update(self, result: Tensor) -> Self:
-        self._rebind(conversion.for_assignment(result, self).handle)
+    def _update(self, combine: Callable[[Any, Any], Tensor], other: Operand) -> Self:
+        with views.lock_of(self):
+            self._rebind(conversion.for_assignment(combine(self, other), self).handle)
         return self
 
     def __add__(self, other: Operand) -> Tensor:
@@ -313,7 +312,7 @@ class Tensor:
         return apply2(arithmetic.ADD, other, self)
 
     def __iadd__(self, other: Operand) -> Self:
-        return self._update(self + other)
+        return self._update(operator.add, other)
 
     def __sub__(self, other: Operand) -> Tensor:
         return apply2(arithmetic.SUBTRACT, self, other)
@@ -322,7 +321,7 @@ class Tensor:
         return apply2(arithmetic.SUBTRACT, other, self)
 
     def __isub__(self, other: Operand) -> Self:
-        return self._update(self - other)
+        return self._update(operator.sub, other)
 
     def __mul__(self, other: Operand) -> Tensor:
         return apply2(arithmetic.MULTIPLY, self, other)
@@ -331,7 +330,7 @@ class Tensor:
         return apply2(arithmetic.MULTIPLY, other, self)
 
     def __imul__(self, other: Operand) -> Self:
-        return self._update(self * other)
+        return self._update(operator.mul, other)
 
     def __truediv__(self, other: Operand) -> Tensor:
         return apply2(arithmetic.DIVIDE, self, other)
@@ -340,7 +339,7 @@ class Tensor:
         return apply2(arithmetic.DIVIDE, other, self)
 
     def __itruediv__(self, other: Operand) -> Self:
-        return self._update(self / other)
+        return self._update(operator.truediv, other)
 
     def __floordiv__(self, other: Operand) -> Tensor:
         return apply2(arithmetic.FLOOR_DIVIDE, self, other)
@@ -349,7 +348,7 @@ class Tensor:
         return apply2(arithmetic.FLOOR_DIVIDE, other, self)
 
     def __ifloordiv__(self, other: Operand) -> Self:
-        return self._update(self // other)
+        return self._update(operator.floordiv, other)
 
     def __mod__(self, other: Operand) -> Tensor:
         return apply2(arithmetic.REMAINDER, self, other)
@@ -358,7 +357,7 @@ class Tensor:
         return apply2(arithmetic.REMAINDER, other, self)
 
     def __imod__(self, other: Operand) -> Self:
-        return self._update(self % other)
+        return self._update(operator.mod, other)
 
     def __pow__(self, other: Operand) -> Tensor:
         return arithmetic.pow(self, other)
@@ -367,7 +366,7 @@ class Tensor:
         return arithmetic.pow(other, self)
 
     def __ipow__(self, other: Operand) -> Self:
-        return self._update(self**other)
+        return self._update(operator.pow, other)
 
     def __matmul__(self, other: Operand) -> Tensor:
         return apply2(linear_algebra.MATMUL, self, other)
@@ -376,7 +375,7 @@ class Tensor:
         return apply2(linear_algebra.MATMUL, other, self)
 
     def __imatmul__(self, other: Operand) -> Self:
-        return self._update(self @ other)
+        return self._update(operator.matmul, other)
 
     def __and__(self, other: Operand) -> Tensor:
         return apply2(bitwise.BITWISE_AND, self, other)
@@ -385,7 +384,7 @@ class Tensor:
         return apply2(bitwise.BITWISE_AND, other, self)
 
     def __iand__(self, other: Operand) -> Self:
-        return self._update(self & other)
+        return self._update(operator.and_, other)
 
     def __or__(self, other: Operand) -> Tensor:
         return apply2(bitwise.BITWISE_OR, self, other)
@@ -394,7 +393,7 @@ class Tensor:
         return apply2(bitwise.BITWISE_OR, other, self)
 
     def __ior__(self, other: Operand) -> Self:
-        return self._update(self | other)
+        return self._update(operator.or_, other)
 
     def __xor__(self, other: Operand) -> Tensor:
         return apply2(bitwise.BITWISE_XOR, self, other)
@@ -403,7 +402,7 @@ class Tensor:
         return apply2(bitwise.BITWISE_XOR, other, self)
 
     def __ixor__(self, other: Operand) -> Self:
-        return self._update(self ^ other)
+        return self._update(operator.xor, other)
 
     def __lshift__(self, other: Operand) -> Tensor:
         return apply2(bitwise.BITWISE_LEFT_SHIFT, self, other)
@@ -412,7 +411,7 @@ class Tensor:
         return apply2(bitwise.BITWISE_LEFT_SHIFT, other, self)
 
     def __ilshift__(self, other: Operand) -> Self:
-        return self._update(self << other)
+        return self._update(operator.lshift, other)
 
     def __rshift__(self, other: Operand) -> Tensor:
         return apply2(bitwise.BITWISE_RIGHT_SHIFT, self, other)
@@ -421,7 +420,7 @@ class Tensor:
         return apply2(bitwise.BITWISE_RIGHT_SHIFT, other, self)
 
     def __irshift__(self, other: Operand) -> Self:
-        return self._update(self >> other)
+        return self._update(operator.rshift, other)
 
 
 def _shown(handle: AbstractTensorHandle) -> str:
@@ -460,4 +459,6 @@ from abstract_api._array import (  # noqa: E402
     manipulation,
     reductions,
     statistics,
+    ufuncs,
+    views,
 )

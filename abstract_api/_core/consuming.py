@@ -1,7 +1,8 @@
-"""`Consuming`: a kernel to which a caller can give its inputs away."""
+"""Giving arrays away to compiled code, which may then write to them."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,7 @@ class Consuming:
     """Called on native arrays, it gives a tuple of them, and leaves its inputs as they are.
 
     `consume(arrays)` takes a list instead, which it may change. It may then write to any array that
-    nothing else refers to or shares memory with. After an error, compiled code has left whole
-    those that are still in the list.
+    nothing else refers to or shares memory with.
     """
 
     __slots__ = ("consume",)
@@ -21,3 +21,28 @@ class Consuming:
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         return self.consume(list(arrays))
+
+
+class Loan(list[Any]):
+    """The list for `consume` in a call that donates. The caller keeps its tensors until `commit`.
+
+    Compiled code commits once the rest of it can neither fail nor loop.
+    """
+
+    __slots__ = ()
+
+    def commit(self) -> None:
+        """Make the donated tensors let go of their arrays."""
+        raise NotImplementedError
+
+    def handles(self) -> dict[int, Any]:
+        """The handles that hold donated arrays for now, by the arrays' ids. It may be changed."""
+        raise NotImplementedError
+
+
+class _Running(threading.local):
+    loan: Loan | None = None
+    """That of the running call, for the bodies of its loops and branches to find."""
+
+
+running = _Running()

@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from threading import get_ident
 from typing import Any, Self, TypeAlias, TypeVar
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
@@ -23,10 +24,10 @@ from abstract_api.rtti import Kinded, cast, isa
 
 _T = TypeVar("_T")
 Handles: TypeAlias = "tuple[AbstractTensorHandle, ...]"
-_Placement: TypeAlias = "tuple[AbstractContext, _Placement] | None"
+_Placement: TypeAlias = "tuple[AbstractContext, _Placement, int] | None"
 
 PLACEMENT: ContextVar[_Placement] = ContextVar("abstract_api.placement", default=None)
-"""The innermost `with context:` of this thread, linked to those around it."""
+"""The innermost `with context:`, linked to those around it, and the thread that entered it."""
 
 
 class AbstractTensorHandle(Kinded):
@@ -255,6 +256,8 @@ class AbstractContext(Kinded, ABC):
     Inside `with context:`, new tensors of the current thread go to this context.
     """
 
+    _is_shared = False
+    """Whether it is also the placement of a thread that starts with a copy of the variables."""
     name: str
     device: AbstractContext
     """Where its values live: itself, unless it is a transform or stands in for another."""
@@ -358,7 +361,7 @@ class AbstractContext(Kinded, ABC):
 
     def __enter__(self) -> Self:
         self.check_open()
-        PLACEMENT.set((self, PLACEMENT.get()))
+        PLACEMENT.set((self, PLACEMENT.get(), get_ident()))
         return self
 
     def __exit__(self, *exception: object) -> None:

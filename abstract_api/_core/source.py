@@ -25,7 +25,7 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.line}{note}"
 
 
-_origin: ContextVar[on_behalf_of | None] = ContextVar("abstract_api.origin", default=None)
+ORIGIN: ContextVar[on_behalf_of | None] = ContextVar("abstract_api.origin", default=None)
 
 
 class on_behalf_of:
@@ -41,11 +41,11 @@ class on_behalf_of:
         self.gradient_of: str | None = None
 
     def __enter__(self) -> Self:
-        self._token = _origin.set(self)
+        self._token = ORIGIN.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _origin.reset(self._token)
+        ORIGIN.reset(self._token)
 
 
 def hide_frames(package: str) -> None:
@@ -58,12 +58,6 @@ def hide_frames(package: str) -> None:
 def is_library(module: object) -> bool:
     """Whether the module of this name is part of the library."""
     return str(module).partition(".")[0] in _library_packages
-
-
-def is_users_frame(depth: int) -> bool:
-    """Whether the code `depth` calls above the caller is the user's, and no rule of an op."""
-    module = sys._getframe(depth + 1).f_globals.get("__name__")
-    return _origin.get() is None and not is_library(module)
 
 
 def is_asked_by_library() -> bool:
@@ -86,7 +80,7 @@ def user_line(skip: int = 0) -> SourceLine:
     Looking at a frame is costly, so a caller may say how many to `skip`, its own included.
     """
     # This runs for every recorded op, and `tuple.__new__` spares a call in Python.
-    origin = _origin.get()
+    origin = ORIGIN.get()
     if origin is not None and (source := origin.source) is not None:
         name = origin.gradient_of
         return source if name is None else tuple.__new__(SourceLine, (source[0], source[1], name))

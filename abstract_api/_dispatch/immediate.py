@@ -87,6 +87,7 @@ class ImmediateOperation(AbstractOperation):
 class ImmediateContext(AbstractContext):
     """A context that runs each op when it is given. Backends subclass `EagerContext`."""
 
+    _is_shared = True
     handle_type: type[ImmediateTensorHandle] = ImmediateTensorHandle
     dtypes: DTypes
     """The dtypes that this context can hold."""

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from abstract_api._core.attributes import Attrs
+from abstract_api._core.dims import STANDS_FOR_NUMBER
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext, Handles
 from abstract_api._core.op import OpRecord
+from abstract_api._core.source import ORIGIN
 from abstract_api._dispatch.plugins import context
 from abstract_api.errors import BackendError
 
@@ -17,15 +22,30 @@ if TYPE_CHECKING:
 
 _ENVIRONMENT_VARIABLE = "ABSTRACT_API_BACKEND"
 
-ACTIVE: ContextVar[TransformContext | None] = ContextVar("abstract_api.active", default=None)
-active = ACTIVE.get
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# A thread may start with a copy of another's variables, so each says whose it is.
+ACTIVE: ContextVar[tuple[TransformContext, int] | None] = ContextVar(
+    "abstract_api.active", default=None
+)
+any_active: Callable[[], Any] = ACTIVE.get
+"""None if there is no transform. `any_active() and active()` finds that out sooner."""
+
+
+def active() -> TransformContext | None:
+    """The current transform of this thread, if any."""
+    found = ACTIVE.get()
+    return found[0] if found is not None and found[1] == get_ident() else None
 
 
 def placement() -> AbstractContext:
     """Where new tensors go: the innermost `with context:`, or else the default backend."""
     innermost = PLACEMENT.get()
-    if innermost is not None:
-        return innermost[0]
+    while innermost is not None:
+        device, innermost, thread = innermost
+        if thread == get_ident() or device._is_shared:
+            return device
     name = os.environ.get(_ENVIRONMENT_VARIABLE) or "numpy"
     try:
         return context(name)
@@ -69,8 +89,34 @@ class Scope:
         self._device = device
 
     def __enter__(self) -> None:
-        self._tokens = ACTIVE.set(self._transform), PLACEMENT.set((self._device, PLACEMENT.get()))
+        thread = get_ident()
+        self._tokens = (
+            ACTIVE.set(None if self._transform is None else (self._transform, thread)),
+            PLACEMENT.set((self._device, PLACEMENT.get(), thread)),
+        )
 
-    def __exit__(self, *exception: object) -> None:
-        ACTIVE.reset(self._tokens[0])
-        PLACEMENT.reset(self._tokens[1])
+    def __exit__(self, kind: object, *exception: object) -> None:
+        # The collector may close an interrupted generator at any time, under any other scope.
+        if kind is not GeneratorExit:
+            ACTIVE.reset(self._tokens[0])
+            PLACEMENT.reset(self._tokens[1])
+
+
+def restoring_scope(f: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`f`, after which the scope is as it was, though an interrupt has cut a `with` short.
+
+    Python may raise KeyboardInterrupt inside `__enter__` or `__exit__`. So whatever opens the
+    outermost scope of a call has this around it.
+    """
+
+    @functools.wraps(f)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        before = copy_context()
+        try:
+            return f(*args, **kwargs)
+        except BaseException:
+            for variable in (ACTIVE, PLACEMENT, ORIGIN, STANDS_FOR_NUMBER):
+                variable.set(before.get(variable))  # type: ignore[arg-type]
+            raise
+
+    return call

@@ -18,7 +18,7 @@ from abstract_api._core.interfaces import AbstractContext, Handles
 from abstract_api._core.source import SourceLine, user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.plugins import context
-from abstract_api._dispatch.scope import Scope
+from abstract_api._dispatch.scope import Scope, restoring_scope
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._tools.observer import ObserverContext, values_of
 from abstract_api.errors import ArgumentError
@@ -54,6 +54,7 @@ class _Value(NamedTuple):
     array: HostArray
 
 
+@restoring_scope
 def compare(
     f: Callable[..., Any],
     /,

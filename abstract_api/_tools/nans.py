@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import get_ident
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def debug_nans() -> Iterator[None]:
     The error names the op and its line, also under `jit` and in the backward pass. Compiled
     functions run op by op meanwhile, so this is slow.
     """
-    token = ACTIVE.set(ObserverContext("debug_nans", placement(), _check))
+    token = ACTIVE.set((ObserverContext("debug_nans", placement(), _check), get_ident()))
     try:
         yield
     finally:

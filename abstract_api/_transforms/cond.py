@@ -16,6 +16,7 @@ from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op import Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._transforms.array_arguments import call_on_tensors
 from abstract_api._transforms.conditional import certain, filled, without_flags
 from abstract_api._transforms.derived import by_lane, confined, lift, present, pull, push
@@ -45,6 +46,7 @@ from abstract_api.errors import DTypeError, ShapeError, TracingError
 PREDICATE = spec_of((), dt.bool)
 
 
+@restoring_scope
 def cond(
     pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
 ) -> Any:

@@ -19,7 +19,7 @@ from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import Scope, active
+from abstract_api._dispatch.scope import Scope, active, restoring_scope
 from abstract_api._dispatch.transform import BystanderContext, TransformContext
 from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.batching import BatchContext
@@ -78,6 +78,7 @@ class custom_vjp(Generic[_R]):
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    @restoring_scope
     def __call__(self, *args: Any, **kwargs: Any) -> _R:
         call = _Call(self, _positional(self._name, self._fun, args, kwargs))
         owner, passed = _first_to_care(call.inputs)

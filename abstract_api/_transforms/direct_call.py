@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array.tensor import Tensor
+from abstract_api._array.views import locking
 from abstract_api._core.cache import exact_key
 from abstract_api._core.spans import RECORDERS, followed
 from abstract_api._core.specs import TensorSpec, as_packed
-from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import placement
 from abstract_api._transforms.call import CALL
-from abstract_api._transforms.donation import DonatedHandle
+from abstract_api._transforms.donation import DonatedHandle, lending
 from abstract_api._transforms.function import TENSOR, TracedFunction
 
 _new = object.__new__
@@ -46,12 +47,13 @@ class DirectCall:
     def __call__(self, inputs: Sequence[Any]) -> Any:
         arrays = [x._handle.native for x in inputs]
         run = followed(self._run) if RECORDERS else self._run
-        natives = self._donating(run, inputs, arrays) if self._donated else run(arrays)
+        natives = lending(run, arrays, inputs, self._donated) if self._donated else run(arrays)
         context = self._context
         new_handle = context.handle_type
         results = []
         for native, spec in zip(natives, self._specs):  # noqa: B905 - `strict` is slow to parse
             result = _new(Tensor)
+            result._cut = None
             result._handle = handle = new_handle()
             handle.context = context
             handle.spec = spec
@@ -63,17 +65,13 @@ class DirectCall:
             return self._structure.unflatten(results)
         return self._function._results([x._handle for x in results], inputs)
 
-    def _donating(self, run: Kernel, inputs: Sequence[Tensor], arrays: list[Any]) -> Any:
-        """Once the tensors have let go, the code may write to whatever no one else can see."""
-        for position, handle in self._donated:
-            inputs[position]._handle = handle
-        try:
-            return run(arrays)
-        except BaseException:
-            for position, handle in self._donated if arrays else ():
-                if arrays[position] is not None:
-                    inputs[position]._handle = self._context.wrap(arrays[position], handle.spec)
-            raise
+
+class AssigningCall(DirectCall):
+    """For a function that assigns to its inputs. Other threads' assignments wait for it."""
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        with locking(self._function._written(inputs)):
+            return super().__call__(inputs)
 
 
 def call_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | None:

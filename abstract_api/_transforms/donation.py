@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.consuming import Loan, running
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._transforms.leaves import function_name, positions_of
 from abstract_api._transforms.naming import argument_names
+from abstract_api._transforms.signals import hold_signals
 from abstract_api.errors import DonatedError
 
 if TYPE_CHECKING:
@@ -37,6 +40,50 @@ class DonatedHandle(ImmediateTensorHandle):
 
     def describe(self) -> str:
         return f"a {self.spec} that was donated to {self._receiver}"
+
+
+class _Loan(Loan):
+    __slots__ = ("donated", "found", "inputs")
+    inputs: Sequence[Tensor]
+    donated: Sequence[tuple[int, DonatedHandle]]
+    found: dict[int, Any] | None
+
+    def commit(self) -> None:
+        hold_signals()
+        inputs = self.inputs
+        for position, handle in self.donated:
+            inputs[position]._handle = handle
+        self.donated, self.found = (), None
+
+    def handles(self) -> dict[int, Any]:
+        if self.found is None:
+            handles: list[Any] = [self.inputs[position]._handle for position, _ in self.donated]
+            self.found = {id(handle.native): handle for handle in handles}
+        return self.found
+
+
+def lending(
+    run: Kernel,
+    arrays: list[Any],
+    inputs: Sequence[Tensor],
+    donated: Sequence[tuple[int, DonatedHandle]],
+) -> Any:
+    """`run(arrays)`, after which the inputs at these positions name these handles.
+
+    If it raises before it commits, they are as they were.
+    """
+    loan = _Loan(arrays)
+    arrays.clear()
+    loan.inputs, loan.donated, loan.found = inputs, donated, None
+    outer = running.loan
+    try:
+        running.loan = loan
+        results = run(loan)
+        if loan.donated:
+            loan.commit()
+        return results
+    finally:
+        running.loan, loan.found = outer, None
 
 
 def donated_leaves(

@@ -10,12 +10,13 @@ import numpy as np
 
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
+from abstract_api._array.views import has_base, locking
 from abstract_api._core.cache import exact_key
 from abstract_api._core.dims import Dim, substitute
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import TensorSpec, bind_dimensions
-from abstract_api._dispatch.scope import Scope, active, dispatch, placement
+from abstract_api._dispatch.scope import Scope, active, dispatch, placement, restoring_scope
 from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.call import CALL
 from abstract_api._transforms.leaves import Array, array_for, common_device, on_device
@@ -78,6 +79,7 @@ class TracedFunction(AbstractFunction):
         """Name the inputs, and then the outputs. Repeats are told apart."""
         self._names = tuple(distinct(names))
 
+    @restoring_scope
     def __call__(self, *args: Any) -> Any:
         leaves = self._array_leaves(args)
         arrays = [
@@ -85,8 +87,8 @@ class TracedFunction(AbstractFunction):
         ]
         if self._assigns_to_alias(arrays):
             raise ArgumentError(
-                f"{self.name} assigns to an argument that it was given twice, and was traced "
-                "with two distinct ones. Use ab.jit, or pass a copy."
+                f"{self.name} assigns to an argument that it was given twice, or that is a slice "
+                "of another tensor. It was traced with separate ones. Use ab.jit, or pass a copy."
             )
         device = common_device(self.name, arrays) or placement()
         tensors = [on_device(array, device) for array in arrays]
@@ -116,18 +118,31 @@ class TracedFunction(AbstractFunction):
         return [leaf for leaf, traced in pairs if traced is TENSOR]
 
     def _assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
-        """Whether an input that the graph assigns to is also another of its inputs."""
+        """Whether an input that the graph assigns to is another of its inputs, or has a base."""
         if self._convention is None or not self._convention.written:
             return False
+        if any(map(has_base, self._written(arrays))):
+            return True
         transform = active()
         identities = [
             id(transform.original(x) if transform and isinstance(x, Tensor) else x) for x in arrays
         ]
         return any(identities.count(identities[i]) > 1 for i in self._convention.written)
 
+    def _written(self, inputs: Sequence[Array]) -> list[Tensor]:
+        """The tensors among `inputs` that the graph assigns to."""
+        positions = self._convention.written if self._convention else ()
+        return [x for i in positions if isinstance(x := inputs[i], Tensor)]
+
     def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
         """Call the graph on its flat inputs, under the current transform if there is one."""
         tensors = [on_device(array, device) for array in arrays]
+        if written := self._written(tensors):
+            with locking(written):
+                return self._dispatch(tensors, device)
+        return self._dispatch(tensors, device)
+
+    def _dispatch(self, tensors: Sequence[Tensor], device: AbstractContext) -> Any:
         inputs = tuple([x.handle for x in tensors])
         if inputs:
             outputs = dispatch(CALL, inputs, self._call_attrs)

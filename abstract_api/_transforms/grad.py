@@ -16,7 +16,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
-from abstract_api._dispatch.scope import Scope, active
+from abstract_api._dispatch.scope import Scope, active, restoring_scope
 from abstract_api._transforms.array_arguments import assignments
 from abstract_api._transforms.conditional import plain
 from abstract_api._transforms.forward import push_forward
@@ -54,6 +54,7 @@ def value_and_grad(
     _check_argnums(f, argnums)
 
     @functools.wraps(f, updated=())
+    @restoring_scope
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = _Call(f, args, kwargs, argnums, has_aux, scalar=True)
         call.check_floating()
@@ -64,6 +65,7 @@ def value_and_grad(
     return value_and_gradient
 
 
+@restoring_scope
 def vjp(f: Callable[..., Any], /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`(f(*primals), pullback)`, and with `has_aux` the aux after them.
 
@@ -74,6 +76,7 @@ def vjp(f: Callable[..., Any], /, *primals: Any, has_aux: bool = False) -> tuple
     run = call.linearize()
     outputs = run.outputs[: call.count]
 
+    @restoring_scope
     def pullback(cotangent: Any) -> Any:
         subject = f"vjp of {call.name}: the cotangents"
         given = shaped_like(subject, call.results.tensors_in(subject, cotangent), outputs)
@@ -83,6 +86,7 @@ def vjp(f: Callable[..., Any], /, *primals: Any, has_aux: bool = False) -> tuple
     return (result, pullback, call.aux(run.outputs)) if has_aux else (result, pullback)
 
 
+@restoring_scope
 def jvp(
     f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -116,6 +120,7 @@ def jacobian(
     _check_argnums(f, argnums)
 
     @functools.wraps(f, updated=())
+    @restoring_scope
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         call = _Call(f, args, kwargs, argnums, has_aux)
         call.check_floating()

@@ -22,10 +22,10 @@ from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
-from abstract_api._dispatch.scope import Scope, active, home, placement
+from abstract_api._dispatch.scope import Scope, active, any_active, home, placement, restoring_scope
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._transforms.array_arguments import assignments
-from abstract_api._transforms.direct_call import DirectCall, call_key
+from abstract_api._transforms.direct_call import AssigningCall, DirectCall, call_key
 from abstract_api._transforms.disable import DISABLED
 from abstract_api._transforms.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.edits import Edited, make_edits, noting_edits
@@ -42,6 +42,7 @@ from abstract_api._transforms.leaves import (
     spec_of_array,
 )
 from abstract_api._transforms.naming import argument_names
+from abstract_api._transforms.signals import hold_signals, releasing_signals
 from abstract_api._transforms.staging import StagingContext
 from abstract_api._transforms.trace import record
 from abstract_api._transforms.trace_key import TraceKey, difference, labels_of
@@ -78,14 +79,16 @@ def jit(
     call, and using them afterwards raises. `executor` names another way that the backend has of
     running the graph, such as "torch.compile". Neither has any effect under another transform.
     """
-    call = _Jitted(f, specs, donate_argnums, executor).call
+    jitted = _Jitted(f, specs, donate_argnums, executor)
+    call = jitted.call
 
-    @functools.wraps(f, updated=())
     def compiled(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         result = call(args, kwargs)
         return make_edits(result, (args, kwargs)) if type(result) is Edited else result  # type: ignore[no-any-return]
 
-    return compiled
+    return functools.wraps(f, updated=())(
+        releasing_signals(compiled) if jitted.donated else compiled
+    )
 
 
 class _Trace(NamedTuple):
@@ -115,7 +118,7 @@ class _Jitted:
         if not isinstance(executor, str | None):
             raise ArgumentError(f"jit: `executor` is a name or None, not {executor!r:.80}")
         try:
-            self._donated = AXES.convert(donated)
+            self.donated = AXES.convert(donated)
         except TypeError:
             message = f"jit: donate_argnums is an int or a list of ints, not {donated!r:.80}"
             raise ArgumentError(message) from None
@@ -137,7 +140,7 @@ class _Jitted:
             self._declared = dict(zip(structure.paths(), leaves, strict=True))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if active() is not None or DISABLED.get():
+        if (any_active() and active()) or DISABLED.get():
             return self._call_in_full(args, kwargs, None)
         leaves: Sequence[Any] = args
         structure: Any = None
@@ -160,10 +163,11 @@ class _Jitted:
                     return run(leaves)
         return self._call_in_full(args, kwargs, key)
 
+    @restoring_scope
     def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Any) -> Any:
         """Any call. If it can, it leaves a shortcut under `quick`, its `call_key`."""
         leaves, structure = tree._flatten_as_written((args, kwargs))
-        donated = donated_leaves(self._f, self._donated, structure)
+        donated = donated_leaves(self._f, self.donated, structure)
         declared = self._declared_specs(structure) if self._declared else [None] * len(leaves)
         arrays: list[Array] = []
         specs: list[TensorSpec | None] = []
@@ -203,10 +207,10 @@ class _Jitted:
 
         inputs = [*arrays, *trace.captured]
         if trace.function._assigns_to_alias(inputs):
-            # The graph would treat as two tensors what is one.
+            # The graph would change the one tensor that it knows of, and miss the others.
             if trace.effect:
                 raise TracingError(
-                    f"jit of {self._name}: it assigns to a tensor that it was given twice, and "
+                    f"jit of {self._name}: it assigns to a slice or to a tensor given twice, and "
                     f"cannot be run again without the graph, because {trace.effect}. Pass a copy."
                 )
             return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
@@ -250,8 +254,9 @@ class _Jitted:
     ) -> DirectCall:
         specs = tuple([x._handle.spec for x in inputs])
         key = "direct", context, specs, *donated
+        kind = AssigningCall if function._written(inputs) else DirectCall
         return function._derived.get(key) or function._derived.put(  # type: ignore[no-any-return]
-            key, DirectCall(function, context, specs, donated, self._executor)
+            key, kind(function, context, specs, donated, self._executor)
         )
 
     def _trace(self, key: TraceKey, leaves: list[Any], specs: list[TensorSpec | None]) -> _Trace:
@@ -331,6 +336,8 @@ class _Jitted:
             result = self._apply(structure.unflatten(given))
             result = tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
         context = None if active() else dyn_cast(device, ImmediateContext)
+        if context and given_up:
+            hold_signals()
         for x, handle in given_up:
             # There is no memory to gain, but a program must mean the same either way.
             if context and x._handle is handle:

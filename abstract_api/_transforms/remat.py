@@ -10,6 +10,7 @@ from abstract_api import tree
 from abstract_api._array.op import device_of
 from abstract_api._array.rules import Lanes
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._transforms.array_arguments import call_on_tensors
 from abstract_api._transforms.derived import lift, present, pull, push
 from abstract_api._transforms.disable import runs_in_python
@@ -39,6 +40,7 @@ def remat(f: Callable[_P, _R]) -> Callable[_P, _R]:
     name = function_name(f)
 
     @functools.wraps(f, updated=())
+    @restoring_scope
     def rematerialized(*args: _P.args, **kwargs: _P.kwargs) -> Any:
         def call(device: Any) -> Any:
             return call_on_tensors(name, device, f, *args, **kwargs)

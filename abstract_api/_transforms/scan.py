@@ -23,6 +23,7 @@ from abstract_api._core.op import Signature
 from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._transforms.carry import Carry, spread_carry
 from abstract_api._transforms.conditional import (
     added,
@@ -54,6 +55,7 @@ from abstract_api.errors import ArgumentError, ShapeError, UnsupportedError
 _Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
+@restoring_scope
 def scan(
     f: _Step, init: Any, xs: Any = None, length: Size | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:

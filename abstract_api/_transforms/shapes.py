@@ -10,11 +10,12 @@ from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import symbols
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import placement
+from abstract_api._dispatch.scope import placement, restoring_scope
 from abstract_api._transforms.leaves import as_array, common_device, function_name, spec_of_array
 from abstract_api._transforms.staging import StagingContext
 
 
+@restoring_scope
 def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
     """What `f` returns, with a `TensorSpec` for each tensor. No kernel runs, and nothing changes.
 

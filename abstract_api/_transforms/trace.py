@@ -14,7 +14,7 @@ from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.source import user_line
 from abstract_api._core.spans import span
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import placement
+from abstract_api._dispatch.scope import placement, restoring_scope
 from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
 from abstract_api._transforms.leaves import as_array, common_device, function_name, spec_of_array
 from abstract_api._transforms.naming import argument_names, leaf_names
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from optree import PyTreeSpec
 
 
+@restoring_scope
 def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction:
     """Record `f` as a function that runs on any backend.
 

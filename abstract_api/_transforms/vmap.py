@@ -14,7 +14,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Size
 from abstract_api._core.promotion import SCALAR_TYPES
-from abstract_api._dispatch.scope import placement
+from abstract_api._dispatch.scope import placement, restoring_scope
 from abstract_api._transforms.batching import run_batched
 from abstract_api._transforms.higher_order import Tensors
 from abstract_api._transforms.leaves import (
@@ -40,6 +40,7 @@ def vmap(
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     @functools.wraps(f, updated=())
+    @restoring_scope
     def mapped(*args: Any, **kwargs: Any) -> Any:
         axes = _axes(subject, "in_axes", in_axes, args) + [0] * len(tree.leaves(kwargs))
         leaves, structure = tree.flatten((args, kwargs))

@@ -19,6 +19,7 @@ from abstract_api._core.op import Signature
 from abstract_api._core.source import user_line
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._transforms.carry import Carry, spread_carry
 from abstract_api._transforms.cond import PREDICATE, cond, predicate, readable
 from abstract_api._transforms.conditional import at_every_step, certain, filled
@@ -44,6 +45,7 @@ from abstract_api.rtti import cast
 _CONDITION = "while_loop: the result of `cond_fun`"
 
 
+@restoring_scope
 def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:

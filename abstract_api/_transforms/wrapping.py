@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from abstract_api._array.decompose import decompose, promote_inputs
 from abstract_api._array.op import wrap_all
 from abstract_api._array.tensor import Tensor
+from abstract_api._array.views import lock_of
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.interfaces import (
@@ -29,6 +30,7 @@ from abstract_api.rtti import dyn_cast
 
 _T = TypeVar("_T")
 _shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_handle_of = operator.attrgetter("_handle")
 
 
 class WrappingHandle(AbstractTensorHandle):
@@ -125,7 +127,8 @@ class DerivativeHandle(WrappingHandle):
         if export:
             raise TracingError(
                 f"{user_line()}: {purpose} would cut {self.describe()} off from its gradient. "
-                "If that is meant, pass it through ab.stop_gradient first."
+                "Use this library's functions on it, such as ab.exp. If the cut is meant, pass it "
+                "through ab.stop_gradient first, or read it with item() or tolist()."
             )
         return value
 
@@ -138,6 +141,8 @@ class DerivativeContext(WrappingContext):
         # For the id of each differentiated tensor: its stand-in, and what that named at first.
         self._arguments: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
         self._originals: dict[int, Tensor] = {}
+        # What each outer tensor named when it was first assigned to here.
+        self._replaced: dict[int, AbstractTensorHandle] = {}
 
     def ignores(self, signature: Signature) -> bool:
         return not signature.op.differentiable or dt.FLOATING.isdisjoint(
@@ -157,11 +162,16 @@ class DerivativeContext(WrappingContext):
         return super().original(self._originals.get(id(tensor), tensor))
 
     def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
+        if not self.owns(tensor._handle):
+            self._replaced.setdefault(id(tensor), tensor._handle)
         super().write(self._arguments.get(id(tensor), (tensor,))[0], handle)
 
     def run(self, f: Callable[..., _T], arguments: Sequence[Tensor], handles: Handles) -> _T:
         """Call `f` on `handles`, which stand in for `arguments`. Then close, and assign back."""
         stand_ins = wrap_all(handles)
+        for stand_in, x in zip(stand_ins, arguments, strict=True):
+            stand_in._cut = x._cut
+        given = list(map(_handle_of, arguments))
         pairs = zip(stand_ins, handles, strict=True)
         self._arguments = dict(zip(map(id, arguments), pairs, strict=True))
         self._originals = dict(zip(map(id, stand_ins), arguments, strict=True))
@@ -171,12 +181,24 @@ class DerivativeContext(WrappingContext):
         finally:
             self.closed = True
             assigned, self.assigned, self._arguments, self._originals = self.assigned, {}, {}, {}
-            for tensor, handle in assigned.values():
-                tensor._rebind(self.unwrap(handle))
-            for x, stand_in, handle in zip(arguments, stand_ins, handles, strict=True):
+            replaced, self._replaced = self._replaced, {}
+            for key, (tensor, handle) in assigned.items():
+                self._assign_back(tensor, replaced[key], handle)
+            for x, old, stand_in, handle in zip(arguments, given, stand_ins, handles, strict=True):
                 if stand_in._handle is not handle:
                     if sum(other is x for other in arguments) > 1:
                         raise ArgumentError(
                             "the function assigns to a tensor that it is differentiated by twice"
                         )
-                    x._rebind(self.unwrap(stand_in._handle))
+                    self._assign_back(x, old, stand_in._handle)
+
+    def _assign_back(
+        self, tensor: Tensor, old: AbstractTensorHandle, new: AbstractTensorHandle
+    ) -> None:
+        with lock_of(tensor):
+            if tensor._handle is not old:
+                raise TracingError(
+                    f"{user_line()}: a function under {self.name} assigned to a {old.spec} that "
+                    "another thread has changed meanwhile. Return the value, and assign it outside."
+                )
+            tensor._rebind(self.unwrap(new))

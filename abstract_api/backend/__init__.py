@@ -14,6 +14,7 @@ from abstract_api._core.interfaces import (
 )
 from abstract_api._core.locks import new_lock
 from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
+from abstract_api._core.references import count_references
 from abstract_api._core.spans import compiling
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.added_kernels import ExtraKernels
@@ -66,6 +67,7 @@ __all__ = [
     "cast_array",
     "check_indices",
     "compiling",
+    "count_references",
     "dtypes",
     "hookimpl",
     "host_kernel",

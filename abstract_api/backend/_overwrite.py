@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from abstract_api._array.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_
 from abstract_api._array.slicing import SLICE, UPDATE_SLICE
 from abstract_api._core.locks import new_lock
 from abstract_api._core.op import NO_ATTRS, Signature
+from abstract_api._core.references import count_references
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
@@ -28,8 +29,12 @@ from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHa
 _QUICK_COPY_BYTES = 16 * 1024
 """Below this size, copying an array costs no more than avoiding the copy."""
 
+_LEAST_LOAN_COST = 1 << 20
+"""The chain of undos for a donated array may cost this much, even if the array is smaller."""
+
 _WRITES = frozenset([UPDATE_SLICE, SCATTER, SCATTER_ADD, SCATTER_MAX])
 _SLOT = vars(ImmediateTensorHandle)["native"]
+_newer_of = operator.attrgetter("newer")
 _lock = new_lock()
 # The undo that leads to a handle holds it, so its id is not reused while the entry lasts.
 _leading_to: WeakValueDictionary[int, _Undo] = WeakValueDictionary()
@@ -70,37 +75,44 @@ class Overwrite(NamedTuple):
     """Gets the array and the indices, and gives a copy of the selected elements."""
     write: Kernel
     index_copiers: Sequence[Any]
+    most_cost: int
+    """That of the longest chain of undos."""
 
     @staticmethod
-    def plan(context: ImmediateContext, signature: Signature) -> Overwrite | None:
+    def plan(
+        context: ImmediateContext, signature: Signature, *, however_small: bool = False
+    ) -> Overwrite | None:
         """None if this is no write, or if it is as quick to copy."""
         buffers = context.buffers
         if signature.op not in _WRITES or buffers is None:
             return None
         whole, _, *indices = signature.inputs
-        if _size(whole) < _QUICK_COPY_BYTES or context.is_overridden(signature):
+        size = _size(whole)
+        if (size < _QUICK_COPY_BYTES and not however_small) or context.is_overridden(signature):
             return None
         reading = (GATHER if indices else SLICE).resolve((whole, *indices), signature.attrs)
         (part,) = reading.outputs
-        if not _is_small_part(part, whole):
+        if 2 * _size(part) > size:
             return None
         select, write = context.kernel(reading), buffers.in_place(signature)
         copy, copiers = _copier(context, part), [_copier(context, spec) for spec in indices]
         if select is None or write is None or copy is None or None in copiers:
             return None
         read = select if indices else lambda x: copy(select(x))
-        return Overwrite(context, buffers, signature, part, read, context.guard(write), copiers)
+        most_cost = max(size, _LEAST_LOAN_COST) if however_small else size
+        write = context.guard(write)
+        return Overwrite(context, buffers, signature, part, read, write, copiers, most_cost)
 
     def attempt(self, target: Any, updates: Any, *indices: Any) -> ImmediateTensorHandle | None:
         """A handle for the array of `target`, written. None if something else can see it."""
         with _lock:
             earlier = _leading_to.get(id(target))
             cost = max(_size(self.part), _QUICK_COPY_BYTES) + (earlier.cost if earlier else 0)
-            if earlier and cost > _size(target.spec):
+            if earlier and cost > self.most_cost:
                 return None
             target.native  # noqa: B018 - rebuilds it, if an earlier write took it
             # From here other threads wait to read it, so its references can only become fewer.
-            target.__class__ = _superseded(target.__class__)
+            target.__class__ = twin = _superseded(target.__class__)
             if not _holds_alone(target, self.buffers):
                 _reinstate(target)
                 return None
@@ -110,15 +122,16 @@ class Overwrite(NamedTuple):
             newer = self.context.wrap(array, target.spec)
             # The undo comes first, so that the old value survives however the write ends.
             undo = _leading_to[id(newer)] = _Undo(self, newer, self.read(array, *kept), kept, cost)
+            if target.__class__ is not twin:  # A signal handler has read it, and may keep a view.
+                return None
             _SLOT.__set__(target, undo)
             self.write(array, updates, *kept)
             return newer
 
 
 def _holds_alone(handle: Any, buffers: Buffers) -> bool:
-    return sys.getrefcount(_SLOT.__get__(handle)) == 2 and buffers.is_exclusive(
-        _SLOT.__get__(handle)
-    )
+    array_of = _SLOT.__get__
+    return count_references(array_of, handle) == 1 and buffers.is_exclusive(array_of(handle))
 
 
 @dataclass(eq=False)
@@ -137,9 +150,8 @@ class _Undo:
         while type(_SLOT.__get__(chain[-1].newer)) is _Undo:
             chain.append(_SLOT.__get__(chain[-1].newer))
         # If all the newer values have died, their array can simply be handed back.
-        is_ours = all(sys.getrefcount(undo.newer) == 2 for undo in chain) and _holds_alone(
-            chain[-1].newer, self.overwrite.buffers
-        )
+        have_died = all(count_references(_newer_of, undo) == 1 for undo in chain)
+        is_ours = have_died and _holds_alone(chain[-1].newer, self.overwrite.buffers)
         array = _SLOT.__get__(chain[-1].newer)
         for undo in reversed(chain):
             array, is_ours = undo.applied_to(array, is_ours), True

@@ -3,7 +3,7 @@
 from abstract_api._array.decompose import decompose, decompose_for, promote_inputs
 from abstract_api._core.atomic import replacing
 from abstract_api._core.attributes import Attrs
-from abstract_api._core.consuming import Consuming
+from abstract_api._core.consuming import Consuming, Loan
 from abstract_api._core.dims import bounds, is_symbol, namesake, same, substitute, symbols
 from abstract_api._core.expression import Expression, complexity
 from abstract_api._core.interfaces import as_handles, foreign_handle
@@ -15,12 +15,13 @@ from abstract_api._core.shapes import Equality, collect_equalities, unify
 from abstract_api._core.source import SourceLine, hide_frames, on_behalf_of, user_line
 from abstract_api._core.specs import bind_dimensions, with_fresh_symbols
 from abstract_api._core.suggest import suggest
-from abstract_api._dispatch.scope import Scope, active, dispatch, placement
+from abstract_api._dispatch.scope import Scope, active, dispatch, placement, restoring_scope
 from abstract_api._dispatch.tracing import TracingContext, TracingOperation, TracingTensorHandle
 from abstract_api._transforms.function import TENSOR, Convention, TracedFunction
 from abstract_api._transforms.leaves import array_for
 from abstract_api._transforms.outline import Outline
 from abstract_api.backend._blockwise import reduce_in_blocks
+from abstract_api.backend._updates import consuming_update
 
 __all__ = [
     "TENSOR",
@@ -29,6 +30,7 @@ __all__ = [
     "Convention",
     "Equality",
     "Expression",
+    "Loan",
     "Meter",
     "Outline",
     "Scope",
@@ -45,6 +47,7 @@ __all__ = [
     "cached_property",
     "collect_equalities",
     "complexity",
+    "consuming_update",
     "decompose",
     "decompose_for",
     "dispatch",
@@ -58,6 +61,7 @@ __all__ = [
     "promote_inputs",
     "reduce_in_blocks",
     "replacing",
+    "restoring_scope",
     "same",
     "substitute",
     "suggest",

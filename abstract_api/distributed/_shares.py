@@ -8,7 +8,7 @@ from abstract_api import random, tree as trees
 from abstract_api._array import namespace as xp
 from abstract_api._array.arguments import checked_axis
 from abstract_api._array.manipulation import along
-from abstract_api._array.op import tensor_of
+from abstract_api._array.op import fresh, tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.host import is_array
@@ -88,7 +88,7 @@ def _share(name: str, x: Array, axis: int, group: object) -> Array:
 
     def rows_of(rank: int) -> Any:
         key: Any = along(axis, slice(rank * rows, (rank + 1) * rows))
-        return x[key]
+        return fresh(x[key]) if isinstance(x, Tensor) else x[key]
 
     if home(device) is device:
         if attribute is not None or not isa(device, ParallelContext):

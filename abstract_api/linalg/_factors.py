@@ -12,7 +12,7 @@ from abstract_api._array.arguments import (
 )
 from abstract_api._array.determinants import DET, SLOGDET
 from abstract_api._array.factorizations import CHOLESKY, SOLVE, adjoint, identity_like
-from abstract_api._array.op import tensor_of, tensors_of
+from abstract_api._array.op import fresh, tensor_of, tensors_of
 from abstract_api._array.pseudo_inverse import PINV
 from abstract_api._array.sets import lexical_order
 from abstract_api._array.statistics import finite_peak
@@ -204,7 +204,7 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     check_matrices("matrix_power", x, square=True)
     if n == 0:
         return xp.broadcast_to(identity_like(x), x.shape)
-    result = base = inv(x) if n < 0 else x[...]
+    result = base = inv(x) if n < 0 else fresh(x)
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     return result

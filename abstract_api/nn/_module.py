@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.host import is_array
+from abstract_api._core.interfaces import PLACEMENT
 from abstract_api._core.suggest import suggest
 from abstract_api.errors import ArgumentError, Error
 from abstract_api.nn._layout import Layout, ModuleBase, Text, layout_of
@@ -165,8 +166,12 @@ def _placing(call: Callable[..., Any]) -> Callable[..., Any]:
             first = next((x for x in leaves if isinstance(x, Tensor)), None)
             if first is None:
                 return call(self, *args, **kwargs)
-        with first.device:
+        outer = PLACEMENT.get()
+        try:  # An interrupt could cut a `with` short.
+            first.device.__enter__()
             return call(self, *args, **kwargs)
+        finally:
+            PLACEMENT.set(outer)
 
     return __call__
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
+import operator
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from abstract_api.backend import (
     Signature,
     cast_array,
     check_indices,
+    count_references,
     dtypes as dt,
 )
 
 IN_PLACE = KernelTable()
 _FEW = 256
+_base_of = operator.attrgetter("base")
 
 
 def is_exclusive(native: Any) -> bool:
@@ -36,7 +38,7 @@ def is_exclusive(native: Any) -> bool:
     if native.base is None:
         return flags.owndata and flags.writeable
     return (
-        sys.getrefcount(native.base) == 2  # The view's reference, and the argument.
+        count_references(_base_of, native) == 1
         and type(native.base) is np.ndarray
         and native.base.flags.owndata
         and native.base.flags.writeable

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-import sys
+import operator
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,7 @@ from abstract_api.backend import (
     Kernel,
     KernelTable,
     Signature,
+    count_references,
     dtypes as dt,
 )
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
@@ -35,28 +37,34 @@ if TYPE_CHECKING:
 IN_PLACE = KernelTable()
 _NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 _FEW_BYTES = 4096
+_base_of = operator.attrgetter("_base")
 
 
-def _holders(x: Tensor) -> tuple[int, ...]:
+def _holders(x: Tensor) -> tuple[int | None, ...]:
     """How many hold the storage of `x` and its base, in C++ and in Python, and `x` in C++."""
     counts = (
         torch._C._storage_Use_Count(x.untyped_storage()._cdata),
-        sys.getrefcount(x.untyped_storage()),
+        count_references(Tensor.untyped_storage, x),
         x._use_count(),  # type: ignore[attr-defined]
     )
     if x._base is None:
         return counts
-    return (*counts, sys.getrefcount(x._base), x._base._use_count())  # type: ignore[attr-defined]
+    return (*counts, count_references(_base_of, x), x._base._use_count())  # type: ignore[attr-defined]
 
 
-def _holders_when_alone() -> tuple[tuple[int, ...], ...]:
+def _holders_when_alone() -> tuple[tuple[int | None, ...], ...]:
     """The counts of a new tensor and of a view of one. They are private to torch, so we measure."""
     try:
         with torch.inference_mode(False):
-            owner, view = torch.empty(1, device="cpu"), torch.empty(1, device="cpu")[None]
-        return _holders(owner), _holders(view)
+            alone = [torch.empty(1, device="cpu"), torch.empty(1, device="cpu")[None]]
+        counts = tuple(map(_holders, alone))
+        storages = list(map(weakref.ref, map(Tensor.untyped_storage, alone)))
     except (AttributeError, RuntimeError):
         return ()
+    alone.clear()
+    # If a debugger has kept one of them, the counts are too high, and shared tensors would match.
+    were_alone = all(storage() is None for storage in storages)
+    return counts if were_alone and None not in counts[0] else ()
 
 
 _ALONE = _holders_when_alone()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 
 import abstract_api as ab
-from abstract_api.backend import OPS, HostArray
+from abstract_api.backend import OPS, HostArray, count_references
 from abstract_conformance._compare import require, require_equal
 from abstract_conformance._interfaces import Workbench, rule
 
@@ -36,12 +35,12 @@ def buffers_call_no_shared_array_exclusive(w: Workbench) -> None:
     if np.shares_memory(np.asarray(borrowed), owner):
         require(not buffers.is_exclusive(_native(borrowed)), "is_exclusive: true of a user's array")
     whole = borrowed + borrowed
-    references = sys.getrefcount(_native(whole))
+    references = count_references(_native, whole)
     part = whole[1:]
     if np.shares_memory(np.asarray(whole), np.asarray(part)):
         require(not buffers.is_exclusive(_native(part)), "is_exclusive: true of a view")
         # The library counts references itself, so it sees a view that holds one.
-        is_seen = sys.getrefcount(_native(whole)) > references
+        is_seen = references is None or count_references(_native, whole) != references
         require(
             is_seen or not buffers.is_exclusive(_native(whole)),
             "is_exclusive: true of an array that has a view",

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _CACHED = type(functools.cache(abs))
 _MOST_POSITIONS = 64  # A function that passes on its `*args` after one more may call itself.
+_TRANSFORMS_WRAPPERS = "abstract_api._transforms", "abstract_api._dispatch.scope"
 _DEEPEST_SETTINGS = 2
 
 
@@ -119,7 +120,7 @@ def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> N
     if "__wrapped__" in vars(function):
         # `singledispatch` keeps the other functions that it may call in a registry.
         inner = [function.__wrapped__, *vars(function).get("registry", {}).values()]
-        if module.startswith("abstract_api._transforms"):
+        if module.startswith(_TRANSFORMS_WRAPPERS):
             escapes.flatten(walk, union(arguments.values()))
         walk.escape(walk.call({node(x, callee.name) for x in inner}, arguments, site))
         return {UNKNOWN}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abstract_api.backend import AbstractFunction, Executor, ImmediateContext, Program, TensorSpec
-from abstract_api.backend.tracing import Consuming
+from abstract_api.backend.tracing import Consuming, restoring_scope
 from abstract_graph._compiler.chains import group_chains
 from abstract_graph._compiler.codegen import generate, generate_plain, meter_for
 from abstract_graph._compiler.dead_code import remove_dead_code
@@ -17,6 +17,7 @@ from abstract_graph._compiler.reuse import reuse_buffers
 from abstract_graph._compiler.transposes import absorb_transposes
 
 
+@restoring_scope
 def compile_function(
     function: AbstractFunction,
     target: ImmediateContext,

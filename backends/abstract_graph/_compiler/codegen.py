@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from abstract_api.backend.tracing import Consuming, Meter
-from abstract_api.errors import Error
-from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value
+from abstract_api.backend import count_references
+from abstract_api.backend.tracing import Consuming, Loan, Meter
+from abstract_graph._compiler.code import UPDATES, Code, Step, Value
 from abstract_graph._compiler.source import Source
 
 # Python's compiler takes 4 KB for each line of a function, and more than linear time.
 _STEPS_PER_FUNCTION = 2000
-
-
-def _count_of_sole_local() -> int:
-    """Whether the count includes the argument of the call depends on the version of Python."""
-    local = object()
-    return sys.getrefcount(local)
-
-
-_SOLE_LOCAL = _count_of_sole_local()
-_SOLE_ITEM = 2
+_LOOPS = frozenset(["scan", "while_loop"])
+_first = operator.itemgetter(0)
 
 
 def generate(name: str, code: Code) -> Callable[[list[Any]], tuple[Any, ...]]:
@@ -40,6 +32,28 @@ def meter_for(name: str, code: Code) -> Meter:
 def generate_plain(name: str, code: Code) -> Callable[..., tuple[Any, ...]]:
     """A function of the arrays themselves, which does nothing but call kernels."""
     return _Writer(code, consumes=False).function(name)
+
+
+def _commit_point(code: Code) -> int | None:
+    """The step before which donated tensors let go, if any later one has a use for their memory.
+
+    Until then a failure costs them nothing, and from then on an interrupt has to wait.
+    """
+    steps = code.steps
+    start = next((i + 1 for i in reversed(range(len(steps))) if _may_not_finish(steps[i])), 0)
+    if code.target.buffers is None:
+        return start
+    return next((i for i in range(start, len(steps)) if _may_overwrite_input(steps[i])), None)
+
+
+def _may_not_finish(step: Step) -> bool:
+    signature = step.signature
+    inner = (name for f in signature.functions.values() for name in f.op_types)
+    return not signature.is_pure or not _LOOPS.isdisjoint([signature.op.name, *inner])
+
+
+def _may_overwrite_input(step: Step) -> bool:
+    return isinstance(step.kernel, Consuming) or any(target.checked for target in step.targets)
 
 
 class _Writer:
@@ -58,8 +72,6 @@ class _Writer:
             value: f"s[{i}]" if self._is_long else f"p{i}"
             for i, value in enumerate(code.parameters)
         }
-        self._positions = {value: i for i, value in enumerate(code.parameters)}
-        """The parameter that a value is, or is a view of."""
         self._kernels: set[str] = set()
         """The globals of which each step calls exactly one."""
         self._free: list[str] = []
@@ -68,52 +80,27 @@ class _Writer:
     def function(self, name: str) -> Callable[..., tuple[Any, ...]]:
         code, parts, source = self._code, self._parts, self._source
         parameters = self._listed(code.parameters)
-        # The caller's list keeps the inputs whole for as long as a step may fail.
-        safe = max(
-            (i + 1 for i, step in enumerate(code.steps) if not step.signature.is_pure), default=0
-        )
+        commit = _commit_point(code) if self._consumes else None
         for i, step in enumerate(code.steps):
             lines = parts[i // _STEPS_PER_FUNCTION]
-            on_error = None
-            if self._consumes and i == safe:
-                lines.append("arrays.clear()")
-            elif self._consumes and i < safe:
-                on_error = self._release_for(lines, i, step)
-            self._write(lines, i, step, on_error)
+            if i == commit:
+                lines.append(f"if isinstance(arrays, {source.name(Loan)}): arrays.commit()")
+            self._write(lines, i, step)
         parts[-1].append(f"return ({self._listed(code.outputs)})")
         if self._is_long:
             functions = [source.name(source.function(name, "s, arrays", lines)) for lines in parts]
             *calls, final = [f"{function}(s, arrays)" for function in functions]
             body = ["s = dict(enumerate(arrays))", *calls, f"return {final}"]
             if self._consumes:
+                body.insert(1, "arrays.clear()")
                 return _metered(source, name, body, meter_for(name, code), self._kernels)
             return source.function(name, "*arrays", body)
         if self._consumes:
-            body = [f"({parameters}) = arrays", *parts[0]]
+            body = [f"({parameters}) = arrays", "arrays.clear()", *parts[0]]
             return _metered(source, name, body, meter_for(name, code), self._kernels)
         return source.function(name, parameters, parts[0])
 
-    def _release_for(self, lines: list[str], i: int, step: Step) -> str | None:
-        """Take from the caller's list just the inputs that this step would otherwise copy.
-
-        Returns the line that gives one back if the step raises.
-        """
-        positions, on_error = self._positions, None
-        if isinstance(step.kernel, Consuming):
-            wanted = [x for x in step.inputs if self._last[x] == i]
-        else:
-            wanted = [target.value for target in step.targets if step.type in UPDATES]
-            if step.may_alias and step.inputs[0] in positions:
-                positions.update(dict.fromkeys(step.outputs, positions[step.inputs[0]]))
-        for value in wanted:
-            if value in positions and self._last[self._code.parameters[positions[value]]] <= i:
-                lines.append(f"arrays[{positions[value]}] = None")
-                if step.type in UPDATES and value.signature is None:
-                    # An update that raises has written nothing.
-                    on_error = f"arrays[{positions[value]}] = {self._names[value]}"
-        return on_error
-
-    def _write(self, lines: list[str], i: int, step: Step, on_error: str | None) -> None:
+    def _write(self, lines: list[str], i: int, step: Step) -> None:
         names, last = self._names, self._last
         operands = self._listed(step.inputs)
         dying = [names[x] for x in dict.fromkeys(step.inputs) if last[x] == i and not x.constant]
@@ -125,7 +112,7 @@ class _Writer:
             call = f"{self._kernel(step.kernel.consume)}(given)"
             dead, deleted = [], ["given"]
         else:
-            call = self._call(step, operands)
+            call = self._call(lines, step, operands)
         # A dead value's variable is taken over or deleted, which frees its array at once.
         for value in step.outputs:
             part = min(last[value] // _STEPS_PER_FUNCTION, len(self._parts) - 1)
@@ -134,28 +121,26 @@ class _Writer:
             else:
                 names[value] = (dead or self._free or [next(self._fresh)]).pop()
         results = self._listed(step.outputs)
-        line = f"{f'({results})' if step.multiple else results[:-2]} = {call}"
-        if on_error:
-            lines += ["try:", f"    {line}", f"except {self._source.name(Error)}:"]
-            lines += [f"    {on_error}", "    raise"]
-        else:
-            lines.append(line)
+        lines.append(f"{f'({results})' if step.multiple else results[:-2]} = {call}")
         dead += [names[value] for value in step.outputs if last[value] == i]
         self._free += dead
         if dead or deleted:
             lines.append(f"del {', '.join(dead + deleted)}")
 
-    def _call(self, step: Step, operands: str) -> str:
+    def _call(self, lines: list[str], step: Step, operands: str) -> str:
         kernel = self._kernel(step.kernel)
         if step.room is not None:
-            offered = {target.value: self._either(target, "{}", "None") for target in step.targets}
+            offered = {
+                target.value: self._either(lines, step, n, "{}", "None")
+                for n, target in enumerate(step.targets)
+            }
             free = ", ".join(offered.get(value, "None") for value in step.room)
             return f"{kernel}([{free}], {operands})"
         call = f"{kernel}({operands})"
-        for target in reversed(step.targets):
+        for n in reversed(range(len(step.targets))):
             out = "" if step.type in UPDATES else "out={}"
             overwrite = f"{self._kernel(step.overwriting)}({operands}{out})"
-            call = self._either(target, overwrite, call)
+            call = self._either(lines, step, n, overwrite, call)
         return call
 
     def _kernel(self, kernel: object) -> str:
@@ -163,17 +148,22 @@ class _Writer:
         self._kernels.add(name)
         return name
 
-    def _either(self, target: Target, if_free: str, otherwise: str) -> str:
-        """An expression that chooses. `{}` in `if_free` stands for the target."""
+    def _either(
+        self, lines: list[str], step: Step, number: int, if_free: str, otherwise: str
+    ) -> str:
+        """An expression that chooses. `{}` in `if_free` stands for the target of this number."""
+        target = step.targets[number]
         name = self._names[target.value]
         if not target.checked:
             return if_free.format(name)
         assert self._code.target.buffers is not None
-        count = self._source.name(sys.getrefcount)
-        sole = _SOLE_ITEM if name[0] == "s" else _SOLE_LOCAL
+        count, first = self._source.name(count_references), self._source.name(_first)
         is_exclusive = self._source.name(self._code.target.buffers.is_exclusive)
-        is_free = f"{count}({name}) == {sole} and {is_exclusive}({name})"
-        return f"{if_free.format(name)} if {is_free} else {otherwise}"
+        flag = f"free{number}"
+        # References are counted while a list has the array, and no variable does.
+        is_free = f"{count}({first}, box) == 1 and {is_exclusive}(box[0])"
+        lines.append(f"box = [{name}]; del {name}; {flag} = {is_free}; {name} = box.pop()")
+        return f"{if_free.format(name)} if {flag} else {otherwise}"
 
     def _listed(self, values: Iterable[Value]) -> str:
         names = self._names

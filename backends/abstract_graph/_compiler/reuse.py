@@ -8,6 +8,7 @@ caller donates an input just by letting go of it.
 from __future__ import annotations
 
 from abstract_api.backend import Buffers, Kernel, Signature
+from abstract_api.backend.tracing import consuming_update
 from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value, byte_size
 
 # Below this, asking whether an array is free costs more than making a new one.
@@ -23,6 +24,7 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
     fewest_bytes = 0 if has_large else _WORTH_CHECKING
     owned: set[Value] = set()
     kernels: dict[Signature, Kernel | None] = {}
+    updates: dict[Signature, Kernel] = {}
     for i, step in enumerate(code.steps):
         signature, is_update = step.signature, step.type in UPDATES
         room = step.room
@@ -39,7 +41,13 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
             ]
             step.targets = [Target(x, True) for x in unsure]
             step.targets += [Target(x, False) for x in dead if x in owned]
-        if step.may_alias or not step.is_own:
+        if is_update and step.overwriting and step.targets and step.targets[0].checked:
+            if signature not in updates:
+                both = step.kernel, step.overwriting
+                updates[signature] = consuming_update(code.target, signature, *both)
+            # The result is not owned: it may be a donated array, whose old value is still kept.
+            step.kernel, step.targets = updates[signature], ()
+        elif step.may_alias or not step.is_own:
             owned.difference_update(step.inputs)
         else:
             owned.update(step.outputs)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from abstract_api import Dim
 from abstract_api.backend import AbstractFunction, Handles, Signature, TensorSpec
-from abstract_api.backend.tracing import Scope, decompose, user_line
+from abstract_api.backend.tracing import Scope, decompose, restoring_scope, user_line
 from abstract_api.errors import TracingError, UnsupportedError
 from abstract_graph._context import GraphContext
 from abstract_graph._graph import Graph, Node
@@ -55,6 +55,7 @@ class _Flattening(GraphContext):
         )
 
 
+@restoring_scope
 def flatten(
     function: AbstractFunction, specs: Sequence[TensorSpec], symbols: Iterable[Dim]
 ) -> Graph:

@@ -1,0 +1,143 @@
+"""Putting off Python's signal handlers, from when a call destroys its arguments until it is over.
+
+In `state = step(state)`, a handler finds a whole state only after the assignment. So one that was
+put off runs at the start of the next such call, or else a moment after this one has returned.
+"""
+
+from __future__ import annotations
+
+# The functions of `signal` convert to enums, which would take longer than a small step does.
+import _signal  # type: ignore[import-not-found]
+import _thread
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from itertools import compress
+from types import FrameType
+from typing import NoReturn, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_SECONDS_TO_ASSIGN = 0.05
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+
+_held: dict[int, None] = {signal.SIGINT: None}
+"""The signals that have ever had a `_StandIn`, in the order in which handlers are put back."""
+_due: dict[int, Callable[[], object]] = {}
+"""The calls of handlers that were put off, by signal."""
+_timers: list[threading.Timer] = []
+"""The one that will send a signal again, if any. Whoever pops it sees to the delivery."""
+_is_holding = False
+
+
+class _StandIn:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        _due.setdefault(number, functools.partial(self.handler, number, frame))
+        if not _is_holding:
+            _deliver()
+
+
+def hold_signals() -> None:
+    """Put off all handlers, until the function that is `releasing_signals` has returned."""
+    global _is_holding
+    if not _runs_handlers():
+        return
+    _is_holding = True
+    for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+        handler = _signal.getsignal(number)
+        # asyncio learns of signals through a pipe, and would take a reminder for a second one.
+        if type(handler) is not _StandIn and getattr(handler, "__name__", "") != "_sighandler_noop":
+            _held[number] = None
+            _signal.signal(number, _StandIn(handler))
+
+
+def releasing_signals(f: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`f`, which may `hold_signals`."""
+
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if _is_holding or not _runs_handlers():
+            return f(*args, **kwargs)
+        if _due and _take_timer():
+            _deliver()
+        try:
+            return f(*args, **kwargs)
+        finally:
+            _release()
+
+    return call
+
+
+def _runs_handlers() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _release() -> None:
+    global _is_holding
+    try:
+        if not _due:
+            _put_back()
+    except BaseException as error:  # Its handler was back before another's was.
+        _due[signal.SIGINT] = functools.partial(_raise, error)
+    if _due:
+        hold_signals()
+        _timers.append(timer := threading.Timer(_SECONDS_TO_ASSIGN, _remind, [next(iter(_due))]))
+        timer.start()
+    _is_holding = False
+
+
+def _put_back() -> None:
+    # The program may have set another handler since.
+    found = {n: handler for n in _held if type(handler := _signal.getsignal(n)) is _StandIn}
+    handlers = [stand_in.handler for stand_in in found.values()]
+    # Python runs handlers only at calls and loops. Unpacking is neither, so none runs here.
+    _ = [*map(_signal.signal, found, handlers)]
+
+
+def _deliver() -> None:
+    _take_timer()
+    _put_back()
+    try:
+        if _due:
+            _due.pop(next(iter(_due)))()
+    finally:
+        if _due:
+            _deliver()
+
+
+def _take_timer() -> bool:
+    try:
+        _timers.pop().cancel()
+    except IndexError:
+        return False
+    return True
+
+
+def _remind(number: int) -> None:
+    if not _take_timer():
+        return
+    if type(_signal.getsignal(number)) is not _StandIn:
+        _due.pop(number, None)  # The program no longer wants that handler.
+    elif hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, number)  # It also ends a wait.
+    else:
+        _thread.interrupt_main(signal.Signals(number))
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _forget_parents_signals() -> None:
+    global _is_holding
+    _is_holding = False
+    _due.clear()
+    _timers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_signals)
