@@ -143,7 +143,7 @@ def test_assignments_are_differentiated_and_written_back(mode):
         (lambda: ab.grad(ab.exp)(ab.ones(2)), ab.errors.ShapeError, "scalar"),
         (lambda: ab.grad(ab.argmax)(ab.ones(2)), ab.errors.DTypeError, "real float"),
         (lambda: ab.grad(lambda x: (x, x))(1.0), ab.errors.DTypeError, "has_aux"),
-        (lambda: ab.grad(float)(1.0), ab.errors.DTypeError, "float"),
+        (lambda: ab.grad(ab.Tensor.item)(1.0), ab.errors.DTypeError, "float"),
         (lambda: ab.grad(ab.exp, has_aux=True)(1.0), ab.errors.ArgumentError, "pair"),
         (lambda: ab.grad(ab.exp, 1)(1.0), ab.errors.ArgumentError, "argnums"),
         (lambda: ab.grad(ab.add, (0, -2))(1.0, 1.0), ab.errors.ArgumentError, "twice"),

@@ -294,7 +294,8 @@ def test_random_programs_have_value_semantics(device, seed):
             in_place += address(tensors[-1][0]) == before
         elif action < 8:
             ours, numpys = aliases[rng.integers(len(aliases))]
-            tensors.append((ours(x), numpys(array)))
+            # The copy still shares the memory, but an assignment to it does not reach `x`.
+            tensors.append((copy.copy(ours(x)), numpys(array)))
         elif action == 8:
             exports.append(([np.asarray, ab.to_native, np.from_dlpack][rng.integers(3)](x), array))
         else:

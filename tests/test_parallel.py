@@ -69,10 +69,15 @@ def test_trees_are_packed_leaf_by_leaf(devices):
     assert devices.unpack(packed)[1].weight.tolist() == models[1].weight.tolist()
 
 
-def test_a_length_that_differs_is_none(devices):
+def test_a_length_that_differs_is_a_dim_with_or_without_jit(devices):
     x = devices.pack([SHORT, LONG])
-    assert x.shape[0] is None
-    assert (x.shape, x.ndim, x.size) == ((None, 3), 2, None)
+    assert (type(x.shape[0]), x.shape[1], x.ndim, type(x.size)) == (ab.Dim, 3, 2, ab.Dim)
+
+    def count(x):
+        return ab.sum(ab.ones(x.shape, device=x.device)) + x.size * ab.ones_like(x)[0, 0]
+
+    for f in (count, ab.jit(count)):
+        assert [part.item() for part in devices.unpack(f(x))] == [12, 30]
     assert ab.sum(x, axis=0).shape == (3,)
     assert x[:2].shape == (2, 3)
     with pytest.raises(errors.TracingError, match=r"\(2, 5\) in the parts"):

@@ -156,11 +156,11 @@ def test_in_place_operators_keep_the_dtype_and_the_shape():
     assert_is(counts, [0, 1], ab.int64)
 
 
-def test_assigning_through_two_indexings_changes_nothing():
+def test_assigning_through_two_indexings_reaches_the_tensor():
     x = ab.zeros((2, 2))
     x[0][0] = 1
     x[1, 1] += 2
-    assert x.tolist() == [[0, 0], [0, 2]]
+    assert x.tolist() == [[1, 0], [0, 2]]
 
 
 def test_random_keys_select_and_assign_as_in_numpy():
