@@ -3,7 +3,14 @@
 import numpy as np
 import sklearn
 from scipy import cluster, fft, integrate, signal, special, stats
-from sklearn import decomposition, discriminant_analysis, linear_model, metrics, preprocessing
+from sklearn import (
+    decomposition,
+    discriminant_analysis,
+    linear_model,
+    metrics,
+    mixture,
+    preprocessing,
+)
 
 import abstract_api as ab
 
@@ -23,6 +30,8 @@ CALLS = [
     lambda x, y: linear_model.Ridge(solver="svd").fit(x, x[:, 0] ** 2).predict(x),
     lambda x, y: discriminant_analysis.LinearDiscriminantAnalysis().fit(x, y).predict_proba(x),
     lambda x, y: metrics.pairwise.cosine_similarity(x),
+    # It adds the regularisation by assigning through a slice.
+    lambda x, y: mixture.GaussianMixture(reg_covar=10, init_params="random").fit(x).covariances_,
 ]
 
 data = np.random.default_rng(0).normal(size=(40, 4)), np.arange(40) % 3
