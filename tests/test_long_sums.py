@@ -76,7 +76,7 @@ def test_blocks_of_any_shape_give_numpys_result(name, dtype, device, mode, monke
 
     found = mode(reduce)(ab, ab.asarray(values))
     for y, expected in zip(found, reduce(np, values.astype(float)), strict=True):
-        assert y.shape == expected.shape
+        assert y.shape == np.shape(expected)
         np.testing.assert_allclose(y, expected, rtol=1e-3 if dtype == "float16" else 1e-6)
 
 
