@@ -380,12 +380,12 @@ def placement_belongs_to_the_thread(w: Workbench) -> None:
 
 
 @rule()
-def assignment_changes_one_tensor(w: Workbench) -> None:
+def assignment_changes_tensors_and_no_handle(w: Workbench) -> None:
     x = ab.Tensor(w.input([1, 2]))
     before, view = x.handle, x[::-1]
     view[0] = 9
     x += 10
-    require_equal(w.read(before, view.handle, x.handle), [[1, 2], [9, 1], [11, 12]])
+    require_equal(w.read(before, view.handle, x.handle), [[1, 2], [9, 1], [11, 19]])
 
 
 @rule()
