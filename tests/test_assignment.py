@@ -41,6 +41,10 @@ WRITES = [
     "a = x[0]; a[1][0] = -1; x[1] = a",
     "a = x[0]; a[...] = a[::-1] + 1",
     "a = x[0][0]; a[xp.astype(a, xp.int64)[::-1]] = a + 5",
+    "a, b = x[0], x[:, 0]; a[0] += 1; b[0] += 1",
+    "a = x[0]; x -= 0.5; a[:] *= 2",
+    "a = x.mT; x[0, 0, 0] = 5; a[..., [0, 1]] *= 2",
+    "a = x[0]; b = a[0]; b += 1; b *= 2; a[0] = b",
     "x[[0]][0] = -1",
     "x[x > 3][0] = -1",
     "(x + 0)[0][0] = -1",
@@ -110,6 +114,31 @@ def test_a_transformed_function_writes_through_a_slice_that_it_is_given(device, 
     f(x[0])
     f(x[2])
     assert x.tolist() == [[5, 0], [0, 0], [5, 0]]
+
+
+def test_an_operator_on_a_slice_that_is_given_needs_no_eager_call(device):
+    runs, x = [], ab.zeros((3, 2))
+
+    @ab.jit
+    def lower(row):
+        runs.append(1)
+        row -= 1
+
+    rows = list(x)
+    for row in rows:
+        lower(row)
+    assert (len(runs), rows[2].tolist(), ab.sum(x).item()) == (1, [-1, -1], 0)
+
+
+def test_a_call_that_raises_has_assigned_nothing_through_a_slice(device):
+    def put(row, i):
+        row[0] = 5
+        return row[i]
+
+    row = (x := ab.zeros((2, 2)))[0]
+    with pytest.raises(IndexError):
+        ab.jit(put)(row, ab.asarray(9))
+    assert (x.tolist(), row.tolist()) == ([[0, 0], [0, 0]], [0, 0])
 
 
 def test_jit_writes_through_an_outer_slice_at_each_call(device):

@@ -111,6 +111,16 @@ def test_an_interrupt_in_the_last_step_still_comes_and_ends_a_wait():
     assert x[0].item() == 2
 
 
+def test_an_interrupt_in_the_last_step_lets_the_save_after_it_finish(tmp_path, no_reminder):
+    step, x = ab.jit(lambda x: x + 1, donate_argnums=0), ab.zeros(10_000) + 0
+    x = step(x)
+    sys.setprofile(Interrupter(0, where=lambda frame: frame.f_code.co_name == "_release"))
+    x = step(x)
+    with pytest.raises(KeyboardInterrupt):
+        ab.save(tmp_path, {"x": x})
+    assert ab.load(tmp_path)["x"][0].item() == 2
+
+
 def test_an_endless_loop_on_donated_tensors_can_be_interrupted(device):
     spin = ab.jit(lambda x: ab.while_loop(lambda x: x[0] >= 0, lambda x: x + 1, x), None, 0)
     spin(ab.full(10_000, -1.0))

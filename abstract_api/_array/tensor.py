@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import textwrap
+import weakref
 from _thread import RLock
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -40,13 +41,17 @@ class Tensor:
     reaches the tensors that `x` is a slice or a transpose of, so `y[i][j] = v` changes `y`.
     """
 
-    __slots__ = ("__weakref__", "_born", "_cut", "_handle", "_lock")
+    __slots__ = ("__weakref__", "_born", "_cut", "_handle", "_has_set_items", "_lock", "_origin")
     _born: int
     """The serial number of the transform under which it was made. Unset if there was none."""
     _cut: views.Cut | None
     _lock: RLock
     """Unset until the first assignment."""
-    # The operators of masked arrays and sparse matrices give way to ours.
+    _has_set_items: bool
+    """Unset until the first assignment to its items."""
+    _origin: views.Origin
+    """Unset unless it was read from a slice."""
+    # The operators of sparse matrices and the like give way to ours.
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
@@ -257,7 +262,10 @@ class Tensor:
         return conversion.restore, (np.asarray(self), self.device.name)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return indexing.get(self, key)
+        part = indexing.get(self, key)
+        if self._cut is not None:
+            part._origin = views.Origin(weakref.ref(self), key, part._handle)
+        return part
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         views.assign(self, key, value)
@@ -300,9 +308,11 @@ class Tensor:
     def __ge__(self, other: Operand) -> Tensor:
         return comparisons.greater_equal(self, other)
 
-    def _update(self, combine: Callable[[Any, Any], Tensor], other: Operand) -> Self:
-        with views.lock_of(self):
-            self._rebind(conversion.for_assignment(combine(self, other), self).handle)
+    def _combined(self, combine: views.Combine, other: Operand) -> Tensor:
+        return conversion.for_assignment(combine(self, other), self)
+
+    def _update(self, combine: views.Combine, other: Operand) -> Self:
+        views.update(self, combine, other)
         return self
 
     def __add__(self, other: Operand) -> Tensor:

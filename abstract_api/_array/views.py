@@ -7,7 +7,7 @@ the same assignment in `x`: it cuts the part again, changes it, and puts it back
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from _thread import RLock
 
     from abstract_api._array.tensor import Operand, Tensor
+    from abstract_api._core.interfaces import AbstractTensorHandle
 
 Cut: TypeAlias = "tuple[weakref.ref[Tensor], Any, Cut | None, int]"
 """The base, its key or `Axes`, the base's own cut, and how many cuts that makes in all.
 
 A slice keeps no base alive. It keeps the whole chain, as `x[i]` is gone when `x[i][j][k]` is set.
 """
+Combine: TypeAlias = "Callable[[Any, Any], Tensor]"
 _FIRST_PRUNING = 8
 _making_lock = new_lock()
 
@@ -33,6 +35,15 @@ class Axes(NamedTuple):
     """In place of a key: the order of axes that a transpose took."""
 
     order: Sequence[int]
+
+
+class Origin(NamedTuple):
+    """How a tensor came by `handle`: as `source[key]`, and then perhaps one in-place operator."""
+
+    source: weakref.ref[Tensor]
+    key: Any
+    handle: AbstractTensorHandle
+    update: tuple[Combine, Operand] | None = None
 
 
 def cut_from(base: Tensor, how: Any, part: Tensor) -> Tensor:
@@ -61,25 +72,46 @@ def _reaching(cut: Cut | None) -> list[Cut]:
     return cuts
 
 
-def has_base(x: Tensor) -> bool:
-    """Whether an assignment to the items of `x` would change another tensor too."""
-    return x._cut is not None and bool(_reaching(x._cut))
+def bases_of(x: Tensor) -> list[Tensor]:
+    """The other tensors that an assignment to the items of `x` would change."""
+    return [base for cut in _reaching(x._cut) if (base := cut[0]()) is not None]
+
+
+def update(x: Tensor, combine: Combine, other: Operand) -> None:
+    """`x += other`, or its like."""
+    with lock_of(x):
+        origin, operand = _origin_of(x), _as_now(other)
+        x._rebind(x._combined(combine, other).handle)
+        if origin and not origin.update:
+            x._origin = origin._replace(handle=x.handle, update=(combine, operand))
+
+
+def _origin_of(value: Any) -> Origin | None:
+    origin = getattr(value, "_origin", None) if isinstance(value, xp.Tensor) else None
+    return origin if origin and origin.handle is value.handle else None
 
 
 def assign(x: Tensor, key: Any, value: Operand) -> None:
     """`x[key] = value`."""
     cuts = _reaching(x._cut)
+    combine, operand = None, value
     if cuts:
+        # In `x[key] += other` a base gets the operator, since it may have changed and `x` has not.
+        origin = _origin_of(value)
+        if origin and origin.update and origin.source() is x and origin.key is key:
+            combine, operand = origin.update
         # They may be among the tensors that are about to change.
-        key, value = _as_now(key), _as_now(value)
+        key, operand = _as_now(key), _as_now(operand)
+    x._has_set_items = True
     with lock_of(x):
         x._rebind(x.at[key].set(value).handle)
     for count, cut in enumerate(cuts, 1):
         if (base := cut[0]()) is not None:
             way = [how for _, how, _, _ in reversed(cuts[:count])]
+            base._has_set_items = True
             try:
                 with lock_of(base):
-                    base._rebind(_assigned(base, way, key, value).handle)
+                    base._rebind(_assigned(base, way, key, combine, operand).handle)
             except DonatedError:
                 pass  # It has no value that could change.
 
@@ -91,11 +123,14 @@ def _as_now(value: Any) -> Any:
     return value.__copy__() if isinstance(value, xp.Tensor) else value
 
 
-def _assigned(base: Tensor, way: Sequence[Any], key: Any, value: Operand) -> Tensor:
+def _assigned(
+    base: Tensor, way: Sequence[Any], key: Any, combine: Combine | None, value: Operand
+) -> Tensor:
     parts = [base]
     for how in way:
         is_key = type(how) is not Axes
         parts.append(parts[-1][how] if is_key else xp.permute_dims(parts[-1], how.order))
+    value = combine(parts[-1][key], value) if combine else value
     # Each part is dropped once it is used, as a view of `base` would force a copy of it.
     changed = parts.pop().at[key].set(value)
     for how in reversed(way):

@@ -17,10 +17,12 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.printable import without_secrets
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._transforms.leaves import Array, spec_of_array
+from abstract_api._transforms.signals import before_due_signals
 from abstract_api.errors import ArgumentError, DTypeError, RangeError, TracingError
 from abstract_api.rtti import isa
 
 
+@before_due_signals
 def save(
     path: Path,
     tree: Any,

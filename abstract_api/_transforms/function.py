@@ -10,7 +10,7 @@ import numpy as np
 
 from abstract_api._array.op import wrap
 from abstract_api._array.tensor import Tensor
-from abstract_api._array.views import has_base, locking
+from abstract_api._array.views import bases_of, locking
 from abstract_api._core.cache import exact_key
 from abstract_api._core.dims import Dim, substitute
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
@@ -55,6 +55,8 @@ class TracedFunction(AbstractFunction):
     ) -> None:
         super().__init__(name, input_specs, output_specs)
         self._convention: Convention | None = None
+        self._sets_items: Sequence[int] | None = None
+        """The arguments whose items it assigns to. None if that may be any that it assigns to."""
         self._names: tuple[str, ...] | None = None
         self._call_attrs = CALL.bind({"function": self})
 
@@ -118,10 +120,10 @@ class TracedFunction(AbstractFunction):
         return [leaf for leaf, traced in pairs if traced is TENSOR]
 
     def _assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
-        """Whether an input that the graph assigns to is another of its inputs, or has a base."""
+        """Whether an assignment to an input would reach another input, or the base of a slice."""
         if self._convention is None or not self._convention.written:
             return False
-        if any(map(has_base, self._written(arrays))):
+        if any(bases_of(x) for x in self._with_set_items(arrays) if x._cut):
             return True
         transform = active()
         identities = [
@@ -133,6 +135,11 @@ class TracedFunction(AbstractFunction):
         """The tensors among `inputs` that the graph assigns to."""
         positions = self._convention.written if self._convention else ()
         return [x for i in positions if isinstance(x := inputs[i], Tensor)]
+
+    def _with_set_items(self, inputs: Sequence[Array]) -> list[Tensor]:
+        if self._sets_items is None:
+            return self._written(inputs)
+        return [x for i in self._sets_items if isinstance(x := inputs[i], Tensor)]
 
     def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
         """Call the graph on its flat inputs, under the current transform if there is one."""
@@ -164,6 +171,8 @@ class TracedFunction(AbstractFunction):
         ]
         for position, handle in zip(convention.written, remaining, strict=True):
             tensors[position]._rebind(handle)
+        for x in self._with_set_items(tensors) if convention.written else ():
+            x._has_set_items = True  # For the function that is being traced around this one.
         return convention.results.unflatten(leaves)
 
     def _static_result(self, leaf: Any, inputs: Sequence[Tensor]) -> Any:

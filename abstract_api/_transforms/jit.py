@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
+from abstract_api._array.views import bases_of
 from abstract_api._core.attributes import AXES
 from abstract_api._core.cache import BoundedCache, exact_key
 from abstract_api._core.counters import CACHE_HITS
@@ -109,6 +111,19 @@ class _Shortcut(NamedTuple):
     labels: Hashable
     arrays: list[int] | None
     """Which leaves are inputs. None if all are tensors."""
+
+
+@contextmanager
+def _undone_on_error(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A graph that raises has made no assignment, and so must a call that does without it."""
+    before = [(x, x.handle) for tensor in tensors for x in (tensor, *bases_of(tensor))]
+    try:
+        yield
+    except BaseException:
+        for x, handle in before:
+            if x.handle is not handle:
+                x._rebind(handle)
+        raise
 
 
 class _Jitted:
@@ -213,7 +228,8 @@ class _Jitted:
                     f"jit of {self._name}: it assigns to a slice or to a tensor given twice, and "
                     f"cannot be run again without the graph, because {trace.effect}. Pass a copy."
                 )
-            return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
+            with _undone_on_error([x for x in inputs if isinstance(x, Tensor)]):
+                return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
         positions = [i for i, spec in enumerate(specs) if spec is not None]
         originals = [*(leaves[i] for i in positions), *trace.captured]
         convention: Any = trace.function._convention

@@ -72,6 +72,24 @@ def releasing_signals(f: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
+def before_due_signals(f: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`f`, which is not cut short by a signal that came before it and was put off."""
+
+    @functools.wraps(f)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        global _is_holding
+        if not (_due and _runs_handlers() and _take_timer()):
+            return f(*args, **kwargs)
+        try:
+            _is_holding = True
+            return f(*args, **kwargs)
+        finally:
+            _is_holding = False
+            _deliver()
+
+    return call
+
+
 def _runs_handlers() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 

@@ -108,4 +108,5 @@ def record(
     function._convention = Convention(
         structure, template, result_structure, result_leaves, tuple(written)
     )
+    function._sets_items = [i for i, x in enumerate(inputs) if hasattr(x, "_has_set_items")]
     return function

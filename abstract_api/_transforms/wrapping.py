@@ -191,6 +191,8 @@ class DerivativeContext(WrappingContext):
                             "the function assigns to a tensor that it is differentiated by twice"
                         )
                     self._assign_back(x, old, stand_in._handle)
+                    if hasattr(stand_in, "_has_set_items"):
+                        x._has_set_items = True
 
     def _assign_back(
         self, tensor: Tensor, old: AbstractTensorHandle, new: AbstractTensorHandle

@@ -11,10 +11,12 @@ from abstract_api._checkpoints import saving
 from abstract_api._checkpoints.paths import Options, Path
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import unpack_parts
+from abstract_api._transforms.signals import before_due_signals
 from abstract_api.distributed._state import host_group
 from abstract_api.rtti import isa
 
 
+@before_due_signals
 def save(
     path: Path,
     tree: Any,
