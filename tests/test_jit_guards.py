@@ -3,9 +3,13 @@
 Each case is a program that defines `f`, and a change. It is run twice, with and without jit.
 """
 
+import contextlib
 import datetime
 import gc
+import gzip
 import itertools
+import os
+import pathlib
 import sys
 import sysconfig
 import textwrap
@@ -14,6 +18,7 @@ import tracemalloc
 import types
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -23,7 +28,8 @@ from abstract_api._transforms.guards import bytecode
 
 PRELUDE = """
 import collections, contextlib, contextvars, copy, dataclasses, enum, functools, itertools
-import logging, operator, os, random, threading, types, typing, weakref
+import ctypes, importlib, logging, multiprocessing, operator, sys, time
+import os, random, threading, types, typing, weakref
 import numpy as np
 import abstract_api as ab
 from abstract_api import nn
@@ -52,6 +58,18 @@ class Layer(nn.Module):
     def __call__(self, x):
         return x * self.config.rate
 
+class Callback:
+    order = 0
+    rate = property(lambda self: c.rate)
+    def on_step(self, x):
+        return x * c.rate
+
+def fire(callbacks, x, event="step"):
+    for callback in callbacks:
+        x = getattr(callback, "on_" + event)(x)
+    return x
+
+callbacks = [Callback()]
 p, t, c, d = Plain(), Trainer(), Config(), {"rate": 2.0, "steps": 0}
 a, items = np.full(3, 2.0, "f4"), [2.0, 3.0]
 """
@@ -292,6 +310,79 @@ READS = {
         "g = t.scaled\nfor _ in range(40): g = (lambda g: lambda x: g(x))(g)\nf = g",
         "t.rate = 5",
     ),
+    "sorted callbacks": ("fire(sorted(callbacks, key=lambda v: v.order), x)", "c.rate = 5"),
+    "filtered callbacks": ("fire(filter(None, callbacks), x)", "c.rate = 5"),
+    "joined callbacks": ("fire([] + callbacks, x)", "c.rate = 5"),
+    "copied callback": ("fire([copy.copy(b)], x)\nb = copy.copy(Callback())", "c.rate = 5"),
+    "replaced callback": ("fire([] + callbacks, x)", "Callback.on_step = lambda self, x: x * 5"),
+    "callback that is also called by name": (
+        """
+        class A:
+            def on_step(self, x): return x * c.rate if self.is_on else x
+        off, on = A(), A()
+        off.is_on, on.is_on = False, True
+        f = lambda x: fire([] + [on], off.on_step(x))""",
+        "c.rate = 5",
+    ),
+    "methodcaller": ("operator.methodcaller('on_step', x)(callbacks[0])", "c.rate = 5"),
+    "attrgetter of a property": ("x * operator.attrgetter('rate')(callbacks[0])", "c.rate = 5"),
+    "match of a property": (
+        "def f(x):\n match callbacks[0]:\n  case Callback(rate=rate): return x * rate",
+        "c.rate = 5",
+    ),
+    "dataclasses.replace": (
+        """
+        @dataclasses.dataclass
+        class A:
+            b: float = 2.0
+            def __post_init__(self): self.z = self.b * c.rate
+        b = A()
+        f = lambda x: x * dataclasses.replace(b, b=1).z""",
+        "c.rate = 5",
+    ),
+    "unflatten": (
+        """
+        class A:
+            def __init__(self, w): self.w, self.rate = w, c.rate
+        ab.tree.register(A, lambda v: ([v.w], None), lambda _, children: A(*children))
+        b = A(ab.ones(()))
+        f = lambda x: x * ab.tree.map(ab.negative, b).rate""",
+        "c.rate = 5",
+    ),
+    "closures in ufuncs": (
+        """
+        g, h = [np.frompyfunc((lambda u: lambda v: v * u.rate)(u), 1, 1) for u in (p, c)]
+        f = lambda x: x * g(1) * h(1)""",
+        "c.rate = 5",
+    ),
+    "attribute of an escaped function": (
+        "x * max([g], key=id).rate\ng = lambda: 0\ng.rate = 2",
+        "g.rate = 5",
+    ),
+    "flag set through vars": (
+        """
+        c.training = True
+        def f(x):
+            vars(c).update(training=False)
+            y = x if c.training else x * p.rate
+            vars(c).update(training=True)
+            return y""",
+        "p.rate = 5",
+    ),
+    "ctypes": ("x * v.value\nv = ctypes.c_double(2)", "v.value = 5"),
+    "ctypes array": ("x * v[1]\nv = multiprocessing.RawArray('i', 2)", "v[1] = 5"),
+    "shared value": ("x * v.value\nv = multiprocessing.Value('d', 2)", "v.value = 5"),
+    "enabled logger": (
+        "x * v.isEnabledFor(10)\nv = logging.Logger('v', 30)",
+        "v.level = 10; v._cache.clear()",
+    ),
+    "level of a logger": ("x * v.level\nv = logging.Logger('v', 30)", "v.setLevel(10)"),
+    "printed to a buffer": (
+        "import io\ndef f(x):\n print(c.rate, file=(s := io.StringIO()))\n"
+        " return x * float(s.getvalue())",
+        "c.rate = 5",
+    ),
+    "printed and used": ("def f(x):\n print(rate := c.rate)\n return x * rate", "c.rate = 5"),
     "single dispatch": (
         """
         g = functools.singledispatch(lambda v: 1)
@@ -348,6 +439,14 @@ UNREAD = {
     "a known name": "x * getattr(t, name) * d[name]\nname = 'rate'",
     "isinstance": "x * isinstance(t, Trainer) * (t is not None)",
     "logger": "t.logger.debug('tracing') or x",
+    "logged": "t.logger.debug('%d', t.steps) or logging.getLogger('a').info(t.steps + 1) or x",
+    "printed": "print(f'at {t.steps:3}', t.sum) or x",
+    "printed time": "print(time.strftime('%H'), 'tracing') or x",
+    "logged duration": "def f(x):\n start = time.perf_counter()\n y = x * 2\n"
+    " t.logger.debug('%f', time.perf_counter() - start)\n return y",
+    "clock not read": "x * (time.time() if x.ndim > 3 else 1)",
+    "entropy not drawn": "def f(x):\n if x.ndim > 3:\n  x = x + np.random.default_rng().normal()\n"
+    " return x",
     "append": "t.log.append(1) or x",
     "branch not taken": "x * (t.steps if not p.training else 1)",
     "error message": "def f(x):\n if x.ndim: raise ValueError(f'at {t.steps}')\n return x",
@@ -376,6 +475,17 @@ EFFECTS = {
     "entry": "def f(x):\n d['steps'] += 1\n return x * d['steps']",
     "array": "def f(x):\n a[0] += 1\n return x * a",
     "array in place": "def f(x):\n np.add(a, 1, out=a)\n return x * a",
+    "delay line": "h.append(h[-1] + 1) or x * h[-3]\nh = [0, 0, 1]",
+    "late delay line": "h.append(1) or x * h[-2]\nh = [0, 0]",
+    "window": "h.append(1) or x * h[0]\nh = collections.deque([0, 0], 2)",
+    "counter in a constructor": """
+        @dataclasses.dataclass
+        class A:
+            def __post_init__(self):
+                t.steps += 1
+                self.number = t.steps
+        b = A()
+        f = lambda x: x * dataclasses.replace(b).number""",
     "pop": "x * h.pop()\nh = [1, 2, 3, 4]",
     "iterator": "x * next(h)\nh = itertools.count()",
     "queue": "x * q.get()\nimport queue\nq = queue.SimpleQueue()\n[*map(q.put, range(4))]",
@@ -463,6 +573,73 @@ def test_the_environment_a_file_and_a_module_imported_inside_are_read(monkeypatc
         monkeypatch.setenv("SCALE_OF_A_TEST", str(variable))
         path.write_text(str(scale * variable))
         assert [f(ab.ones(())).item() for f in functions] == [scale * variable] * 2
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda name: len(pathlib.Path(name).read_bytes()),
+        lambda name: (pathlib.Path(name).parent / "new").exists(),
+        lambda name: len(list(pathlib.Path(name).parent.glob("*"))),
+        lambda name: len(unzipped(name)),
+        lambda name: os.path.getsize(name),
+    ],
+)
+def test_a_file_is_read_by_each_call(read, tmp_path):
+    path = tmp_path / "data.gz"
+    name = str(path)
+    f = ab.jit(lambda x: x * read(name))
+    path.write_bytes(gzip.compress(b"a"))
+    before = f(ab.ones(())).item()
+    path.write_bytes(gzip.compress(b"abc"))
+    (tmp_path / "new").touch()
+    assert before != f(ab.ones(())).item() == read(name)
+
+
+def unzipped(name):
+    with gzip.open(name) as file:
+        return file.read()
+
+
+@pytest.mark.parametrize("name", ["'settings_of_a_test'", "'SETTINGS_OF_A_TEST'.lower()"])
+def test_a_module_that_is_imported_by_name_is_read(name, monkeypatch):
+    module = types.ModuleType("settings_of_a_test")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    program = Program(f"f = lambda x: x * importlib.import_module({name}).rate", jit=True)
+    for module.rate in 2, 5:
+        assert program() == module.rate
+
+
+def test_a_clock_that_another_thread_reads_is_read_by_each_call():
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            return x * pool.submit(lambda: time.perf_counter_ns() % 1_000_003).result()
+
+    jitted = ab.jit(f)
+    assert len({jitted(ab.ones(())).item() for _ in range(4)}) > 2
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_debugger_sees_the_trace_and_keeps_its_hook(fails):
+    def f(x):
+        if fails:
+            raise KeyError
+        return x * (time.time() if x.ndim else 1)
+
+    def hook(frame, event, argument):
+        if frame.f_code is f.__code__:
+            events.add(event)
+        return hook
+
+    events, previous = set(), sys.gettrace()
+    sys.settrace(hook)
+    try:
+        with contextlib.suppress(KeyError):
+            ab.jit(f)(ab.ones(()))
+        assert sys.gettrace() is hook
+    finally:
+        sys.settrace(previous)
+    assert events - {"exception"} == {"call", "line", "return"}
 
 
 @pytest.mark.parametrize("change", ["SCALE = 5", "TABLE['scale'] = 5", "config.scale = 5"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections import namedtuple
 from functools import partial
@@ -12,9 +13,10 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Modu
 from typing import TYPE_CHECKING, Any
 
 from abstract_api._transforms.guards import containers
-from abstract_api._transforms.guards.checks import ABSENT, attempt
+from abstract_api._transforms.guards.checks import ABSENT, PLAIN, attempt
 from abstract_api._transforms.guards.nodes import (
     MISSING,
+    SPEAKER,
     TENSOR,
     UNKNOWN,
     Made,
@@ -24,13 +26,14 @@ from abstract_api._transforms.guards.nodes import (
     Routine,
     union,
 )
-from abstract_api._transforms.guards.origins import FILE_READS, INERT
+from abstract_api._transforms.guards.origins import FILE_READS, INERT, LOGGING_METHODS
 from abstract_api._transforms.guards.outside import inherited
 
 if TYPE_CHECKING:
     from abstract_api._transforms.guards.walk import Walk
 
 _FIELDS = MemberDescriptorType, type(vars(namedtuple("Row", "field"))["field"])
+_LOGGERS = logging.Logger, logging.LoggerAdapter
 _LAYOUT = {"shape", "dtype", "ndim", "size", "itemsize", "nbytes", "device"}
 
 
@@ -83,6 +86,11 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
     if issubclass(holder.kind, INERT) and holder.kind not in walk.followed:
         if issubclass(holder.kind, IOBase | PurePath) and name.startswith(FILE_READS):
             walk.draws_from(holder.name)
+        if isinstance(holder, Real) and issubclass(holder.kind, _LOGGERS):
+            if name in LOGGING_METHODS:
+                return {SPEAKER}
+            if name in ("level", "disabled"):
+                return {field(walk, holder, name)}
         return {UNKNOWN}
     if name == "__class__":
         return {class_of(walk, holder)}
@@ -93,6 +101,17 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
     else:
         found = _of_instance(walk, holder, name)
     return found | {UNKNOWN} if holder.escaped and not _is_method(found) else found
+
+
+def is_plain_field(holder: Node, name: str) -> bool:
+    """Whether `holder.name` is now a number or the like, and reading it runs no code."""
+    return (
+        isinstance(holder, Real)
+        and not _is_class(holder)
+        and not hasattr(type(defined(holder.kind, name)), "__set__")
+        and type(defined(holder.kind, "__getattribute__")) is not FunctionType
+        and issubclass(type(namespace_of(holder.value).get(name, ABSENT)), PLAIN)
+    )
 
 
 def _is_method(found: Nodes) -> bool:
@@ -201,7 +220,9 @@ def _own(walk: Walk, holder: Node, name: str) -> Nodes:
         entry = walk.outside.variable(holder, namespace, name, label)
     else:
         entry = MISSING
-    return stored | {entry}
+    # The function may also assign through `vars(holder)`.
+    through = walk.outside.known(namespace)
+    return stored | {entry} | (containers.stored_in(through, name) if through else set())
 
 
 def field(walk: Walk, holder: Real, name: str) -> Node:

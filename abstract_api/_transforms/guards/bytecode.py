@@ -1,7 +1,7 @@
 """Python's bytecode as steps on named variables, which are the same for every version of Python.
 
     return self.rate * x      1 = attribute self "rate"
-                              2 = other 1 x
+                              2 = compute 1 x
                               "<result>" = move 2
 
 Code with an instruction that is not known here becomes steps that let go of all that it names.
@@ -13,8 +13,9 @@ import dis
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 Variable = str | int
 """A local variable by its name, or an entry of the stack by a number."""
@@ -24,13 +25,16 @@ RAISES = "raises"
 _NULL = "<null>"  # It stands beside a callable that has no `self`.
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Step:
     """`result = action(*operands)`. The walk has a method for each action."""
 
     action: str
     result: Variable
     operands: tuple[Variable, ...]
     detail: Any
+    offsets: range | None = None
+    """Those of the instructions from the start of its block to its own."""
 
 
 Blocks = dict[int, list[Step]]
@@ -51,6 +55,8 @@ _PUSHES = {
     **_each(2, "CLEANUP_THROW GET_LEN MATCH_MAPPING MATCH_SEQUENCE PUSH_EXC_INFO"),
     **_each(3, "MATCH_KEYS"),
 }
+# Of these, the ones that only compute a new value. An operator in place, such as `+=`, does more.
+_COMPUTES = "BINARY_OP", "BUILD_STRING", "CONVERT_VALUE", "FORMAT_"
 _IGNORED = {
     *("CACHE", "COPY_FREE_VARS", "DELETE_FAST", "EXTENDED_ARG", "GET_ITER", "LIST_TO_TUPLE"),
     *("MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL", "RESUME", "SETUP_ANNOTATIONS"),
@@ -72,6 +78,18 @@ def blocks_of(code: CodeType) -> Blocks:
         return _Decoder(code).decode()
     except (_UnknownInstruction, LookupError):
         return {0: _coarse(code)}
+
+
+@functools.lru_cache(1024)
+def uses_of(code: CodeType) -> dict[Variable, list[Step]]:
+    """The steps that read each variable, for the variables that only steps of `code` can read."""
+    uses: dict[Variable, list[Step]] = {}
+    for step in itertools.chain(*blocks_of(code).values()):
+        for operand in step.operands:
+            uses.setdefault(operand, []).append(step)
+    if {"locals", "vars", "eval", "exec"}.intersection(code.co_names):
+        return {}
+    return {name: steps for name, steps in uses.items() if name not in code.co_cellvars}
 
 
 def _coarse(code: CodeType) -> list[Step]:
@@ -100,6 +118,7 @@ class _Decoder:
         self._stack: list[Variable] = []
         self._steps: list[Step] = []
         self._keywords: tuple[str, ...] = ()
+        self._offsets = range(0)
 
     def decode(self) -> Blocks:
         bytecode: Any = dis.Bytecode(self._code)
@@ -119,6 +138,7 @@ class _Decoder:
             handler = None
             for i in range(index[start], len(instructions)):
                 instruction = instructions[i]
+                self._offsets = range(start, instruction.offset + 1)
                 if instruction.offset in starts and instruction.offset != start:
                     self._jump(instruction.offset, self._stack)
                     break
@@ -135,7 +155,8 @@ class _Decoder:
     def _emit(self, action: str, *operands: Variable, detail: Any = None) -> Variable:
         if _NULL in operands:
             raise _UnknownInstruction
-        self._steps.append(Step(action, result := next(self._numbers), operands, detail))
+        result = next(self._numbers)
+        self._steps.append(Step(action, result, operands, detail, self._offsets))
         return result
 
     def _push(self, action: str, *operands: Variable, detail: Any = None) -> None:
@@ -360,6 +381,8 @@ class _Decoder:
         elif name == "CHECK_EXC_MATCH":
             self._pop(1)
             self._push("catch")
+        elif name.startswith(_COMPUTES) and name in _PUSHES and "=" not in instruction.argrepr:
+            self._push("compute", *self._pop(1 - effect))
         elif name in _PUSHES:
             stack += [self._emit("other", *self._pop(_PUSHES[name] - effect))] * _PUSHES[name]
         else:

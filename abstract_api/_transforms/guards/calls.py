@@ -82,8 +82,10 @@ def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
         return {walk.outside.link(callee, weakref.ref, callee.name, value)}
     if issubclass(kind, type) and value in walk.followed:
         return _construct(walk, callee, arguments, site)
-    if issubclass(kind, type) or attributes.defined(kind, "__name__") is not ABSENT:
-        _note_draws(walk, value, arguments)
+    is_named = issubclass(kind, type) or attributes.defined(kind, "__name__") is not ABSENT
+    if is_named and _note_draws(walk, value, arguments):
+        # If the callee escaped, it would count as called even where this step does not run.
+        return _unseen(walk, arguments)
     if type(method := attributes.defined(kind, "__call__")) is FunctionType:
         walk.call({node(method)}, after([{callee}], arguments), site)
     owner = value.__self__ if kind in (BuiltinFunctionType, MethodWrapperType) else None
@@ -100,14 +102,17 @@ def _unseen(walk: Walk, arguments: Entries, *others: Node) -> Nodes:
     return {UNKNOWN}
 
 
-def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> None:
+def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> bool:
+    """Note what a call draws from, and tell whether no guard can hold for it."""
     name = full_name(routine)
     seeds = union(arguments.values())
     has_seed = bool(seeds) and not any(x.kind is type(None) for x in seeds)
     module = name.removesuffix(f".{getattr(routine, '__qualname__', '')}")
-    if module not in walk.followed and is_unrepeatable(name, has_seed):
-        walk.draws_from(f"{name.rpartition('.')[2]}()")
     escapes.watch_global_generators(walk, module)
+    if module in walk.followed or not is_unrepeatable(name, has_seed):
+        return False
+    walk.calls_unrepeatable(f"{name.rpartition('.')[2]}()")
+    return True
 
 
 def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:

@@ -72,6 +72,8 @@ class Guards:
     def __init__(self) -> None:
         self.draws_from: str | None = None
         """A clock or the like that the function reads, for which no guard can hold."""
+        self.complete: Callable[[], None] | None = None
+        """What adds the last guards, once the function has run."""
         self._names: list[str] = []
         self._reads: list[Read] = []
         self._values: list[Any] = []
@@ -112,6 +114,9 @@ class Guards:
 
     def finish(self) -> list[Change]:
         """After the trace: all that the function itself has changed."""
+        complete, self.complete = self.complete, None
+        if complete:
+            complete()
         watched, self._watched = self._watched, []
         failed = [*self._failed(), *filter(_Guard.fails, watched)]
         return [Change(guard.name, guard.value, attempt(guard.read)) for guard in failed]

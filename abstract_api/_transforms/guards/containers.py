@@ -58,7 +58,7 @@ def _is_mapping(node: Node) -> bool:
     return issubclass(node.kind, MAPPINGS)
 
 
-def _stored(holder: Node, key: Hashable = ANYWHERE) -> Nodes:
+def stored_in(holder: Node, key: Hashable = ANYWHERE) -> Nodes:
     """What the function itself may have put under `key`."""
     if key is ANYWHERE:
         found = union(holder.items.values())
@@ -70,7 +70,7 @@ def _stored(holder: Node, key: Hashable = ANYWHERE) -> Nodes:
 def values(walk: Walk, holder: Node) -> Nodes:
     """All the items of a container, or all the values of a mapping."""
     if not isinstance(holder, Real):
-        return _stored(holder) - {MISSING}
+        return stored_in(holder) - {MISSING}
     outside = walk.outside
 
     def read() -> Nodes:
@@ -79,7 +79,7 @@ def values(walk: Walk, holder: Node) -> Nodes:
         )
         return outside.nodes(items, f"{holder.name}[...]")
 
-    return outside.once((holder, values), read) | _stored(holder) - {MISSING}  # type: ignore[no-any-return]
+    return outside.once((holder, values), read) | stored_in(holder) - {MISSING}  # type: ignore[no-any-return]
 
 
 def keys(walk: Walk, holder: Node) -> Nodes:
@@ -146,13 +146,17 @@ def _entry(walk: Walk, holder: Node, key: Any) -> Nodes:
     """The item of a container under a known key, with `MISSING` if there may be none."""
     # The function may have moved the items of a list that it stores into.
     is_placed = _is_mapping(holder) or (holder.kind is tuple and key >= 0)
-    stored = _stored(holder, key if is_placed else ANYWHERE)
+    stored = stored_in(holder, key if is_placed else ANYWHERE)
     if not isinstance(holder, Real):
         return stored | {MISSING}
     if _is_mapping(holder):
         get = dict.get if issubclass(holder.kind, dict) else holder.kind.get  # type: ignore[attr-defined]
         read = partial(get, holder.value, key, ABSENT)
     else:
+        if holder in walk.appended:
+            values(
+                walk, holder
+            )  # An append moves what an index finds, so it must show as a change.
         kind: Any = next(kind for kind in _SEQUENCES if issubclass(holder.kind, kind))
         read = partial(kind.__getitem__, holder.value, key)
     return stored | {walk.outside.link(holder, exact_key(key), f"{holder.name}[{key!r}]", read)}
@@ -289,7 +293,8 @@ def method(walk: Walk, holder: Node, name: str, arguments: Entries) -> Nodes:
     )
     match name, given if len(given) == len(arguments) and is_plain else None:
         case "append" | "extend", [added]:
-            # The list is not read, so it needs no guard.
+            # A list that is not read needs no guard.
+            walk.grow(walk.appended, {holder})
             items = added if name == "append" else union(iterate(walk, x) for x in added)
             walk.put(holder, ANYWHERE, items)
             return {walk.constant(None)}

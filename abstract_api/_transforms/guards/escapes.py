@@ -7,7 +7,14 @@ from contextvars import ContextVar
 from enum import Enum
 from functools import partial
 from queue import SimpleQueue
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import TYPE_CHECKING, Any
 
 from abstract_api import tree
@@ -40,6 +47,10 @@ _NOT_USES = {
         *("setattr", "delattr", "annotate", "annotate_func", "replace"),
     )
 }
+# By name, since their modules may not be loaded: objects that are a block of memory, and objects
+# whose state is somewhere else.
+_RAW_MEMORY = {"_ctypes._CData", "mmap.mmap"}
+_REMOTE = {"_ctypes._Pointer", "multiprocessing.managers.BaseProxy", "sqlite3.Connection"}
 # What the library and Python keep for themselves in a module, and in a class.
 _LAYOUT = "_layout", "_leaves"
 _BOOKKEEPING = "_abc_impl", "_writes_init", "_fields", "_field_defaults"
@@ -66,6 +77,12 @@ def held_by(walk: Walk, node: Node) -> Nodes:
         watch(walk, node.name, value)
         return found
     watch_global_generators(walk, kind.__module__)
+    bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+    if bases & _REMOTE:
+        walk.draws_from(node.name)
+        return found
+    if bases & _RAW_MEMORY:
+        outside.content(node, bytes, lambda: memoryview(value).tobytes())
     if kind is ContextVar:
         return found | {outside.link(node, ContextVar, node.name, value.get)}
     if containers.is_container(node):
@@ -158,6 +175,25 @@ def _method_names(walk: Walk, kind: type) -> Iterator[str]:
                 yield name
 
 
+def names_of_method(walk: Walk, code: CodeType) -> set[str]:
+    """The names by which the objects that have escaped have a method with this code."""
+    kinds = {node.kind for node in walk.active}
+    return {
+        name
+        for base in {base for kind in kinds for base in kind.__mro__ if base in walk.followed}
+        for name, value in list(vars(base).items())
+        if not name.startswith("__") and _code_of(value) is code
+    }
+
+
+def _code_of(method: Any) -> CodeType | None:
+    if type(method) is property:
+        method = method.fget
+    elif type(method) in (classmethod, staticmethod):
+        method = method.__func__
+    return method.__code__ if type(method) is FunctionType else None
+
+
 def is_active(walk: Walk, node: Node) -> bool:
     """Whether a node that has escaped may run code."""
     return (
@@ -179,6 +215,9 @@ def used(walk: Walk, node: Node) -> Nodes:
         found = _variables(walk, walk.outside.node(node.kind))  # type: ignore[arg-type]
         for name in _method_names(walk, node.kind):
             found |= attributes.load(walk, node, name)
+    elif isinstance(node, Real) and node.kind is FunctionType:
+        names = [name for name in list(vars(node.value)) if name in walk.loose_names]
+        found = union(attributes.load(walk, node, name) for name in names)
     is_routine = isinstance(node, Routine) or (isinstance(node, Real) and callable(node.value))
     if is_routine and not attributes.overrides(walk, node, "__call__"):
         found |= walk.call({node}, {ANYWHERE: {UNKNOWN}}, node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import io
 import itertools
 import operator
 import sys
@@ -20,11 +21,13 @@ from abstract_api._transforms.guards.bytecode import (
     Step,
     Variable,
     blocks_of,
+    uses_of,
 )
 from abstract_api._transforms.guards.checks import PLAIN
 from abstract_api._transforms.guards.nodes import (
     ANYWHERE,
     MISSING,
+    SPEAKER,
     UNKNOWN,
     Entries,
     Made,
@@ -33,6 +36,7 @@ from abstract_api._transforms.guards.nodes import (
     Real,
     union,
 )
+from abstract_api._transforms.guards.origins import LOGGING_FUNCTIONS, full_name, is_clock
 
 if TYPE_CHECKING:
     from abstract_api._transforms.guards.walk import Walk
@@ -46,6 +50,8 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 _REFLECTION = {id(f) for f in (eval, exec, locals, vars)}
+_SPEAKERS = {id(f) for f in (print, *LOGGING_FUNCTIONS)}
+_LONGEST_MESSAGE = 6  # In steps from a value to the call that shows it.
 
 
 class Frame:
@@ -107,6 +113,13 @@ class Frame:
 
     def run(self) -> None:
         """Do each step that can be reached, once."""
+        outer = self.walk.at
+        try:
+            self._run()
+        finally:
+            self.walk.at = outer
+
+    def _run(self) -> None:
         variables = self.variables
         for start, steps in blocks_of(self.code).items():
             for step in steps if start in self._reached else ():
@@ -117,6 +130,7 @@ class Frame:
                     if self.walk.catchers:
                         continue
                     break  # What an error message reads is in no trace that succeeds.
+                self.walk.at = self, step
                 operands = [set(variables[x]) or {UNKNOWN} for x in step.operands]
                 if found := getattr(self, f"_{step.action}")(step, *operands):
                     self.walk.grow(variables[step.result], found - {MISSING})
@@ -128,12 +142,49 @@ class Frame:
         self.walk.escape(union(operands))
         return {UNKNOWN}
 
+    _compute = _other
+
     def _catch(self, step: Step) -> Nodes:
         self.walk.grow(self.walk.catchers, {self})
         return {UNKNOWN}
 
     def _constant(self, step: Step) -> Nodes:
         return {self.walk.outside.node(step.detail)}
+
+    # What is only printed or logged is in no result, and so needs no guard.
+
+    def only_shows_the_time(self, step: Step) -> bool:
+        """Whether a step reads a clock, and the time is only printed or logged."""
+        return (
+            step.action == "call"
+            and all(
+                isinstance(x, Real) and is_clock(full_name(x.value))
+                for x in self.variables[step.operands[0]]
+            )
+            and self._is_only_shown(step.result)
+        )
+
+    def _is_only_shown(self, variable: Variable, seen: tuple[Variable, ...] = ()) -> bool:
+        uses = uses_of(self.code).get(variable)
+        if not uses or variable in seen or len(seen) > _LONGEST_MESSAGE:
+            return False
+        return all(
+            self._is_only_shown(step.result, (*seen, variable))
+            if step.action in ("move", "compute")
+            else step.action == "call" and step.operands[0] != variable and self._speaks(step)
+            for step in uses
+        )
+
+    def _speaks(self, call: Step) -> bool:
+        if "file" in call.detail:
+            files = self.variables[call.operands[call.detail.index("file") - len(call.detail)]]
+            # What is printed to a buffer may be read back.
+            if not files or not all(issubclass(x.kind, io.TextIOWrapper) for x in files):
+                return False
+        callees = self.variables[call.operands[0]]
+        return bool(callees) and all(
+            x is SPEAKER or (isinstance(x, Real) and id(x.value) in _SPEAKERS) for x in callees
+        )
 
     # A branch is left out when guarded values decide against it.
 
@@ -224,6 +275,9 @@ class Frame:
     # Attributes and items.
 
     def _attribute(self, step: Step, holder: Nodes) -> Nodes:
+        is_plain = all(attributes.is_plain_field(x, step.detail) for x in holder)
+        if is_plain and self._is_only_shown(step.result):
+            return {UNKNOWN}
         return union(attributes.load(self.walk, x, step.detail) for x in holder)
 
     def _set_attribute(self, step: Step, holder: Nodes, value: Nodes | None = None) -> None:

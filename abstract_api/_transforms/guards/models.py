@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
+import io
+import logging
 import os
+import sys
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,6 +25,7 @@ from abstract_api._transforms.guards.nodes import (
     constants,
     union,
 )
+from abstract_api._transforms.guards.origins import LOGGING_FUNCTIONS
 
 if TYPE_CHECKING:
     from abstract_api._transforms.guards.walk import Walk
@@ -74,7 +79,14 @@ def _partial(walk: Walk, site: Hashable, f: Nodes, /, *first: Nodes, **named: No
     return {walk.routine((site, _partial), completed)}
 
 
-@_models_of(print, id, callable, issubclass)
+@_models_of(print)
+def _print(walk: Walk, site: Hashable, /, *values: Nodes, **named: Nodes) -> Nodes:
+    if any(x is UNKNOWN or x.kind is io.StringIO for x in named.get("file", ())):
+        walk.escape(union(values))  # The function may read back what it prints.
+    return {UNKNOWN}
+
+
+@_models_of(id, callable, issubclass, *LOGGING_FUNCTIONS)
 def _reading_nothing(walk: Walk, site: Hashable, /, *values: Nodes, **named: Nodes) -> Nodes:
     return {UNKNOWN}
 
@@ -185,6 +197,20 @@ def _super(walk: Walk, site: Hashable, after: Nodes, instance: Nodes, /) -> Node
 def _getenv(walk: Walk, site: Hashable, key: Nodes, default: Nodes | None = None) -> Nodes:
     arguments: Entries = {0: key, 1: default} if default else {0: key}
     return containers.method(walk, walk.outside.node(os.environ, "os.environ"), "get", arguments)
+
+
+@_models_of(importlib.import_module)
+def _import_module(walk: Walk, site: Hashable, name: Nodes) -> Nodes | None:
+    if not (names := _names(name)):
+        return None
+    modules: Any = walk.outside.node(sys.modules)
+    return {walk.outside.variable(modules, sys.modules, each) for each in names}
+
+
+@_models_of(logging.getLogger)
+def _get_logger(walk: Walk, site: Hashable, name: Nodes | None = None) -> Nodes | None:
+    names = _names(name) if name else [""]
+    return {walk.outside.node(logging.getLogger(each)) for each in names} if names else None
 
 
 @_models_of(dict)

@@ -55,6 +55,8 @@ UNKNOWN = Node(object)
 """Anything at all. If that is an object from outside, it has escaped."""
 TENSOR = Node(Tensor)
 """Any tensor. The graph reads its value at each call."""
+SPEAKER = Routine(lambda arguments: {UNKNOWN})
+"""A method by which a logger speaks, which it does only while the function is traced."""
 MISSING = Real(ABSENT, object, "", fixed=True)
 
 

@@ -23,13 +23,17 @@ from abstract_api._core.source import is_library
 from abstract_api._core.specs import TensorSpec
 from abstract_api._transforms.guards.checks import PLAIN
 
+INTERFACES = AbstractContext, AbstractFunction, AbstractTensorHandle
 INERT = (
     *PLAIN,
-    *(AbstractContext, AbstractFunction, AbstractTensorHandle, Dim, OpRecord, TensorSpec),
+    *(*INTERFACES, Dim, OpRecord, TensorSpec),
     *(np.ufunc, type(np.sum), CodeType, re.Pattern),
     *(logging.Filterer, logging.LoggerAdapter, io.IOBase, threading.Thread),
 )
 """Types with no state that a result depends on. Like `print`, a logger speaks only when traced."""
+
+LOGGING_METHODS = "debug", "info", "warning", "error", "exception", "critical", "log"
+LOGGING_FUNCTIONS = tuple(getattr(logging, name) for name in LOGGING_METHODS)
 
 FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glob"
 """How the names begin of the methods by which a stream or a path reads."""
@@ -37,12 +41,23 @@ FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glo
 _IMMUTABLE_TYPE = 1 << 8
 _GENERATORS = ("_random", "Random"), ("torch", "Generator")
 _BACKENDS = "abstract_numpy", "abstract_torch", "abstract_jax"
+_CLOCKS = re.compile(r"time\.(?!sleep).*|.*\.date(time)?\.(now|utcnow|today)")
+_FILES = re.compile(
+    r"""(posix|nt)\.(listdir|scandir|[lf]?stat|access|readlink|open|read|_path_(is|exists).*)
+    | _?io\.(open|FileIO) | os\.f?walk | glob\.i?glob | linecache\.getlines? | filecmp\.cmp
+    | (generic|posix|nt)path\.(l?exists|is(file|dir|link)|get(size|[acm]time)|samefile|realpath)
+    | pathlib[\w.]*\.(read\w+|open|exists|is_(file|dir|symlink)|l?stat|iterdir|r?glob|walk|resolve)
+    | (gzip|bz2|lzma|codecs|tokenize|shelve|dbm|wave)\.open | _?sqlite3\.connect
+    | (gzip|bz2|lzma|zipfile|tarfile)\.\w+File(\.__init__|\.open)? | configparser\.\w+\.read
+    | numpy\.(load|loadtxt|fromfile|genfromtxt|memmap)""",
+    re.VERBOSE,
+)
 _UNREPEATABLE = re.compile(
-    r"""time\.(?!sleep).* | .*\.date(time)?\.(now|utcnow|today) | uuid\.uuid[1467] | secrets\..*
-    | (posix|nt)\.(urandom|getrandom|times|listdir|scandir|stat) | random\.SystemRandom.*
-    | (random|numpy\.random|torch)\b.*\.(manual_)?seed | builtins\.input | _?io\.open
-    | numpy\.(load|loadtxt|fromfile|genfromtxt) | abstract_api\..*\.load | torch\..*\.load
-    | genericpath\.(exists|isfile)""",
+    r"""uuid\.uuid[1467] | secrets\..*
+    | (posix|nt)\.(urandom|getrandom|times) | random\.SystemRandom.*
+    | (random|numpy\.random|torch)\b.*\.(manual_)?seed | builtins\.input
+    | abstract_api\..*\.load | torch\..*\.load
+    | importlib\.import_module | builtins\.__import__""",
     re.VERBOSE,
 )
 _SEEDED = re.compile(
@@ -138,7 +153,20 @@ def full_name(routine: Any) -> str:
 
 def is_unrepeatable(name: str, has_seed: bool) -> bool:
     """Whether the function of this full name reads a clock, a file or entropy, or sets a seed."""
-    return bool(_UNREPEATABLE.fullmatch(name) or (not has_seed and _SEEDED.fullmatch(name)))
+    is_unseeded = not has_seed and _SEEDED.fullmatch(name)
+    return (
+        is_clock(name) or is_file_read(name) or bool(_UNREPEATABLE.fullmatch(name) or is_unseeded)
+    )
+
+
+def is_clock(name: str) -> bool:
+    """Whether the function of this full name tells the time."""
+    return bool(_CLOCKS.fullmatch(name))
+
+
+def is_file_read(name: str) -> bool:
+    """Whether the function of this full name looks at the file system."""
+    return bool(_FILES.fullmatch(name))
 
 
 def is_generator(kind: type) -> bool:

@@ -39,6 +39,10 @@ class Outside:
             self._nodes[id(value)] = Real(value, kind, name or kind.__name__, fixed)
         return self._nodes[id(value)]
 
+    def known(self, value: Any) -> Node | None:
+        """The node of an object, if the walk has met it."""
+        return self._nodes.get(id(value))
+
     def nodes(self, values: Collection[Any], name: str) -> Nodes:
         """The nodes of the items of a container, but not one for each number of a long list."""
         if len(values) <= _MOST_CONSTANTS:
@@ -53,14 +57,13 @@ class Outside:
             self._known[key] = compute()
         return self._known[key]
 
-    def release(self) -> Guards:
-        """Hand over the guards, and let go of all else. The nodes are in cycles, which linger."""
+    def release(self) -> None:
+        """Let go of the guards and of all that was read. The nodes are in cycles, which linger."""
         for node in self._nodes.values():
             if isinstance(node, Real) and node is not MISSING:
                 node.value = None
         self._known.clear()
-        guards, self.guards = self.guards, Guards()
-        return guards
+        self.guards = Guards()
 
     def link(self, holder: Real, key: Hashable, name: str, read: Read) -> Node:
         """What `read` gives, which is the part `key` of `holder`."""

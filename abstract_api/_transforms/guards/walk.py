@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CellType, CodeType
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from abstract_api import tree
 from abstract_api._core.cache import exact_key
 from abstract_api._transforms.guards import attributes, calls, escapes
+from abstract_api._transforms.guards.bytecode import Step
 from abstract_api._transforms.guards.checks import Guards, attempt
 from abstract_api._transforms.guards.frames import Frame
 from abstract_api._transforms.guards.nodes import (
@@ -25,6 +27,7 @@ from abstract_api._transforms.guards.nodes import (
 )
 from abstract_api._transforms.guards.origins import Followed
 from abstract_api._transforms.guards.outside import Outside
+from abstract_api._transforms.guards.witness import Witness
 from abstract_api._transforms.naming import argument_names
 
 _T = TypeVar("_T")
@@ -35,18 +38,20 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     """Guards on all that `f(*args, **kwargs)` may read from outside, as it is now.
 
     The trees of the arguments must have been built for this call, so that no one else has them.
+    The caller must make that call next, and then call `finish`: this thread is watched until then,
+    or until the call raises.
     """
     walk = Walk(tree._nodes((args, kwargs))[0])
     node = walk.outside.node
     named = zip(argument_names(f, len(args)), args, strict=False)
     arguments: Entries = {i: {node(value, name)} for i, (name, value) in enumerate(named)}
     arguments.update({name: {node(value, name)} for name, value in kwargs.items()})
-    try:
+    with walk.giving_up_on_errors():
         walk.run(node(f, getattr(f, "__name__", "self")), arguments)
-    except Exception as error:
-        # Any object may refuse to be looked at, and be one that the function never touches.
-        walk.draws_from(f"an object that cannot be guarded ({error!r:.80})")
-    return walk.outside.release()
+    guards, witness = walk.outside.guards, Witness(walk)
+    guards.complete = witness.stop
+    witness.start()
+    return guards
 
 
 class Walk:
@@ -59,15 +64,40 @@ class Walk:
         """The attributes that are read of unknown objects, and so of any that has escaped."""
         self.catchers: set[Frame] = set()
         """The frames that may look at an exception."""
+        self.appended: Nodes = set()
+        """The lists and deques that the function may append to."""
+        self.entered: set[int] = set()
+        """The identities of the code objects that have been walked."""
+        self.at: tuple[Frame, Step] | None = None
+        """The step that is being done."""
+        self.draws: dict[tuple[Frame, Step], str] = {}
+        """The steps that call a clock or the like, which counts only if the trace runs them."""
+        self.active: list[Node] = []
+        """The nodes that have escaped and may run code."""
+        self._root: tuple[Node, Entries] = UNKNOWN, {}
         self._frames: list[Frame] = []
         self._escaping: list[Node] = []
-        self._active: list[Node] = []
         self._calling: set[Node] = set()
         self._depth = 0
         self._grew = True
 
     def run(self, function: Node, arguments: Entries) -> None:
         """Find all that this call may read."""
+        self._root = function, arguments
+        self.settle()
+
+    @contextmanager
+    def giving_up_on_errors(self) -> Iterator[None]:
+        """Any object may refuse to be looked at, and be one that the function never touches."""
+        try:
+            yield
+        except Exception as error:
+            self.draws_from(f"an object that cannot be guarded ({error!r:.80})")
+            self._grew = False
+
+    def settle(self) -> None:
+        """Go on until nothing new is found."""
+        function, arguments = self._root
         while self._grew:
             self._grew = False
             # Arguments flow to the frames that started later, and results to the earlier ones.
@@ -75,13 +105,14 @@ class Walk:
             for frame in self._frames:
                 frame.run()
             escapes.flatten(self, self.call({function}, arguments, function))
-            for node in self._active:
+            for node in self.active:
                 self.escape(escapes.used(self, node))
             while self._escaping:
                 node = self._escaping.pop()
                 self.escape(escapes.held_by(self, node))
                 if escapes.is_active(self, node):
-                    self._active.append(node)
+                    self.active.append(node)
+                    self._grew = True
 
     def grow(self, known: set[_T], found: set[_T]) -> None:
         """Add to a set that other steps read."""
@@ -106,6 +137,13 @@ class Walk:
     def draws_from(self, name: str) -> None:
         """Note that the function reads something that no guard can hold still."""
         self.outside.guards.draws_from = self.outside.guards.draws_from or name
+
+    def calls_unrepeatable(self, name: str) -> None:
+        """Note that the present step calls a function that never gives the same twice."""
+        if self.at is None:
+            self.draws_from(name)
+        else:
+            self.draws.setdefault(self.at, name)
 
     def constant(self, value: object) -> Node:
         """The node of a number, a string or None."""
@@ -180,6 +218,7 @@ class Walk:
             return
         frame.started = self._grew = True
         self._frames.append(frame)
+        self.entered.add(id(frame.code))
         if self._depth < _DEEPEST:
             calling, self._calling = self._calling, set()
             self._depth += 1
