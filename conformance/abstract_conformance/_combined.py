@@ -18,7 +18,7 @@ import abstract_api as ab
 from abstract_api.backend import DType, dtypes as dt
 from abstract_conformance import _modes
 from abstract_conformance._chained import chained
-from abstract_conformance._inputs import ordinary, unless_half
+from abstract_conformance._inputs import unless_half
 from abstract_conformance._samples import (
     Sample,
     evaluate,
@@ -106,12 +106,17 @@ def _paired(op: str, dtype: DType) -> list[Sample]:
 def with_gradients(f: _modes.Function, *inputs: ab.Tensor) -> ab.Tensor:
     """The result of `f` and two sets of its gradients, in one vector. What is saved serves both."""
     y, pull = ab.vjp(f, *inputs)
-    weights = [ab.asarray(ordinary(y.shape, y.dtype, seed), copy=True) for seed in (1, 2)]
-    gradients = [gradient for w in weights for gradient in pull(w)]
+    gradients = [gradient for seed in (1, 2) for gradient in pull(_cotangent(y, seed))]
     # Which elements of a gradient a NaN reaches is up to the kernel. That it reaches one is not.
     is_finite = ab.all(ab.isfinite(y))
     gradients = [ab.where(is_finite | ab.all(ab.isfinite(g)), g, ab.nan) for g in gradients]
     return ab.concat([ab.astype(part, y.dtype) for part in (y, *gradients)], axis=None)
+
+
+def _cotangent(y: ab.Tensor, seed: int) -> ab.Tensor:
+    """Seeded values. With `ordinary`, `jit` would guard the thousands of arrays in its cache."""
+    real, imag = np.random.default_rng(seed).uniform(-2, 2, (2, *y.shape))
+    return ab.asarray(np.array(real + 1j * imag if y.dtype in dt.COMPLEX else real, y.dtype.numpy))
 
 
 def as_op_by_op(target: _modes.Target, sample: Sample) -> None:
