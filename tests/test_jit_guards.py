@@ -3,7 +3,9 @@
 Each case is a program that defines `f`, and a change. It is run twice, with and without jit.
 """
 
+import collections
 import contextlib
+import dataclasses
 import datetime
 import gc
 import gzip
@@ -660,6 +662,30 @@ def test_the_settings_of_an_installed_package_are_read(change, monkeypatch):
     assert f(ab.ones(())).item() == 1
     exec(change, vars(package))
     assert f(ab.ones(())).item() == 5
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Scaled:
+    x: object
+    scale: float = 2.0
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: Pair._make([x, x])._replace(first=x).first * ab.tree.map(ab.abs, Pair(x, x))[0],
+        lambda x: dataclasses.replace(Scaled(x), scale=3).x,
+    ],
+)
+def test_generated_code_needs_neither_a_search_of_the_heap_nor_another_trace(f, monkeypatch):
+    monkeypatch.setattr(gc, "get_referrers", None)
+    runs = []
+    jitted = ab.jit(lambda x: (runs.append(1), f(x))[1])
+    assert [jitted(ab.ones(())).item() for _ in range(2)] == [f(ab.ones(())).item()] * 2
+    assert len(runs) == 1
 
 
 LAZY = {

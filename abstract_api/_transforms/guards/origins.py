@@ -102,6 +102,8 @@ class Followed:
     def __contains__(self, owner: object) -> bool:
         """Whether a class, or the module of this name, is followed."""
         name = _module_of(owner)
+        if name.startswith("namedtuple_"):  # The generated constructor of one.
+            return False
         if name not in self._known:
             self._known[name] = not (is_ours(name) or is_standard(name)) and (
                 name == "__main__"

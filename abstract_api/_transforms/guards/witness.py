@@ -80,7 +80,8 @@ class Witness:
         if not self._is_inside:
             self._is_inside = True
             return _both(self._outermost, local)
-        if key not in self._settled:
+        # A trace that serves only one call needs no more guards.
+        if key not in self._settled and not self._walk.outside.guards.draws_from:
             with self._walk.giving_up_on_errors():
                 self._meet(frame)
         if key not in self._offsets:
@@ -125,6 +126,9 @@ class Witness:
 
     def _enter(self, frame: FrameType) -> None:
         walk, code = self._walk, frame.f_code
+        if code.co_name == "<module>":
+            walk.draws_from("eval()")
+            return
         if id(code) not in self._unwalked:
             self._unwalked[id(code)] = code, _functions_of(frame)
         functions = self._unwalked[id(code)][1]
@@ -190,11 +194,16 @@ def _both(ours: _Hook, theirs: _Hook | None) -> _Hook:
 def _functions_of(frame: FrameType) -> list[FunctionType]:
     """The functions that have the code of a frame, which does not tell its own."""
     code = frame.f_code
+    if not (code.co_freevars or code.co_argcount or code.co_kwonlyargcount):
+        return [FunctionType(code, frame.f_globals)]  # It has no cells or defaults to tell it by.
     first, *rest = code.co_qualname.split(".")
     named = frame.f_globals.get(first)
     for name in rest:
         named = vars(named).get(name) if issubclass(type(named), type) else None
-    for x in itertools.chain([named], _tree_functions()):
+    # A generated `__init__` has no name of its own, and a closure that the trace made is young.
+    instance = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    methods = (vars(kind).get(code.co_name) for kind in type(instance).__mro__)
+    for x in itertools.chain([named], methods, _tree_functions(), gc.get_objects(0)):
         if type(x) is FunctionType and x.__code__ is code and _may_run_in(x, frame):
             return [x]
     # This takes a pass over the heap, and misses what `gc.freeze` has set aside.
