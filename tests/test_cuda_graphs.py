@@ -1,6 +1,7 @@
 """The logic of the executor "cuda_graph", on the CPU, with stand-ins for torch.cuda's classes."""
 
 import contextlib
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,11 +10,11 @@ import pytest
 import torch
 from model_steps import STEPS, assert_steps_agree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import abstract_api as ab
 from abstract_torch._context import TorchContext
-from abstract_torch._cuda_graphs import CAPTURING, CudaGraphs
+from abstract_torch._cuda_graphs import CAPTURING, CudaGraphs, _Graph
 
 
 def addresses(tree):
@@ -25,11 +26,16 @@ class Graph(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
+        self.overwritten = []
         self.launches, self.replays, self.before_replay = [], 0, lambda: None
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
+        # A real capture computes nothing, so whatever is written here is put back at the end.
+        for x, formal in zip(args, op._schema.arguments, strict=False):
+            if formal.is_write:
+                self.overwritten += [(y.detach(), y.clone()) for y in tree_leaves(x)]
         result = op(*args, **kwargs or {})
         given = addresses((args, kwargs))
         new = {
@@ -38,12 +44,25 @@ class Graph(TorchDispatchMode):
             if x is not None and not addresses(x) & given
         }
         if new or op._schema.is_mutable:
-            self.launches.append((op, args, kwargs or {}, new))
+            self.launches.append((op, *tree_map(self.by_address, (args, kwargs or {})), new))
         return result
+
+    def by_address(self, x):
+        """A real graph keeps no tensor alive that it did not make, but only its address."""
+        if not torch.is_tensor(x) or not x.numel():
+            return x
+        storage = x.untyped_storage()
+        if storage.data_ptr() not in self.borrowed:
+            return x
+        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        whole = torch.frombuffer(memory, dtype=x.dtype)
+        return whole.as_strided(x.shape, x.stride(), x.storage_offset())
 
     def __exit__(self, *error):
         super().__exit__(*error)
-        # A real capture computes nothing.
+        while self.overwritten:
+            x, old = self.overwritten.pop()
+            x.data.copy_(old)
         for *_, new in self.launches:
             for x in new.values():
                 x.untyped_storage().fill_(1)
@@ -62,6 +81,9 @@ class Stream:
     def __init__(self, device=None):
         self.waited_for = []
 
+    def synchronize(self):
+        pass
+
     def wait_stream(self, other):
         self.waited_for.append(other)
 
@@ -70,7 +92,10 @@ class Cuda(threading.local):
     """The parts of torch.cuda that the executor uses. Each thread has a current stream."""
 
     def __init__(self, graphs):
-        self.current, self.graphs = Stream(), graphs
+        self.current, self.graphs, self.clearings = Stream(), graphs, []
+
+    def clear(self):
+        self.clearings.append(len(self.graphs))
 
     def current_stream(self, device):
         return self.current
@@ -99,6 +124,14 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", fake.clear, raising=False)
+    capture = _Graph.__init__
+
+    def noting_donated(self, context, program, arrays, stream):
+        Graph.borrowed = addresses([arrays[i] for i in program.donated])
+        capture(self, context, program, arrays, stream)
+
+    monkeypatch.setattr(_Graph, "__init__", noting_donated)
     return fake
 
 
@@ -119,6 +152,21 @@ def replayed(f):
 def test_a_step_is_captured_once_and_replayed(make, gpu, cuda):
     assert_steps_agree(make, gpu, "cuda_graph")
     assert [graph.replays for graph in cuda.graphs] == [3]
+
+
+def test_each_capture_has_a_cublas_workspace_of_its_own(gpu, cuda):
+    for size in (2, 3):
+        replayed(lambda x: x @ x)(ab.eye(size))
+    assert cuda.clearings == [0, 1, 1, 2]
+
+
+def test_a_cache_at_new_addresses_soon_gets_a_graph_of_its_own(gpu, cuda):
+    step = ab.jit(lambda cache: cache.at[0].add(1), donate_argnums=0, executor="cuda_graph")
+    first, second = step(ab.zeros(4) + 0), ab.zeros(4) + 0
+    for _ in range(20):
+        second = step(second)
+    assert (first[0].item(), second[0].item()) == (1, 20)
+    assert [graph.replays for graph in cuda.graphs] == [1, 13]
 
 
 def test_results_that_are_views_of_inputs_outlast_the_next_call(gpu):

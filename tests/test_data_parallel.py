@@ -1,8 +1,10 @@
 """The helpers of data-parallel training, on a parallel context and in a process on its own."""
 
 import dataclasses
+import os
 import threading
 from collections import UserDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 import abstract_api as ab
 from abstract_api import distributed as d, errors, nn
 from abstract_torch import _process_groups
+from abstract_torch._store import TimedStore
 
 
 @pytest.fixture
@@ -227,15 +230,58 @@ def test_pack_keeps_the_text_that_unpack_gave_each_part(devices):
         devices.pack([{"box": Box(np.ones(2))}] * 2)
 
 
+NCCL = "cpu:gloo,cuda:nccl"
+
+
 @pytest.mark.parametrize(
-    ("gpus", "selected", "backends"), [(4, [3], "cpu:gloo,cuda:nccl"), (2, [1], "gloo")]
+    ("visible", "local_rank", "selected", "backends"),
+    [
+        (["abcd"] * 3, "3", 3, NCCL),
+        (["abcd"] * 3, None, 2, NCCL),
+        (["ab", "cd", "cd"], None, 1, NCCL),
+        (["a", "b", "c"], "2", 0, NCCL),
+        (["ab"] * 3, None, 0, "gloo"),
+        (["", "b", "c"], None, 0, "gloo"),
+    ],
 )
-def test_nccl_is_chosen_if_each_rank_has_a_gpu(monkeypatch, gpus, selected, backends):
-    chosen = []
+def test_nccl_is_chosen_if_each_rank_has_a_gpu(
+    monkeypatch, caplog, visible, local_rank, selected, backends
+):
+    """This is rank 2. Each letter is a GPU that a rank can see."""
+    chosen, own, store = [], visible[2], TimedStore(torch.distributed.HashStore(), 5)
+    for rank, gpus in enumerate(visible[:2]):
+        store.set(f"abstract_api/visible/{rank}", " ".join(gpus))
+        store.set(f"abstract_api/taken/{rank}", gpus[visible[:rank].count(gpus) :][:1])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(own))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid=own[i]))
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert (_process_groups._backends(), chosen) == (backends, selected)
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": local_rank} if local_rank else {})
+    assert (_process_groups._backends(store, 2, 3, 5), chosen) == (backends, [selected])
+    assert ("by way of the host" in caplog.text) == (backends == "gloo")
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), torch.OutOfMemoryError),
+        (torch.distributed.DistBackendError("Cuda failure 2 'out of memory'"), RuntimeError),
+        (RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer"), errors.WaitError),
+        (torch.distributed.DistBackendError("ncclRemoteError: A call failed"), errors.WaitError),
+    ],
+)
+def test_only_a_lost_rank_is_reported_as_one(error, raised, monkeypatch):
+    def fail(*arguments, **options):
+        raise error
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        monkeypatch.setattr(torch.distributed, "all_reduce", fail)
+        wire = _process_groups.world()
+        with pytest.raises(raised), wire.using("all_reduce"):
+            wire.add(ab.ones(1), 1)
+    finally:
+        _process_groups.stop()

@@ -17,6 +17,15 @@ from abstract_torch._context import TorchContext
 CHECK_ON_HOST = ("linalg_", "_linalg_", "one_hot", "multinomial", "histc", "_assert")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _adam_on_meta():
+    """torch has no kernel there for a rate that is a tensor. The op only writes to its inputs."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("_fused_adam_", "_fused_adamw_"):
+            library.impl(f"{name}.tensor_lr", lambda *_, **__: None, "Meta")
+        yield
+
+
 def meta():
     """A fresh context. One that has indexed holds an error flag, which no later test could read."""
     return TorchContext(torch.device("meta"))
@@ -102,7 +111,7 @@ def as_gpu():
     return context
 
 
-def test_the_kernels_meant_for_a_gpu_conform(as_gpu):
+def test_the_integer_kernels_meant_for_a_gpu_conform(as_gpu):
     checks = collect(
         as_gpu, lambda name: name.startswith(("gather", "scatter", "matmul")) and "int32" in name
     )

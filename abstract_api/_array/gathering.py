@@ -104,6 +104,7 @@ def _scatter(name: str, accepted: DTypes, *rules: Callable[..., Tensor], jvp: An
         "x updates index *indices",
         dtype=dtype,
         shape=_scatter_shape,
+        updates=lambda count: [0],
         effect=Effect.MAY_RAISE,
         vjp=per_input(*rules),
         jvp=jvp,

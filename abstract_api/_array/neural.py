@@ -1,6 +1,7 @@
 """The functions of `ab.nn` that are ops, or close to them, gathered from their families."""
 
 from abstract_api._array import (  # noqa: F401 - they define ops
+    adam,
     add_product,
     checked_index,
     cross_entropy,

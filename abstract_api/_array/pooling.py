@@ -113,14 +113,14 @@ def _in_all_channels(positions: Tensor, shape: Shape) -> tuple[Shape, Tensor, Te
     return (rows, element_count(shape[2:])), numbers, positions
 
 
-def _to_positions(g: Tensor, positions: Tensor, *, shape: Shape) -> Tensor:
+def _to_positions(g: Tensor, positions: Tensor, *, shape: Shape, **_: Any) -> Tensor:
     table, *indices = _in_all_channels(positions, shape)
     zeros = xp.zeros(table, dtype=g.dtype, device=g.device)
     # A window of nothing but padding has no position.
     return xp.reshape(zeros if same(table[1], 0) else SCATTER_ADD(zeros, g, *indices), shape)
 
 
-def _to_positions_shape(g: TensorSpec, positions: TensorSpec, *, shape: Shape) -> Shape:
+def _to_positions_shape(g: TensorSpec, positions: TensorSpec, *, shape: Shape, **_: Any) -> Shape:
     if len(shape) < 3:
         raise ShapeError(f"{format_shape(shape)} has no axis after the batch and the channels")
     same_shape(g, spec_of(shape[:2] + positions.shape[2:], g.dtype))
@@ -135,19 +135,20 @@ def _to_positions_dtypes(g: DType, positions: DType, **_: Any) -> tuple[Sequence
 MAX_POOL_BACKWARD = define(
     "max_pool_backward",
     "g positions",
-    attrs={"shape": SHAPE},
+    attrs={"shape": SHAPE, **{name: kind.optional(()) for name, kind in _GEOMETRY.items()}},
     dtype=_to_positions_dtypes,
     shape=_to_positions_shape,
     effect=Effect.MAY_RAISE,
     decomposition=_to_positions,
 )
+"""The geometry, if it is given, is that of the pooling which found the positions."""
 
 
 def _max_pool_vjp(step: Step, g: Tensor, _: None) -> list[Tensor]:
     shape, positions = step.inputs[0].shape, step.outputs[1]
     pairs = zip(step.params["window"], step.params["stride"], strict=True)
     if math.prod(-(-span // stride) for span, stride in pairs) <= _MOST_PLAIN_OVERLAPS:
-        return [MAX_POOL_BACKWARD(g, positions, shape=shape)]
+        return [MAX_POOL_BACKWARD(g, positions, shape=shape, **step.params)]
     return [_to_positions(g, positions, shape=shape)]
 
 

@@ -173,6 +173,7 @@ def _update_slice_batch(lanes: Lanes) -> Any:
 UPDATE_SLICE: Op = define(
     "update_slice",
     "x updates",
+    updates=lambda count: [0],
     attrs={"key": KEY},
     dtype=promoting(),
     normalize=_slice_params,

@@ -35,6 +35,10 @@ class Loan(list[Any]):
         """Make the donated tensors let go of their arrays."""
         raise NotImplementedError
 
+    def give_back(self) -> None:
+        """Undo `commit`. The list must still have the arrays, with their old values."""
+        raise NotImplementedError
+
     def handles(self) -> dict[int, Any]:
         """The handles that hold donated arrays for now, by the arrays' ids. It may be changed."""
         raise NotImplementedError

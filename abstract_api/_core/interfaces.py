@@ -130,7 +130,11 @@ class AbstractFunction(Kinded, ABC):
 
     @abstractmethod
     def compile(
-        self, context: AbstractContext, specs: tuple[TensorSpec, ...], executor: str | None = None
+        self,
+        context: AbstractContext,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None = None,
+        donated: tuple[int, ...] = (),
     ) -> Consuming:
         """A function from native arrays of these specs to a tuple of native arrays.
 
@@ -171,11 +175,15 @@ class AbstractFunction(Kinded, ABC):
         """Run the function on tensors, where they live."""
 
     def _compiled(
-        self, context: AbstractContext, specs: tuple[TensorSpec, ...], executor: str | None = None
+        self,
+        context: AbstractContext,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None = None,
+        donated: tuple[int, ...] = (),
     ) -> Consuming:
-        key = "compiled", context, specs, executor
+        key = "compiled", context, specs, executor, donated
         compiled: Consuming | None = self._derived.get(key)
-        return compiled or self._derived.put(key, context._compile(self, specs, executor))
+        return compiled or self._derived.put(key, context._compile(self, specs, executor, donated))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It is immutable.
@@ -331,10 +339,15 @@ class AbstractContext(Kinded, ABC):
     # A parallel context has its own way of doing these three.
 
     def _compile(
-        self, function: AbstractFunction, specs: tuple[TensorSpec, ...], executor: str | None
+        self,
+        function: AbstractFunction,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None,
+        donated: tuple[int, ...],
     ) -> Consuming:
         with compiling(function.name):
-            compiled = function.compile(self, specs, executor)
+            options = {"donated": donated} if donated else {}
+            compiled = function.compile(self, specs, executor, **options)
         COMPILATIONS.add(1, self.name, function.name)
         return compiled
 

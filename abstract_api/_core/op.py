@@ -115,6 +115,8 @@ class OpRecord:
     effect: Effect = Effect.PURE
     may_alias: bool = False
     """Whether a kernel may return its input or a view of it. If not, its result is new memory."""
+    updates: Callable[[int], Sequence[int]] | None = None
+    """Given the number of inputs, the input of which each result is a changed copy."""
     elementwise: bool = False
     """Whether each element of the result follows from the broadcast inputs at its place."""
     differentiable: bool = True

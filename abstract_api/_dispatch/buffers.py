@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from abstract_api._core.dtypes import DType
 from abstract_api._core.op import Signature
 from abstract_api._core.specs import TensorSpec
 
@@ -37,14 +38,18 @@ class Buffers(ABC):
 
     @abstractmethod
     def in_place(self, signature: Signature) -> Callable[..., Any] | None:
-        """For `update_slice` or a scatter, a kernel that writes to its first input and returns it.
+        """For an op that `updates` inputs, such as a scatter, a kernel that writes to them.
 
-        No other input overlaps the first. If it raises, it has written nothing.
+        It returns them. No other input overlaps one. If it raises, it has written nothing.
         """
 
     def repeats_one_element(self, native: Any) -> bool:
         """Whether all elements of `native` are known to lie in one place, as with strides of 0."""
         return False
+
+    def casting_many(self, source: DType, target: DType) -> Callable[..., Sequence[Any]] | None:
+        """A kernel that casts any number of arrays, if that is quicker than one call for each."""
+        return None
 
     def block_bytes(self) -> int | None:
         """How much of each array a chain of elementwise ops should take at once. None is all."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from abstract_api._core.op import Signature
@@ -16,11 +16,16 @@ class Program:
 
     name: str
     run: Callable[..., tuple[Any, ...]]
-    """From native arrays to a tuple of them. It writes to no array, and so can be traced."""
+    """From native arrays to a tuple of them. It can be traced. It writes only to `donated`."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     signatures: frozenset[Signature]
     """The uses of ops that it is made of."""
+    donated: Mapping[int, int] = field(default_factory=dict)
+    """For each input that is the executor's to write to, the result that it may hold.
+
+    `run` may have put that result there already. An executor that raises leaves them as they were.
+    """
 
 
 Executor = Callable[[Program], Callable[..., tuple[Any, ...]] | None]

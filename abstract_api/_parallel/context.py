@@ -293,7 +293,11 @@ class ParallelContext(ImmediateContext):
             return [y.handle for y in op.among_parts(wrap_all(parts), **signature.params)]
 
     def _compile(
-        self, function: AbstractFunction, specs: tuple[TensorSpec, ...], executor: str | None
+        self,
+        function: AbstractFunction,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None,
+        donated: tuple[int, ...],
     ) -> Consuming:
         members, together = self._members, has_collectives(function)
         shapes = [shapes_of_parts(spec, len(members)) for spec in specs]

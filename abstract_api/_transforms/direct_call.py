@@ -35,7 +35,9 @@ class DirectCall:
         self._function = function
         self._context = context
         self._specs = tuple(map(as_packed, CALL.resolve(specs, function._call_attrs).outputs))
-        self._run = context.guard(function._compiled(context, specs, executor).consume)
+        # Without an executor, the code finds out as it runs what it may write to.
+        compiled = function._compiled(context, specs, executor, tuple(donated) if executor else ())
+        self._run = context.guard(compiled.consume)
         self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
         convention: Any = function._convention
         self._structure = convention.results

@@ -43,17 +43,22 @@ class DonatedHandle(ImmediateTensorHandle):
 
 
 class _Loan(Loan):
-    __slots__ = ("donated", "found", "inputs")
+    __slots__ = ("donated", "found", "inputs", "is_committed")
     inputs: Sequence[Tensor]
     donated: Sequence[tuple[int, DonatedHandle]]
     found: dict[int, Any] | None
+    is_committed: bool
 
     def commit(self) -> None:
         hold_signals()
         inputs = self.inputs
         for position, handle in self.donated:
             inputs[position]._handle = handle
-        self.donated, self.found = (), None
+        self.is_committed, self.found = True, {}
+
+    def give_back(self) -> None:
+        for position, handle in self.donated:
+            self.inputs[position]._handle = handle.context.wrap(self[position], handle.spec)
 
     def handles(self) -> dict[int, Any]:
         if self.found is None:
@@ -74,12 +79,12 @@ def lending(
     """
     loan = _Loan(arrays)
     arrays.clear()
-    loan.inputs, loan.donated, loan.found = inputs, donated, None
+    loan.inputs, loan.donated, loan.found, loan.is_committed = inputs, donated, None, False
     outer = running.loan
     try:
         running.loan = loan
         results = run(loan)
-        if loan.donated:
+        if not loan.is_committed:
             loan.commit()
         return results
     finally:

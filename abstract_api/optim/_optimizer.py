@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -22,8 +22,8 @@ from abstract_api.optim._schedules import Schedule
 
 _T = TypeVar("_T")
 Slots = dict[str, Tensor]
-# From a parameter, its gradient, its slots and its weight decay, the new parameter and slots.
-Rule = Callable[[Tensor, Tensor, Slots, float], tuple[Tensor, Slots]]
+Member = tuple[Tensor, Tensor, Slots]
+"""A parameter, its gradient and its slots."""
 
 
 class State(NamedTuple):
@@ -46,8 +46,10 @@ class Optimizer(abc.ABC):
         """The tensors to keep for each parameter, which start as zeros."""
 
     @abc.abstractmethod
-    def _rule(self, rate: Tensor, count: Tensor) -> Rule:
-        """The rule for update number `count`, from 1. Both scalars have the parameter's dtype."""
+    def _step(
+        self, rate: Tensor, count: Tensor, decay: float, members: list[Member]
+    ) -> list[tuple[Tensor, Slots]]:
+        """The new parameters and slots at update number `count`, from 1. All have one dtype."""
 
     def init(self, params: Any) -> State:
         """The state before the first step, on the parameters' device."""
@@ -84,26 +86,28 @@ class Optimizer(abc.ABC):
         rate = self.learning_rate if learning_rate is None else learning_rate
         rate = checked_scalar("update", "learning_rate", rate(step) if callable(rate) else rate)
         names, slots = tree.names(params), dict(state.slots)
-        rules: dict[dt.DType, Rule] = {}
+        groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
         for i, p in trained("update", params).items():
-            if gradients[i] is None:
-                continue
-            name, exact = names[i], widened(p)
-            g, own = _gradient(name, gradients[i], exact), self._checked_slots(name, p, state)
-            if exact.dtype not in rules:
-                scalars = (
-                    xp.asarray(x, dtype=exact.dtype, device=p.device) for x in (rate, step + 1)
-                )
-                rules[exact.dtype] = self._rule(*scalars)
-            decay = self.weight_decay if self.decays is None or self.decays(name, p) else 0.0
-            if p.dtype in dt.HALF:
-                exact = exact + own["residual"]
-            exact, slots[name] = rules[exact.dtype](exact, g, own, decay)
-            leaves[i] = xp.astype(exact, p.dtype, copy=False)
-            if p.dtype in dt.HALF:
-                # An infinite residual, or inf - inf, would make the parameter NaN at the next step.
-                slots[name]["residual"] = xp.where(xp.isfinite(leaves[i]), exact - leaves[i], 0)
+            if gradients[i] is not None:
+                decay = self.weight_decay if self.decays is None or self.decays(names[i], p) else 0
+                # A 16-bit parameter goes alone, so that only one float32 copy exists at a time.
+                groups[p.dtype, p.device, float(decay), p.dtype in dt.HALF and i].append(i)
+        for (dtype, device, decay, _), group in groups.items():
+            members = [self._member(names[i], leaves[i], gradients[i], state) for i in group]
+            wide = members[0][0].dtype
+            scalars = [xp.asarray(x, dtype=wide, device=device) for x in (rate, step + 1)]
+            stepped = self._step(scalars[0], scalars[1], decay, members)
+            for i, (exact, own) in zip(group, stepped, strict=True):
+                leaves[i], slots[names[i]] = xp.astype(exact, dtype, copy=False), own
+                if dtype in dt.HALF:
+                    # An infinite residual, or inf - inf, would make the parameter NaN next time.
+                    own["residual"] = xp.where(xp.isfinite(leaves[i]), exact - leaves[i], 0)
         return tree.unflatten(structure, leaves), State(step + 1, slots)
+
+    def _member(self, name: str, p: Tensor, gradient: Any, state: State) -> Member:
+        exact = widened(p)
+        g, own = _gradient(name, gradient, exact), self._checked_slots(name, p, state)
+        return exact + own["residual"] if p.dtype in dt.HALF else exact, g, own
 
     def _slots_for(self, p: Tensor) -> list[str]:
         # The residual is what rounding to 16 bits took off. Unlike a float32 copy of the parameter,

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from abstract_api._array import namespace as xp
+from abstract_api._array.adam import ADAM
 from abstract_api._array.add_product import ADD_PRODUCT
 from abstract_api._array.tensor import Tensor
 from abstract_api.errors import ArgumentError
 from abstract_api.optim._arguments import checked_number, checked_scalar
-from abstract_api.optim._optimizer import Optimizer, Rule, Slots
+from abstract_api.optim._optimizer import Member, Optimizer, Slots
 from abstract_api.optim._schedules import Schedule
 
 _Rate = float | Tensor | Schedule
@@ -28,10 +26,12 @@ class _SGD(Optimizer):
     def _slot_names(self) -> list[str]:
         return ["momentum"] if self.momentum else []
 
-    def _rule(self, rate: Tensor, count: Tensor) -> Rule:
+    def _step(
+        self, rate: Tensor, count: Tensor, decay: float, members: list[Member]
+    ) -> list[tuple[Tensor, Slots]]:
         step = -rate
 
-        def rule(p: Tensor, g: Tensor, slots: Slots, decay: float) -> tuple[Tensor, Slots]:
+        def rule(p: Tensor, g: Tensor, slots: Slots) -> tuple[Tensor, Slots]:
             if decay:
                 g = ADD_PRODUCT(g, p, decay)
             if not self.momentum:
@@ -40,7 +40,7 @@ class _SGD(Optimizer):
             direction = ADD_PRODUCT(g, velocity, self.momentum) if self.nesterov else velocity
             return ADD_PRODUCT(p, direction, step), {"momentum": velocity}
 
-        return rule
+        return [rule(*member) for member in members]
 
 
 @dataclass(frozen=True)
@@ -52,26 +52,17 @@ class _Adam(Optimizer):
     def _slot_names(self) -> list[str]:
         return ["mean", "mean_square"]
 
-    def _rule(self, rate: Tensor, count: Tensor) -> Rule:
-        b1, b2 = self.betas
-        # 1 - beta**count, which as written would lose most of float32's digits in the first steps.
-        c1, c2 = (-xp.expm1(count * (math.log(b) if b else -math.inf)) for b in self.betas)
-        # Both corrections go into the scalars, which saves passes over each parameter.
-        root = xp.sqrt(c2)
-        step, eps = -rate * root / c1, self.eps * root
-        shrinkage = functools.cache(lambda decay: 1 - rate * decay)
-
-        def rule(p: Tensor, g: Tensor, slots: Slots, decay: float) -> tuple[Tensor, Slots]:
-            if decay and self.decoupled:
-                p = p * shrinkage(decay)
-            elif decay:
-                g = ADD_PRODUCT(g, p, decay)
-            mean = ADD_PRODUCT(b1 * slots["mean"], g, 1 - b1)
-            mean_square = ADD_PRODUCT(b2 * slots["mean_square"], (1 - b2) * g, g)
-            p = ADD_PRODUCT(p, mean / (xp.sqrt(mean_square) + eps), step)
-            return p, {"mean": mean, "mean_square": mean_square}
-
-        return rule
+    def _step(
+        self, rate: Tensor, count: Tensor, decay: float, members: list[Member]
+    ) -> list[tuple[Tensor, Slots]]:
+        tensors = [
+            x for p, g, slots in members for x in (p, g, slots["mean"], slots["mean_square"])
+        ]
+        beta1, beta2 = self.betas
+        attrs = {"beta1": beta1, "beta2": beta2, "eps": self.eps, "decoupled": self.decoupled}
+        results = ADAM.outputs(rate, count, *tensors, decay=decay, **attrs)
+        triples = zip(results[::3], results[1::3], results[2::3], strict=True)
+        return [(p, {"mean": mean, "mean_square": square}) for p, mean, square in triples]
 
 
 def sgd(

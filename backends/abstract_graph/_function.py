@@ -107,10 +107,14 @@ class GraphFunction(TracedFunction):
         return self._graph.replay(inputs, sizes, dispatch)
 
     def compile(
-        self, context: AbstractContext, specs: tuple[TensorSpec, ...], executor: str | None = None
+        self,
+        context: AbstractContext,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None = None,
+        donated: tuple[int, ...] = (),
     ) -> Consuming:
         target = cast(context, ImmediateContext)
-        return compile_function(self, target, specs, target.executor(executor))
+        return compile_function(self, target, specs, target.executor(executor), donated)
 
     def subfunction(self, feeds: Any, fetches: Any) -> GraphFunction:
         return subfunction(self, feeds, fetches)

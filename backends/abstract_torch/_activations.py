@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch import _gpu_activations
 from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._fused import Maker
 from abstract_torch._kernels import INTO, KERNELS
 
 if TYPE_CHECKING:
@@ -41,8 +43,9 @@ def _relu_backward(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 @INTO.specialize("gelu", "gelu_tanh", "silu", dtypes=dt.WIDE_REAL_FLOATING)
-@KERNELS.specialize("gelu", "gelu_tanh", "silu", dtypes=dt.WIDE_REAL_FLOATING)
-def _gated(signature: Signature, context: TorchContext) -> Kernel:
+def _gated(signature: Signature, context: TorchContext) -> Kernel | None:
+    if not context.on_host:
+        return None
     # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
     linear, place = math.sqrt(8 / math.pi), context.torch_device
     start = torch.full((), linear, dtype=TO_TORCH[signature.dtype], device=place)
@@ -59,9 +62,6 @@ def _gated(signature: Signature, context: TorchContext) -> Kernel:
     return lambda x, out=None: in_place(torch.clamp_min(x, -1000, out=out))
 
 
-@KERNELS.specialize(
-    "gelu_backward", "gelu_tanh_backward", "silu_backward", dtypes=dt.WIDE_REAL_FLOATING
-)
 def _gated_backward(signature: Signature, context: TorchContext) -> Kernel | None:
     if signature.inputs[0] is not signature.inputs[1]:
         return None
@@ -93,12 +93,25 @@ def _gated_backward(signature: Signature, context: TorchContext) -> Kernel | Non
     return lambda g, x: backward(g, x.clamp(-1000, 1000))
 
 
-@KERNELS.register("sigmoid_backward", dtypes=dt.WIDE_REAL_FLOATING)
 def _sigmoid_backward(g: Tensor, x: Tensor) -> Tensor:
     # The slope is even, and on the left a sigmoid keeps its digits.
     return _by_sigmoid(g, x.abs().neg_().sigmoid_())
 
 
-@KERNELS.register("tanh_backward", dtypes=dt.WIDE_REAL_FLOATING)
 def _tanh_backward(g: Tensor, x: Tensor) -> Tensor:
     return _by_sigmoid(g, x.abs().mul_(-2).sigmoid_()).mul_(4)
+
+
+_ON_HOST: dict[str, Maker] = {
+    **dict.fromkeys(["gelu", "gelu_tanh", "silu"], _gated),
+    **dict.fromkeys(["gelu_backward", "gelu_tanh_backward", "silu_backward"], _gated_backward),
+    "sigmoid_backward": lambda signature, context: _sigmoid_backward,
+    "tanh_backward": lambda signature, context: _tanh_backward,
+}
+
+
+@KERNELS.specialize(*_ON_HOST, dtypes=dt.REAL_FLOATING)
+def _activation(signature: Signature, context: TorchContext) -> Kernel | None:
+    if not context.on_host:
+        return getattr(_gpu_activations, signature.op.name)  # type: ignore[no-any-return]
+    return None if signature.dtype in dt.HALF else _ON_HOST[signature.op.name](signature, context)

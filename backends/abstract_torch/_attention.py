@@ -1,12 +1,10 @@
 """torch's fused kernels for attention, in which a NaN crosses the mask or is taken for masked.
 
-On the CPU, a check gives such operands to the decomposition. A GPU would have to stall for that, so
-there every use is decomposed, and the kernels get the finite parts of the operands.
+On the CPU, a check gives such operands to the decomposition. A GPU would have to stall for that.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +13,7 @@ from torch.nn import functional
 
 from abstract_api.backend import Signature
 from abstract_torch._fused import Pair, paired, pulled, recorded
+from abstract_torch._gpu_attention import gpu_pair
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -45,12 +44,9 @@ def _attention(
 
 
 @paired("finite_attention")
-def _off_the_host(signature: Signature, context: TorchContext) -> Pair | None:
+def _finite_pair(signature: Signature, context: TorchContext) -> Pair | None:
     # The CPU comes here only with a hard case, such as a masked score that overflows.
-    if context.on_host:
-        return None
-    result = functools.partial(_attention, **signature.params)
-    return Pair(result, lambda *arrays: recorded(result, 3, arrays), pulled)
+    return None if context.on_host else gpu_pair(signature, context, is_finite=True)
 
 
 def _up_to_the_last_seen(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> tuple[Tensor, ...]:
@@ -78,9 +74,9 @@ def _is_finite(*arrays: Tensor) -> bool:
 
 
 @paired("attention", halves_on_host=True)
-def _on_the_host(signature: Signature, context: TorchContext) -> Pair | None:
+def _attention_pair(signature: Signature, context: TorchContext) -> Pair | None:
     if not context.on_host:
-        return None
+        return gpu_pair(signature, context, is_finite=False)
     params = signature.params
 
     def attend(*arrays: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Buffers, Kernel, Signature, TensorSpec
+from abstract_api.backend import Buffers, DType, Kernel, Signature, TensorSpec, dtypes as dt
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._in_place import IN_PLACE, is_exclusive
 from abstract_torch._kernels import INTO, KERNELS
+from abstract_torch._opaque import opaque_update
+from abstract_torch._tracing import is_being_traced
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -47,7 +49,21 @@ class TorchBuffers(Buffers):
         return plain if plain in _TAKE_OUT else None
 
     def in_place(self, signature: Signature) -> Kernel | None:
-        return IN_PLACE.find(signature, self._context)
+        kernel = IN_PLACE.find(signature, self._context)
+        return kernel and opaque_update(signature, kernel, self._context)
+
+    def casting_many(self, source: DType, target: DType) -> Kernel | None:
+        if self._context.on_host or not {source, target} <= dt.HALF | {dt.float32}:
+            return None
+
+        def kernel(*arrays: Tensor) -> list[Tensor]:
+            if is_being_traced():  # Inductor fuses each cast with its neighbours.
+                return [x.to(TO_TORCH[target]) for x in arrays]
+            results = [torch.empty_like(x, dtype=TO_TORCH[target]) for x in arrays]
+            torch._foreach_copy_(results, list(arrays))
+            return results
+
+        return kernel
 
     def repeats_one_element(self, native: Tensor) -> bool:
         return not any(native.stride())

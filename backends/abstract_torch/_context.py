@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from torch.autograd import forward_ad
 
 from abstract_api.backend import (
     AbstractTensorHandle,
+    DType,
     EagerContext,
     HostArray,
     ImmediateTensorHandle,
@@ -25,10 +24,18 @@ from abstract_api.backend import (
     dtypes,
 )
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
-from abstract_torch import _indexing, _linalg, _reductions, _unsigned  # noqa: F401 - they add kernels
+from abstract_torch import (  # noqa: F401 - they add kernels
+    _adam,
+    _indexing,
+    _linalg,
+    _reductions,
+    _scans,
+    _unsigned,
+)
+from abstract_torch._bad_indices import BadIndices
 from abstract_torch._buffers import TorchBuffers
 from abstract_torch._cuda_graphs import CAPTURING
-from abstract_torch._dtypes import FROM_TORCH
+from abstract_torch._dtypes import FROM_TORCH, TO_TORCH
 from abstract_torch._executors import executors_for
 from abstract_torch._fusions import fusions_for
 from abstract_torch._in_place import as_array
@@ -38,13 +45,6 @@ from abstract_torch._opaque import is_opaque, opaque
 from abstract_torch._pairings import pairings_for
 from abstract_torch._upload import pinned_uploads
 
-
-@dataclass
-class _Flag:
-    value: torch.Tensor | None = None
-
-
-_own_flag: ContextVar[_Flag] = ContextVar("own_flag")
 # It is private, and only saves the time that the public function takes to parse its argument.
 _any_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 
@@ -64,8 +64,12 @@ class TorchContext(EagerContext):
         super().__init__(f"torch:{device}", KERNELS)
         self.torch_device = device
         self.on_host = device.type == "cpu"
+        self.is_cuda = device.type == "cuda"
+        self.has_efficient_attention = self.is_cuda and torch.cuda.get_device_capability(
+            device
+        ) >= (8, 0)
         self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
-        self._flag = _Flag()
+        self.bad_indices = BadIndices()
         self.buffers = TorchBuffers(self)
         self.fusions = fusions_for(self)
         self.pairings = pairings_for(self)
@@ -76,23 +80,9 @@ class TorchContext(EagerContext):
             name == self.torch_device if isinstance(name, torch.device) else super()._is_named(name)
         )
 
-    @property
-    def bad_index(self) -> torch.Tensor | None:
-        """Off the CPU: whether an index has been out of range since the last read."""
-        return _own_flag.get(self._flag).value
-
-    @bad_index.setter
-    def bad_index(self, value: torch.Tensor | None) -> None:
-        _own_flag.get(self._flag).value = value
-
-    @contextlib.contextmanager
-    def own_bad_index(self) -> Iterator[None]:
-        """Give this thread a clear `bad_index` for a while, which no other thread sees."""
-        before = _own_flag.set(_Flag())
-        try:
-            yield
-        finally:
-            _own_flag.reset(before)
+    def scalar(self, value: float, dtype: DType) -> torch.Tensor:
+        """A 0-d tensor on this device."""
+        return torch.full((), value, dtype=TO_TORCH[dtype], device=self.torch_device)
 
     def from_numpy(self, array: HostArray) -> torch.Tensor:
         # torch would write into a read-only array, and cannot express the other layouts.
@@ -162,8 +152,13 @@ class TorchContext(EagerContext):
         self._raise_held_error()
 
     def to_dlpack(self, native: torch.Tensor, *, copy: bool | None, **options: Any) -> Any:
-        given = {name: value for name, value in options.items() if value is not None}
-        return self.to_native(native).__dlpack__(copy=copy, **given)
+        native = self.to_native(native)
+        # torch exports only from the current GPU, and would copy after ordering the streams.
+        with torch.cuda.device(self.torch_device) if self.is_cuda else contextlib.nullcontext():
+            if copy and not self.on_host:
+                native = native.clone()
+            # To the standard `stream=None` is the default stream. Left out, torch would not wait.
+            return native.__dlpack__(copy=copy, **options)
 
     def to_native(self, native: torch.Tensor) -> torch.Tensor:
         self._raise_held_error()
@@ -171,7 +166,7 @@ class TorchContext(EagerContext):
         return native.detach().resolve_conj().resolve_neg()
 
     def _raise_held_error(self) -> None:
-        flag, self.bad_index = self.bad_index, None
+        flag = None if self.on_host else self.bad_indices.take()
         if flag is not None and flag.item():
             raise IndexingError(
                 f"an index was out of range in an earlier op on {self.name}. "

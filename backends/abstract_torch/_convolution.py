@@ -10,30 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from abstract_api.backend import Kernel, Signature
+from abstract_api.backend import Kernel, Signature, dtypes as dt
 from abstract_torch._fused import fused
+from abstract_torch._settings import REPEATABLE_CUDNN, SUMS_IN_FLOAT32
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
 
 _MOST_TERMS = 8192
 """The kernel for the CPU may add in a row all the terms of a weight's gradient."""
-
-
-def _in_full_precision(kernel: Kernel) -> Kernel:
-    """cuDNN uses TF32 by default. Here it does only if matrix products were told to."""
-    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-
-    def run(*arrays: Tensor) -> Any:
-        before = convolutions.fp32_precision
-        allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        convolutions.fp32_precision = "tf32" if allowed else "ieee"
-        try:
-            return kernel(*arrays)
-        finally:
-            convolutions.fp32_precision = before
-
-    return run
 
 
 def _conv(x: Tensor, w: Tensor, *, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:
@@ -88,10 +73,37 @@ _KERNELS: dict[str, Kernel] = {
 }
 
 
+def _by_cudnn(x: Tensor, w: Tensor, *, shape: Any = None, **geometry: Any) -> Tensor:
+    """`conv`, or with the `shape` of its input, its transpose.
+
+    This form takes as arguments what the others read from the process's settings. cuDNN would use
+    TF32 by default; here it does only if matrix products were told to.
+    """
+    stride, padding, dilation = (geometry[name] for name in ("stride", "padding", "dilation"))
+    unreached = [0] * len(stride)
+    if shape is not None:
+        axes = zip(shape[2:], w.shape[2:], stride, padding, dilation, strict=True)
+        unreached = [
+            (n + 2 * pad - (taps - 1) * gap - 1) % step for n, taps, step, pad, gap in axes
+        ]
+    return torch._convolution(
+        *(x, w, None, stride, padding, dilation, shape is not None, unreached, geometry["groups"]),
+        benchmark=False,
+        deterministic=True,
+        cudnn_enabled=torch.backends.cudnn.enabled,
+        allow_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
+    )
+
+
 @fused(*_KERNELS)
-def _convolution(signature: Signature, context: TorchContext) -> Kernel:
+def _convolution(signature: Signature, context: TorchContext) -> Kernel | None:
     kernel = _KERNELS[signature.op.name]
-    if not context.on_host:
-        return _in_full_precision(functools.partial(kernel, **signature.params))
-    kernel = _by_weight_in_halves if kernel is _by_weight else kernel
-    return functools.partial(kernel, **signature.params)
+    if context.on_host:
+        kernel = _by_weight_in_halves if kernel is _by_weight else kernel
+        return functools.partial(kernel, **signature.params)
+    # Without cuDNN, torch's convolutions are products.
+    if kernel is not _by_weight:
+        return SUMS_IN_FLOAT32.around(functools.partial(_by_cudnn, **signature.params))
+    if signature.dtype is dt.float32:  # No form of this takes TF32 as an argument.
+        return None
+    return REPEATABLE_CUDNN.around(functools.partial(kernel, **signature.params))

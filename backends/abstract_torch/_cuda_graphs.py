@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from abstract_api.backend import OPS, Effect, Program, compiling
+from abstract_api.backend import OPS, Effect, Program, compiling, new_lock
 from abstract_api.errors import BackendError
 from abstract_torch._dtypes import FROM_TORCH, WIDE_UNSIGNED
 
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
 CAPTURING = threading.Lock()
 """Held during a capture, which a second one or a wait for the whole device would spoil."""
 _WARM_UPS = 3
+_MOST_GRAPHS = 4
+_CALLS_BEFORE_ANOTHER = 8
+"""Donated arrays at new addresses, such as the cache of a new text, first run without a graph."""
+_MOST_MISSES = 1024
 # The last four are built on linalg, which reads its status on the host.
 _READ_ON_HOST = frozenset(["cond", "while_loop", "cofactors", "eigvalsh", "pinv", "svdvals"])
 
@@ -39,11 +45,11 @@ def can_capture(program: Program) -> bool:
 
 
 class CudaGraphs:
-    """The executor for one device. Its graphs take turns, since they share cuBLAS's workspace."""
+    """The executor for one device. Its graphs take turns, as each has one set of buffers."""
 
     def __init__(self, context: TorchContext) -> None:
         self._context = context
-        self._turn = threading.Lock()
+        self._turn = new_lock()
         self._side_stream: Any = None
         self._last_stream: Any = None
 
@@ -51,19 +57,31 @@ class CudaGraphs:
         if not can_capture(program):
             return None
         device = self._context.torch_device
-        graph: _Graph | None = None
+        # A graph writes to the donated arrays themselves, so it serves only those at its addresses.
+        graphs: dict[Hashable, _Graph] = {}
+        misses: Counter[Hashable] = Counter()
 
         def run(*arrays: Tensor) -> tuple[Tensor, ...]:
-            nonlocal graph
+            key = tuple([(arrays[i].data_ptr(), arrays[i].stride()) for i in program.donated])
             with self._turn:
                 stream = torch.cuda.current_stream(device)
                 # The lock orders only the launches, and streams would run them side by side.
                 if self._last_stream is not None and stream != self._last_stream:
                     stream.wait_stream(self._last_stream)
                 self._last_stream = stream
-                if graph is None:
+                if key not in graphs:
+                    misses[key] += 1
+                    if graphs and misses[key] < _CALLS_BEFORE_ANOTHER:
+                        if len(misses) > _MOST_MISSES:
+                            misses.clear()
+                        return _run_into_donated(program, arrays)
+                    del misses[key]
+                    if len(graphs) == _MOST_GRAPHS:
+                        stream.synchronize()  # Its last replay may still need its memory.
+                        del graphs[next(iter(graphs))]
                     with compiling(program.name):
-                        graph = self._capture(program, arrays)
+                        graphs[key] = self._capture(program, arrays)
+                graphs[key] = graph = graphs.pop(key)
                 return graph.replay(arrays)
 
         return run
@@ -81,48 +99,81 @@ class CudaGraphs:
         return graph
 
 
+def _run_into_donated(program: Program, arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The results, of which each that a donated array may hold is that array."""
+    results = list(program.run(*arrays))
+    moved = [(i, j) for i, j in program.donated.items() if results[j] is not arrays[i]]
+    for copy, places, targets in _by_dtype([arrays[i] for i, _ in moved]):
+        copy(targets, [results[moved[place][1]] for place in places])
+    for i, j in moved:
+        results[j] = arrays[i]
+    return tuple(results)
+
+
+@contextlib.contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Make cuBLAS take its workspace from the memory of the graph that is captured inside.
+
+    It would otherwise use the one for the stream, which torch frees when any graph of it dies.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 class _Graph:
-    """One capture, with the buffers whose addresses it holds."""
+    """One capture, with the buffers whose addresses it holds. It keeps no donated array alive."""
 
     def __init__(
         self, context: TorchContext, program: Program, arrays: Sequence[Tensor], stream: Any
     ) -> None:
-        self._context = context
+        self._bad_indices = bad_indices = context.bad_indices
+        self._holders = sorted((result, holder) for holder, result in program.donated.items())
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in arrays]
         # Libraries set themselves up and loop bodies are compiled here, as a capture forbids it.
-        with context.own_bad_index():
+        for i in program.donated:
+            inputs[i] = arrays[i].clone()  # A kernel is compiled for a layout.
+        with bad_indices.apart():
             for _ in range(_WARM_UPS):
-                program.run(*inputs)
+                _run_into_donated(program, inputs)
+        for i in program.donated:
+            inputs[i] = arrays[i]
         gc.collect()  # Nor may the collector destroy an older graph during one.
         self._graph = torch.cuda.CUDAGraph()
         try:
             with (
-                context.own_bad_index(),
+                bad_indices.apart(),
+                _own_workspace(),
                 torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
             ):
                 torch.zeros((), device=context.torch_device)  # torch warns of an empty graph.
-                outputs = [x.contiguous() for x in program.run(*inputs)]
-                self._flag = context.bad_index
+                results, stored = _run_into_donated(program, inputs), {*program.donated.values()}
+                outputs = [y.contiguous() for j, y in enumerate(results) if j not in stored]
+                self._flag = bad_indices.take()
         except RuntimeError as error:
             raise BackendError(
                 f"cannot capture {program.name} as a CUDA graph on {context.name} ({error}). "
                 "Leave out `executor` to run it without one."
             ) from error
-        self._outputs = outputs
-        self._inputs_by_dtype, self._outputs_by_dtype = _by_dtype(inputs), _by_dtype(outputs)
+        self._copied = [i for i in range(len(inputs)) if i not in program.donated]
+        self._inputs_by_dtype = _by_dtype([inputs[i] for i in self._copied])
+        self._outputs, self._outputs_by_dtype = outputs, _by_dtype(outputs)
 
     def replay(self, arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
         for copy, places, buffers in self._inputs_by_dtype:
-            copy(buffers, [arrays[i] for i in places])
+            copy(buffers, [arrays[self._copied[i]] for i in places])
         self._graph.replay()
         # Views of one block would be quicker to make, but a kept loss would then keep the rest.
-        results = tuple(map(torch.empty_like, self._outputs))
+        results = list(map(torch.empty_like, self._outputs))
         for copy, places, buffers in self._outputs_by_dtype:
             copy([results[i] for i in places], buffers)
         if self._flag is not None:
-            held = self._context.bad_index
-            self._context.bad_index = self._flag.clone() if held is None else held | self._flag
-        return results
+            self._bad_indices.add(self._flag.clone())
+        for result, holder in self._holders:
+            results.insert(result, arrays[holder])
+        return tuple(results)
 
 
 def _by_dtype(buffers: Sequence[Tensor]) -> list[tuple[Any, list[int], list[Tensor]]]:

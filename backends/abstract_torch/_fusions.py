@@ -1,4 +1,4 @@
-"""torch's kernels for a product or a convolution together with its bias."""
+"""torch's kernels for two ops at once, such as a product together with its bias."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from abstract_api.backend import Fusion, Kernel, Signature, dtypes as dt, product_piece
 from abstract_torch._kernels import is_row_by_large_matrix
+from abstract_torch._settings import SUMS_IN_FLOAT32
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -19,9 +20,20 @@ if TYPE_CHECKING:
 def fusions_for(context: TorchContext) -> dict[tuple[str, str], Fusion]:
     """The fusions of one device."""
     return {
+        ("astype", "add"): functools.partial(_widening_and_sum, context),
         ("matmul", "add"): functools.partial(_product_and_bias, context),
         ("conv", "add"): functools.partial(_convolution_and_bias, context),
     }
+
+
+def _widening_and_sum(
+    context: TorchContext, cast: Signature, add: Signature, position: int
+) -> Kernel | None:
+    """CUDA's kernel casts as it reads. The cotangents of 16-bit values are added up like this."""
+    is_widening = cast.dtype in dt.HALF and add.dtype is dt.float32
+    # torch would give a 0-d operand no say in the dtype.
+    has_axes = all(spec.shape for spec in add.inputs)
+    return torch.add if is_widening and has_axes and not context.on_host else None
 
 
 def _product_and_bias(
@@ -33,18 +45,21 @@ def _product_and_bias(
         return None
     if len(a) < 2 or len(b) != 2:
         return None
-    if context.on_host and (product.dtype in dt.HALF or product_piece(product)):
+    if context.on_host if product.dtype in dt.HALF else product_piece(product):
         return None
     if context.on_host and is_row_by_large_matrix(product):
         return None
-    if len(a) == 2:
-        return context.without_autocast(product, lambda a, b, c: torch.addmm(c, a, b))
-    if len(bias) > 1:
+    if len(a) > 2 and len(bias) > 1:
         return None
     rows = math.prod(a[:-1]), a[-1]
-    return context.without_autocast(
-        product, lambda a, b, c: torch.addmm(c, a.reshape(*rows), b).view(*shape)
+    kernel: Kernel = (
+        (lambda a, b, c: torch.addmm(c, a, b))
+        if len(a) == 2
+        else lambda a, b, c: torch.addmm(c, a.reshape(*rows), b).view(*shape)
     )
+    if product.dtype in dt.HALF:
+        kernel = SUMS_IN_FLOAT32.around(kernel)
+    return context.without_autocast(product, kernel)
 
 
 def _convolution_and_bias(

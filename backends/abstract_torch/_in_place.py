@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 IN_PLACE = KernelTable()
 _NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 _FEW_BYTES = 4096
+_MOST_HALVES_IN_FLOAT32 = 8192
+"""So many can be added in a row, and still round to the right 16 bits."""
 _base_of = operator.attrgetter("_base")
 
 
@@ -122,6 +124,13 @@ def _add_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
     table.index_add_(0, rows, updates)
 
 
+def _add_in_order(table: Tensor, rows: Tensor, updates: Tensor) -> None:
+    """On CUDA `index_add_` adds in whatever order its threads arrive. This sorts the rows first."""
+    if table.is_complex():
+        table, updates = torch.view_as_real(table), torch.view_as_real(updates)
+    torch.ops.aten._index_put_impl_(table, [rows], updates, True, True)  # The rows are in range.
+
+
 def _raise_to(table: Tensor, rows: Tensor, updates: Tensor) -> None:
     spread = rows.reshape(-1, *[1] * (updates.ndim - 1)).expand(updates.shape)
     table.scatter_reduce_(0, spread, updates, "amax")
@@ -176,6 +185,8 @@ def _scatter(signature: Signature, context: TorchContext) -> Kernel:
 def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
     is_sum, dtype = signature.op.name == "scatter_add", signature.dtype
     combine = _add_to if is_sum else _raise_to
+    if is_sum and dtype in dt.FLOATING and not context.on_host:
+        combine = _add_in_order
     leading, table, listed = _layout(signature)
     if 0 in table or 0 in listed:
         return _write_nothing(context)
@@ -186,6 +197,8 @@ def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
         # Off the CPU, looking for a row that gets many terms would stall the device.
         if may_drift and (not context.on_host or has_long_run(rows.numpy())):
             return double
+        if dtype in dt.HALF and not context.on_host and listed[0] <= _MOST_HALVES_IN_FLOAT32:
+            return torch.float32
         return double if dtype in dt.HALF else x.dtype
 
     def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:

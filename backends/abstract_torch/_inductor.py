@@ -6,9 +6,10 @@ leaves no graph breaks, no guards to check at each call, and no limit on recompi
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,13 +18,21 @@ from torch import Tensor
 from abstract_api.backend import Kernel, Program, new_lock
 from abstract_api.errors import BackendError
 from abstract_torch._dtypes import TO_TORCH
-from abstract_torch._opaque import Step, run_with_token
+from abstract_torch._opaque import UNDOS, run_with_token
+from abstract_torch._settings import SUMS_IN_FLOAT32
+from abstract_torch._tracing import Step
 
 _OPTIONS: dict[str, Any] = {
     # Fused 16-bit ops would otherwise skip the roundings between them.
     "emulate_precision_casts": True,
     # This pass takes x + 0 for x, which is wrong for -0.0, and x * 0 for 0.
     "joint_graph_constant_folding": False,
+}
+_FOR_TRITON: dict[str, Any] = {
+    # Its division is approximate, it takes subnormal numbers for 0, and timings choose its sums.
+    "eager_numerics.division_rounding": True,
+    "eager_numerics.disable_ftz": True,
+    "deterministic": True,
 }
 # Tracing and compiling change state that torch shares among threads.
 _compiling = new_lock()
@@ -32,7 +41,10 @@ _compiling = new_lock()
 class _Compiled:
     """A compiled program, with what its opaque ops refer to."""
 
-    def __init__(self, kernel: Kernel, steps: list[Step], token: Tensor) -> None:
+    def __init__(
+        self, kernel: Kernel, steps: list[Step], token: Tensor, donated: Mapping[int, int]
+    ) -> None:
+        self._holders = sorted((result, holder) for holder, result in donated.items())
         self._kernel, self._steps, self._token = kernel, steps, token
         self._kind = token.device.type
 
@@ -41,7 +53,31 @@ class _Compiled:
             with torch.autocast(self._kind, enabled=False):
                 return self(*arrays)
         # The code is for one layout.
-        return tuple(self._kernel(self._token, *[x.contiguous() for x in arrays])[1:])
+        given, undos = [x.contiguous() for x in arrays], list[Callable[[], None]]()
+        before = UNDOS.set(undos)
+        try:
+            with contextlib.nullcontext() if self._kind == "cpu" else SUMS_IN_FLOAT32:
+                results = list(self._kernel(self._token, *given)[1:])
+        except BaseException:
+            for undo in reversed(undos):
+                undo()
+            raise
+        finally:
+            UNDOS.reset(before)
+        for result, holder in self._holders:
+            results.insert(result, given[holder])
+        return tuple(results)
+
+
+def _into_donated(program: Program, steps: list[Step], token: Tensor, *arrays: Tensor) -> Any:
+    """The last token and the results, but for those that are stored in donated inputs."""
+    token, *results = run_with_token(program.run, steps, token, *arrays)
+    for holder, result in program.donated.items():
+        if results[result] is not arrays[holder]:
+            # Reading the last token, which is 0, keeps the store after every op that may fail.
+            arrays[holder].copy_(torch.where(token == 0, results[result], arrays[holder]))
+    stored = set(program.donated.values())
+    return [token, *(y for i, y in enumerate(results) if i not in stored)]
 
 
 def compile_program(device: torch.device, program: Program) -> Callable[..., tuple[Any, ...]]:
@@ -63,7 +99,7 @@ def compile_program(device: torch.device, program: Program) -> Callable[..., tup
 
         from abstract_torch._wide_sums import WideSums
 
-        passes = {"post_grad_custom_pre_pass": WideSums()} if device.type == "cpu" else {}
+        options = {"post_grad_custom_pre_pass": WideSums()} if device.type == "cpu" else _FOR_TRITON
         token = torch.zeros((), device=device)
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
             examples = [torch.empty_like(token)] + [
@@ -71,12 +107,12 @@ def compile_program(device: torch.device, program: Program) -> Callable[..., tup
                 for spec in program.inputs
             ]
         try:
-            traced = functools.partial(run_with_token, program.run, steps)
+            traced = functools.partial(_into_donated, program, steps)
             graph = make_fx(lambda *xs: traced(*xs), tracing_mode="fake")(*examples)
-            kernel = _inductor.compile(graph, list(examples), _OPTIONS | passes)
+            kernel = _inductor.compile(graph, list(examples), _OPTIONS | options)
         except Exception as error:
             raise _failure(program, device, error) from error
-    return _Compiled(kernel, steps, token)
+    return _Compiled(kernel, steps, token, program.donated)
 
 
 def _failure(program: Program, device: torch.device, error: Exception) -> BackendError:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt, product_piece
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
+from abstract_torch._settings import SUMS_IN_FLOAT32
+from abstract_torch._tracing import is_being_traced
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -32,7 +34,7 @@ KERNELS.add_from(
     "exp log sqrt hypot "
     "sin cos tan asin acos atan atan2 tanh asinh acosh atanh "
     "isnan isinf isfinite bitwise_and bitwise_or bitwise_xor "
-    "bitwise_left_shift bitwise_right_shift logical_and logical_or logical_xor logical_not",
+    "logical_and logical_or logical_xor logical_not",
     NATIVE,
 )
 KERNELS.add(
@@ -228,7 +230,9 @@ def _matmul(signature: Signature, context: TorchContext) -> Kernel | None:
     if a.dtype in dt.INTEGRAL and not context.on_host:
         # CUDA has no integer product. Small blocks bound the memory of this one.
         return lambda a, b: _by_broadcasting(a, b).reshape(shape)
-    if context.on_host and (piece := product_piece(signature)):
+    if a.dtype in dt.HALF and not context.on_host:
+        return SUMS_IN_FLOAT32.around(torch.matmul)
+    if piece := product_piece(signature):
         return None if a.dtype in dt.HALF else lambda a, b: _in_pieces(piece, a, b).reshape(shape)
     if context.on_host and is_row_by_large_matrix(signature):
         return lambda a, b: _by_column_blocks(a.reshape(1, -1), b).view(shape)
@@ -272,9 +276,33 @@ def _in_pieces(piece: int, a: Tensor, b: Tensor) -> Tensor:
     return (left @ right).sum(-3) + a[..., end:] @ b[..., end:, :]
 
 
-@KERNELS.register("argsort", dtypes=NATIVE)
-def _argsort(x: Tensor, *, axis: int) -> Tensor:
-    return torch.argsort(x.to(torch.uint8) if x.dtype is torch.bool else x, dim=axis, stable=True)
+@KERNELS.specialize("argsort", dtypes=NATIVE)
+def _argsort(signature: Signature, context: TorchContext) -> Kernel:
+    def kernel(x: Tensor) -> Tensor:
+        if x.dtype is torch.bool:
+            x = x.to(torch.uint8)
+        elif x.is_floating_point() and not context.on_host:
+            # CUDA sorts a long row by its bits, so all NaNs get the same, as do both zeros.
+            x = torch.where(x.isnan(), math.nan, x + 0.0)
+        return torch.argsort(x, dim=signature.params["axis"], stable=True)
+
+    return kernel
+
+
+@KERNELS.specialize("bitwise_left_shift", "bitwise_right_shift", dtypes=_INTEGERS)
+def _shift(signature: Signature, context: TorchContext) -> Kernel:
+    is_left, bits = signature.op.name == "bitwise_left_shift", signature.dtype.bits
+    plain: Kernel = getattr(torch, signature.op.name)
+
+    def kernel(x: Tensor, count: Tensor) -> Any:
+        if not is_being_traced():
+            return plain(x, count)
+        # In Triton, a shift by the width or more is undefined.
+        inside = (count >= 0) & (count < bits)
+        shifted = plain(x, torch.where(inside, count, bits - 1))
+        return shifted if x.is_signed() and not is_left else torch.where(inside, shifted, 0)
+
+    return plain if context.on_host else kernel
 
 
 @KERNELS.register("searchsorted", dtypes=NATIVE - dt.HALF)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -62,4 +62,17 @@ def _fourier(signature: Signature, context: TorchContext) -> Kernel:
     )
     if 0 in spec.shape:  # MKL refuses an empty batch.
         return lambda x: x.new_zeros(spec.shape, dtype=TO_TORCH[spec.dtype])
-    return lambda x: transform(x, params["n"], params["axis"], params["norm"]).resolve_conj()
+    n, axis = params["n"], params["axis"]
+
+    def kernel(x: Tensor) -> Any:
+        return transform(x, n, axis, params["norm"]).resolve_conj()
+
+    def with_real_ends(x: Tensor) -> Any:
+        # A real signal has no imaginary part at these frequencies. At some sizes cuFFT reads one.
+        x = x.clone()
+        for end in {0, n // 2 if n % 2 == 0 else 0}:
+            if end < x.shape[axis]:
+                x.select(axis, end).imag.zero_()
+        return kernel(x)
+
+    return with_real_ends if signature.op.name == "irfft" and not context.on_host else kernel

@@ -20,6 +20,8 @@ from abstract_torch import (  # noqa: F401 - they add kernels
 )
 from abstract_torch._fused import FUSED, fused
 from abstract_torch._kernels import KERNELS
+from abstract_torch._positions import clamped_labels
+from abstract_torch._settings import SUMS_IN_FLOAT32
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -36,7 +38,9 @@ def _linear(signature: Signature, context: TorchContext) -> Kernel | None:
         return None
     shape = signature.outputs[0].shape
     # Of other ranks, torch may make a product and then a sum.
-    return lambda x, *others: functional.linear(x.reshape(-1, x.shape[-1]), *others).view(shape)
+    return SUMS_IN_FLOAT32.around(
+        lambda x, *others: functional.linear(x.reshape(-1, x.shape[-1]), *others).view(shape)
+    )
 
 
 @KERNELS.specialize("checked_index")
@@ -45,4 +49,6 @@ def _checked_index(signature: Signature, context: TorchContext) -> Kernel | None
         check_indices([signature.params["size"]], [index.numpy()], from_end=False)
         return index.clone()
 
-    return kernel if context.on_host else None
+    if context.on_host:
+        return kernel
+    return lambda index: clamped_labels(index, signature.params["size"], context)

@@ -1,12 +1,7 @@
-"""torch's fused kernels for the norms, which lose a large offset and overflow on large values.
-
-The remedy is to shift and scale the input first. On the CPU the statistics show when it is needed,
-and when even that leaves the work to the decomposition. A GPU would have to stall to show them.
-"""
+"""torch's fused kernels for the norms, which lose a large offset and overflow on large values."""
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
+from abstract_torch._conditioning import RANGE, guarded, on_gpu
 from abstract_torch._fused import Pair, paired, pulled, recorded
 
 if TYPE_CHECKING:
@@ -24,8 +20,6 @@ aten = torch.ops.aten
 
 _GREATEST_OFFSET = 8
 """In deviations. A mean that is further from 0 costs more than a few bits."""
-_RANGE = 32
-"""The kernels take the cube of a deviation, which in float32 must be within `2 ** _RANGE` of 1."""
 # The kernels for the CPU add in a row: across rows plainly, and along one in a vector's lanes.
 _MOST_ROWS = 4 * LONGEST_PLAIN_SUM
 _LONGEST_ROW = 64 * LONGEST_PLAIN_SUM
@@ -35,7 +29,7 @@ def _is_ordinary(mean: Tensor | None, factor: Tensor) -> bool:
     """Whether these means and reciprocal deviations are of values that the kernels get right."""
     factors = factor.numpy()
     return bool(
-        factors.min() > 2.0**-_RANGE
+        factors.min() > 2.0**-RANGE
         and (mean is None or (abs(mean.numpy()) <= _GREATEST_OFFSET / factors).all())
     )
 
@@ -50,54 +44,9 @@ def _pair(forward: Kernel, backward: Kernel, *, checked: bool) -> Pair:
     return Pair(lambda *arrays: (saving(*arrays) or [None])[0], saving, backward)
 
 
-def _conditioned(pair: Pair, axis: tuple[int, ...], *, centred: bool) -> Pair:
-    """After a shift and a scale. Both are exact, and leave ordinary values as they are."""
-
-    def condition(x: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = x.amin(axis, True), x.amax(axis, True)
-        if centred:
-            shift = high.clamp(max=0).maximum(low)
-            shift = shift.where(high - low <= shift.abs(), 0)
-            x, low, high = x - shift, low - shift, high - shift
-        # What is scaled down stays so large that `eps` does not count beside it.
-        greatest = 8 * _RANGE if x.dtype is torch.float64 else _RANGE
-        scale = (greatest - high.maximum(-low).log2()).floor_().clamp_(-3 * greatest, 0).exp2_()
-        return x * scale, scale
-
-    def saving(x: Tensor, *others: Tensor) -> Any:
-        x, scale = condition(x)
-        found = pair.saving(x, *others)
-        return found and (found[0], (found[1], x, scale))
-
-    def backward(kept: Any, g: Tensor, _: Tensor, weight: Tensor) -> Any:
-        saved, x, scale = kept
-        by_x, by_weight = pair.backward(saved, g, x, weight)
-        return by_x * scale, by_weight
-
-    return Pair(lambda x, *others: pair.result(condition(x)[0], *others), saving, backward)
-
-
-def _guarded(pair: Pair, axis: tuple[int, ...], on_host: bool) -> Pair:
-    """`pair`, with its input conditioned: on a GPU always, and on the CPU if it declines it."""
-    conditioned = _conditioned(pair, axis, centred=True)
-    if not on_host:
-        return conditioned
-
-    def result(*arrays: Tensor) -> Any:
-        return conditioned.result(*arrays) if (y := pair.result(*arrays)) is None else y
-
-    def saving(*arrays: Tensor) -> Any:
-        for way in pair, conditioned:
-            if found := way.saving(*arrays):
-                return found[0], functools.partial(way.backward, found[1])
-        return None
-
-    return Pair(result, saving, lambda backward, *arrays: backward(*arrays))
-
-
 def _has_ordinary_eps(signature: Signature) -> bool:
     """Whether it outweighs the squares that underflow, and not those that were scaled down."""
-    return bool(2.0 ** (-2 * _RANGE) <= signature.params["eps"] <= 1)
+    return bool(2.0 ** (-2 * RANGE) <= signature.params["eps"] <= 1)
 
 
 @paired("layer_norm")
@@ -118,7 +67,7 @@ def _layer_norm(signature: Signature, context: TorchContext) -> Pair | None:
             by_weight = (x - mean).mul_(factor).mul_(g).sum_to_size(weight.shape)
         return by_x, by_weight
 
-    return _guarded(_pair(forward, backward, checked=context.on_host), (-1,), context.on_host)
+    return guarded(_pair(forward, backward, checked=context.on_host), (-1,), signature, context)
 
 
 @paired("batch_norm")
@@ -146,7 +95,7 @@ def _batch_norm(signature: Signature, context: TorchContext) -> Pair | None:
         return kernel(*given, None, None, *statistics, True, eps, wanted)[:2]
 
     pair = _pair(forward, backward, checked=context.on_host)
-    return _guarded(pair, (0, *range(2, len(shape))), context.on_host)
+    return guarded(pair, (0, *range(2, len(shape))), signature, context)
 
 
 @paired("rms_norm")
@@ -160,7 +109,7 @@ def _rms_norm(signature: Signature, context: TorchContext) -> Pair | None:
             return functional.rms_norm(x, list(weight.shape), weight, eps)
 
         pair = Pair(result, lambda *arrays: recorded(result, 2, arrays), pulled)
-        return _conditioned(pair, (-1,), centred=False)
+        return on_gpu(pair, (-1,), signature, context, False)
 
     # For the CPU torch has no fused kernel, and these steps give the statistics.
     def forward(x: Tensor, weight: Tensor) -> Any:

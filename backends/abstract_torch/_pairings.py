@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, Pairing, Signature
 from abstract_torch._fused import PAIRS, PairMaker, reads_values
-from abstract_torch._opaque import is_being_traced
+from abstract_torch._tracing import is_being_traced
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext

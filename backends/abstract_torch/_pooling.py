@@ -43,9 +43,11 @@ def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...]
     return window, stride, before, pooled[2:] != down
 
 
-@KERNELS.specialize("max_pool", dtypes=dt.WIDE_REAL_FLOATING)
+@KERNELS.specialize("max_pool", dtypes=dt.REAL_FLOATING)
 def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
     whole = signature.inputs[0].shape
+    if signature.dtype in dt.HALF and context.on_host:
+        return None
     if (arguments := _arguments(signature, whole, signature.outputs[0].shape)) is None:
         return None
     *geometry, ceil_mode = arguments
@@ -55,10 +57,31 @@ def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
     return lambda x: tuple(y[:, :, 0] for y in pool(x[:, :, None], *geometry, 1, ceil_mode))
 
 
-@KERNELS.specialize("max_pool_backward", dtypes=dt.WIDE_REAL_FLOATING)
+def _from_windows(signature: Signature) -> Kernel | None:
+    """On CUDA each element looks through its own windows, in order. Not so with three axes."""
+    whole, pooled = signature.params["shape"], signature.inputs[0].shape
+    if not 1 <= len(signature.params["window"]) == len(whole) - 2 <= 2:
+        return None
+    if (arguments := _arguments(signature, whole, pooled)) is None:
+        return None
+    *geometry, ceil_mode = arguments
+    flat = len(whole) == 3
+
+    def kernel(g: Tensor, positions: Tensor) -> Any:
+        x = g.new_empty(whole)  # torch needs only its shape, but would copy a broadcast one.
+        g, x, positions = (y[:, :, None] if flat else y for y in (g, x, positions))
+        found = aten.max_pool2d_with_indices_backward(g, x, *geometry, 1, ceil_mode, positions)
+        return found.view(whole)
+
+    return kernel
+
+
+@KERNELS.specialize("max_pool_backward", dtypes=dt.REAL_FLOATING)
 def _max_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
     shape = signature.params["shape"]
-    if 0 in shape or not context.on_host:
+    if not context.on_host:
+        return _from_windows(signature)
+    if 0 in shape or signature.dtype in dt.HALF:
         return None
     size = math.prod(shape[2:])
 
@@ -89,6 +112,8 @@ def _avg_pool(signature: Signature, context: TorchContext) -> Kernel | None:
 @KERNELS.specialize("avg_pool_backward", dtypes=dt.WIDE_REAL_FLOATING)
 def _avg_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
     whole = signature.params["shape"]
+    if len(whole) == 5 and not context.on_host:  # CUDA would add in an order that varies.
+        return None
     if (arguments := _arguments(signature, whole, signature.inputs[0].shape)) is None:
         return None
     backward = getattr(aten, f"avg_pool{len(arguments[0])}d_backward").default

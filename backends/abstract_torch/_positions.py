@@ -46,8 +46,16 @@ def clamped(x: Tensor, indices: Sequence[Tensor], context: TorchContext) -> list
         if size == 0 and given.numel():
             raise IndexingError("every index is out of range for an axis of size 0")
         result.append(given.clamp(-size, size - 1))
-        flag = (given != result[-1]).any()
-        context.bad_index = flag if context.bad_index is None else context.bad_index | flag
+        context.bad_indices.add(given != result[-1])
+    return result
+
+
+def clamped_labels(labels: Tensor, count: int, context: TorchContext) -> Tensor:
+    """Likewise for labels or tokens, which do not count from the end."""
+    if count == 0 and labels.numel():
+        raise IndexingError("every index is out of range for an axis of size 0")
+    result = labels.clamp(0, count - 1)
+    context.bad_indices.add(labels != result)
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import time
 import uuid
@@ -54,7 +55,8 @@ def start(timeout: float) -> None:
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))  # type: ignore[attr-defined]
         store = dist.PrefixStore(_new_prefix(store, rank, size, timeout), store)  # type: ignore[attr-defined]
-        dist.init_process_group(_backends(), store=store, rank=rank, world_size=size, timeout=limit)
+        backends = _backends(TimedStore(store, timeout), rank, size, timeout)
+        dist.init_process_group(backends, store=store, rank=rank, world_size=size, timeout=limit)
     except ValueError as error:
         raise BackendError(f"cannot start the process group: {error}. Use torchrun.") from None
     except RuntimeError as error:
@@ -96,14 +98,32 @@ def _absent(ranks: list[int], timeout: float) -> WaitError:
     )
 
 
-def _backends() -> str:
+def _backends(store: TimedStore, rank: int, size: int, timeout: float) -> str:
     """Select this process's GPU, and name what carries the tensors of each kind of device."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def of_all_ranks(name: str, own: str) -> list[str]:
+        store.set(f"abstract_api/{name}/{rank}", own)
+        keys = [f"abstract_api/{name}/{other}" for other in range(size)]
+        if missing := [other for other, key in enumerate(keys) if not store.appears(key)]:
+            raise _absent(missing, timeout)
+        return [store.get(key).decode() for key in keys]
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [str(torch.cuda.get_device_properties(i).uuid) for i in range(count)]
+    # Only torchrun sets LOCAL_RANK. The ranks that see the same GPUs can take them in turn.
+    seen = of_all_ranks("visible", " ".join(gpus))
+    index = int(os.environ.get("LOCAL_RANK", seen[:rank].count(seen[rank]))) % max(count, 1)
     if gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-    # NCCL refuses two ranks on one GPU.
-    enough = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return "cpu:gloo,cuda:nccl" if enough and dist.is_nccl_available() else "gloo"
+        torch.cuda.set_device(index)
+    if not any(seen):
+        return "gloo"
+    taken = of_all_ranks("taken", gpus[index] if gpus else "")
+    if all(taken) and len(set(taken)) == size and dist.is_nccl_available():
+        return "cpu:gloo,cuda:nccl"
+    logging.getLogger("abstract_api").warning(
+        "tensors on a GPU will travel by way of the host: NCCL needs a GPU of its own for each rank"
+    )
+    return "gloo"
 
 
 def stop() -> None:

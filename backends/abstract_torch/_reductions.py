@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import operator
+from typing import TYPE_CHECKING
 
 import torch
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._kernels import KERNELS, NATIVE
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
 
 _REDUCERS: dict[str, Kernel] = {
     "sum": torch.sum,
@@ -20,8 +24,10 @@ _REDUCERS: dict[str, Kernel] = {
 }
 
 
-@KERNELS.specialize(*_REDUCERS, dtypes=NATIVE - dt.HALF)
-def _reduction(signature: Signature, context: object) -> Kernel:
+@KERNELS.specialize(*_REDUCERS, dtypes=NATIVE)
+def _reduction(signature: Signature, context: TorchContext) -> Kernel | None:
+    if signature.dtype in dt.HALF and context.on_host:  # Only CUDA always adds them in float32.
+        return None
     name, axis, keepdims = signature.op.name, signature.params["axis"], signature.params["keepdims"]
     reduce = _REDUCERS[name]
     if not axis:  # torch would reduce every axis.
@@ -57,12 +63,3 @@ def _position(signature: Signature, context: object) -> Kernel:
     if signature.dtype is dt.bool:
         return lambda x: find(x.to(torch.uint8), dim).reshape(shape)
     return lambda x: find(x, dim).reshape(shape)
-
-
-KERNELS.add(
-    {
-        "cumulative_sum": lambda x, axis: torch.cumsum(x, axis, dtype=x.dtype),
-        "cumulative_prod": lambda x, axis: torch.cumprod(x, axis, dtype=x.dtype),
-    },
-    NATIVE - dt.HALF,
-)

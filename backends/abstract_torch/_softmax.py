@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
 from abstract_torch._fused import fused
+from abstract_torch._pointwise import Pointwise
 
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
@@ -51,11 +53,26 @@ def log_softmax(x: Tensor, axis: int, out: Tensor | None = None) -> Tensor:
     return logs.sub_(total.sub_(fractions).round_().sub_(1).add_(fractions).log1p_())
 
 
+@Pointwise
+def _powers(x: Tensor, peak: Tensor) -> Tensor:
+    return (x - peak).exp()
+
+
+@Pointwise
+def _logs(x: Tensor, peak: Tensor, others: Tensor) -> Tensor:
+    return torch.where(peak.isfinite(), x - peak - others.log1p(), math.nan)
+
+
+def gpu_log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The same in fewer passes."""
+    peak, top = x.max(axis, True)
+    return _logs(x, peak, _powers(x, peak).scatter_(axis, top, 0).sum(axis, True))  # type: ignore[no-any-return]
+
+
 @fused("log_softmax")
 def _log_softmax(signature: Signature, context: TorchContext) -> Kernel | None:
-    return (
-        None if signature.dtype in dt.HALF else functools.partial(log_softmax, **signature.params)
-    )
+    kernel = log_softmax if context.on_host else gpu_log_softmax
+    return None if signature.dtype in dt.HALF else functools.partial(kernel, **signature.params)
 
 
 @fused("softmax_backward", "log_softmax_backward")

@@ -97,7 +97,9 @@ class Wire:
         try:
             collective(*tensors, group=self._group(), **options)
         except RuntimeError as error:
-            raise _Lost(reason(error)) from error
+            if _is_about_another_rank(error):
+                raise _Lost(reason(error)) from error
+            raise
 
     def swap(self, message: bytes, length: int) -> list[memoryview]:
         """Every rank's message, padded to `length`."""
@@ -173,10 +175,22 @@ class Wire:
 
 
 _REMEDY = "Restart all ranks from the last checkpoint."
+# gloo raises a plain RuntimeError, and NCCL one class for all its failures.
+_SIGNS_OF_LOSS = re.compile(
+    "gloo/transport|time(d )?out|by peer|broken pipe|remote process|ncclRemoteError|aborted",
+    re.IGNORECASE,
+)
 
 
 class _Lost(Exception):
     """torch could not finish a collective."""
+
+
+def _is_about_another_rank(error: RuntimeError) -> bool:
+    """Any other error, such as running out of memory, is this rank's own and goes on as it is."""
+    return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or bool(
+        _SIGNS_OF_LOSS.search(str(error))
+    )
 
 
 def _bytes(contiguous: torch.Tensor) -> torch.Tensor:

@@ -39,8 +39,13 @@ def with_ours(
     device: str,
     donate: bool = True,
     average: Callable[[Any], Any] = lambda grads: grads,
+    mixed: bool = False,
+    executor: str | None = None,
 ) -> Contestant:
+    """If `mixed`, the model runs in bfloat16, and its parameters stay in float32."""
+
     def loss(model: Any, x: ab.Tensor, labels: ab.Tensor) -> ab.Tensor:
+        model = ab.tree.map(lambda p: p.astype(ab.bfloat16), model) if mixed else model
         return ab.nn.cross_entropy(model(x), labels)
 
     def step(progress: Any, x: ab.Tensor, labels: ab.Tensor) -> tuple[Any, ab.Tensor]:
@@ -53,7 +58,7 @@ def with_ours(
     specs = shapes.named_parameters()
     model = shapes.replace({name: tensor(initial(name, s.shape)) for name, s in specs.items()})
     return stepping(
-        ab.jit(step, donate_argnums=0 if donate else ()),
+        ab.jit(step, donate_argnums=0 if donate else (), executor=executor),
         (model, optimizer.init(model)),
         [tensor(x) for x in batch],
         lambda progress: progress[0].named_parameters(),
@@ -68,6 +73,7 @@ def with_torch(
     device: str = "cpu",
     compiled: bool = False,
     wrap: Callable[[torch.nn.Module], torch.nn.Module] = lambda model: model,
+    mixed: bool = False,
 ) -> Contestant:
     for name, parameter in model.named_parameters():
         parameter.detach().copy_(torch.from_numpy(initial(name, tuple(parameter.shape))))
@@ -81,7 +87,8 @@ def with_torch(
             logits, labels = logits.flatten(0, -2), labels.flatten()
         return torch.nn.functional.cross_entropy(logits, labels)
 
-    forward = torch.compile(loss) if compiled else loss
+    forward = torch.autocast(device, torch.bfloat16)(loss) if mixed else loss
+    forward = torch.compile(forward) if compiled else forward
 
     def step() -> Any:
         optimizer.zero_grad(set_to_none=True)

@@ -71,9 +71,9 @@ class Transformer(nn.Module):
         return self.head(self.norm(x))
 
 
-def ours(size: Size, device: str = "torch:cpu") -> Contestant:
+def ours(size: Size, device: Any = "torch:cpu", **options: Any) -> Contestant:
     adamw = ab.optim.adamw(RATE, betas=(BETA1, BETA2), eps=EPS, weight_decay=DECAY)
-    return training.with_ours(partial(Transformer, size), adamw, data(size), device)
+    return training.with_ours(partial(Transformer, size), adamw, data(size), device, **options)
 
 
 class TorchAttention(torch.nn.MultiheadAttention):
@@ -115,12 +115,18 @@ class TorchTransformer(torch.nn.Module):
 
 
 def with_torch(
-    size: Size, device: str = "cpu", compiled: bool = False, fused: bool | None = None
+    size: Size,
+    device: str = "cpu",
+    compiled: bool = False,
+    fused: bool | None = None,
+    mixed: bool = False,
 ) -> Contestant:
     adamw = partial(
         torch.optim.AdamW, lr=RATE, betas=(BETA1, BETA2), eps=EPS, weight_decay=DECAY, fused=fused
     )
-    return training.with_torch(TorchTransformer(size), adamw, data(size), device, compiled)
+    return training.with_torch(
+        TorchTransformer(size), adamw, data(size), device, compiled, mixed=mixed
+    )
 
 
 def with_jax(size: Size) -> Contestant:

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from abstract_api.backend import AbstractFunction, Executor, ImmediateContext, Program, TensorSpec
+from abstract_api.backend import (
+    AbstractFunction,
+    Executor,
+    ImmediateContext,
+    Program,
+    Signature,
+    TensorSpec,
+)
 from abstract_api.backend.tracing import Consuming, restoring_scope
+from abstract_graph._compiler.cast_batching import batch_casts
 from abstract_graph._compiler.chains import group_chains
+from abstract_graph._compiler.code import Code
 from abstract_graph._compiler.codegen import generate, generate_plain, meter_for
 from abstract_graph._compiler.dead_code import remove_dead_code
 from abstract_graph._compiler.detaching import detach_views
+from abstract_graph._compiler.donations import giving_donations, plan_donations
 from abstract_graph._compiler.fusion import fuse
 from abstract_graph._compiler.hoisting import hoist_reads
 from abstract_graph._compiler.lowering import lower
 from abstract_graph._compiler.narrow_reductions import absorb_casts
+from abstract_graph._compiler.narrow_slopes import narrow_slopes
 from abstract_graph._compiler.pairing import pair_with_backward
 from abstract_graph._compiler.reuse import reuse_buffers
 from abstract_graph._compiler.transposes import absorb_transposes
@@ -23,24 +34,42 @@ def compile_function(
     target: ImmediateContext,
     specs: tuple[TensorSpec, ...],
     executor: Executor | None,
+    donated: tuple[int, ...] = (),
 ) -> Consuming:
     """`function` on native arrays of these specs."""
     code = lower(function, specs, target)  # It folds, simplifies and merges as it goes.
     remove_dead_code(code)
+    narrow_slopes(code)
     absorb_transposes(code)
     signatures = frozenset(step.signature for step in code.steps)
     pair_with_backward(code)
     fuse(code)
-    if executor is not None:
-        outputs = tuple(value.spec for value in code.outputs)
-        plain = generate_plain(function.name, code)
-        run = executor(Program(function.name, plain, specs, outputs, signatures))
-        if run is not None:
-            return Consuming(meter_for(function.name, code).as_whole(run))
     if target.buffers is not None:
-        absorb_casts(code)
+        batch_casts(code, target.buffers)
         hoist_reads(code)
         detach_views(code)
+    if executor and (whole := _by_executor(executor, function.name, code, signatures, donated)):
+        return whole
+    if target.buffers is not None:
+        absorb_casts(code)
         group_chains(code, target.buffers)
         reuse_buffers(code, target.buffers)
     return Consuming(generate(function.name, code))
+
+
+def _by_executor(
+    executor: Executor,
+    name: str,
+    code: Code,
+    signatures: frozenset[Signature],
+    donated: tuple[int, ...],
+) -> Consuming | None:
+    buffers, holders = code.target.buffers, dict[int, int]()
+    if buffers is not None and donated:
+        code, holders = plan_donations(code, buffers, donated)
+    inputs, outputs = (tuple(v.spec for v in values) for values in (code.parameters, code.outputs))
+    run = executor(Program(name, generate_plain(name, code), inputs, outputs, signatures, holders))
+    if run is None:
+        return None
+    whole = meter_for(name, code).as_whole(run)
+    return Consuming(giving_donations(whole, code, [*holders]) if holders else whole)

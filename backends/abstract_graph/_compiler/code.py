@@ -14,6 +14,7 @@ from abstract_graph._graph import GraphTensorHandle
 
 UPDATES = frozenset(["update_slice", "scatter", "scatter_add", "scatter_max"])
 """The ops that give their first input with a part of it changed."""
+_LOOPS = frozenset(["scan", "while_loop"])
 
 
 class Value(GraphTensorHandle):
@@ -92,6 +93,18 @@ class Step:
         return self.signature.op.name if self.single_op and self.is_own else None
 
     @property
+    def updated(self) -> list[Value]:
+        """The input of which each result is a changed copy, if it is the backend's op for that."""
+        positions = self.signature.op.updates if self.type else None
+        return [self.inputs[i] for i in positions(len(self.inputs))] if positions else []
+
+    @property
+    def loops(self) -> bool:
+        """Whether it is a loop, or holds one."""
+        inner = (name for f in self.signature.functions.values() for name in f.op_types)
+        return not _LOOPS.isdisjoint([self.signature.op.name, *inner])
+
+    @property
     def is_elementwise(self) -> bool:
         """Whether it is one elementwise op, whose result is new memory."""
         return self.type is not None and self.signature.op.elementwise and not self.may_alias
@@ -99,7 +112,7 @@ class Step:
     @property
     def may_alias(self) -> bool:
         """Whether a result may be a view of an input."""
-        if self.type == "astype":
+        if self.is_own and set(self.ops) == {"astype"}:
             return self.inputs[0].dtype is self.outputs[0].dtype
         return self.room is None and self.signature.op.may_alias
 

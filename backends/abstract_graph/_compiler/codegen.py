@@ -15,7 +15,6 @@ from abstract_graph._compiler.source import Source
 
 # Python's compiler takes 4 KB for each line of a function, and more than linear time.
 _STEPS_PER_FUNCTION = 2000
-_LOOPS = frozenset(["scan", "while_loop"])
 _first = operator.itemgetter(0)
 
 
@@ -47,9 +46,7 @@ def _commit_point(code: Code) -> int | None:
 
 
 def _may_not_finish(step: Step) -> bool:
-    signature = step.signature
-    inner = (name for f in signature.functions.values() for name in f.op_types)
-    return not signature.is_pure or not _LOOPS.isdisjoint([signature.op.name, *inner])
+    return not step.signature.is_pure or step.loops
 
 
 def _may_overwrite_input(step: Step) -> bool:

@@ -7,8 +7,12 @@ caller donates an input just by letting go of it.
 
 from __future__ import annotations
 
-from abstract_api.backend import Buffers, Kernel, Signature
-from abstract_api.backend.tracing import consuming_update
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from abstract_api.backend import Buffers, Kernel, Signature, count_references
+from abstract_api.backend.tracing import Consuming, consuming_update
 from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value, byte_size
 
 # Below this, asking whether an array is free costs more than making a new one.
@@ -27,6 +31,9 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
     updates: dict[Signature, Kernel] = {}
     for i, step in enumerate(code.steps):
         signature, is_update = step.signature, step.type in UPDATES
+        if not is_update and step.updated and (kernel := buffers.in_place(signature)):
+            step.kernel = _updating_several(code, step, kernel)
+            continue
         room = step.room
         if step.type and step.outputs and not step.may_alias:
             if signature not in kernels:
@@ -51,6 +58,31 @@ def reuse_buffers(code: Code, buffers: Buffers) -> None:
             owned.difference_update(step.inputs)
         else:
             owned.update(step.outputs)
+
+
+def owning(
+    code: Code, values: Sequence[Value], positions: Sequence[int], run: Kernel
+) -> Callable[[list[Any]], Any]:
+    """`run(arrays)`, once those at these positions are its own: any that is not free is copied."""
+    assert code.target.buffers is not None
+    is_exclusive = code.target.buffers.is_exclusive
+    copies = [code.new_step("copy", values[i]) for i in positions]
+    plan = [(i, itemgetter(i), c.kernel) for i, c in zip(positions, copies, strict=True) if c]
+
+    def call(arrays: list[Any]) -> Any:
+        for i, get, copy in plan:
+            if count_references(get, arrays) != 1 or not is_exclusive(arrays[i]):
+                arrays[i] = copy(arrays[i])
+        return run(arrays)
+
+    return call
+
+
+def _updating_several(code: Code, step: Step, kernel: Kernel) -> Consuming:
+    """For an optimiser's step, which writes to all of its state at once."""
+    assert step.signature.op.updates is not None
+    positions = step.signature.op.updates(len(step.inputs))
+    return Consuming(owning(code, step.inputs, positions, lambda arrays: kernel(*arrays)))
 
 
 def _overwriting(buffers: Buffers, signature: Signature, is_update: bool) -> Kernel | None:

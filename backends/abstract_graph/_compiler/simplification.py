@@ -107,6 +107,13 @@ def _concat(emit: Emit, signature: Signature, *parts: Value) -> Value | None:
     return emit("copy", parts[0]) if alone else None
 
 
+def _astype(emit: Emit, signature: Signature, x: Value) -> Value | None:
+    dtype = signature.outputs[0].dtype
+    if dtype in dt.HALF and x.dtype is dt.float32 and x.made_by("astype"):
+        return emit("copy", x.operands[0]) if x.operands[0].dtype is dtype else None
+    return _unchanged(emit, signature, x)
+
+
 def _involution(emit: Emit, signature: Signature, x: Value) -> Value | None:
     return emit("copy", x.operands[0]) if x.made_by(signature.op.name) else None
 
@@ -139,7 +146,7 @@ def _where(emit: Emit, signature: Signature, condition: Value, a: Value, b: Valu
 
 _RULES: dict[str, Callable[..., Any]] = {
     "stop_gradient": _unchanged,
-    "astype": _unchanged,
+    "astype": _astype,
     "bitcast": _unchanged,
     "broadcast_to": _unchanged,
     "copy": _copy,

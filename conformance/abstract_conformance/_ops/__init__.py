@@ -13,6 +13,7 @@ from abstract_conformance._ops import (  # noqa: F401
     manipulation,
     neural,
     neural_extremes,
+    optimizers,
     products,
     rearranging,
     reductions,

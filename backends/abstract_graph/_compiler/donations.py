@@ -1,0 +1,96 @@
+"""Planning, for an executor, which donated input is to hold which result.
+
+cache2 = scatter(cache, v, i)     ->    scatter(cache, v, i), in place;  cache holds result 0
+w2 = w - g                              w2 = w - g;                      w holds result 1
+
+An executor runs a program as a whole, so this is settled ahead, and not by counting references.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from abstract_api.backend import Buffers, Effect, Kernel
+from abstract_api.backend.tracing import Loan
+from abstract_graph._compiler.code import Code, Step, Value
+from abstract_graph._compiler.reuse import owning
+
+
+def plan_donations(
+    code: Code, buffers: Buffers, donated: Collection[int]
+) -> tuple[Code, dict[int, int]]:
+    """`code` with updates of donated inputs made in place, and the result that each such holds."""
+    # Ctrl-C has to wait for the executor, which must therefore be sure to finish.
+    if any(step.loops or step.signature.op.effect is Effect.ORDERED for step in code.steps):
+        return code, {}
+    steps, holders = _write_in_place(code, buffers, set(donated))
+    if unfit := set(donated) - holders.keys():
+        return plan_donations(code, buffers, set(donated) - unfit)
+    return dataclasses.replace(code, steps=steps), holders
+
+
+def _write_in_place(
+    code: Code, buffers: Buffers, donated: set[int]
+) -> tuple[list[Step], dict[int, int]]:
+    last = code.last_uses()
+    # The values that are all of a donated array, and those that may share its memory.
+    whole = {code.parameters[i]: i for i in donated}
+    sharing = {i: [value] for value, i in whole.items()}
+    viewed: dict[Value, set[int]] = defaultdict(set, {value: {i} for value, i in whole.items()})
+
+    def is_free(x: Value, at: int, step: Step) -> bool:
+        others = sharing[whole[x]] if x in whole else None
+        if others is None or max(last[value] for value in others) > at:
+            return False
+        return sum(whole[x] in viewed[value] for value in step.inputs) == 1
+
+    steps = []
+    for at, step in enumerate(code.steps):
+        written = step.updated
+        if written and all(is_free(x, at, step) for x in written):
+            if kernel := buffers.in_place(step.signature):
+                step = dataclasses.replace(step, kernel=kernel)
+                for x, y in zip(written, step.outputs, strict=True):
+                    whole[y], viewed[y] = whole[x], {whole[x]}
+                    sharing[whole[x]].append(y)
+        elif step.may_alias:
+            for i in set[int]().union(*(viewed[value] for value in step.inputs)):
+                sharing[i] += step.outputs
+                for y in step.outputs:
+                    viewed[y].add(i)
+        steps.append(step)
+
+    fresh: defaultdict[Any, list[int]] = defaultdict(list)
+    returned: defaultdict[int, list[int]] = defaultdict(list)
+    for j, y in enumerate(code.outputs):
+        for i in viewed[y]:
+            returned[i].append(j)
+        if not viewed[y]:
+            fresh[y.spec].append(j)
+    holders = {}
+    for i in sorted(donated):
+        if not returned[i] and (candidates := fresh[code.parameters[i].spec]):
+            holders[i] = candidates.pop(0)
+        elif len(returned[i]) == 1 and code.outputs[returned[i][0]] in whole:
+            holders[i] = returned[i][0]
+    return steps, holders
+
+
+def giving_donations(run: Kernel, code: Code, donated: Sequence[int]) -> Kernel:
+    """`run(arrays)`, for an executor that writes to those at these positions."""
+    call = owning(code, code.parameters, donated, run)
+
+    def consume(arrays: list[Any]) -> Any:
+        if not isinstance(arrays, Loan):
+            return call(arrays)
+        arrays.commit()
+        try:
+            return call(arrays)
+        except BaseException:
+            arrays.give_back()
+            raise
+
+    return consume
