@@ -1,6 +1,7 @@
 """Our meaning holds where CUDA's kernels differ from the CPU's, as `cuda_stand_in` has them."""
 
 import ctypes
+import functools
 import inspect
 import itertools
 import math
@@ -13,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch._inductor
 from cuda_stand_in import LikeCuda, gpu_paths
 from model_steps import STEPS, assert_steps_agree
-from torch._subclasses import FakeTensorMode
 
 import abstract_api as ab
 import traffic
@@ -23,7 +24,7 @@ from abstract_api import nn
 from abstract_conformance._checks import collect
 from abstract_conformance._verdicts import Status
 from abstract_torch import _pointwise
-from abstract_torch._context import TorchContext
+from abstract_torch._inductor import _FOR_TRITON
 from abstract_torch._pointwise import FORMULAS
 
 RNG = np.random.default_rng(0)
@@ -186,21 +187,38 @@ def test_a_mask_is_not_repeated_in_memory(gpu, mask_shape, monkeypatch):
 
 
 @pytest.mark.parametrize("make", STEPS)
-def test_a_step_runs_on_fake_tensors(make):
-    """They check the arguments of ops that only CUDA has, and refuse to mix devices."""
+def test_a_step_can_be_traced_for_inductor_on_fake_tensors(make, monkeypatch):
+    """They refuse any read of a value, and any op of CUDA's that torch cannot trace."""
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+    device = gpu_paths()
+    with LikeCuda():
+        assert_steps_agree(make, device, "torch.compile")
 
-    class Fake(TorchContext):
-        def from_numpy(self, array):
-            return self.scalar(0, ab.backend.dtypes.as_dtype(array.dtype)).new_empty(array.shape)
 
-    device = Fake(torch.device("meta"))
-    device.has_efficient_attention = True
-    with FakeTensorMode(), device:
-        step, state, batch = make()
-        results = ab.tree.leaves(ab.jit(step)(state, *batch))
-        device.bad_indices.take()  # No later test could read them.
-    assert {x.handle.native.device.type for x in results} == {"meta"}
-    assert [tuple(x.handle.native.shape) for x in results] == [x.shape for x in results]
+def test_inductor_knows_the_options_for_triton():
+    assert _FOR_TRITON.keys() <= set(torch._inductor.list_options())
+
+
+@pytest.mark.parametrize("dtype", [ab.int8, ab.uint8, ab.int64])
+@pytest.mark.parametrize("shift", [ab.bitwise_left_shift, ab.bitwise_right_shift])
+def test_triton_is_given_no_shift_by_the_width_or_more(shift, dtype, monkeypatch):
+    def checking(graph, *_):
+        for node in graph.graph.nodes:
+            if "shift" in str(node.target):
+                node.target = functools.partial(checked, node.target)
+        return torch.fx.Interpreter(graph).run
+
+    def checked(op, x, count):
+        seen.append(bool(((count >= 0) & (count < dtype.bits)).all()))
+        return op(x, count)
+
+    monkeypatch.setattr("torch._inductor.compile", checking)
+    seen, x = [], np.array([[-100], [5]]).astype(dtype.numpy)
+    counts = np.array([0, 3, dtype.bits - 1, dtype.bits, 100, -1]).astype(dtype.numpy)
+    with gpu_paths():
+        found = ab.jit(shift, executor="torch.compile")(ab.asarray(x), ab.asarray(counts))
+    assert seen == [True]
+    assert found.tolist() == getattr(np, shift.__name__)(x, counts).tolist()
 
 
 def test_an_export_names_its_stream_from_its_own_gpu_after_any_copy(monkeypatch):

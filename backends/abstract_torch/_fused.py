@@ -80,9 +80,10 @@ def paired(name: str, *, halves_on_host: bool = False) -> Callable[[PairMaker], 
     return decorate
 
 
-def reads_values(signature: Signature, on_host: bool) -> bool:
-    """Whether the kernel looks at values to choose its way, as a trace cannot."""
-    return on_host and signature.op.name.removesuffix("_backward") in PAIRS
+def is_untraceable(signature: Signature, on_host: bool) -> bool:
+    """On the CPU a `Pair` looks at values. And torch cannot trace CUDA's gradient of attention."""
+    name = signature.op.name.removesuffix("_backward")
+    return name in PAIRS and (on_host or name.endswith("attention"))
 
 
 # Which fused kernel serves is sometimes torch's choice. Autograd then holds what that one saves.

@@ -19,7 +19,7 @@ from torch import Tensor
 from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
 from abstract_api.backend.tracing import Consuming
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
-from abstract_torch._fused import reads_values
+from abstract_torch._fused import is_untraceable
 from abstract_torch._positions import ascending, check_on_host
 from abstract_torch._tracing import TRACE, Step, Trace
 
@@ -53,7 +53,7 @@ def is_opaque(signature: Signature, on_host: bool) -> bool:
         op.effect is not Effect.PURE
         or op.driver
         or op.capability
-        or reads_values(signature, on_host)
+        or is_untraceable(signature, on_host)
         or (op.name in _INEXACT and signature.dtype in dt.FLOATING)
         or (op.name in _WRAPPING and signature.dtype in _SIGNED_IN_TORCH and on_host)
         or (op.name in _EXTREMA and signature.dtype not in dt.FLOATING and on_host)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Pairing, Signature
-from abstract_torch._fused import PAIRS, PairMaker, reads_values
+from abstract_torch._fused import PAIRS, PairMaker, is_untraceable
 from abstract_torch._tracing import is_being_traced
 
 if TYPE_CHECKING:
@@ -24,12 +24,12 @@ def _pairing(
     context: TorchContext, make: PairMaker, forward: Signature, backward: Signature
 ) -> tuple[Kernel, Kernel] | None:
     pair, alone = make(forward, context), context.kernel(forward)
-    backward_alone, needs_values = context.kernel(backward), reads_values(forward, context.on_host)
+    backward_alone, is_opaque = context.kernel(backward), is_untraceable(forward, context.on_host)
     if pair is None or alone is None or backward_alone is None:
         return None
 
     def saving(*arrays: Tensor) -> Any:
-        found = None if needs_values and is_being_traced() else pair.saving(*arrays)
+        found = None if is_opaque and is_being_traced() else pair.saving(*arrays)
         return found or (alone(*arrays), None)
 
     def pulling(y: Tensor, saved: Any, *arrays: Tensor) -> Any:
