@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from abstract_torch import _opaque
 from abstract_torch._context import TorchContext
 
 aten = torch.ops.aten
@@ -31,6 +32,10 @@ class LikeCuda(TorchDispatchMode):
         own = vars(LikeCuda).get(op.overloadpacket.__name__)
         result = own(self, *args, **kwargs or {}) if own else None
         return op(*args, **kwargs or {}) if result is None else result
+
+    def opaque(self, *arguments):
+        with self:  # Our own kernels run inside it.
+            return _opaque._call(*arguments)
 
     def jitter(self, x):
         return x * (

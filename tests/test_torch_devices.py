@@ -44,7 +44,10 @@ class Stalls(TorchDispatchMode):
             # A mask is first turned into positions, and a 0-d index is read.
             waits = any(i is not None and (i.dtype is torch.bool or not i.ndim) for i in args[1])
         else:
-            waits = name.startswith(CHECK_ON_HOST) or {
+            is_solver = (
+                name.startswith(CHECK_ON_HOST) and name != "linalg_vector_norm"
+            )  # a reduction
+            waits = is_solver or {
                 torch.Tag.data_dependent_output,
                 torch.Tag.dynamic_output_shape,
             } & set(op.tags)

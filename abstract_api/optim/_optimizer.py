@@ -87,13 +87,14 @@ class Optimizer(abc.ABC):
         rate = checked_scalar("update", "learning_rate", rate(step) if callable(rate) else rate)
         names, slots = tree.names(params), dict(state.slots)
         groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for i, p in trained("update", params).items():
+        tensors = trained("update", params)
+        for i, p in tensors.items():
             if gradients[i] is not None:
                 decay = self.weight_decay if self.decays is None or self.decays(names[i], p) else 0
                 # A 16-bit parameter goes alone, so that only one float32 copy exists at a time.
                 groups[p.dtype, p.device, float(decay), p.dtype in dt.HALF and i].append(i)
         for (dtype, device, decay, _), group in groups.items():
-            members = [self._member(names[i], leaves[i], gradients[i], state) for i in group]
+            members = [self._member(names[i], tensors[i], gradients[i], state) for i in group]
             wide = members[0][0].dtype
             scalars = [xp.asarray(x, dtype=wide, device=device) for x in (rate, step + 1)]
             stepped = self._step(scalars[0], scalars[1], decay, members)
