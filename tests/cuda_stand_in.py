@@ -33,9 +33,11 @@ class LikeCuda(TorchDispatchMode):
         result = own(self, *args, **kwargs or {}) if own else None
         return op(*args, **kwargs or {}) if result is None else result
 
-    def opaque(self, *arguments):
+    def opaque(self, token, *arguments):
+        if type(token) is not torch.Tensor:  # It is only being traced.
+            return None
         with self:  # Our own kernels run inside it.
-            return _opaque._call(*arguments)
+            return _opaque._call(token, *arguments)
 
     def jitter(self, x):
         return x * (
