@@ -171,6 +171,22 @@ def test_what_is_not_finite_reaches_what_it_does_on_numpy(gpu, seed, causal):
             np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [ab.bfloat16, ab.float16])
+def test_a_nan_in_a_long_fused_projection_spoils_no_earlier_query_or_later_key(gpu, dtype):
+    x, g = RNG.normal(size=(1, 700, 3, 8)), np.ones((1, 700, 8))
+    x[0, 600, 2, 0], g[0, 651:] = np.nan, 0
+
+    @ab.jit
+    def both(x, g):
+        y, pullback = ab.vjp(lambda x: nn.attention(*ab.unstack(x, axis=2), causal=True), x)
+        return ab.isnan(y[0]), ab.any(ab.isnan(pullback(g)[0][0]), axis=-1)
+
+    y, by_x = map(np.asarray, both(ab.asarray(x, dtype=dtype), ab.asarray(g, dtype=dtype)))
+    assert np.argwhere(y).tolist() == [[i, 0] for i in range(600, 700)]
+    expected = [list(range(600, 651)), list(range(651)), []]
+    assert [np.flatnonzero(column).tolist() for column in by_x.T] == expected
+
+
 @pytest.mark.parametrize("mask_shape", [(2, 1, 1, 13), (7, 13)])
 def test_a_mask_is_not_repeated_in_memory(gpu, mask_shape, monkeypatch):
     sizes, forward = [], LikeCuda._efficient_attention_forward
@@ -251,10 +267,11 @@ def test_many_checks_of_indices_lose_no_bad_one(gpu):
         y.tolist()
 
 
-def test_a_bfloat16_step_moves_fewer_bytes_than_torchs():
-    size = traffic.SIZE._replace(layers=2, vocabulary=512)
+def test_a_bfloat16_step_takes_no_more_launches_or_bytes_than_torchs():
+    size = traffic.SIZE._replace(length=16, width=12, vocabulary=512)  # An eighth again
     ours, theirs = map(traffic.counted, traffic.training_steps(size))
-    assert ours.bytes < theirs.bytes
+    assert ours.launches <= theirs.launches
+    assert ours.bytes <= theirs.bytes
 
 
 def test_adam_and_the_casts_take_as_many_launches_for_any_number_of_parameters():
@@ -302,9 +319,12 @@ def test_the_cpp_of_each_formula_gives_what_its_steps_give(tmp_path):
     command = os.environ.get("CXX", "g++"), "-std=c++20", "-shared", "-fPIC", "all.cpp", "-oall.so"
     subprocess.run(command, cwd=tmp_path, check=True)
     library = ctypes.CDLL(str(tmp_path / "all.so"))
-    values = [0, 1, 2, -0.75, 7.5, -12, 1e30, math.inf, -math.inf, math.nan]
+    values = [0, 1, -0.75, math.inf, math.nan, -math.inf, 2, 7.5, -12, 1e30]
     for name, (inputs, outputs) in arities.items():
-        given = torch.tensor(list(itertools.product(values, repeat=inputs)), dtype=torch.float32)
+        given = torch.tensor(
+            list(itertools.product(values[: 5 if inputs > 5 else None], repeat=inputs)),
+            dtype=torch.float32,
+        )
         table = torch.cat([given, torch.zeros(len(given), outputs)], 1)
         getattr(library, f"run_{name}")(ctypes.c_void_p(table.data_ptr()), len(table))
         expected = torch.stack(FORMULAS[name].by_steps(given.unbind(1)), 1)

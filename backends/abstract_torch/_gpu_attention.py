@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, where
 from torch.nn import functional
 
-from abstract_api.backend import Signature
+from abstract_api.backend import Signature, dtypes as dt
 from abstract_torch._efficient_attention import efficient_pair
 from abstract_torch._fused import Pair, pulled, recorded
 from abstract_torch._pointwise import Pointwise
@@ -23,10 +23,28 @@ from abstract_torch._pointwise import Pointwise
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
 
+# The bits of the positive numbers that are normal and finite in both 16-bit formats
+_LEAST_NORMAL_BITS = 0x0400
+_MOST_PLACES = 0x7C00 - _LEAST_NORMAL_BITS
 
-def _peaks(x: Tensor) -> Tensor:
+
+def _peaks(x: Tensor, out: Tensor | None = None) -> Tensor:
     """For each row, a number that is finite only if the row is, and 0 only if it is all zeros."""
-    return torch.linalg.vector_norm(x, math.inf, -1, True)  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(x, math.inf, -1, True, out=out)  # type: ignore[no-any-return]
+
+
+def _stacked_peaks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Those of three tensors of one shape. It takes one launch if one projection made them all."""
+    gap = k.storage_offset() - q.storage_offset()
+    is_alike = all(
+        x.untyped_storage() is q.untyped_storage() and x.stride() == q.stride() for x in (k, v)
+    )
+    if is_alike and 0 <= gap == v.storage_offset() - k.storage_offset():
+        return _peaks(q.as_strided((3, *q.shape), (gap, *q.stride())))
+    stacked = q.new_empty((3, *q.shape[:-1], 1))
+    for x, out in zip((q, k, v), stacked, strict=True):
+        _peaks(x, out)
+    return stacked
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -66,12 +84,23 @@ def _marked(y: Tensor, marks: Tensor, query_peak: Tensor, top_bias: Tensor) -> T
     return where(is_spoilt, math.nan, where(marks == 0, y, marks))
 
 
-@Pointwise
-def _harm(g_peak: Tensor, q_peak: Tensor, key_peak: Tensor, marks: Tensor, top: Tensor) -> Tensor:
+def _harm_of(g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor) -> Tensor:
     """For each query: 2 if its weights are spoilt, 1 if only their gradient is, and else 0."""
-    is_sound = (g_peak.isfinite() & q_peak.isfinite() & key_peak.isfinite()) | (top == -math.inf)
-    harm = where(is_sound, where(marks == 0, marks, 1.0), 2.0)
+    is_sound = g_peak.isfinite() & q_peak.isfinite() & k_peak.isfinite()
+    harm = where(is_sound, where(v_peak.isfinite(), 0.0, 1.0), 2.0)
     return where(g_peak == 0, g_peak, harm)
+
+
+@Pointwise
+def _harm(g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor, top: Tensor) -> Tensor:
+    return where(top == -math.inf, 0.0, _harm_of(g_peak, q_peak, k_peak, v_peak))
+
+
+@Pointwise
+def _places_of_harm(
+    g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor, place: Tensor, level: Tensor
+) -> Tensor:
+    return where(_harm_of(g_peak, q_peak, k_peak, v_peak) > level, place, 0.0)
 
 
 @Pointwise
@@ -85,23 +114,37 @@ def _marked_by_key(x: Tensor, harm: Tensor, least: Tensor, bias: Tensor) -> Tens
 
 
 @Pointwise
-def _marked_gradients(q: Tensor, k: Tensor, v: Tensor, own: Tensor, theirs: Tensor) -> Any:
+def _marked_gradients(
+    q: Tensor, k: Tensor, v: Tensor, own: Tensor, place: Tensor, last_k: Tensor, last_v: Tensor
+) -> Any:
     nan = math.nan
-    return where(own > 0, nan, q), where(theirs > 0, nan, k), where(theirs > 1, nan, v)
+    return where(own > 0, nan, q), where(place <= last_k, nan, k), where(place <= last_v, nan, v)
 
 
-def _causal(fused: Pair, zero: Tensor) -> Pair:
+def _places(length: int, like: Tensor) -> Tensor:
+    """A positive number for each token, in rising order. 16 bits cannot count, so their bits do."""
+    numbers = torch.arange(_LEAST_NORMAL_BITS, _LEAST_NORMAL_BITS + length, device=like.device)
+    places = numbers.short().view(like.dtype) if like.itemsize == 2 else numbers.to(like.dtype)
+    return places.view(-1, 1, 1)
+
+
+def _causal(fused: Pair, zero: Tensor, length: int) -> Pair:
+    places, levels = _places(length, zero), torch.stack([zero, zero + 1])
+
     def forward(attend: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
-        peaks = _peaks(q), _peaks(k)
+        peaks = _stacked_peaks(q, k, v)
         *finite, marks = _finite_operands(q, k, v, peaks[1])
-        (y, saved), marks = attend(*finite), marks.cumsum(1)
-        return _marked(y, marks, peaks[0], zero), (saved, peaks, marks)
+        y, saved = attend(*finite)
+        return _marked(y, marks.cumsum(1), peaks[0], zero), (saved, peaks)
 
     def backward(kept: Any, g: Tensor, *operands: Tensor) -> Any:
-        saved, (q_peak, k_peak), marks = kept
-        own = _harm(_peaks(g), q_peak, k_peak.cummax(1)[0], _peaks(marks), zero)
-        theirs = own.flip(1).cummax(1)[0].flip(1)
-        return _marked_gradients(*fused.backward(saved, _finite_part(g), *operands), own, theirs)
+        saved, peaks = kept
+        seen = peaks[1:].cummax(2)[0]
+        harmed = _places_of_harm(_peaks(g), peaks[0], *seen, places, levels)
+        # A key is spoilt by any query from its own place on, and so by the last that is harmed.
+        last = harmed.amax(1, True).split(1, -1)
+        gradients = fused.backward(saved, _finite_part(g), *operands)
+        return _marked_gradients(*gradients, harmed[..., :1], places, *last)
 
     return _pair_of(fused, forward, backward)
 
@@ -183,8 +226,11 @@ def gpu_pair(signature: Signature, context: TorchContext, *, is_finite: bool) ->
     else:  # An older GPU gets the decomposition.
         pair = None if context.is_cuda else _any_kernel(causal, scale)
     if pair is not None and not is_finite:
-        if (causal and k is not v) or (mask and mask[0].shape[-2:-1] not in ((), (1,))):
+        length = k.shape[-2]
+        if causal and (k is not v or (signature.dtype in dt.HALF and length > _MOST_PLACES)):
+            return None
+        if mask and mask[0].shape[-2:-1] not in ((), (1,)):
             return None
         zero = context.scalar(0.0, signature.dtype)
-        pair = (_causal if causal else _by_key)(pair, zero)
+        pair = _causal(pair, zero, length) if causal else _by_key(pair, zero)
     return pair and _in_layout(pair, q.shape)
