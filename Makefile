@@ -56,6 +56,7 @@ bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/chain.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
+	$(BIN)/python benchmarks/traffic.py
 
 # The first line stops the check, with the reason, where there is no GPU.
 gpu-check: $(INSTALLED)

@@ -116,6 +116,23 @@ def training_steps(size: transformer.Size = SIZE) -> tuple[Callable[[], object],
     return functools.partial(ours.measure, 1), theirs
 
 
+def model_gradients() -> tuple[Callable[[], object], ...]:
+    """The same model, stored in bfloat16 on both sides, with no optimiser."""
+    with gpu_paths():
+        specs = ab.infer_shapes(lambda: transformer.Transformer(SIZE, ab.random.key(0)))
+        ours = ab.tree.map(lambda spec: ab.ones(spec.shape, dtype=ab.bfloat16), specs)
+        batch = ab.tree.map(ab.asarray, transformer.data(SIZE))
+    gradient = ab.jit(ab.value_and_grad(lambda m, x, y: ab.nn.cross_entropy(m(x), y)))
+    model = transformer.TorchTransformer(SIZE).bfloat16()
+    tokens, labels = map(torch.from_numpy, transformer.data(SIZE))
+
+    def theirs() -> object:
+        loss = functional.cross_entropy(model(tokens).flatten(0, 1), labels.flatten())
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    return lambda: gradient(ours, *batch), theirs
+
+
 def gradients(
     ours: Callable[..., Any], theirs: Callable[..., Any], *arrays: torch.Tensor
 ) -> tuple[Callable[[], object], ...]:
@@ -138,6 +155,7 @@ def workloads() -> dict[str, tuple[Callable[[], object], ...]]:
     weight, fused = torch.ones(64), functional.scaled_dot_product_attention
     return {
         f"Transformer step, {SIZE}": training_steps(),
+        "Its model alone, stored in bfloat16 on both sides": model_gradients(),
         "gelu": gradients(nn.gelu, functional.gelu, x),
         "max_pool": gradients(
             lambda x: nn.max_pool(x, 2), lambda x: functional.max_pool2d(x, 2), x
