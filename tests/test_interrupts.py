@@ -33,6 +33,8 @@ class Interrupter:
 
     def __call__(self, frame, event, arg):
         is_ours = frame.f_globals.get("__name__", "").startswith(("abstract_", "contextlib"))
+        if event == "c_return" and arg.__name__ == "__enter__":
+            return  # Python 3.14 reports it for `with lock:`, before it has undertaken to release.
         if event in ("call", "c_return") and is_ours and self.where(frame):
             self.left -= 1
             if self.left < 0:
