@@ -105,6 +105,10 @@ class LikeCuda(TorchDispatchMode):
         found = aten.convolution_backward(g.double(), x.double(), w.double(), *rest)
         return [y if y is None else y.to(g.dtype) for y in found]
 
+    def max_pool2d_with_indices(self, x, *geometry):
+        y, positions = aten.max_pool2d_with_indices(x, *geometry)
+        return y, positions if x.is_contiguous() else positions.masked_fill(y == -math.inf, 0)
+
     def avg_pool3d_backward(self, *arguments):
         return self.jitter(aten.avg_pool3d_backward(*arguments))
 

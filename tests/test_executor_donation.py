@@ -76,6 +76,14 @@ def test_results_are_those_of_eager_calls(jit, name):
         assert [x.tolist() for x in found] == [x.tolist() for x in expected]
 
 
+def test_a_key_may_be_donated(jit):
+    step = jit(lambda key: ab.random.split(key)[0])
+    found, expected = ab.random.key(0), ab.random.key(0, device="numpy")
+    for _ in range(2):
+        found, expected = step(found), ab.random.split(expected)[0]
+    assert found.tolist() == expected.tolist()
+
+
 def test_what_is_shared_or_not_donated_is_left_alone(jit):
     step = jit(lambda a, b: (a.at[0].set(5), b.at[0].set(6)))
     b = ab.zeros(4) + 0

@@ -122,6 +122,20 @@ def test_the_same_inputs_give_the_same_bits_in_every_run(f, dtype):
     assert len(runs) == 1
 
 
+def test_a_window_of_nothing_but_minus_infinity_has_a_position_with_the_channels_last(gpu):
+    pool = lambda x: ab.sum(nn.max_pool(ab.permute_dims(x, (0, 3, 1, 2)), 2))  # noqa: E731
+    assert ab.grad(pool)(ab.full((1, 2, 4, 2), -math.inf))[0, 0, :, 1].tolist() == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("beta", "is_fused"), [(0.999, True), (0.9999, False), (1 - 1e-8, False)])
+def test_adam_is_not_fused_where_float32_would_lose_a_beta(gpu, beta, is_fused):
+    optimizer, w = ab.optim.adam(0.5, betas=(0.9, beta)), ab.ones(2)
+    with traffic.Counting() as counting:
+        new, _ = optimizer.update(w, optimizer.init(w), w)
+    assert ("_fused_adam_" in counting.launches) == is_fused
+    np.testing.assert_allclose(new, 0.5, rtol=1e-6)
+
+
 def settings():
     names = "allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"
     own = [getattr(MATMUL, name) for name in (*names, "allow_fp16_accumulation", "fp32_precision")]
@@ -249,6 +263,7 @@ def test_an_export_names_its_stream_from_its_own_gpu_after_any_copy(monkeypatch)
         __exit__ = lambda self, *error: events.append("exit")  # noqa: E731
 
     def export(native, **options):
+        assert not options["copy"], "torch would copy after it has ordered the streams"
         events.append((options["stream"], native.data_ptr() == ab.to_native(x).data_ptr()))
 
     monkeypatch.setattr(torch.cuda, "device", Current)
@@ -274,7 +289,8 @@ def test_a_bfloat16_step_takes_no_more_launches_or_bytes_than_torchs():
     assert ours.bytes <= theirs.bytes
 
 
-def test_adam_and_the_casts_take_as_many_launches_for_any_number_of_parameters():
+@pytest.mark.parametrize("donated", [(), (0, 1)])
+def test_adam_and_the_casts_take_as_many_launches_for_any_number_of_parameters(donated):
     def launches(count):
         optimizer, params = ab.optim.adamw(0.1), [ab.ones(3) * i for i in range(count)]
 
@@ -282,7 +298,7 @@ def test_adam_and_the_casts_take_as_many_launches_for_any_number_of_parameters()
             halves = [p.astype(ab.bfloat16) for p in params]
             return optimizer.update([h.astype(ab.float32) for h in halves], state, params)
 
-        step, progress = ab.jit(step, donate_argnums=(0, 1)), [params, optimizer.init(params)]
+        step, progress = ab.jit(step, donate_argnums=donated), [params, optimizer.init(params)]
         return traffic.counted(lambda: progress.__setitem__(slice(2), step(*progress))).launches
 
     with traffic.gpu_paths():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,19 @@ from abstract_torch._kernels import KERNELS
 if TYPE_CHECKING:
     from abstract_torch._context import TorchContext
 
+_MOST_ERROR = 2e-5
+"""Of the weight of a new gradient. The bias correction has the same error, and cancels it."""
+
 
 @IN_PLACE.specialize("adam", dtypes=frozenset([dt.float32]))
 def _in_place(signature: Signature, context: TorchContext) -> Kernel | None:
     if context.on_host or any(0 in spec.shape for spec in signature.inputs):
         return None
     params = signature.params
+    # The kernel rounds each beta to float32 before it takes it from 1.
+    betas = params["beta1"], params["beta2"]
+    if any(abs(float(np.float32(beta)) - beta) > _MOST_ERROR * (1 - beta) for beta in betas):
+        return None
     step: Kernel = torch._fused_adamw_ if params["decoupled"] else torch._fused_adam_
     options = {name: params[name] for name in ("beta1", "beta2", "eps")}
     options.update(weight_decay=params["decay"], amsgrad=False, maximize=False)

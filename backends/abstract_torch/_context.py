@@ -156,7 +156,7 @@ class TorchContext(EagerContext):
         # torch exports only from the current GPU, and would copy after ordering the streams.
         with torch.cuda.device(self.torch_device) if self.is_cuda else contextlib.nullcontext():
             if copy and not self.on_host:
-                native = native.clone()
+                native, copy = native.clone(), None
             # To the standard `stream=None` is the default stream. Left out, torch would not wait.
             return native.__dlpack__(copy=copy, **options)
 

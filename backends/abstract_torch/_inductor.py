@@ -17,7 +17,7 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, Program, new_lock
 from abstract_api.errors import BackendError
-from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._dtypes import TO_TORCH, as_signed
 from abstract_torch._opaque import UNDOS, run_with_token
 from abstract_torch._settings import SUMS_IN_FLOAT32
 from abstract_torch._tracing import Step
@@ -75,7 +75,9 @@ def _into_donated(program: Program, steps: list[Step], token: Tensor, *arrays: T
     for holder, result in program.donated.items():
         if results[result] is not arrays[holder]:
             # Reading the last token, which is 0, keeps the store after every op that may fail.
-            arrays[holder].copy_(torch.where(token == 0, results[result], arrays[holder]))
+            old = arrays[holder]
+            new = torch.where(token == 0, as_signed(results[result]), as_signed(old))
+            old.copy_(new.view(old.dtype))
     stored = set(program.donated.values())
     return [token, *(y for i, y in enumerate(results) if i not in stored)]
 

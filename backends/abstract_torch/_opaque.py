@@ -18,7 +18,7 @@ from torch import Tensor
 
 from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
 from abstract_api.backend.tracing import Consuming
-from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
+from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED, as_signed
 from abstract_torch._fused import is_untraceable
 from abstract_torch._positions import ascending, check_on_host
 from abstract_torch._tracing import TRACE, Step, Trace
@@ -101,9 +101,7 @@ def opaque_update(signature: Signature, kernel: Kernel, context: TorchContext) -
         if not context.on_host:
             kernel(*arrays)
             return
-        x, _, *indices = arrays
-        if signature.dtype in WIDE_UNSIGNED:
-            x = x.view(TO_TORCH[dt.integer_dtype(signature.dtype.bits, signed=True)])
+        x, indices = as_signed(arrays[0]), arrays[2:]
         check_on_host(x, indices)
         key = tuple(indices) or ascending(signature)[0]
         UNDOS.get().append(functools.partial(x.__setitem__, key, x[key].clone()))

@@ -52,9 +52,15 @@ def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
         return None
     *geometry, ceil_mode = arguments
     pool = getattr(aten, f"max_pool{len(geometry[0])}d_with_indices").default
-    if len(whole) > 3:
-        return lambda x: pool(x, *geometry, 1, ceil_mode)
-    return lambda x: tuple(y[:, :, 0] for y in pool(x[:, :, None], *geometry, 1, ceil_mode))
+
+    def kernel(x: Tensor) -> Any:
+        # With the channels last, CUDA gives position 0 for a window of nothing but -inf.
+        x = x if context.on_host else x.contiguous()
+        if len(whole) > 3:
+            return pool(x, *geometry, 1, ceil_mode)
+        return tuple(y[:, :, 0] for y in pool(x[:, :, None], *geometry, 1, ceil_mode))
+
+    return kernel
 
 
 def _from_windows(signature: Signature) -> Kernel | None:

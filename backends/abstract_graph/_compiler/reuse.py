@@ -66,12 +66,22 @@ def owning(
     """`run(arrays)`, once those at these positions are its own: any that is not free is copied."""
     assert code.target.buffers is not None
     is_exclusive = code.target.buffers.is_exclusive
+    dtype, *others = {values[i].dtype for i in positions}
+    copy_all = None if others else code.target.buffers.casting_many(dtype, dtype)
     copies = [code.new_step("copy", values[i]) for i in positions]
     plan = [(i, itemgetter(i), c.kernel) for i, c in zip(positions, copies, strict=True) if c]
 
     def call(arrays: list[Any]) -> Any:
-        for i, get, copy in plan:
-            if count_references(get, arrays) != 1 or not is_exclusive(arrays[i]):
+        shared = {
+            i: copy
+            for i, get, copy in plan
+            if count_references(get, arrays) != 1 or not is_exclusive(arrays[i])
+        }
+        if copy_all and shared:
+            for i, array in zip(shared, copy_all(*[arrays[i] for i in shared]), strict=True):
+                arrays[i] = array
+        else:
+            for i, copy in shared.items():
                 arrays[i] = copy(arrays[i])
         return run(arrays)
 
