@@ -7,6 +7,7 @@ JAX_VENV := .venv-jax
 JAX_BACKEND := backends/abstract_jax
 OLDEST_VENV ?= .venv-oldest
 NEWEST_VENV ?= .venv-newest
+TORCH_VENV ?= .venv-oldest-torch
 OLDEST_PYTHON ?= python3.11
 CONDA_PYTHON := $(NEWEST_VENV)-python
 # Name an interpreter here to do without micromamba.
@@ -14,7 +15,8 @@ NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
 # Every test, but for a sample of the conformance suite and none of the suite's own.
 SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_conformance_*"
 
-.PHONY: demo test test-oldest test-newest test-jax test-network lint format docs bench gpu-check
+.PHONY: demo test test-oldest test-newest test-jax test-network lint format docs bench
+.PHONY: gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -58,13 +60,15 @@ bench: $(PEERS)
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/traffic.py
 
-# The first line stops the check, with the reason, where there is no GPU.
 gpu-check: $(INSTALLED)
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or \
-		sys.exit(f'error: gpu-check needs a CUDA device, and torch {torch.__version__} finds none')"
-	$(BIN)/abstract-api conformance torch:cuda
-	$(BIN)/python -m pytest -q --strict-packages -m cuda
-	$(BIN)/python benchmarks/compare.py --gpu
+	$(BIN)/python gpu_check
+
+gpu-rehearsal: $(INSTALLED)
+	$(BIN)/python gpu_check --device cpu
+
+# As on a borrowed machine: another torch, the project not installed, and optree only as a wheel.
+gpu-rehearsal-oldest: $(TORCH_VENV)/.installed
+	$(TORCH_VENV)/bin/python gpu_check --device cpu --wheels $(TORCH_VENV)/wheels
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -87,6 +91,17 @@ $(OLDEST_VENV)/.installed: pyproject.toml .ci/oldest.py
 	$(OLDEST_VENV)/bin/python .ci/oldest.py > $(OLDEST_VENV)/floors.txt
 	$(OLDEST_VENV)/bin/python -m pip install --quiet \
 		--constraint $(OLDEST_VENV)/floors.txt --editable ".[test]"
+	touch $@
+
+# torch's own requirements would bring gigabytes of CUDA, so the second install names the others.
+$(TORCH_VENV)/.installed: .ci/without_cuda.py
+	$(PYTHON) -m venv --clear $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install --quiet --no-deps torch==2.11.0
+	$(TORCH_VENV)/bin/python -m pip install --quiet --no-warn-conflicts \
+		filelock jinja2 networkx "setuptools<82" sympy typing_extensions \
+		fsspec ml_dtypes mpmath numpy opt_einsum pluggy rich scipy threadpoolctl
+	$(TORCH_VENV)/bin/python -m pip download --quiet --no-deps --dest $(TORCH_VENV)/wheels optree
+	$(TORCH_VENV)/bin/python .ci/without_cuda.py
 	touch $@
 
 $(CONDA_PYTHON)/bin/python:
