@@ -178,7 +178,7 @@ def test_an_executor_is_checked_on_request():
         "honest": lambda program: program.run,
         "doubling": lambda program: lambda *xs: tuple(2 * y for y in program.run(*xs)),
     }
-    wanted = matcher("floor_divide-float32")
+    wanted = matcher("floor_divide-float32 and not large")
     honest, doubling = (check.run() for check in collect(context, wanted, executors=True))
     assert (honest.status, doubling.status) == (Status.PASSED, Status.FAILED)
     assert "executor='doubling'" in doubling.detail

@@ -18,11 +18,13 @@ from abstract_conformance import (  # noqa: F401 - some only register
     _combined,
     _derivatives,
     _hooks,
+    _large,
     _modes,
     _ops,
 )
 from abstract_conformance._executors import in_one_graph
 from abstract_conformance._interfaces import INTERFACE_CHECKS, Workbench
+from abstract_conformance._large_samples import large_dtypes_of, large_samples_of
 from abstract_conformance._locations import defined_at
 from abstract_conformance._modes import Target
 from abstract_conformance._parts import readers_of
@@ -154,6 +156,10 @@ def _applies(target: Target, mode: _modes.Function, sample: Sample) -> bool:
     return mode is not _modes.symbolic or (sample.symbolic and sample.traceable)
 
 
+def _is_primitive(op: str) -> bool:
+    return op in OPS and OPS[op].tier is Tier.PRIMITIVE
+
+
 def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
     load_plugin_samples()
     for op in sorted(GENERATORS):
@@ -166,8 +172,7 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
         ]
         if not target.traces:
             modes.insert(0, _modes.eager)
-            is_primitive = op in OPS and OPS[op].tier is Tier.PRIMITIVE
-            if not is_primitive and isa(target.host, EagerContext):
+            if not _is_primitive(op) and isa(target.host, EagerContext):
                 modes.append(_modes.decomposed)
         for dtype in dtypes_of(op):
             for mode in modes:
@@ -177,6 +182,14 @@ def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]
                 if chosen := [s for s in samples_of(op, dtype) if _applies(target, mode, s)]:
                     body = functools.partial(_run_samples, target, op, dtype, mode, chosen)
                     yield Check(op, dtype, mode.__name__, body)
+        for dtype in large_dtypes_of(op):
+            if wanted(f"{op}-{dtype}-large"):
+                yield Check(op, dtype, "large", functools.partial(_run_large, target, op, dtype))
+
+
+def _run_large(target: Target, op: str, dtype: DType) -> Result:
+    mode = functools.partial(_modes.large, decomposes=not _is_primitive(op))
+    return _run_samples(target, op, dtype, mode, list(large_samples_of(op, dtype)))
 
 
 def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
@@ -188,6 +201,17 @@ def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[
                 if chosen := [s for s in found if not _lacking(target, s)]:
                     trial = functools.partial(in_one_graph, executor, chosen)
                     yield Check(op, dtype, executor, functools.partial(judge, target, trial))
+        for dtype in large_dtypes_of(op):
+            if wanted(f"{op}-{dtype}-large-{executor}"):
+                body = functools.partial(_run_large_with, executor, target, op, dtype)
+                yield Check(op, dtype, f"large-{executor}", body)
+
+
+def _run_large_with(executor: str, target: Target, op: str, dtype: DType) -> Result:
+    found = [s for s in large_samples_of(op, dtype) if s.traceable and not _lacking(target, s)]
+    if not found:
+        return Result(Status.UNSUPPORTED, f"{target.host.name} can trace none of its large samples")
+    return judge(target, functools.partial(in_one_graph, executor, found))
 
 
 def _lacking(target: Target, sample: Sample) -> set[DType | str | None]:

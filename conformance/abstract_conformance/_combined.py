@@ -137,7 +137,13 @@ def as_op_by_op(target: _modes.Target, sample: Sample) -> None:
         ulps=2 * sample.ulps + unless_half(result.dtype, 2),
         scale=float(sizes.max(initial=sample.scale, where=np.isfinite(sizes))),
     )
-    _modes.eager(target, held)
+    _modes.on_each_layout(target, held, _compiled(sample))
+
+
+def _compiled(program: Sample) -> _modes.Function:
+    """The function that a jitted program calls. One trace then serves all of the layouts."""
+    callee = program.code.removesuffix(f"({', '.join(program.inputs)})")
+    return replace(program, code=callee, inputs={}).function()  # type: ignore[return-value]
 
 
 def _jitted(sample: Sample) -> Sample:

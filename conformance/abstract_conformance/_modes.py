@@ -11,7 +11,8 @@ from typing import Any, TypeGuard
 import numpy as np
 
 import abstract_api as ab
-from abstract_api.backend import HostArray, dtypes as dt
+from abstract_api.backend import EagerContext, HostArray, dtypes as dt
+from abstract_api.rtti import isa
 from abstract_conformance._compare import compare, require
 from abstract_conformance._samples import Sample
 
@@ -82,6 +83,13 @@ def _strided(array: HostArray) -> HostArray:
     return np.stack([array.T, array.T], -1).copy()[..., 0].T
 
 
+def _transposed(array: HostArray) -> HostArray:
+    """The same values, with the second axis last in memory: transposed, or channels last."""
+    if array.ndim < 3:
+        return array.copy("F")
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+
+
 def _reversed(array: HostArray) -> HostArray:
     """The same values, with negative strides."""
     backwards: Any = (*[slice(None, None, -1)] * array.ndim, ...)
@@ -105,7 +113,9 @@ def _check_value(
                 np.asarray(f(*tensors))
         else:
             compare(result := f(*tensors), sample, device)
-            shared = any(np.shares_memory(np.asarray(result), np.asarray(x)) for x in tensors)
+            shared = isinstance(result, ab.Tensor) and any(
+                np.shares_memory(np.asarray(result), np.asarray(x)) for x in tensors
+            )
             require(not (fresh and shared), "the result shares memory with an input")
     for (name, array), tensor in zip(inputs.items(), tensors, strict=True):
         require(np.asarray(tensor).tobytes() == array.tobytes(), f"the input {name} was changed")
@@ -114,9 +124,14 @@ def _check_value(
 
 def eager(target: Target, sample: Sample) -> bool:
     """Op by op, on contiguous, strided and reversed inputs. True if a result was a view."""
+    return on_each_layout(target, sample, sample.function)
+
+
+def on_each_layout(target: Target, sample: Sample, f: Function) -> bool:
+    """As `eager`, with `f` in the place of the sample's expression."""
     has_layout = not sample.raises and any(x.ndim for x in sample.inputs.values())
     layouts = (np.copy, _strided, _reversed) if has_layout and not sample.large else (np.copy,)
-    views = [_check_value(sample.function, sample, target.host, f, sample.fresh) for f in layouts]
+    views = [_check_value(f, sample, target.host, layout, sample.fresh) for layout in layouts]
     return any(views)
 
 
@@ -135,6 +150,18 @@ def symbolic(target: Target, sample: Sample) -> None:
 def decomposed(target: Target, sample: Sample) -> None:
     """On primitives alone."""
     _check_value(sample.function, sample, target.host.decomposing())  # type: ignore[attr-defined]
+
+
+def large(target: Target, sample: Sample, decomposes: bool) -> None:
+    """Op by op on two layouts, as a graph and on primitives, while its reference is at hand."""
+    f, host = sample.function, target.host
+    if not target.traces:
+        _check_value(f, sample, host)
+        if any(x.ndim > 1 for x in sample.inputs.values()):
+            _check_value(f, sample, host, _transposed)
+        if decomposes and isa(host, EagerContext):
+            decomposed(target, sample)
+    traced(target, sample)
 
 
 def _among_others(array: HostArray) -> HostArray:

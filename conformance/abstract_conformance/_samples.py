@@ -12,7 +12,7 @@ import abstract_api as ab
 from abstract_api.backend import OPS, DType, HostArray, Tier, dtypes as dt
 from abstract_conformance._exact import exact, typed
 
-_PRELUDE = """from math import inf, nan
+PRELUDE = """from math import inf, nan
 import numpy as np
 import abstract_api as ab
 from abstract_conformance.shorthand import *"""
@@ -72,7 +72,7 @@ class Sample:
     def function(self) -> Callable[..., ab.Tensor]:
         """The expression, as a function of the inputs."""
         scope: dict[str, Any] = {}
-        exec(f"{_PRELUDE}\n{self.imports}", scope)
+        exec(f"{PRELUDE}\n{self.imports}", scope)
         return eval(f"lambda {', '.join(self.inputs)}: {self.code}", scope)  # type: ignore[no-any-return]
 
     @functools.cached_property
@@ -84,7 +84,7 @@ class Sample:
 
     def snippet(self, backend: str) -> str:
         """A program that evaluates the expression."""
-        lines = [_PRELUDE, *self.imports.splitlines(), f"with ab.context({backend!r}):"]
+        lines = [PRELUDE, *self.imports.splitlines(), f"with ab.context({backend!r}):"]
         for name, array in self.inputs.items():
             data = literal(exact(array).tolist()) if array.size else f"np.zeros({array.shape})"
             lines.append(f"    {name} = ab.asarray({data}, dtype=ab.{array.dtype.name})")

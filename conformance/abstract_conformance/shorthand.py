@@ -19,6 +19,7 @@ __all__ = [
     "i8",
     "i32",
     "i64",
+    "outputs",
     "put",
     "run",
     "u8",
@@ -59,10 +60,15 @@ def cube(x: ab.Tensor) -> ab.Tensor:
 cube.defvjp(lambda x: (cube(x), x), lambda x, g: (g * ab.conj(3 * x * x),))
 
 
-def run(name: str, *inputs: ab.Tensor, output: int = 0, **attrs: Any) -> ab.Tensor:
-    """Run an op by its name, for ops that have no function of their own. It gives one `output`."""
+def outputs(name: str, *inputs: ab.Tensor, **attrs: Any) -> list[ab.Tensor]:
+    """Run an op by its name, and give all of its results."""
     operation = inputs[0].device.create_operation(name)
     operation.add_input_list([x.handle for x in inputs])
     for key, value in attrs.items():
         operation.set_attr(key, value)
-    return ab.Tensor(operation.execute()[output])
+    return [ab.Tensor(handle) for handle in operation.execute()]
+
+
+def run(name: str, *inputs: ab.Tensor, output: int = 0, **attrs: Any) -> ab.Tensor:
+    """Run an op by its name, for ops that have no function of their own. It gives one `output`."""
+    return outputs(name, *inputs, **attrs)[output]

@@ -17,7 +17,7 @@ from abstract_conformance._ops.manipulation import moving
 from abstract_conformance._samples import Sample, returning, samples
 
 # The sign of the exponent, and whether the input and the output are halves of Hermitian sequences.
-_KINDS = {
+KINDS = {
     "fft": (-1, False, False),
     "ifft": (1, False, False),
     "rfft": (-1, False, True),
@@ -28,7 +28,7 @@ _KINDS = {
 
 
 def _transform(name: str, n: int | None, axis: int, norm: str, x: HostArray) -> HostArray:
-    sign, half_in, half_out = _KINDS[name]
+    sign, half_in, half_out = KINDS[name]
     points = n or (2 * (x.shape[axis] - 1) if half_in else x.shape[axis])
     power = 0.5 if norm == "ortho" else (norm == "backward") == (sign == 1)
 
@@ -53,7 +53,7 @@ def _over_two_axes(name: str, sizes: tuple[Any, Any], x: HostArray) -> HostArray
 
 
 def _define(name: str) -> None:
-    _, half_in, half_out = _KINDS[name]
+    _, half_in, half_out = KINDS[name]
 
     @samples(name, dt.FLOATING | {dt.int32})
     def generate(dtype: DType) -> Iterator[Sample]:
@@ -109,7 +109,7 @@ def _define(name: str) -> None:
         yield Sample(f"ab.fft.{name}(x, norm='up')", {"x": x}, errors.ArgumentError)
 
 
-for _name in _KINDS:
+for _name in KINDS:
     _define(_name)
 
 
