@@ -34,19 +34,20 @@ from abstract_api._core.interfaces import (
     AbstractOperation as AbstractOperation,
     AbstractTensorHandle as AbstractTensorHandle,
 )
-from abstract_api._core.op import defer_ops as _defer_ops
+from abstract_api._core.op_record import defer_ops as _defer_ops
 from abstract_api._core.specs import TensorSpec as TensorSpec
 from abstract_api._dispatch.immediate import (
     ImmediateContext as ImmediateContext,
     ImmediateOperation as ImmediateOperation,
     ImmediateTensorHandle as ImmediateTensorHandle,
 )
-from abstract_api._dispatch.plugins import backends as backends, context as context
 from abstract_api._dispatch.tracing import (
     TracingContext as TracingContext,
     TracingOperation as TracingOperation,
     TracingTensorHandle as TracingTensorHandle,
 )
+from abstract_api._plugins.registry import backends as backends, context as context
+from abstract_api._support import old_pickles as _old_pickles  # noqa: F401
 
 __version__ = "0.1.0"
 
@@ -64,34 +65,34 @@ _DEFINED_IN = {
     "save": "_checkpoints.saving",
     "ParallelContext": "_parallel.context",
     "parallel": "_parallel.context",
-    "prefetch": "_prefetch",
+    "prefetch": "_data.prefetch",
     "compare": "_tools.compare",
     "check_grads": "_tools.gradients",
     "debug_nans": "_tools.nans",
     "profile": "_tools.profiling",
-    "cond": "_transforms.cond",
-    "custom_vjp": "_transforms.custom_vjp",
-    "disable_jit": "_transforms.disable",
-    "grad": "_transforms.grad",
-    "hessian": "_transforms.grad",
-    "jacobian": "_transforms.grad",
-    "jvp": "_transforms.grad",
-    "value_and_grad": "_transforms.grad",
-    "vjp": "_transforms.grad",
-    "jit": "_transforms.jit",
-    "load_function": "_transforms.loading",
-    "debug_print": "_transforms.printing",
-    "remat": "_transforms.remat",
-    "scan": "_transforms.scan",
-    "infer_shapes": "_transforms.shapes",
-    "trace": "_transforms.trace",
-    "vmap": "_transforms.vmap",
-    "while_loop": "_transforms.while_loop",
+    "cond": "_transforms.control.cond",
+    "custom_vjp": "_transforms.control.custom_vjp",
+    "disable_jit": "_transforms.base.disable",
+    "grad": "_transforms.autodiff.grad",
+    "hessian": "_transforms.autodiff.grad",
+    "jacobian": "_transforms.autodiff.grad",
+    "jvp": "_transforms.autodiff.grad",
+    "value_and_grad": "_transforms.autodiff.grad",
+    "vjp": "_transforms.autodiff.grad",
+    "jit": "_transforms.jit.jit",
+    "load_function": "_transforms.jit.load_function",
+    "debug_print": "_transforms.control.debug_print",
+    "remat": "_transforms.control.remat",
+    "scan": "_transforms.control.scan",
+    "infer_shapes": "_transforms.jit.infer_shapes",
+    "trace": "_transforms.jit.trace",
+    "vmap": "_transforms.batch.vmap",
+    "while_loop": "_transforms.control.while_loop",
 }
 _defer_ops([f"{__name__}.linalg", f"{__name__}.distributed._ops"])
 _defer_ops(
-    f"{__name__}._transforms.{module}"
-    for module in ("call", "cond", "custom_vjp", "printing", "remat", "scan", "while_loop")
+    f"{__name__}._transforms.control.{module}"
+    for module in ("call", "cond", "custom_vjp", "debug_print", "remat", "scan", "while_loop")
 )
 
 if _typing.TYPE_CHECKING:
@@ -108,19 +109,16 @@ if _typing.TYPE_CHECKING:
     from abstract_api._checkpoints.loading import load as load
     from abstract_api._checkpoints.reader import CheckpointReader as CheckpointReader
     from abstract_api._checkpoints.saving import save as save
+    from abstract_api._data.prefetch import prefetch as prefetch
     from abstract_api._parallel.context import (
         ParallelContext as ParallelContext,
         parallel as parallel,
     )
-    from abstract_api._prefetch import prefetch as prefetch
     from abstract_api._tools.compare import compare as compare
     from abstract_api._tools.gradients import check_grads as check_grads
     from abstract_api._tools.nans import debug_nans as debug_nans
     from abstract_api._tools.profiling import profile as profile
-    from abstract_api._transforms.cond import cond as cond
-    from abstract_api._transforms.custom_vjp import custom_vjp as custom_vjp
-    from abstract_api._transforms.disable import disable_jit as disable_jit
-    from abstract_api._transforms.grad import (
+    from abstract_api._transforms.autodiff.grad import (
         grad as grad,
         hessian as hessian,
         jacobian as jacobian,
@@ -128,15 +126,18 @@ if _typing.TYPE_CHECKING:
         value_and_grad as value_and_grad,
         vjp as vjp,
     )
-    from abstract_api._transforms.jit import jit as jit
-    from abstract_api._transforms.loading import load_function as load_function
-    from abstract_api._transforms.printing import debug_print as debug_print
-    from abstract_api._transforms.remat import remat as remat
-    from abstract_api._transforms.scan import scan as scan
-    from abstract_api._transforms.shapes import infer_shapes as infer_shapes
-    from abstract_api._transforms.trace import trace as trace
-    from abstract_api._transforms.vmap import vmap as vmap
-    from abstract_api._transforms.while_loop import while_loop as while_loop
+    from abstract_api._transforms.base.disable import disable_jit as disable_jit
+    from abstract_api._transforms.batch.vmap import vmap as vmap
+    from abstract_api._transforms.control.cond import cond as cond
+    from abstract_api._transforms.control.custom_vjp import custom_vjp as custom_vjp
+    from abstract_api._transforms.control.debug_print import debug_print as debug_print
+    from abstract_api._transforms.control.remat import remat as remat
+    from abstract_api._transforms.control.scan import scan as scan
+    from abstract_api._transforms.control.while_loop import while_loop as while_loop
+    from abstract_api._transforms.jit.infer_shapes import infer_shapes as infer_shapes
+    from abstract_api._transforms.jit.jit import jit as jit
+    from abstract_api._transforms.jit.load_function import load_function as load_function
+    from abstract_api._transforms.jit.trace import trace as trace
 else:
     __all__ = [name for name in (*globals(), *_SUBMODULES, *_DEFINED_IN) if name[0] != "_"]
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_checkpoint
-from abstract_api._core.printable import printable
-from abstract_api._dispatch.plugins import additions, backends, read_function
+from abstract_api._plugins.registry import additions, backends, read_function
 from abstract_api._scaffold import write_backend
+from abstract_api._support.printable import printable
 from abstract_api._tools.describe import describe_function
 from abstract_api.errors import Error, UnsupportedError
 

@@ -11,11 +11,11 @@ from abstract_api._array.tensor import Device, Tensor
 from abstract_api._core.containers import map_arrays, refuse_hidden_arrays
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.plugins import torch_bridge
-from abstract_api._transforms.higher_order import Tensors
-from abstract_api._transforms.tape import Linearized
+from abstract_api._plugins.registry import torch_bridge
+from abstract_api._transforms.autodiff.tape import Linearized
+from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._places import places
+from abstract_api.nn._modules.leaf_paths import places
 
 if TYPE_CHECKING:
     import torch

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from abstract_api._core import counters
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction
-from abstract_api._core.op import OPS
-from abstract_api._core.suggest import suggest
+from abstract_api._core.op_record import OPS
 from abstract_api._dispatch.immediate import live_contexts
-from abstract_api._dispatch.plugins import backend_names
 from abstract_api._parallel.context import ParallelContext
-from abstract_api._transforms.leaves import function_name
+from abstract_api._plugins.registry import backend_names
+from abstract_api._support import counters
+from abstract_api._support.suggest import suggest
+from abstract_api._transforms.base.leaves import function_name
 from abstract_api.errors import ArgumentError
 
 __all__ = ["breakdown", "labels", "names", "read"]

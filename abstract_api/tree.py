@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from abstract_api._core.locks import finish_before_fork, new_lock
+from abstract_api._support.locks import finish_before_fork, new_lock
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:

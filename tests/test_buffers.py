@@ -12,7 +12,7 @@ import threadpoolctl
 from addresses import address
 
 import abstract_api as ab
-from abstract_api._core import references
+from abstract_api._support import references
 from abstract_api.errors import ArgumentError, DonatedError
 from abstract_numpy import _threads
 

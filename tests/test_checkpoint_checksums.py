@@ -188,7 +188,7 @@ def during_each_write(monkeypatch, action):
             return super().write(action(data))
 
     opener = lambda name, mode: File(io.FileIO(name, mode))  # noqa: E731
-    monkeypatch.setattr("abstract_api._core.atomic.open", opener, raising=False)
+    monkeypatch.setattr("abstract_api._support.atomic.open", opener, raising=False)
 
 
 def test_a_write_that_falls_short_never_replaces_a_checkpoint(path, monkeypatch):

@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFile
 from optional_packages import safetensors
 
 import abstract_api as ab
-from abstract_api._checkpoints import remote
+from abstract_api._checkpoints.storage import remote
 from abstract_api._cli import main
 from abstract_api.errors import FormatError, UnsupportedError
 

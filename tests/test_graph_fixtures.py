@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api._dispatch.plugins import read_function
+from abstract_api._plugins.registry import read_function
 from abstract_api.backend import dtypes as dt
 from abstract_api.backend.tracing import namesake
 from abstract_api.errors import ArgumentError, ShapeError

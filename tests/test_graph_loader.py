@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api._dispatch import plugins
+from abstract_api._plugins import registry
 from abstract_api.backend import OPS
 from abstract_api.errors import Error, FormatError
 
@@ -270,7 +270,7 @@ def test_an_array_that_is_named_many_times_is_held_once(load):
 
 def test_a_file_cannot_start_a_backend(load, monkeypatch):
     started = []
-    monkeypatch.setattr(plugins, "_create", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr(registry, "_create", lambda *arguments: started.append(arguments))
     with pytest.raises(FormatError, match="'y' is a to_device"):
         load(graph(operation("y", "to_device", "x", device="torch")))
     assert not started

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api._transforms import signals
+from abstract_api._transforms.jit import signals
 from abstract_api.backend.tracing import active, placement
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

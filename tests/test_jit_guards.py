@@ -26,7 +26,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api._transforms.guards import bytecode
+from abstract_api._transforms.jit.guards import bytecode
 
 PRELUDE = """
 import collections, contextlib, contextvars, copy, dataclasses, enum, functools, itertools

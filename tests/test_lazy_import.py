@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import abstract_api as ab
-from abstract_api._dispatch.entry_points import has_others, own_entries
+from abstract_api._plugins.entry_points import has_others, own_entries
 
 
 def test_one_op_loads_only_the_arrays_and_their_backend(python):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api.backend import _blockwise
+from abstract_api._eager import blockwise_reductions
 
 SHORT = [ab.float16, ab.bfloat16, ab.float32, ab.complex64]
 
@@ -65,7 +65,7 @@ REDUCTIONS = ["sum", "mean", "prod", "max", "min", "any", "all", "count_nonzero"
 @pytest.mark.parametrize("name", REDUCTIONS)
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16"])
 def test_blocks_of_any_shape_give_numpys_result(name, dtype, device, mode, monkeypatch):
-    monkeypatch.setattr(_blockwise, "_FOR_CACHE", 30)
+    monkeypatch.setattr(blockwise_reductions, "_FOR_CACHE", 30)
     values = np.random.default_rng(0).choice([0, 1, 2], (3, 7, 13), p=[0.05, 0.9, 0.05])
     values = values.astype(dtype)
     axes = [None, 0, 1, 2, (0, 2)]

@@ -10,7 +10,7 @@ import pytest
 
 import abstract_api as ab
 from abstract_api import monitoring
-from abstract_api._core import counters
+from abstract_api._support import counters
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import abstract_api as ab
 from abstract_api import monitoring
-from abstract_api._array import neural as nn
+from abstract_api._array.nn import namespace as nn
 from abstract_torch._context import TorchContext
 
 MASK = np.random.default_rng(0).random((2, 1, 5, 7)) < 0.6

@@ -14,7 +14,7 @@ import pytest
 from optional_packages import torch
 
 import abstract_api as ab
-from abstract_api import _prefetch
+from abstract_api._data import prefetch as _prefetch
 from abstract_api.backend import dtypes
 
 PATIENCE = 30

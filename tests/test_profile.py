@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api._core import spans
+from abstract_api._support import spans
 from abstract_numpy._context import NumpyContext
 from abstract_numpy._kernels import KERNELS
 
@@ -42,7 +42,7 @@ class Slow(NumpyContext):
 @pytest.fixture
 def slow(monkeypatch):
     with Slow() as context:
-        for module in ("_core.spans", "_tools.profiling"):
+        for module in ("_support.spans", "_tools.profiling"):
             monkeypatch.setattr(f"abstract_api.{module}.perf_counter_ns", lambda: context.now)
         yield context
 

@@ -10,7 +10,7 @@ import reference
 import abstract_api as ab
 import abstract_conformance
 from abstract_api._cli import make_parser
-from abstract_api._dispatch.hooks import _Hooks
+from abstract_api._plugins.hooks import _Hooks
 from abstract_api.backend import OPS, Tier
 
 PINNED = Path(__file__).with_name("public_names.txt")

@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import sizes_agree
-from abstract_api._array.elementwise import unary
-from abstract_api._array.literals import flattened, is_literal, own_dtype
-from abstract_api._array.manipulation import reshape_symbolic
-from abstract_api._array.op import as_tensors, common_dtype, define, tensor_of, wrap
-from abstract_api._array.rules import (
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.elementwise import unary
+from abstract_api._array.define.op import as_tensors, common_dtype, define, tensor_of, wrap
+from abstract_api._array.define.rules import (
     broadcasting,
     linear,
     per_input,
 )
+from abstract_api._array.literals import flattened, is_literal, own_dtype
+from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, TENSOR, AttrType
 from abstract_api._core.containers import map_arrays
-from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.host import (
@@ -37,8 +36,9 @@ from abstract_api._core.interfaces import PLACEMENT, AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
 from abstract_api._core.shapes import format_shape
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
-from abstract_api._dispatch.plugins import adopt, context
 from abstract_api._dispatch.scope import active, as_device, home, placement
+from abstract_api._plugins.registry import adopt, context
+from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 from abstract_api.rtti import isa
 

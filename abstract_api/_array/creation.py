@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import (
+from abstract_api._array.define.arguments import (
     checked_count,
     checked_int,
 )
-from abstract_api._array.manipulation import ShapeLike
-from abstract_api._array.op import define, tensor_of, tensors_of
+from abstract_api._array.define.op import define, tensor_of, tensors_of
+from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, SCALAR, SHAPE, SIZE

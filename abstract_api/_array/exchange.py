@@ -9,7 +9,7 @@ import numpy as np
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._dispatch.immediate import live_contexts
-from abstract_api._dispatch.plugins import adopt
+from abstract_api._plugins.registry import adopt
 
 __all__ = ["from_dlpack", "synchronize"]
 

@@ -15,10 +15,10 @@ from abstract_api._core.dtypes import DType, DTypes, as_dtype
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote, promote_with_scalars
 from abstract_api._core.specs import MAX_RANK
-from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.immediate import ImmediateContext
-from abstract_api._dispatch.plugins import all_contexts
 from abstract_api._dispatch.scope import as_device, placement
+from abstract_api._plugins.registry import all_contexts
+from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, DTypeError
 from abstract_api.rtti import dyn_cast, isa
 

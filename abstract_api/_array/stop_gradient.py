@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from abstract_api._array.elementwise import unary
+from abstract_api._array.define.elementwise import unary
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.containers import map_arrays

@@ -379,10 +379,10 @@ class Tensor:
         return self._update(operator.pow, other)
 
     def __matmul__(self, other: Operand) -> Tensor:
-        return apply2(linear_algebra.MATMUL, self, other)
+        return apply2(products.MATMUL, self, other)
 
     def __rmatmul__(self, other: Operand) -> Tensor:
-        return apply2(linear_algebra.MATMUL, other, self)
+        return apply2(products.MATMUL, other, self)
 
     def __imatmul__(self, other: Operand) -> Self:
         return self._update(operator.matmul, other)
@@ -455,20 +455,24 @@ def to_native(x: Tensor, /) -> Any:
 
 
 # These need Tensor to be defined, and Tensor needs them only when its methods run.
-from abstract_api._array.op import apply1, apply2  # noqa: E402
+from abstract_api._array.define.op import apply1, apply2  # noqa: E402
 
 # isort: split
 from abstract_api._array import (  # noqa: E402
-    arithmetic,
-    bitwise,
-    comparisons,
     conversion,
-    indexing,
     inspection,
-    linear_algebra,
-    manipulation,
-    reductions,
-    statistics,
     ufuncs,
     views,
 )
+from abstract_api._array.index import indexing  # noqa: E402
+from abstract_api._array.linalg import products  # noqa: E402
+from abstract_api._array.math import (  # noqa: E402
+    arithmetic,
+    bitwise,
+    comparisons,
+)
+from abstract_api._array.reduce import (  # noqa: E402
+    reductions,
+    statistics,
+)
+from abstract_api._array.shape import manipulation  # noqa: E402

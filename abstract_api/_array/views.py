@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from abstract_api._array import namespace as xp
-from abstract_api._core.locks import new_lock
+from abstract_api._support.locks import new_lock
 from abstract_api.errors import DonatedError
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from abstract_api import tree as trees
-from abstract_api._transforms.leaves import Array, as_array
+from abstract_api._transforms.base.leaves import Array, as_array
 from abstract_api.errors import ArgumentError, Error
-from abstract_api.nn._places import places
+from abstract_api.nn._modules.leaf_paths import places
 
 
 def named_leaves(subject: str, tree: Any) -> tuple[dict[str, Any], dict[str, str]]:

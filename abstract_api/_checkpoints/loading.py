@@ -11,10 +11,10 @@ from abstract_api import tree as trees
 from abstract_api._array.conversion import asarray
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._checkpoints import leaves
-from abstract_api._checkpoints.hidden import refuse_hidden_arrays
+from abstract_api._checkpoints.hidden_arrays import refuse_hidden_arrays
 from abstract_api._checkpoints.matching import Request, match, refuse
-from abstract_api._checkpoints.paths import Options, Path
 from abstract_api._checkpoints.reader import CheckpointReader
+from abstract_api._checkpoints.storage.paths import Options, Path
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray, cast_array

@@ -15,7 +15,7 @@ from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import kind_rank
 from abstract_api._core.specs import TensorSpec, bind_dimensions
-from abstract_api._transforms.leaves import spec_of_array
+from abstract_api._transforms.base.leaves import spec_of_array
 from abstract_api.errors import FormatError, ShapeError
 
 

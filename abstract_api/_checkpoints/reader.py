@@ -10,15 +10,15 @@ from typing import Self
 
 from abstract_api._array.conversion import asarray
 from abstract_api._array.tensor import Device, Tensor
-from abstract_api._checkpoints import extras
-from abstract_api._checkpoints.entries import Entry
+from abstract_api._checkpoints.formats import extras
+from abstract_api._checkpoints.formats.entries import Entry
 from abstract_api._checkpoints.opening import blaming, open_checkpoint
-from abstract_api._checkpoints.paths import Options, Path, path_text, storage_of
+from abstract_api._checkpoints.storage.paths import Options, Path, path_text, storage_of
 from abstract_api._core.host import HostArray
-from abstract_api._core.printable import without_secrets
 from abstract_api._core.specs import TensorSpec
-from abstract_api._core.suggest import suggest
 from abstract_api._dispatch.scope import as_device
+from abstract_api._support.printable import without_secrets
+from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, UnsupportedError
 
 

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array.tensor import Tensor
-from abstract_api._checkpoints import checksums, extras, leaves
+from abstract_api._checkpoints import leaves
 from abstract_api._checkpoints.committing import commit, holds_anything
-from abstract_api._checkpoints.hidden import refuse_hidden_arrays
-from abstract_api._checkpoints.paths import Options, Path, path_text, storage_of
-from abstract_api._checkpoints.safetensors_format import CODES, METADATA
+from abstract_api._checkpoints.formats import checksums, extras
+from abstract_api._checkpoints.formats.safetensors_format import CODES, METADATA
+from abstract_api._checkpoints.hidden_arrays import refuse_hidden_arrays
+from abstract_api._checkpoints.storage.paths import Options, Path, path_text, storage_of
 from abstract_api._core import dtypes as dt
-from abstract_api._core.printable import without_secrets
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
-from abstract_api._transforms.leaves import Array, spec_of_array
-from abstract_api._transforms.signals import before_due_signals
+from abstract_api._support.printable import without_secrets
+from abstract_api._transforms.base.leaves import Array, spec_of_array
+from abstract_api._transforms.jit.signals import before_due_signals
 from abstract_api.errors import ArgumentError, DTypeError, RangeError, TracingError
 from abstract_api.rtti import isa
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api._core.cache import exact_key
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import as_dtype
 from abstract_api._core.host import host_array, read_only
 from abstract_api._core.promotion import default_dtype
+from abstract_api._support.cache import exact_key
 
 REQUIRED: Any = object()
 

@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from abstract_api._core.locks import new_lock
-from abstract_api._core.source import is_asked_by_library, user_line
+from abstract_api._support.call_site import is_asked_by_library, user_line
+from abstract_api._support.locks import new_lock
 from abstract_api.errors import ArgumentError, ShapeError, TracingError
 
 Size: TypeAlias = "int | Dim"

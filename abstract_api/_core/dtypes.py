@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from abstract_api._core.locks import cached_property
+from abstract_api._support.locks import cached_property
 from abstract_api.errors import DTypeError
 
 Category = Literal[

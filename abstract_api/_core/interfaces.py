@@ -10,15 +10,15 @@ from threading import get_ident
 from typing import Any, Self, TypeAlias, TypeVar
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
-from abstract_api._core.cache import BoundedCache
-from abstract_api._core.consuming import Consuming
-from abstract_api._core.counters import COMPILATIONS
 from abstract_api._core.dtypes import DType
+from abstract_api._core.executable import Consuming
 from abstract_api._core.host import HostArray
-from abstract_api._core.op import OpRecord, find_op
-from abstract_api._core.spans import compiling
+from abstract_api._core.op_record import OpRecord, find_op
 from abstract_api._core.specs import TensorSpec
-from abstract_api._core.suggest import suggest
+from abstract_api._support.cache import BoundedCache
+from abstract_api._support.counters import COMPILATIONS
+from abstract_api._support.spans import compiling
+from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, BackendError, Error, TracingError
 from abstract_api.rtti import Kinded, cast, isa
 

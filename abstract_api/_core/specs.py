@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 from abstract_api._core.dims import Dim, Size, bounds, is_symbol, per_part, ragged, substitute
 from abstract_api._core.dtypes import DType, as_dtype, float32
-from abstract_api._core.locks import new_lock
 from abstract_api._core.shapes import Shape, element_count, format_shape, unify
+from abstract_api._support.locks import new_lock
 from abstract_api.errors import DTypeError, ShapeError
 
 MAX_RANK = 32

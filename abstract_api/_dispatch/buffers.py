@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from abstract_api._core.dtypes import DType
-from abstract_api._core.op import Signature
+from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from abstract_api._core.op import Signature
+from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from abstract_api._core.op import Signature
+from abstract_api._core.op_record import Signature
 
 Fusion = Callable[[Signature, Signature, int], Callable[..., Any] | None]
 """`fusion(first, second, position)` gives a kernel for both ops, or declines.

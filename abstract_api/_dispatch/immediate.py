@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 import numpy as np
 
-from abstract_api._core.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._core.dtypes import DTypes
 from abstract_api._core.host import HostArray, read_only
 from abstract_api._core.interfaces import (
@@ -20,14 +19,15 @@ from abstract_api._core.interfaces import (
     AbstractTensorHandle,
     Handles,
 )
-from abstract_api._core.op import OpRecord, Signature, find_op
-from abstract_api._core.spans import RECORDERS, span
+from abstract_api._core.op_record import OpRecord, Signature, find_op
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch import plugins
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor
 from abstract_api._dispatch.fusions import Fusion, Pairing
 from abstract_api._dispatch.scope import Scope, active, dispatch
+from abstract_api._plugins import registry
+from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
+from abstract_api._support.spans import RECORDERS, span
 from abstract_api.errors import BackendError, UnsupportedError
 from abstract_api.rtti import cast
 
@@ -68,7 +68,7 @@ class ImmediateOperation(AbstractOperation):
 
     def set_device(self, device: AbstractContext | str) -> None:
         """Run on another eager context. The inputs are copied there."""
-        target = plugins.context(device)
+        target = registry.context(device)
         if not ImmediateContext.classof(target):
             raise BackendError(f"an operation of {self.context} cannot run on {target}")
         self._device = target
@@ -189,9 +189,9 @@ class ImmediateContext(AbstractContext):
         if not isinstance(name, str) or name.partition(":")[0] != self.name.partition(":")[0]:
             return False  # No other backend is started to find that out.
         try:
-            return name == self.name or plugins.context(name) is self
+            return name == self.name or registry.context(name) is self
         except BackendError:
             return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return plugins.context, (self.name,)
+        return registry.context, (self.name,)

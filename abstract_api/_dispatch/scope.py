@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import STANDS_FOR_NUMBER
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext, Handles
-from abstract_api._core.op import OpRecord
-from abstract_api._core.source import ORIGIN
-from abstract_api._dispatch.plugins import context
+from abstract_api._core.op_record import OpRecord
+from abstract_api._plugins.registry import context
+from abstract_api._support.call_site import ORIGIN
 from abstract_api.errors import BackendError
 
 if TYPE_CHECKING:

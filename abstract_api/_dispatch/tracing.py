@@ -15,12 +15,12 @@ from abstract_api._core.interfaces import (
     Handles,
     escaped_handle,
 )
-from abstract_api._core.op import OpRecord
+from abstract_api._core.op_record import OpRecord
 from abstract_api._core.shapes import Equality
-from abstract_api._core.source import SourceLine, user_line
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch import plugins
 from abstract_api._dispatch.scope import dispatch
+from abstract_api._plugins import registry
+from abstract_api._support.call_site import SourceLine, user_line
 from abstract_api.errors import TracingError, UnsupportedError
 
 
@@ -47,7 +47,7 @@ class TracingOperation(AbstractOperation):
 
     def set_device(self, device: AbstractContext | str) -> None:
         """Accept this graph only: a graph runs wherever it is called."""
-        if plugins.context(device) is not self._device:
+        if registry.context(device) is not self._device:
             raise UnsupportedError(
                 f"an operation of a graph cannot be pinned to {device}, because the graph runs "
                 "wherever it is called. Set the device of the call instead."

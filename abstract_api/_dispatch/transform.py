@@ -14,9 +14,9 @@ from abstract_api._core.interfaces import (
     AbstractTensorHandle,
     Handles,
 )
-from abstract_api._core.op import OpRecord
-from abstract_api._core.source import user_line
+from abstract_api._core.op_record import OpRecord
 from abstract_api._dispatch.scope import Scope, active, execute_in
+from abstract_api._support.call_site import user_line
 from abstract_api.errors import TracingError
 
 if TYPE_CHECKING:

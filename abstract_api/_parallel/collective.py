@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from abstract_api._array.op import Op
+from abstract_api._array.define.op import Op
 from abstract_api._array.tensor import Tensor
 
 

@@ -12,14 +12,13 @@ import numpy as np
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import TO_DEVICE
-from abstract_api._array.decompose import promote_inputs
-from abstract_api._array.op import wrap_all
+from abstract_api._array.define.decompose import promote_inputs
+from abstract_api._array.define.op import wrap_all
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
-from abstract_api._core.consuming import Consuming
 from abstract_api._core.containers import refuse_hidden_arrays
-from abstract_api._core.counters import OPS_RUN
 from abstract_api._core.dims import per_part, substitute, symbols
+from abstract_api._core.executable import Consuming
 from abstract_api._core.host import HostArray, is_array
 from abstract_api._core.interfaces import (
     AbstractContext,
@@ -28,12 +27,10 @@ from abstract_api._core.interfaces import (
     Handles,
     foreign_handle,
 )
-from abstract_api._core.op import OpRecord, Signature, has_collectives
-from abstract_api._core.source import user_line
-from abstract_api._core.spans import followed, span
+from abstract_api._core.op_record import OpRecord, Signature, has_collectives
 from abstract_api._core.specs import TensorSpec, spec_of
+from abstract_api._data.batch_leaves import is_number, is_tree
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
-from abstract_api._dispatch.plugins import context
 from abstract_api._dispatch.scope import Scope, home
 from abstract_api._parallel.collective import Collective
 from abstract_api._parallel.handles import (
@@ -46,8 +43,11 @@ from abstract_api._parallel.handles import (
     shapes_of_parts,
     unpack_parts,
 )
-from abstract_api._parallel.team import Team
-from abstract_api._transforms.batches import is_number, is_tree
+from abstract_api._parallel.rendezvous import Team
+from abstract_api._plugins.registry import context
+from abstract_api._support.call_site import user_line
+from abstract_api._support.counters import OPS_RUN
+from abstract_api._support.spans import followed, span
 from abstract_api.errors import (
     ArgumentError,
     BackendError,

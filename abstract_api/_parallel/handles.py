@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from abstract_api._array.op import Op
-from abstract_api._array.rules import Lanes, Step, linear, or_zeros
+from abstract_api._array.define.op import Op
+from abstract_api._array.define.rules import Lanes, Step, linear, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import INT
 from abstract_api._core.dims import per_part, ragged

@@ -8,7 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
-from abstract_api._dispatch.plugins import backend_names
+from abstract_api._plugins.registry import backend_names
 from abstract_api.errors import ArgumentError
 
 _TEMPLATE = Path(__file__).with_name("abstract-acme")

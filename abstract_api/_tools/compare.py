@@ -15,11 +15,11 @@ from abstract_api._array.tensor import Tensor, is_operand
 from abstract_api._core import dtypes as dt
 from abstract_api._core.host import HostArray, cast_array
 from abstract_api._core.interfaces import AbstractContext, Handles
-from abstract_api._core.source import SourceLine, user_line
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.plugins import context
 from abstract_api._dispatch.scope import Scope, restoring_scope
 from abstract_api._parallel.context import ParallelContext
+from abstract_api._plugins.registry import context
+from abstract_api._support.call_site import SourceLine, user_line
 from abstract_api._tools.observer import ObserverContext, values_of
 from abstract_api.errors import ArgumentError
 from abstract_api.rtti import isa

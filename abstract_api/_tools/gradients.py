@@ -9,13 +9,13 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import device_of
+from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.host import HostArray
 from abstract_api._core.promotion import promote
-from abstract_api._transforms.grad import grad
-from abstract_api._transforms.leaves import as_array, on_device
+from abstract_api._transforms.autodiff.grad import grad
+from abstract_api._transforms.base.leaves import as_array, on_device
 from abstract_api.errors import ArgumentError
 
 _Flat = Callable[[list[Tensor]], Any]

@@ -10,9 +10,9 @@ import numpy as np
 
 from abstract_api._core import dtypes as dt
 from abstract_api._core.interfaces import Handles
-from abstract_api._core.op import OpRecord
-from abstract_api._core.source import user_line
+from abstract_api._core.op_record import OpRecord
 from abstract_api._dispatch.scope import ACTIVE, placement
+from abstract_api._support.call_site import user_line
 from abstract_api._tools.observer import ObserverContext, values_of
 from abstract_api.errors import NaNError
 

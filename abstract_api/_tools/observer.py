@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from abstract_api._array.op import wrap
+from abstract_api._array.define.op import wrap
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
-from abstract_api._core.op import OpRecord
+from abstract_api._core.op_record import OpRecord
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, execute_in, home, placement
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._dispatch.transform import BystanderContext
-from abstract_api._transforms.higher_order import HigherOrderOp
-from abstract_api._transforms.wrapping import innermost
+from abstract_api._transforms.base.higher_order import HigherOrderOp
+from abstract_api._transforms.base.wrapping import innermost
 from abstract_api.errors import UnsupportedError
 from abstract_api.rtti import cast, isa
 

@@ -9,9 +9,9 @@ from collections import Counter
 from time import perf_counter_ns
 from typing import Any, Literal, NamedTuple, Self
 
-from abstract_api._core.columns import in_columns
-from abstract_api._core.locks import new_lock
-from abstract_api._core.spans import INHERITED, RECORDERS, Device, Work
+from abstract_api._support.columns import in_columns
+from abstract_api._support.locks import new_lock
+from abstract_api._support.spans import INHERITED, RECORDERS, Device, Work
 from abstract_api._tools.trace_events import Event, title_of, write_trace
 from abstract_api.errors import ArgumentError
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from abstract_api._core.atomic import replacing
-from abstract_api._core.printable import printable
-from abstract_api._core.spans import Work
+from abstract_api._support.atomic import replacing
+from abstract_api._support.printable import printable
+from abstract_api._support.spans import Work
 
 
 class Event(NamedTuple):

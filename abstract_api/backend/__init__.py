@@ -1,7 +1,7 @@
 """All that the author of an eager backend imports. docs/writing-a-backend.md is the guide."""
 
-from abstract_api._array.gathering import check_indices
-from abstract_api._array.op import Op
+from abstract_api._array.define.op import Op
+from abstract_api._array.index.gathering import check_indices
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray, cast_array, read_only
 from abstract_api._core.interfaces import (
@@ -12,26 +12,26 @@ from abstract_api._core.interfaces import (
     AbstractTensorHandle,
     Handles,
 )
-from abstract_api._core.locks import new_lock
-from abstract_api._core.op import OPS, Effect, OpRecord, Signature, Tier
-from abstract_api._core.references import count_references
-from abstract_api._core.spans import compiling
+from abstract_api._core.op_record import OPS, Effect, OpRecord, Signature, Tier
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.added_kernels import ExtraKernels
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor, Program
 from abstract_api._dispatch.fusions import Fusion, Pairing
-from abstract_api._dispatch.hooks import API_VERSION, Backend, hookimpl
 from abstract_api._dispatch.immediate import (
     ImmediateContext,
     ImmediateOperation,
     ImmediateTensorHandle,
     Kernel,
 )
+from abstract_api._eager.context import EagerContext
+from abstract_api._eager.host_kernels import host_kernel
+from abstract_api._eager.kernel_table import LONGEST_PLAIN_SUM, KernelTable, product_piece
+from abstract_api._plugins.added_kernels import ExtraKernels
+from abstract_api._plugins.hooks import API_VERSION, Backend, hookimpl
+from abstract_api._support.locks import new_lock
+from abstract_api._support.references import count_references
+from abstract_api._support.spans import compiling
 from abstract_api.backend import dtypes, ops
-from abstract_api.backend._eager import EagerContext
-from abstract_api.backend._host import host_kernel
-from abstract_api.backend._kernels import LONGEST_PLAIN_SUM, KernelTable, product_piece
 
 __all__ = [
     "API_VERSION",

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from abstract_api._array import elementwise as _elementwise, op as _op
-from abstract_api._array.op import Op, promoting
-from abstract_api._array.rules import Lanes, Step, broadcasting, per_input, summed
+from abstract_api._array.define import elementwise as _elementwise, op as _op
+from abstract_api._array.define.op import Op, promoting
+from abstract_api._array.define.rules import Lanes, Step, broadcasting, per_input, summed
 from abstract_api._core.attributes import (
     AXES,
     BOOL,

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import device_of
+from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Dim
-from abstract_api._transforms.batches import is_number
-from abstract_api._transforms.leaves import as_array, on_device
+from abstract_api._data.batch_leaves import is_number
+from abstract_api._transforms.base.leaves import as_array, on_device
 from abstract_api.distributed._groups import group_for
 from abstract_api.errors import ArgumentError
 

@@ -8,16 +8,16 @@ from typing import Any, Literal, TypeVar
 
 from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import checked_axis
-from abstract_api._array.manipulation import along
-from abstract_api._array.op import tensor_of
+from abstract_api._array.define.arguments import checked_axis
+from abstract_api._array.define.op import tensor_of
+from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import per_part
 from abstract_api._core.interfaces import AbstractContext
+from abstract_api._data.batch_leaves import is_tree
 from abstract_api._dispatch.scope import placement
 from abstract_api._parallel.context import ParallelContext
-from abstract_api._transforms.batches import is_tree
 from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, label_for, tensors_in
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import (

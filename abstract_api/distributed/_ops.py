@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import check_dtype, wrap
-from abstract_api._array.rules import Lanes, Step, next_axis
+from abstract_api._array.define.op import check_dtype, wrap
+from abstract_api._array.define.rules import Lanes, Step, next_axis
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING, AttrType
 from abstract_api._core.dtypes import DType
 from abstract_api._core.interfaces import AbstractContext
-from abstract_api._core.op import Effect, Signature, register_op
+from abstract_api._core.op_record import Effect, Signature, register_op
 from abstract_api._core.promotion import floating_dtype
 from abstract_api._core.shapes import Shape, normalize_axis, unify
 from abstract_api._core.specs import TensorSpec
@@ -25,8 +25,8 @@ from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHa
 from abstract_api._dispatch.scope import Scope
 from abstract_api._parallel.collective import Collective
 from abstract_api._parallel.context import ParallelContext
-from abstract_api._parallel.team import seat
-from abstract_api._transforms.grad import jvp, vjp
+from abstract_api._parallel.rendezvous import seat
+from abstract_api._transforms.autodiff.grad import jvp, vjp
 from abstract_api.distributed import _parts
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._world import processes, standing

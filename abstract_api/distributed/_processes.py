@@ -15,8 +15,8 @@ import numpy as np
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.counters import BYTES_MOVED, IN_TRANSIT, RANKS
-from abstract_api._core.op import Signature
+from abstract_api._core.op_record import Signature
+from abstract_api._support.counters import BYTES_MOVED, IN_TRANSIT, RANKS
 from abstract_api.distributed import _parts
 from abstract_api.errors import BackendError, DTypeError, ShapeError
 

@@ -8,10 +8,10 @@ from typing import Any
 from abstract_api import errors, tree as trees
 from abstract_api._array.tensor import Tensor
 from abstract_api._checkpoints import saving
-from abstract_api._checkpoints.paths import Options, Path
+from abstract_api._checkpoints.storage.paths import Options, Path
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import unpack_parts
-from abstract_api._transforms.signals import before_due_signals
+from abstract_api._transforms.jit.signals import before_due_signals
 from abstract_api.distributed._state import host_group
 from abstract_api.rtti import isa
 

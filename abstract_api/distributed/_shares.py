@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 
 from abstract_api import random, tree as trees
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import checked_axis
-from abstract_api._array.manipulation import along
-from abstract_api._array.op import fresh, tensor_of
+from abstract_api._array.define.arguments import checked_axis
+from abstract_api._array.define.op import fresh, tensor_of
+from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext
+from abstract_api._data.batch_leaves import is_not_numeric
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import pack_parts
-from abstract_api._transforms.batches import is_not_numeric
-from abstract_api._transforms.leaves import Array, as_array
+from abstract_api._transforms.base.leaves import Array, as_array
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import RANK, size_of
 from abstract_api.distributed._world import standing

@@ -6,10 +6,10 @@ import json
 import threading
 from typing import Any
 
-from abstract_api._core.locks import new_lock
-from abstract_api._core.source import user_line
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
+from abstract_api._support.call_site import user_line
+from abstract_api._support.locks import new_lock
 from abstract_api.distributed._groups import without_device
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._world import checked_timeout, processes

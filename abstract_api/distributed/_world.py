@@ -8,8 +8,8 @@ import sys
 from numbers import Real
 from typing import Any, NamedTuple
 
-from abstract_api._core.locks import new_lock
-from abstract_api._dispatch.plugins import process_groups
+from abstract_api._plugins.registry import process_groups
+from abstract_api._support.locks import new_lock
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.errors import ArgumentError, BackendError
 

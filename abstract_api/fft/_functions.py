@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import (
+from abstract_api._array.define.arguments import (
     checked_axes,
     checked_axis,
     checked_count,
 )
-from abstract_api._array.fourier import FFT, IFFT, IRFFT, OPPOSITE, RFFT, resized
-from abstract_api._array.op import Op, check_dtype, tensor_of
+from abstract_api._array.define.op import Op, check_dtype, tensor_of
+from abstract_api._array.linalg.fourier import FFT, IFFT, IRFFT, OPPOSITE, RFFT, resized
 from abstract_api._array.tensor import Axes, Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same

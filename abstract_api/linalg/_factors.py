@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from abstract_api._array import factorizations, namespace as xp, spectral
-from abstract_api._array.arguments import (
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.arguments import (
     check_matrices,
     checked_int,
 )
-from abstract_api._array.determinants import DET, SLOGDET
-from abstract_api._array.factorizations import CHOLESKY, SOLVE, adjoint, identity_like
-from abstract_api._array.op import fresh, tensor_of, tensors_of
-from abstract_api._array.pseudo_inverse import PINV
-from abstract_api._array.sets import lexical_order
-from abstract_api._array.statistics import finite_peak
+from abstract_api._array.define.op import fresh, tensor_of, tensors_of
+from abstract_api._array.linalg import factorizations, spectral
+from abstract_api._array.linalg.determinants import DET, SLOGDET
+from abstract_api._array.linalg.factorizations import CHOLESKY, SOLVE, adjoint, identity_like
+from abstract_api._array.linalg.pseudo_inverse import PINV
+from abstract_api._array.reduce.sets import lexical_order
+from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import larger, smaller

@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import (
+from abstract_api._array.define.arguments import (
     check_matrices,
 )
-from abstract_api._array.complex_numbers import on_each_part, squared_modulus
-from abstract_api._array.op import tensor_of
-from abstract_api._array.reductions import Axis, count_along, reduction
-from abstract_api._array.statistics import finite_peak, root, spread_dtype
+from abstract_api._array.define.op import tensor_of
+from abstract_api._array.math.complex_numbers import on_each_part, squared_modulus
+from abstract_api._array.reduce.reductions import Axis, count_along, reduction
+from abstract_api._array.reduce.statistics import finite_peak, root, spread_dtype
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.attributes import FLOAT
 from abstract_api._core.dims import Dim, same

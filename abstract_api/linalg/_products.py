@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import (
+from abstract_api._array.define.arguments import (
     check_matrices,
     checked_axis,
     checked_int,
     sizes_agree,
 )
-from abstract_api._array.op import tensor_of, tensors_of
+from abstract_api._array.define.op import tensor_of, tensors_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dims import larger, smaller
 from abstract_api._core.dtypes import HALF, DType, float32

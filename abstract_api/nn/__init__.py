@@ -1,13 +1,23 @@
 """Neural networks: modules, layers, activations, initialisers and losses."""
 
-from abstract_api._array import neural as _neural
-from abstract_api._array.neural import *  # noqa: F403
+from abstract_api._array.nn import namespace as _neural
+from abstract_api._array.nn.namespace import *  # noqa: F403
 from abstract_api.nn import init
-from abstract_api.nn._attention import MultiHeadAttention
-from abstract_api.nn._cache import KeyValueCache
-from abstract_api.nn._dropout import Dropout, dropout
-from abstract_api.nn._freezing import freeze, trainable, unfreeze
-from abstract_api.nn._linear import Embedding, Linear
+from abstract_api.nn._layers.attention import MultiHeadAttention
+from abstract_api.nn._layers.dropout import Dropout, dropout
+from abstract_api.nn._layers.key_value_cache import KeyValueCache
+from abstract_api.nn._layers.linear import Embedding, Linear
+from abstract_api.nn._layers.norms import BatchNorm, BatchNormState, LayerNorm, RMSNorm
+from abstract_api.nn._layers.recurrent import GRU, LSTM
+from abstract_api.nn._layers.sequential import Sequential
+from abstract_api.nn._layers.spatial import (
+    AvgPool,
+    Conv1d,
+    Conv2d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    MaxPool,
+)
 from abstract_api.nn._losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -16,19 +26,9 @@ from abstract_api.nn._losses import (
     mse_loss,
     one_hot,
 )
-from abstract_api.nn._module import Module, static
-from abstract_api.nn._norms import BatchNorm, BatchNormState, LayerNorm, RMSNorm
-from abstract_api.nn._recurrent import GRU, LSTM
-from abstract_api.nn._sequential import Sequential
-from abstract_api.nn._spatial import (
-    AvgPool,
-    Conv1d,
-    Conv2d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    MaxPool,
-)
-from abstract_api.nn._summary import summary
+from abstract_api.nn._modules.freezing import freeze, trainable, unfreeze
+from abstract_api.nn._modules.module import Module, static
+from abstract_api.nn._modules.summary import summary
 
 __all__ = [
     "GRU",

@@ -6,11 +6,11 @@ import numbers
 from typing import Literal
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.activations import log_sigmoid
-from abstract_api._array.arguments import checked_axis, checked_int, sizes_agree
-from abstract_api._array.cross_entropy import CROSS_ENTROPY
-from abstract_api._array.op import tensor_of, tensors_of
-from abstract_api._array.softmax import log_softmax
+from abstract_api._array.define.arguments import checked_axis, checked_int, sizes_agree
+from abstract_api._array.define.op import tensor_of, tensors_of
+from abstract_api._array.nn.activations import log_sigmoid
+from abstract_api._array.nn.cross_entropy import CROSS_ENTROPY
+from abstract_api._array.nn.softmax import log_softmax
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size

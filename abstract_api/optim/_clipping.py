@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.op import device_of
+from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api.linalg import vector_norm
 from abstract_api.optim._arguments import checked_scalar

@@ -6,7 +6,7 @@ from typing import Any
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import device_of
+from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.containers import refuse_hidden_arrays

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import sizes_agree
 from abstract_api._array.conversion import widened
-from abstract_api._array.op import device_of
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError, ShapeError

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from abstract_api._array.adam import ADAM
-from abstract_api._array.add_product import ADD_PRODUCT
+from abstract_api._array.math.add_product import ADD_PRODUCT
+from abstract_api._array.nn.adam import ADAM
 from abstract_api._array.tensor import Tensor
 from abstract_api.errors import ArgumentError
 from abstract_api.optim._arguments import checked_number, checked_scalar

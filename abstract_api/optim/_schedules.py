@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.op import tensor_of
+from abstract_api._array.define.op import tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.optim._arguments import checked_number, checked_steps

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import checked_count
-from abstract_api._array.op import tensor_of
+from abstract_api._array.define.arguments import checked_count
+from abstract_api._array.define.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same

@@ -7,7 +7,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import BITCAST
-from abstract_api._array.manipulation import ShapeLike
+from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType

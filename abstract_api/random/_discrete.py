@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.arguments import checked_axis, checked_count
-from abstract_api._array.manipulation import ShapeLike
+from abstract_api._array.define.arguments import checked_axis, checked_count
+from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, bounds, same

@@ -9,7 +9,7 @@ import math
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import BITCAST
-from abstract_api._array.float_bits import bits_of
+from abstract_api._array.math.float_bits import bits_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.manipulation import ShapeLike
+from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, bounds

@@ -45,16 +45,16 @@ MODULES = [
 ]
 # Users get these from functions, and have no need to import them.
 RESULTS = {
-    "x.at[key]": "abstract_api._array.indexing:At",
+    "x.at[key]": "abstract_api._array.index.indexing:At",
     "ab.finfo(...)": "abstract_api._array.inspection:FloatInfo",
     "ab.iinfo(...)": "abstract_api._array.inspection:IntegerInfo",
-    "ab.top_k(...)": "abstract_api._array.sorting:TopK",
+    "ab.top_k(...)": "abstract_api._array.reduce.sorting:TopK",
     "profile.rows('op')[i]": "abstract_api._tools.profiling:OpRow",
     "profile.rows('line')[i]": "abstract_api._tools.profiling:LineRow",
     "ab.__array_namespace_info__()": "abstract_api._array.inspection:NamespaceInfo",
-    "ab.backends()[i]": "abstract_api._dispatch.plugins:BackendInfo",
+    "ab.backends()[i]": "abstract_api._plugins.registry:BackendInfo",
     "ab.compare(...)": "abstract_api._tools.compare:Comparison",
-    "ab.prefetch(...)": "abstract_api._prefetch:Prefetcher",
+    "ab.prefetch(...)": "abstract_api._data.prefetch:Prefetcher",
     "function.operations[i]": "abstract_graph._view:Operation",
     "function.inputs[i]": "abstract_graph._view:Value",
 }

@@ -1,0 +1,1 @@
+"""What ops are defined with: `Op`, shared rules and argument checks, and decomposition."""

@@ -1,0 +1,320 @@
+"""Calling ops on tensors: operands become handles, and the current context gets the op."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.literals import is_literal, own_dtype, read
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.dims import Dim
+from abstract_api._core.dtypes import DType, DTypes
+from abstract_api._core.host import SEQUENCE_TYPES, host_array
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
+from abstract_api._core.op_record import NO_ATTRS, OpRecord, register_op
+from abstract_api._core.promotion import (
+    DOUBLE_SCALARS,
+    SCALAR_TYPES,
+    floating_dtype,
+    promote,
+    promote_with_scalars,
+)
+from abstract_api._dispatch.scope import active, any_active, dispatch, home, placement
+from abstract_api.errors import DTypeError
+
+_new = object.__new__
+# The types whose values are equal only if they mean the same. Floats but zeros are, too.
+_PLAIN = frozenset([type(None), bool, int, str, DType])
+_INT = frozenset([int])
+_NUMBERS = frozenset([float, int])
+_TENSOR = frozenset([Tensor])
+_NOT_ARRAYS = (Tensor, *SCALAR_TYPES, *SEQUENCE_TYPES)
+_handle_of = operator.attrgetter("_handle")
+
+
+class Op(OpRecord):
+    """An op record that can be called on tensors: `OP(*operands, **attrs)`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._bind_plain = functools.lru_cache(1024, typed=True)(lambda **values: self.bind(values))
+
+    def _bind_cached(self, attrs: dict[str, Any]) -> Attrs:
+        """`bind`, which costs more than a small kernel, and so checks plain values only once."""
+        if not _PLAIN.issuperset(map(type, attrs.values())):
+            for value in attrs.values():
+                kind = type(value)
+                if kind not in _PLAIN and not (
+                    _INT.issuperset(map(type, value)) if kind is tuple else kind is float and value
+                ):
+                    return self.bind(attrs)
+        return self._bind_plain(**attrs)
+
+    def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
+        bound = self._bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
+        transform = any_active() and active()
+        if len(operands) == 1 and type(x := operands[0]) is Tensor:
+            handles: Handles = (x._handle if transform is None else transform.read(x),)
+        else:
+            handles = operand_handles(self, operands, bound)
+        result = _new(Tensor)
+        result._cut = None
+        result._handle = (transform or handles[0].context).execute(self, handles, bound)[0]
+        if transform is not None:
+            result._born = transform.serial
+        return result
+
+    def outputs(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
+        """Call an op that has several outputs."""
+        bound = self._bind_cached(attrs)
+        return tuple(map(wrap, dispatch(self, operand_handles(self, operands, bound), bound)))
+
+    def create(self, device: AbstractContext, **attrs: Any) -> Tensor:
+        """Call an op that has no inputs, for a result on `device`."""
+        return wrap(home(device).execute(self, (), self._bind_cached(attrs))[0])
+
+
+def define(name: str, inputs: str, **record: Any) -> Op:
+    """Define and register an op. `inputs` are its inputs' names, with spaces between."""
+    op = Op(name, tuple(inputs.split()), **record)
+    register_op(op)
+    return op
+
+
+def wrap(handle: AbstractTensorHandle) -> Tensor:
+    """`Tensor(handle)`, without the check."""
+    tensor = _new(Tensor)
+    tensor._cut = None
+    tensor._handle = handle
+    if (transform := any_active() and active()) is not None:
+        tensor._born = transform.serial
+    return tensor
+
+
+def fresh(x: Tensor) -> Tensor:
+    """A new name for the value of `x`. An assignment to it reaches neither `x` nor a base."""
+    return wrap(x.handle)
+
+
+def wrap_all(handles: Iterable[AbstractTensorHandle]) -> list[Tensor]:
+    """`wrap` of each."""
+    transform = any_active() and active()
+    tensors = []
+    for handle in handles:
+        tensor = _new(Tensor)
+        tensor._cut = None
+        tensor._handle = handle
+        if transform is not None:
+            tensor._born = transform.serial
+        tensors.append(tensor)
+    return tensors
+
+
+def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
+    """`op(x, **attrs)` for checked attributes, spelled out because small ops live or die by it."""
+    if type(x) is not Tensor:
+        return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
+    result = _new(Tensor)
+    result._cut = None
+    if (transform := any_active() and active()) is None:
+        a = x._handle
+        result._handle = a.context.execute(op, (a,), attrs)[0]
+        return result
+    result._handle = transform.execute(op, (transform.read(x),), attrs)[0]
+    result._born = transform.serial
+    return result
+
+
+def apply2(op: Op, x: Any, y: Any) -> Tensor:
+    """`op(x, y)` for an op with no attributes, likewise."""
+    transform = any_active() and active()
+    if type(x) is Tensor and type(y) is Tensor:
+        if transform is None:
+            a, b = x._handle, y._handle
+        else:
+            a, b = transform.read(x), transform.read(y)
+    elif type(x) is Tensor and type(y) in _NUMBERS:
+        a = x._handle if transform is None else transform.read(x)
+        b = _scalar_beside(op, y, x._handle)
+    elif type(y) is Tensor and type(x) in _NUMBERS:
+        a = _scalar_beside(op, x, y._handle)
+        b = y._handle if transform is None else transform.read(y)
+    else:
+        return op(x, y)
+    result = _new(Tensor)
+    result._cut = None
+    if transform is None:
+        result._handle = a.context.execute(op, (a, b), NO_ATTRS)[0]
+        return result
+    result._handle = transform.execute(op, (a, b), NO_ATTRS)[0]
+    result._born = transform.serial
+    return result
+
+
+def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> AbstractTensorHandle:
+    """The handle for a Python number that meets `other`, kept because loops repeat the same few."""
+    transform = any_active() and active()
+    context = other.context if transform is None else transform.home(other.device)
+    # Zeros go by their text, as 0.0 == -0.0. A dtype's name hashes sooner than the dtype.
+    key = op, other.spec.dtype.name, type(value), value or str(value)
+    handle = context._scalars.get(key)
+    if handle is None:
+        handle = context._scalars.put(key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1])
+    return handle
+
+
+def scalar_handle(value: Any, dtype: DType, device: AbstractContext) -> AbstractTensorHandle:
+    """A 0-d handle on `device` for a number or a `Dim`. It is shared, so is only for operands."""
+    context = home(device)
+    if isinstance(value, Dim):
+        return xp.full((), value, dtype=dtype, device=device)._handle
+    number = value.item() if isinstance(value, np.generic) else value
+    key = dtype, number if type(number) is int else repr(number)
+    return context._scalars.get(key) or context._scalars.put(
+        key, context.constant(host_array(number, dtype))
+    )
+
+
+def device_of(values: Sequence[object]) -> AbstractContext:
+    """The device of the first tensor among `values`, or else the current placement."""
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.device
+    return placement()
+
+
+def as_tensors(
+    values: Sequence[Any], device: AbstractContext | None = None, dtype: DType | None = None
+) -> list[Any]:
+    """`values` with each array and list made a tensor beside the others.
+
+    Scalars are kept, except a NumPy double that has no tensor to take a dtype from. `dtype` is one
+    that the op was asked to compute in.
+    """
+    device = device or device_of(values)
+    values = [v if isinstance(v, _NOT_ARRAYS) else xp.asarray(v, device=device) for v in values]
+    if not any(isinstance(v, Tensor) for v in values):
+        values = [xp.asarray(v, device=device) if type(v) in DOUBLE_SCALARS else v for v in values]
+    lists = {i: own_dtype(v) for i, v in enumerate(values) if isinstance(v, SEQUENCE_TYPES)}
+    if lists:
+        others = [*_dtypes_among([*values, dtype]), *lists.values()]
+        for i, own in lists.items():
+            values[i] = read(values[i], own, others, device)
+    return values
+
+
+def tensors_of(values: Sequence[Any]) -> list[Tensor]:
+    """Like `as_tensors`, but scalars become tensors too."""
+    values = as_tensors(values)
+    return [tensor_of(value, *values) for value in values]
+
+
+def tensor_of(x: Any, *beside: Any) -> Tensor:
+    """`x`, made a tensor if it is not one.
+
+    `beside` are the operands or dtypes that it will meet, which give it their device and precision.
+    """
+    if isinstance(x, Tensor):
+        return x
+    device = next((other.device for other in beside if isinstance(other, Tensor)), None)
+    if beside and is_literal(x):
+        return read(x, own_dtype(x), _dtypes_among(beside), device)
+    return xp.asarray(x, device=device)
+
+
+def _dtypes_among(values: Sequence[Any]) -> list[DType]:
+    found = [dt.as_dtype(v.dtype) for v in values if isinstance(v, Tensor | np.ndarray)]
+    return found + [v for v in values if isinstance(v, DType)]
+
+
+def common_dtype(values: Sequence[Any]) -> DType:
+    """The dtype that tensors and scalars meet in."""
+    kinds: list[Any] = [v._handle.spec.dtype if isinstance(v, Tensor) else type(v) for v in values]
+    return _common(*kinds)
+
+
+@functools.lru_cache(1024)
+def _common(*kinds: Any) -> DType:
+    return promote_with_scalars(
+        (kind for kind in kinds if isinstance(kind, DType)),
+        (kind for kind in kinds if not isinstance(kind, DType)),
+    )
+
+
+def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any]) -> Handles:
+    """The handles for an op's operands. A scalar takes the dtype that the op would cast it to."""
+    if _TENSOR.issuperset(map(type, values)):
+        transform = any_active() and active()
+        return tuple(map(_handle_of if transform is None else transform.read, values))
+
+    device = device_of(values)
+    values = as_tensors(values, device, attrs.get("dtype"))
+    if all(isinstance(value, Tensor) for value in values):
+        return tuple(value.handle for value in values)
+    common = common_dtype(values)
+    given = [value.dtype if isinstance(value, Tensor) else common for value in values]
+    try:
+        dtypes = op.dtype(*given, **attrs)[0]
+    except DTypeError:
+        dtypes = given  # Inference raises this again, under the op's name.
+    return tuple(
+        value.handle if isinstance(value, Tensor) else scalar_handle(value, dtype, device)
+        for value, dtype in zip(values, dtypes, strict=True)
+    )
+
+
+# Dtype rules
+
+_DESCRIPTIONS = {
+    dt.BOOLEAN: "bool",
+    dt.INTEGRAL: "integer",
+    dt.BOOLEAN | dt.INTEGRAL: "integer or bool",
+    dt.REAL: "real numeric",
+    dt.ORDERED: "real",
+    dt.REAL_FLOATING: "real",
+    dt.NUMERIC: "numeric",
+}
+
+DTypeRule = Callable[..., tuple[Sequence[DType], Any]]
+
+
+def check_dtype(dtype: DType, accepted: DTypes) -> DType:
+    """`dtype`, which must be one of `accepted`."""
+    if dtype not in accepted:
+        wanted = _DESCRIPTIONS.get(accepted) or " or ".join(map(str, dt.in_order(accepted)))
+        raise DTypeError(f"takes {wanted} tensors, not {dtype}")
+    return dtype
+
+
+def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> DTypeRule:
+    """The rule that casts all inputs to their common dtype, which is the result's unless given.
+
+    An op that accepts only floats takes integers and bools as float32.
+    """
+    floats_only = accepted <= dt.FLOATING
+
+    def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], DType]:
+        common = promote(*dtypes)
+        if floats_only:
+            common = floating_dtype(common)
+        return [check_dtype(common, accepted)] * len(dtypes), result or common
+
+    return rule
+
+
+def promoting_each(accepted: DTypes, count: int) -> DTypeRule:
+    """Likewise, for an op with `count` outputs."""
+    single = promoting(accepted)
+
+    def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], list[DType]]:
+        operands, result = single(*dtypes)
+        return operands, [result] * count
+
+    return rule

@@ -1,0 +1,1 @@
+"""Reading and writing parts of a tensor, by slices, indices and masks."""

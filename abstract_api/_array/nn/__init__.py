@@ -1,0 +1,1 @@
+"""The composite ops behind `ab.nn` and `ab.optim`."""

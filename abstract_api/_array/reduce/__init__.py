@@ -1,0 +1,1 @@
+"""Ops that work along axes: reductions, running sums, sorting and searching."""

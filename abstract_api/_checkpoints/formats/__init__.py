@@ -1,0 +1,1 @@
+"""The bytes of a checkpoint: safetensors, NumPy's formats, and shards."""

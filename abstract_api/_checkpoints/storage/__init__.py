@@ -1,0 +1,1 @@
+"""Where a checkpoint's files are: on this machine, or at a URL."""

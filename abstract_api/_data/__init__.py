@@ -1,0 +1,1 @@
+"""Feeding batches of data to a training loop."""

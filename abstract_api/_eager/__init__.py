@@ -1,0 +1,1 @@
+"""What every eager backend shares. `abstract_api.backend` exports it."""

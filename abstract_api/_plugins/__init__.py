@@ -1,0 +1,1 @@
+"""Finding plugins, and the hooks by which they add backends, ops, kernels and executors."""

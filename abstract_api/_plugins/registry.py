@@ -1,0 +1,305 @@
+"""Finding backends, ops and kernels: pluggy plugins in the entry-point group `abstract_api`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
+from abstract_api._core.op_record import OPS, OpRecord, defer_plugins
+from abstract_api._plugins.added_kernels import SKIP_VARIABLE, AddedKernels, ExtraKernels
+from abstract_api._plugins.entry_points import Entry, all_entries, has_others, own_entries
+from abstract_api._plugins.hooks import API_VERSION, Backend, FilePath, new_manager
+from abstract_api._support.locks import finish_before_fork, new_lock
+from abstract_api._support.suggest import suggest
+from abstract_api.errors import BackendError, Error
+from abstract_api.rtti import isa
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """A backend, and if it cannot be used, why."""
+
+    name: str
+    available: bool
+    reason: str | None
+    provider: str
+    """The distribution that it comes from."""
+
+
+class _NameTaken(BackendError):
+    def __init__(self, name: str, owner: str) -> None:
+        super().__init__(f"the name {name!r} is taken by {owner}")
+        self.name = name
+
+
+class _HalfImported(Exception):
+    """The user is importing this plugin, which has just run an op. A later search will load it."""
+
+
+class _Plugins:
+    def __init__(self) -> None:
+        self.manager = new_manager()
+        self.backends: dict[str, tuple[Backend, str]] = {}
+        self.kernels: list[tuple[str, ExtraKernels]] = []
+        self.loaded: set[str] = set()
+        self.refused: list[BackendInfo] = []
+        self._lock = new_lock()
+        finish_before_fork(self._lock)  # A module that is half imported stays so in the child.
+        self._searching = False
+        self._searched: set[object] = set()
+        self._tried: set[tuple[str, str]] = set()
+
+    def search(self, find: Callable[[], list[Entry]]) -> None:
+        """Load what `find` finds, unless that has been done."""
+        if find in self._searched:
+            return
+        with self._lock:
+            # A plugin that asks for a context while it is imported sees those loaded before it.
+            if find in self._searched or self._searching:
+                return
+            self._searching = True
+            try:
+                entries = {(entry.provider, entry.name): entry for entry in find()}
+                for key, entry in entries.items():
+                    if key not in self._tried:
+                        with contextlib.suppress(_HalfImported):
+                            self._load(entry, entry.provider)
+                            self._tried.add(key)
+                if self._tried.issuperset(entries):
+                    self._searched.add(find)
+            finally:
+                self._searching = False
+
+    def has_searched(self, find: Callable[[], list[Entry]]) -> bool:
+        """Whether all that `find` finds has been loaded or refused."""
+        return find in self._searched
+
+    def _load(self, entry: Entry, provider: str) -> None:
+        # Entry points load one at a time: pluggy's own loader stops at the first broken one.
+        try:
+            offered = self._register(entry, provider)
+        except _HalfImported:
+            raise
+        except (Exception, SystemExit) as error:
+            name = error.name if isinstance(error, _NameTaken) else entry.name
+            self.refused.append(BackendInfo(name, False, _reason(error), provider))
+            return
+        for backend in offered:
+            self.backends[backend.name] = backend, provider
+
+    def _register(self, entry: Entry, provider: str) -> list[Backend]:
+        if entry.name in os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split():
+            raise BackendError(f"it is named in ${SKIP_VARIABLE}")
+        plugin = entry.load()
+        if getattr(getattr(plugin, "__spec__", None), "_initializing", False):
+            raise _HalfImported
+        version = getattr(plugin, "ABSTRACT_API_VERSION", None)
+        if version != API_VERSION:
+            raise BackendError(
+                f"wrong API version: its ABSTRACT_API_VERSION is {version!r}, not {API_VERSION}"
+            )
+        # A manager of its own tries the plugin out, so that a failure leaves nothing behind.
+        trial = new_manager()
+        trial.register(plugin)
+        trial.check_pending()
+        offered = [backend for group in trial.hook.abstract_api_backends() for backend in group]
+        for backend in offered:
+            if not isinstance(backend, Backend) or not backend.name or ":" in backend.name:
+                raise BackendError(f"expected a Backend with a name and no colon, got {backend!r}")
+            if backend.name in self.backends:
+                raise _NameTaken(backend.name, self.backends[backend.name][1])
+        ops = [op for group in trial.hook.abstract_api_ops() for op in group]
+        for op in ops:
+            if not isinstance(op, OpRecord) or op.plugin != entry.name:
+                raise BackendError(f"expected an op named {entry.name}.NAME, got {op!r}")
+        added = [kernels for group in trial.hook.abstract_api_kernels() for kernels in group]
+        for kernels in added:
+            if not isinstance(kernels, ExtraKernels):
+                raise BackendError(f"expected ExtraKernels, got {kernels!r}")
+        if not (offered or ops or added or trial.hook.abstract_api_tracer.get_hookimpls()):
+            raise BackendError("it provides nothing: mark its hooks with @hookimpl")
+        self.manager.register(plugin, f"{provider}:{entry.name}")
+        self.kernels += [(entry.name, kernels) for kernels in added]
+        self.loaded.add(entry.name)
+        return offered
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+_found = _Plugins()
+
+
+def _own_plugins() -> _Plugins:
+    """At least our own plugins. They come first, so what they answer no other could change."""
+    _found.search(own_entries)
+    return _found
+
+
+def _plugins() -> _Plugins:
+    _own_plugins().search(_installed)
+    return _found
+
+
+def _installed() -> list[Entry]:
+    entries, malformed = all_entries()
+    reason = "its entry_points.txt is malformed"
+    infos = (BackendInfo(provider, False, reason, provider) for provider in malformed)
+    _found.refused += [info for info in infos if info not in _found.refused]
+    return entries
+
+
+def _state_of(plugin: str) -> str:
+    """Load the plugins, and say why an op of this one may be missing."""
+    plugins = _plugins() if has_others() else _found
+    for info in plugins.refused:
+        if info.name == plugin:
+            return f"which is not available: {info.reason}"
+    if plugin in plugins.loaded:
+        return "whose installed version has no such op"
+    return "which is not installed"
+
+
+defer_plugins(_state_of)
+
+
+def kernels_for(context: str) -> AddedKernels | None:
+    """What plugins add to the context of this name. None while they are still being loaded."""
+    if has_others() and not _plugins().has_searched(_installed):
+        return None
+    return AddedKernels([offer for offer in _found.kernels if _is_for(offer[1], context)])
+
+
+def _is_for(kernels: ExtraKernels, name: str) -> bool:
+    if kernels.device.partition(":")[0] == name:  # As "numpy:cpu" is another name of "numpy".
+        with contextlib.suppress(Error):
+            return context(kernels.device).name == name
+    return kernels._serves(name)
+
+
+def additions() -> list[tuple[str, str]]:
+    """What plugins add besides backends: for each, its name and the rest of a sentence."""
+    plugins, installed = _plugins(), backend_names()
+    found = [(op.plugin, f"the op {op.name}") for op in OPS.values() if op.plugin]
+    for plugin, kernels in plugins.kernels:
+        is_there = kernels.device.partition(":")[0] in installed
+        found.append(
+            (plugin, f"kernels to {kernels.device}{', which is not installed' * (not is_there)}")
+        )
+    return sorted(found)
+
+
+def _create(backend: Backend, device: str | None) -> AbstractContext:
+    try:
+        created = backend.create(device)
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BackendError(f"the {backend.name} backend cannot start: {_reason(error)}") from error
+    if not AbstractContext.classof(created):
+        raise BackendError(f"the {backend.name} backend made {created!r}, which is not a context")
+    return created
+
+
+def context(name: str | AbstractContext) -> AbstractContext:
+    """The context for a backend, such as "numpy", "torch", "torch:cuda:0" or "graph".
+
+    An eager context is shared by all who name it. "graph" gives a fresh tracing context each time.
+    """
+    if not isinstance(name, str):
+        if isa(name, AbstractContext):
+            return name
+        raise BackendError(f'a device is a context or a name such as "torch:cpu", not {name!r}')
+    backend, colon, device = name.partition(":")
+    plugins = _found if backend in _own_plugins().backends else _plugins()
+    if backend in plugins.backends:
+        return _create(plugins.backends[backend][0], device if colon else None)
+    for info in plugins.refused:
+        if info.name == backend:
+            raise BackendError(f"the {backend} backend is not available: {info.reason}")
+    raise BackendError(
+        f"there is no backend named {backend!r}. {suggest(backend, plugins.backends)}"
+    )
+
+
+def backends() -> list[BackendInfo]:
+    """Every installed backend, by name. This starts each one, to find out whether it works."""
+    plugins = _plugins()
+    infos = []
+    for name, (backend, provider) in plugins.backends.items():
+        try:
+            _create(backend, None)
+            infos.append(BackendInfo(name, True, None, provider))
+        except Error as error:
+            infos.append(BackendInfo(name, False, str(error), provider))
+    return sorted(infos + plugins.refused, key=lambda info: info.name)
+
+
+def backend_names() -> set[str]:
+    """The names of the installed backends, working or not. This starts none of them."""
+    plugins = _plugins()
+    return {*plugins.backends, *(info.name for info in plugins.refused)}
+
+
+def all_contexts() -> list[AbstractContext]:
+    """A context for each device of each backend that works."""
+    found = []
+    for backend, _ in _plugins().backends.values():
+        with contextlib.suppress(Error):
+            default = _create(backend, None)
+            found += (
+                [_create(backend, name) for name in backend.devices()]
+                if backend.devices
+                else [default]
+            )
+    return found
+
+
+def adopt(array: object) -> AbstractTensorHandle | None:
+    """A handle for one of a backend's own arrays, or None if no backend knows its type."""
+    for backend, _ in _plugins().backends.values():
+        try:
+            handle = backend.adopt(array) if backend.adopt else None
+        except Error:
+            raise
+        except Exception:  # One backend's fault must not keep arrays from the others.
+            continue
+        if handle is not None:
+            return handle
+    return None
+
+
+def new_tracer(device: AbstractContext) -> Any:
+    """A fresh tracing context that stands in for `device`."""
+    for plugins in (_own_plugins, _plugins):
+        if (tracer := plugins().manager.hook.abstract_api_tracer(device=device)) is not None:
+            return tracer
+    raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
+
+
+def read_function(path: FilePath) -> tuple[AbstractFunction, int]:
+    """The function in a graph file, and the version of the file's format."""
+    found = _plugins().manager.hook.abstract_api_load_function(path=path)
+    if found is None:
+        raise BackendError(
+            "no plugin reads graph files; see `abstract-api backends` for the graph backend"
+        )
+    return found  # type: ignore[no-any-return]
+
+
+def torch_bridge() -> Any:
+    """The half of `ab.interop` that imports torch."""
+    bridge = _plugins().manager.hook.abstract_api_torch_bridge()
+    if bridge is None:
+        raise BackendError("no plugin reaches torch; see `abstract-api backends` for its backend")
+    return bridge
+
+
+def process_groups() -> Any:
+    """The half of `ab.distributed` that imports torch, or None if no plugin has one."""
+    return _plugins().manager.hook.abstract_api_process_groups()

@@ -1,0 +1,1 @@
+"""Derivatives, in reverse mode and in forward mode."""

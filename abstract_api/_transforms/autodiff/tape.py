@@ -1,0 +1,275 @@
+"""Reverse mode: a context that records ops so that their gradient rules can be run backwards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.decompose import decompose
+from abstract_api._array.define.op import wrap, wrap_all
+from abstract_api._array.define.rules import Step, is_linear, repeated_zero
+from abstract_api._array.shape.manipulation import reshape_symbolic
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.dims import bounds
+from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
+from abstract_api._core.op_record import OpRecord, Signature
+from abstract_api._core.shapes import element_count
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, active, execute_in
+from abstract_api._support.cache import BoundedCache
+from abstract_api._support.call_site import SourceLine, on_behalf_of, user_line
+from abstract_api._transforms.autodiff.conditional_derivatives import added, plain, through
+from abstract_api._transforms.autodiff.half_precision import all_widened, for_vjp, rounded_like
+from abstract_api._transforms.base.dependencies import reached_by
+from abstract_api._transforms.base.higher_order import (
+    AnyDerivative,
+    AnyDerivatives,
+    Conditional,
+    Derivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+)
+from abstract_api._transforms.base.wrapping import DerivativeContext, DerivativeHandle
+
+# Calling a named tuple's class runs Python code, and this does not.
+_new = tuple.__new__
+
+
+def run_vjp(step: Step, cotangents: Derivatives) -> Derivatives:
+    """An op's gradient rule. A holomorphic op multiplies by the conjugate of its derivative."""
+    op: Any = step.signature.op
+    if op.multiple or step.signature.outputs[0].dtype in dt.HALF:
+        step, cotangents = for_vjp(step, cotangents)
+    if not op.holomorphic or step.signature.dtype not in dt.COMPLEX:
+        return op.vjp(step, *cotangents)  # type: ignore[no-any-return]
+    return _conjugates(op.vjp(step, *_conjugates(cotangents)))
+
+
+def _conjugates(values: Derivatives) -> Derivatives:
+    return [None if g is None else xp.conj(g) for g in values]
+
+
+class _Watched(DerivativeHandle):
+    """The tape knows it by its `number`, and so keeps its value only if a rule will read that."""
+
+    __slots__ = ("number",)
+    number: int
+
+
+_Numbers: TypeAlias = "Sequence[int | None]"
+"""The numbers of some handles, with None for those that are not watched."""
+_Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use, _Numbers, _Numbers]"
+"""An op's name, its line, its way back, its inputs and its outputs."""
+_Use: TypeAlias = "tuple[Signature, list[AbstractTensorHandle], list[bool]]"
+"""An op's signature, the parent's handles for its inputs and outputs, and which are watched."""
+
+_routine: BoundedCache[Hashable, Signature] = BoundedCache(16384)
+"""The uses of ops that have been seen to need nothing but to be run and recorded."""
+# Below this many elements, to keep a value costs less than to find out that no rule reads it.
+_WORTH_DROPPING = 1 << 16
+
+
+def _is_large(spec: TensorSpec) -> bool:
+    return bool(bounds(element_count(spec.shape))[0] >= _WORTH_DROPPING)
+
+
+def _unread(signature: Signature, wanted: Sequence[bool]) -> list[int]:
+    """The large inputs and outputs, by position, of which the op's vjp needs only the shape."""
+    op, specs = signature.op, signature.inputs + signature.outputs
+    if is_linear(op):
+        unread = [spec.dtype in dt.FLOATING for spec in specs]
+    else:
+        unread = [not wanted[1], not wanted[0], True] if op.bilinear else []
+    return [i for i, flag in enumerate(unread) if flag and _is_large(specs[i])]
+
+
+class TapeContext(DerivativeContext):
+    """Runs each op in its parent, and remembers those that depend on a watched value."""
+
+    def __init__(self, device: AbstractContext) -> None:
+        super().__init__("grad", device)
+        self._entries: list[_Entry] = []
+        self._counter = itertools.count()
+        self._stand_ins: dict[Hashable, AbstractTensorHandle] = {}
+
+    def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> _Watched:
+        """A handle for a value of the parent's, whose uses will be recorded."""
+        handle = _Watched()
+        handle.number = next(self._counter)
+        handle.context = self
+        handle.spec = inner.spec
+        handle.inner = inner
+        handle.source = source
+        return handle
+
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        # Routine ops are spelled out: eager gradients of small models live or die by this.
+        key: list[Hashable] = [op, attrs.key]
+        inner, wanted, numbers = [], [], []
+        handle: Any
+        for handle in inputs:
+            key.append(handle.spec)
+            if handle.context is self:
+                inner.append(handle.inner)
+                wanted.append(True)
+                numbers.append(handle.number)
+            else:
+                inner.append(handle)
+                wanted.append(False)
+                numbers.append(None)
+        signature = _routine.get(tuple(key))
+        if signature is None or True not in wanted or self.closed or op.vjp is None:
+            return super().execute(op, inputs, attrs)
+        (result,) = (self.parent or inner[0].context).execute(op, tuple(inner), attrs)
+        source = user_line(1)
+        output = self.watch(result, source)
+        inner.append(result)
+        self._entries.append(
+            (op.name, source, (signature, inner, wanted), numbers, [output.number])
+        )
+        return (output,)
+
+    def apply(self, signature: Signature, inputs: Handles) -> Handles:
+        op = signature.op
+        if isinstance(op, HigherOrderOp):
+            return self._apply_higher_order(op, signature, inputs)
+        if op.vjp is None:
+            return decompose(self, signature, inputs, "it has no gradient")
+        attrs, wanted = signature.attrs, list(map(self.owns, inputs))
+        may_drop = _unread(signature, [False, False])
+        if not (op.multiple or signature.equalities or attrs.key is None or may_drop):
+            _routine.put((op, attrs.key, *signature.inputs), signature)
+        inner = tuple(map(self.unwrap, inputs))
+        outputs = execute_in(self.parent, op, inner, attrs)
+        values = [*inner, *outputs]
+        # A graph keeps only what is read anyway.
+        if may_drop and not self.tracer(inputs):
+            for i in _unread(signature, wanted):
+                values[i] = self._stand_in(values[i])
+        return self.record(op.name, (signature, values, wanted), inputs, outputs)
+
+    def _stand_in(self, value: AbstractTensorHandle) -> AbstractTensorHandle:
+        """A handle with the spec and the device of `value`, which holds no memory."""
+        key = value.spec, value.device
+        if key not in self._stand_ins:
+            with Scope(None, self.device):
+                self._stand_ins[key] = repeated_zero(wrap(value))._handle
+        return self._stand_ins[key]
+
+    def _apply_higher_order(
+        self, op: HigherOrderOp, signature: Signature, inputs: Handles
+    ) -> Handles:
+        device = inputs[0].device
+        used = {op.name}.union(*(f.op_types for f in signature.functions.values()))
+        if "while_loop" in used and op.unrolled and not self.tracer(inputs):
+            # Only a tape can hold the steps of a loop whose length is not known beforehand.
+            with Scope(self, device):
+                if (results := op.unrolled(*map(wrap, inputs), **signature.params)) is not None:
+                    return tuple(x.handle for x in results)
+        wanted = tuple(map(self.owns, inputs))
+        with Scope(self.parent, device):
+            primals = [wrap(self.unwrap(handle)) for handle in inputs]
+            results, pullback = op.linearize(primals, wanted, **signature.params)
+            outputs = tuple(x.handle for x in results)
+        watched = self.record(op.name, pullback, inputs, outputs)
+        reached = reached_by(op.sources(True, **signature.params), wanted)
+        return tuple(w if r else h for w, h, r in zip(watched, outputs, reached, strict=True))
+
+    def record(
+        self, name: str, rule: Pullback | _Use, inputs: Handles, outputs: Handles
+    ) -> Handles:
+        """Note that `rule` leads from the parent's `outputs` to `inputs`. Returns them, watched."""
+        source = user_line()
+        outputs = tuple(
+            [self.watch(h, source) if h.spec.dtype in dt.FLOATING else h for h in outputs]
+        )
+        self._entries.append((name, source, rule, self._numbers(inputs), self._numbers(outputs)))
+        return outputs
+
+    def _numbers(self, handles: Sequence[Any]) -> _Numbers:
+        return [handle.number if handle.context is self else None for handle in handles]
+
+    def discard(self) -> None:
+        """Let go of the recorded values, which a tensor that escaped would keep alive."""
+        self._entries.clear()
+
+    def backward(
+        self, outputs: Handles, cotangents: AnyDerivatives, sources: Handles, *, keep: bool = False
+    ) -> AnyDerivatives:
+        """The cotangent of each source. Without `keep`, this frees the tape as it goes."""
+        pending: dict[int | None, Any] = {}
+
+        def accumulate(numbers: _Numbers, found: AnyDerivatives) -> None:
+            for i, g in enumerate(found):
+                if g is not None and (number := numbers[i]) is not None:
+                    pending[number] = added(pending[number], g) if number in pending else g
+
+        accumulate(self._numbers(outputs), cotangents)
+        entries = self._entries.copy() if keep else self._entries
+        with on_behalf_of(None) as origin:
+            while entries:
+                origin.gradient_of, origin.source, rule, inputs, results = entries.pop()
+                if pending.keys().isdisjoint(results):
+                    continue
+                arrived = [pending.pop(number, None) for number in results]
+                if isinstance(rule, tuple):
+                    signature, values, wanted = rule
+                    tensors, count = wrap_all(values), len(inputs)
+                    step = _new(Step, (signature, tensors[:count], tensors[count:], wanted))
+                    if Conditional in map(type, arrived):
+                        found = run_vjp(step, plain(arrived))
+                        accumulate(inputs, through(signature.op, arrived, found))
+                    else:
+                        accumulate(inputs, run_vjp(step, arrived))
+                else:
+                    accumulate(inputs, rule(arrived))
+        pairs = zip(self._numbers(sources), sources, strict=True)
+        return [_spelled_as(pending.get(number), handle.spec) for number, handle in pairs]
+
+
+def _spelled_as(g: AnyDerivative, spec: TensorSpec) -> AnyDerivative:
+    if isinstance(g, Conditional):
+        return g._replace(value=reshape_symbolic(g.value, spec.shape))
+    return g if g is None or g._handle.spec is spec else reshape_symbolic(g, spec.shape)
+
+
+class Linearized:
+    """One run of `f(*inputs)`, which gives a list of tensors, recorded for the way back."""
+
+    def __init__(
+        self,
+        f: Callable[..., Tensors],
+        inputs: Tensors,
+        wanted: Sequence[bool],
+        device: AbstractContext,
+    ) -> None:
+        self.tape = tape = TapeContext(device)
+        source = user_line()
+        pairs = zip(inputs, wanted, strict=True)
+        self._sources = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)
+        try:
+            self._results = tape.run(
+                lambda *xs: tuple(y.handle for y in f(*xs)), inputs, self._sources
+            )
+        except BaseException:
+            tape.discard()
+            raise
+        self.outputs = [wrap(tape.unwrap(handle)) for handle in self._results]
+
+    def pull(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
+        """The cotangents of the inputs. Only after a call with `keep` can there be another."""
+        found = self.pull_part(all_widened(cotangents), keep=keep)
+        return rounded_like(plain(found), wrap_all(self._sources))
+
+    def pull_part(self, cotangents: AnyDerivatives, *, keep: bool = False) -> AnyDerivatives:
+        """`pull`, for a part of a longer way back: it neither rounds to 16 bits nor drops flags."""
+        try:
+            with Scope(active(), self.tape.device):
+                return self.tape.backward(self._results, cotangents, self._sources, keep=keep)
+        finally:
+            if not keep:
+                self.tape.discard()

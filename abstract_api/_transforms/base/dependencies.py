@@ -1,0 +1,113 @@
+"""Which inputs each output of a function depends on.
+
+The rules of control flow ask this, to leave out zero tangents and needless axes.
+A set of inputs is an int, with a bit for each.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractFunction,
+    AbstractTensorHandle,
+    Handles,
+)
+from abstract_api._core.op_record import OpRecord
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, placement
+from abstract_api._dispatch.transform import TransformContext
+from abstract_api._transforms.base.higher_order import HigherOrderOp
+
+
+def union(sets: Iterable[int]) -> int:
+    """The inputs that are in any of these sets."""
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def _as_set(flags: Iterable[bool]) -> int:
+    return union(1 << i for i, flag in enumerate(flags) if flag)
+
+
+def reached_by(sources: Sequence[int], inputs: Iterable[bool]) -> list[bool]:
+    """Which outputs depend on one of the flagged inputs."""
+    flagged = _as_set(inputs)
+    return [bool(own & flagged) for own in sources]
+
+
+def leading_to(
+    sources: Sequence[int], outputs: Iterable[bool], among: Sequence[bool]
+) -> list[bool]:
+    """Which of the inputs flagged in `among` one of the flagged outputs depends on."""
+    found = union(own for own, flag in zip(sources, outputs, strict=True) if flag)
+    return [flag and bool(found >> i & 1) for i, flag in enumerate(among)]
+
+
+def _through(sources: Sequence[int], inputs: Sequence[int]) -> list[int]:
+    """The sources of the outputs, if those of the inputs are these."""
+    return [union(theirs for i, theirs in enumerate(inputs) if own >> i & 1) for own in sources]
+
+
+def looped(sources: Sequence[int], carries: int, count: int) -> list[int]:
+    """The sources after any number of steps, if the first `carries` of `count` inputs go round."""
+    inputs = [1 << i for i in range(count)]
+    while True:
+        outputs = _through(sources, inputs)
+        carried = [a | b for a, b in zip(inputs[:carries], outputs, strict=False)]
+        if carried == inputs[:carries]:
+            return carried + outputs[carries:]
+        inputs[:carries] = carried
+
+
+class _Handle(AbstractTensorHandle):
+    __slots__ = ("sources",)
+    sources: int
+
+
+class _Tracker(TransformContext):
+    """Runs nothing, and only passes the sources on."""
+
+    def __init__(self, by_gradient: bool) -> None:
+        super().__init__("sources", placement())
+        self._by_gradient = by_gradient
+
+    def owns(self, handle: AbstractTensorHandle) -> bool:
+        return handle.context is self
+
+    def home(self, device: AbstractContext) -> AbstractContext:
+        return self
+
+    def value(self, spec: TensorSpec, sources: int) -> _Handle:
+        handle = _Handle()
+        handle.context = self
+        handle.spec = spec
+        handle.sources = 0 if self._by_gradient and spec.dtype not in dt.FLOATING else sources
+        return handle
+
+    def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
+        specs = op.resolve(tuple([handle.spec for handle in inputs]), attrs).outputs
+        given = [handle.sources for handle in inputs]
+        if isinstance(op, HigherOrderOp):
+            found = _through(op.sources(self._by_gradient, **attrs), given)
+        else:
+            found = [union(given) if op.differentiable or not self._by_gradient else 0] * len(specs)
+        return tuple(map(self.value, specs, found))
+
+
+def sources_of(by_gradient: bool, *, function: AbstractFunction) -> Sequence[int]:
+    """For each output, the inputs that it depends on, or that a gradient can flow back to."""
+    key = "sources", by_gradient
+    found: list[int] | None = function._derived.get(key)
+    if found is None:
+        tracker = _Tracker(by_gradient)
+        inputs = [tracker.value(spec, 1 << i) for i, spec in enumerate(function.input_specs)]
+        with Scope(tracker, tracker):
+            outputs: Any = function.inline(tuple(inputs))
+        found = function._derived.put(key, [handle.sources for handle in outputs])
+    return found

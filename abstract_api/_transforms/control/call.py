@@ -1,0 +1,150 @@
+"""The op that calls a function. Outside a trace, each transform of it is compiled and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import widened
+from abstract_api._array.define.op import wrap
+from abstract_api._array.define.rules import Lanes
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import symbols
+from abstract_api._core.interfaces import FUNCTION, AbstractContext, AbstractFunction
+from abstract_api._core.op_record import Effect
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope
+from abstract_api._support.spans import span
+from abstract_api._transforms.autodiff.conditional_derivatives import certain
+from abstract_api._transforms.autodiff.half_precision import widened_spec
+from abstract_api._transforms.autodiff.tape import Linearized
+from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.higher_order import (
+    AnyDerivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.base.staging import StagingContext
+from abstract_api._transforms.control.subgraph_rules import derive, lift, present, pull, push
+
+
+def _call_derived(
+    function: AbstractFunction, key: Hashable, f: Callable[..., Any], *args: Any
+) -> Any:
+    """The tree `f(*args)`, by way of a compiled function."""
+    tensors, structure = tree.flatten(args)
+    specs = [x._handle.spec for x in tensors]
+    derived, results = derive(
+        function, (key, structure), specs, lambda *xs: f(*structure.unflatten(xs))
+    )
+    return results.unflatten(CALL.outputs(*tensors, function=derived))
+
+
+def _push(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
+    return _call_derived(function, "jvp", lambda xs, ts: push(function, xs, ts), inputs, tangents)
+
+
+def _batch(lanes: Lanes) -> Any:
+    function = lanes.params["function"]
+    needed = reached_by(sources_of(False, function=function), lanes.batched)
+
+    def batched(inputs: Tensors, active: Tensor | None) -> Tensors:
+        return lift(function, lanes._replace(inputs=inputs, active=active), needed)
+
+    key = "vmap", tuple(lanes.batched)
+    return _call_derived(function, key, batched, lanes.inputs, lanes.active)
+
+
+class _Halves(NamedTuple):
+    forward: AbstractFunction
+    """Gives the outputs, and then what `backward` needs."""
+    backward: AbstractFunction
+    """Takes the cotangents of the outputs that have a gradient, and then those values."""
+    gradients: Any
+    """The structure that makes a cotangent, or None, for each input out of its results."""
+
+
+def _halves(
+    function: AbstractFunction,
+    specs: tuple[TensorSpec, ...],
+    wanted: Sequence[bool],
+    has_gradient: Sequence[bool],
+    device: AbstractContext,
+) -> _Halves:
+    """The backward half is traced inside the forward one, so it captures just what it needs."""
+    with (
+        span(function.name, "trace"),
+        Scope(None, device),
+        StagingContext(device).running() as outer,
+    ):
+        inputs = [wrap(outer.graph.add_parameter(spec)) for spec in specs]
+        run = Linearized(lambda *xs: inline(*xs, function=function), inputs, wanted, device)
+        # Sizes are symbolic only on a parallel context. An empty tensor carries each one over.
+        sizes = sorted(symbols(tuple(spec.shape for spec in specs)), key=repr)
+        carriers = [xp.zeros((size, 0), dtype=dt.bool) for size in sizes]
+        with StagingContext(device).running() as inner:
+            cotangents = [
+                wrap(inner.graph.add_parameter(widened_spec(y._handle.spec))) if flag else None
+                for y, flag in zip(run.outputs, has_gradient, strict=True)
+            ]
+            for carrier in carriers:
+                inner.read(carrier)
+            gradients, structure = tree.flatten(run.pull_part(cotangents))
+            found = [g.handle for g in gradients]
+            backward = inner.graph.finalize(found, f"{function.name}.backward")
+        kept = [x.handle for x in (*run.outputs, *inner.captured)]
+        return _Halves(outer.graph.finalize(kept, f"{function.name}.forward"), backward, structure)
+
+
+def _linearize(
+    inputs: Tensors, wanted: tuple[bool, ...], *, function: AbstractFunction
+) -> tuple[Tensors, Pullback]:
+    sources = sources_of(True, function=function)
+    has_gradient = reached_by(sources, wanted)
+    specs = tuple(x._handle.spec for x in inputs)
+    key = "halves", specs, wanted
+    halves = function._derived.get(key) or function._derived.put(
+        key, _halves(function, specs, wanted, has_gradient, inputs[0].device)
+    )
+    results = CALL.outputs(*inputs, function=halves.forward)
+    outputs, kept = results[: len(sources)], results[len(sources) :]
+
+    def pullback(cotangents: AnyDerivatives) -> Any:
+        if certain(cotangents) == has_gradient:
+            given = [widened(g) for g in cotangents if isinstance(g, Tensor)]
+            return halves.gradients.unflatten(CALL.outputs(*given, *kept, function=halves.backward))
+        # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
+        needed = leading_to(sources, present(cotangents), wanted)
+        return _call_derived(
+            function,
+            ("vjp", wanted),
+            lambda xs, gs: pull(function, xs, gs, needed),
+            inputs,
+            cotangents,
+        )
+
+    return outputs, pullback
+
+
+CALL: HigherOrderOp = higher_order(
+    "call",
+    "*inputs",
+    {"function": FUNCTION},
+    lambda function: function.output_specs,
+    lambda *specs, function: results_of(function, specs),
+    effect=Effect.MAY_RAISE,
+    decomposition=inline,
+    unrolled=inline,
+    transparent=True,
+    push=_push,
+    linearize=_linearize,
+    batch=_batch,
+    sources=sources_of,
+)

@@ -1,0 +1,89 @@
+"""What the loops share: the carry, a tree whose structure, shapes and dtypes stay the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abstract_api._array.define.rules import Lanes
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.host import host_array
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.specs import TensorSpec
+from abstract_api._transforms.base.higher_order import Tensors
+from abstract_api._transforms.base.leaves import on_device
+from abstract_api._transforms.control.subgraphs import (
+    Subgraph,
+    Subgraphs,
+    adapted,
+    check_agreement,
+    numeric_leaves,
+    spec_of_leaf,
+)
+
+
+class Carry:
+    """The initial carry of the loop `name`. A Python number takes the dtype of its successor."""
+
+    def __init__(self, name: str, init: Any) -> None:
+        self._name = name
+        self.leaves, self.structure = numeric_leaves(f"{name}: the carry", init)
+        self._given = self.leaves
+        self._changes = 0
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        return list(map(spec_of_leaf, self.leaves))
+
+    def tensors(self, device: AbstractContext) -> list[Tensor]:
+        """The leaves, as tensors on `device`."""
+        return [on_device(leaf, device) for leaf in self.leaves]
+
+    def step(self, body: Callable[[Any], tuple[Any, Any]], values: Tensors, traced: bool) -> Any:
+        """The leaves of the next carry and what else `body` gives, or None to start again.
+
+        That is when a number in the initial carry has just learnt its dtype. A step that was not
+        `traced` stands, unless the number had been rounded.
+        """
+        result, rest = body(self.structure.unflatten(values))
+        leaves, structure = numeric_leaves(f"{self._name}: the carry", result)
+        if structure == self.structure:
+            leaves = list(map(adapted, leaves, self.leaves))
+            # A dtype spreads by one leaf at each try, unless the body keeps changing it.
+            if self._changes <= len(leaves):
+                pairs = zip(self._given, leaves, strict=True)
+                before, self.leaves = self.specs, [adapted(*pair) for pair in pairs]
+                if before != self.specs:
+                    self._changes += 1
+                    if traced or any(map(_is_rounded, self._given)):
+                        return None
+        check_agreement(
+            f"{self._name}: the carries",
+            ("the body gets", self.leaves, self.structure),
+            ("returns", leaves, structure),
+        )
+        return leaves, rest
+
+    def trace(
+        self, subgraphs: Subgraphs, body: Callable[..., Any], more: Sequence[TensorSpec] = ()
+    ) -> tuple[Subgraph, list[Any], Any]:
+        """`step` in a subgraph, where `body` also gets a list of parameters for `more`."""
+        count = len(self.leaves)
+        while True:
+            with subgraphs.trace([*self.specs, *more]) as (subgraph, given):
+                found = self.step(lambda carry: body(carry, given[count:]), given[:count], True)
+            if found is not None:
+                return subgraph, found[0], found[1]
+
+
+def _is_rounded(leaf: object) -> bool:
+    return isinstance(leaf, float | complex) and host_array(leaf).item() != leaf
+
+
+def spread_carry(lanes: Lanes, needed: Sequence[bool]) -> Lanes:
+    """`lanes`, with those of the first inputs batched that a later step needs to be."""
+    count = len(needed)
+    carry = [lanes.spread(i) if needed[i] else lanes.inputs[i] for i in range(count)]
+    return lanes._replace(
+        inputs=[*carry, *lanes.inputs[count:]], batched=[*needed, *lanes.batched[count:]]
+    )

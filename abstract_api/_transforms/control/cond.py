@@ -1,0 +1,230 @@
+"""`cond`: running one of two functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.op import device_of
+from abstract_api._array.define.rules import Lanes
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.executable import Consuming
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._core.op_record import Signature
+from abstract_api._core.specs import TensorSpec, spec_of
+from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._dispatch.scope import restoring_scope
+from abstract_api._transforms.autodiff.conditional_derivatives import certain, filled, without_flags
+from abstract_api._transforms.autodiff.half_precision import all_widened
+from abstract_api._transforms.base.array_arguments import call_on_tensors
+from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.disable import runs_in_python
+from abstract_api._transforms.base.higher_order import (
+    AnyDerivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    check_alike,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.base.leaves import function_name, on_device
+from abstract_api._transforms.control.subgraph_rules import (
+    by_lane,
+    confined,
+    lift,
+    present,
+    pull,
+    push,
+)
+from abstract_api._transforms.control.subgraphs import (
+    Subgraphs,
+    adapted,
+    check_agreement,
+    numeric_leaves,
+    spec_of_leaf,
+)
+from abstract_api.errors import DTypeError, ShapeError, TracingError
+
+PREDICATE = spec_of((), dt.bool)
+
+
+@restoring_scope
+def cond(
+    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
+) -> Any:
+    """`true_fun(*operands)` if the scalar `pred` is not zero, and otherwise `false_fun(*operands)`.
+
+    Both are traced, and must return trees of the same structure, shapes and dtypes. Only one runs.
+    """
+    names = function_name(true_fun), function_name(false_fun)
+    pred = predicate("cond: `pred`", pred)
+    device = device_of([pred, *tree.leaves(operands)])
+    if runs_in_python(device) and (taken := readable(pred)) is not None:
+        with device:
+            result = call_on_tensors("cond", device, true_fun if taken else false_fun, *operands)
+            return as_results("the result of a branch", result)
+
+    with Subgraphs("cond", (pred, operands)) as subgraphs:
+        sides = []
+        for f in (true_fun, false_fun):
+            with subgraphs.trace() as (subgraph, _):
+                result = call_on_tensors("cond", subgraph.device, f, *operands)
+                sides.append((subgraph, *numeric_leaves("the result of a branch", result)))
+        (if_true, first, structure), (if_false, second, other) = sides
+        if structure == other:
+            second = list(map(adapted, second, first))
+            first = list(map(adapted, first, second))
+        check_agreement(
+            "cond: the branches",
+            ("true_fun returns", first, structure),
+            ("false_fun returns", second, other),
+        )
+        functions, inputs = subgraphs.finish(
+            (if_true, names[0], first), (if_false, names[1], second)
+        )
+    pred = xp.astype(on_device(pred, subgraphs.device), dt.bool, copy=False)
+    outputs = COND.outputs(pred, *inputs, if_true=functions[0], if_false=functions[1])
+    return structure.unflatten(outputs)
+
+
+def predicate(subject: str, value: Any) -> Any:
+    """`value`, checked to be a scalar: a tensor, an array or a number."""
+    leaves, structure = numeric_leaves(subject, value)
+    if not structure.is_leaf() or not leaves:
+        raise DTypeError(f"{subject} must be a scalar, not a {type(value).__name__}")
+    if (spec := spec_of_leaf(leaves[0])).shape != ():
+        raise ShapeError(
+            f"{subject} must be a scalar, not a {spec}. Reduce it with ab.any or ab.all, or "
+            "choose element by element with ab.where."
+        )
+    return leaves[0]
+
+
+def readable(pred: Any) -> bool | None:
+    """The truth of `pred`, or None if it is traced or differs from lane to lane."""
+    try:
+        return bool(pred)
+    except TracingError:
+        return None
+
+
+def as_results(subject: str, result: Any) -> Any:
+    """A tree of fresh tensors, such as the op would have given for `result`."""
+    leaves, structure = numeric_leaves(subject, result)
+    return structure.unflatten(map(xp.asarray, leaves))
+
+
+def _infer(
+    pred: TensorSpec, *specs: TensorSpec, if_true: AbstractFunction, if_false: AbstractFunction
+) -> Sequence[TensorSpec]:
+    check_alike("the predicate and a bool scalar", [pred], [PREDICATE])
+    results = results_of(if_true, specs)
+    check_alike("the results of the branches", results, results_of(if_false, specs))
+    return results
+
+
+def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
+    branches = signature.params["if_false"], signature.params["if_true"]
+    specs = signature.inputs[1:]
+
+    def run(arrays: list[Any]) -> Any:
+        # A branch is compiled only when it is taken, as the other may not fit these shapes.
+        branch = branches[bool(context.to_numpy(arrays.pop(0)))]
+        return branch._compiled(context, specs).consume(arrays)
+
+    return Consuming(run)
+
+
+def _unrolled(pred: Tensor, *inputs: Tensor, **branches: AbstractFunction) -> Tensors | None:
+    taken = readable(pred)
+    if taken is None:
+        return None
+    return inline(*inputs, function=branches["if_true" if taken else "if_false"])
+
+
+def _sources(by_gradient: bool, **branches: AbstractFunction) -> list[int]:
+    first, second = (sources_of(by_gradient, function=f) for f in branches.values())
+    return [(a | b) << 1 | (not by_gradient) for a, b in zip(first, second, strict=True)]
+
+
+def _each_branch(
+    pred: Tensor, rule: Callable[[AbstractFunction], Any], **branches: AbstractFunction
+) -> Any:
+    def if_true() -> Any:
+        return rule(branches["if_true"])
+
+    def if_false() -> Any:
+        return rule(branches["if_false"])
+
+    return cond(pred, if_true, if_false)
+
+
+def _push(inputs: Tensors, tangents: AnyDerivatives, **branches: AbstractFunction) -> Any:
+    needed = reached_by(_sources(True, **branches), present(tangents))
+    seen: list[list[bool]] = []
+
+    def rule(branch: AbstractFunction) -> Any:
+        outputs, found = push(branch, inputs[1:], tangents[1:])
+        seen.append(certain(found))
+        return outputs, filled(found, outputs, needed, [False] * len(needed))
+
+    outputs, found = _each_branch(inputs[0], rule, **branches)
+    return outputs, without_flags(found, list(map(all, zip(*seen, strict=True))))
+
+
+def _linearize(
+    inputs: Tensors, wanted: Sequence[bool], **branches: AbstractFunction
+) -> tuple[Tensors, Pullback]:
+    def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
+        needed = leading_to(_sources(True, **branches), present(cotangents), wanted)[1:]
+        seen: list[list[bool]] = []
+
+        def rule(branch: AbstractFunction) -> Any:
+            found = pull(branch, inputs[1:], cotangents, needed)
+            seen.append(certain(found))
+            return all_widened(filled(found, inputs[1:], needed, [False] * len(needed)))
+
+        found = _each_branch(inputs[0], rule, **branches)
+        return [None, *without_flags(found, list(map(all, zip(*seen, strict=True))))]
+
+    return COND.outputs(*inputs, **branches), pullback
+
+
+def _batch(lanes: Lanes) -> Any:
+    pred, specs = lanes.inputs[0], lanes.signature.outputs
+    needed = reached_by(_sources(False, **lanes.params), lanes.batched)
+    operands = lanes._replace(inputs=lanes.inputs[1:], batched=lanes.batched[1:])
+    if not lanes.batched[0]:
+        return _each_branch(pred, lambda f: lift(f, operands, needed), **lanes.params)
+
+    def skipped() -> Tensors:
+        return [xp.zeros((lanes.size, *spec.shape), dtype=spec.dtype) for spec in specs]
+
+    def side(branch: AbstractFunction, mask: Tensor) -> Any:
+        def taken() -> Tensors:
+            return lift(branch, confined(operands, mask, branch), needed)
+
+        return cond(xp.any(mask), taken, skipped)
+
+    results = side(lanes.params["if_true"], pred), side(lanes.params["if_false"], ~pred)
+    return [by_lane(pred, a, b) for a, b in zip(*results, strict=True)]
+
+
+COND: HigherOrderOp = higher_order(
+    "cond",
+    "pred *inputs",
+    {"if_true": FUNCTION, "if_false": FUNCTION},
+    lambda if_true, if_false: if_true.output_specs,
+    _infer,
+    driver=_drive,
+    unrolled=_unrolled,
+    push=_push,
+    linearize=_linearize,
+    batch=_batch,
+    sources=_sources,
+)

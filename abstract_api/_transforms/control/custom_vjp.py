@@ -1,0 +1,357 @@
+"""`custom_vjp`: giving a function a gradient of its own."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any, Generic, NoReturn, TypeVar
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.op import device_of, wrap
+from abstract_api._array.define.rules import Lanes, or_zeros
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.attributes import INT
+from abstract_api._core.host import is_array
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, active, restoring_scope
+from abstract_api._dispatch.transform import BystanderContext, TransformContext
+from abstract_api._support.call_site import user_line
+from abstract_api._transforms.autodiff.conditional_derivatives import plain
+from abstract_api._transforms.autodiff.half_precision import rounded_like
+from abstract_api._transforms.autodiff.tape import TapeContext
+from abstract_api._transforms.base.array_arguments import assignments
+from abstract_api._transforms.base.dependencies import reached_by, sources_of
+from abstract_api._transforms.base.flat_tensors import Skeleton, shaped_like
+from abstract_api._transforms.base.higher_order import (
+    AnyDerivatives,
+    Derivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    check_alike,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.base.leaves import function_name, positions_of
+from abstract_api._transforms.base.staging import StagingContext
+from abstract_api._transforms.base.wrapping import DerivativeContext
+from abstract_api._transforms.batch.context import BatchContext
+from abstract_api._transforms.control.subgraph_rules import by_lane, lift
+from abstract_api._transforms.control.subgraphs import Subgraphs, check_agreement
+from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
+
+_R = TypeVar("_R")
+# A rule usually calls the function again, whose rules a graph then needs too. This ends that.
+_MAX_ORDER = 3
+_orders_left: ContextVar[int] = ContextVar("abstract_api.orders_left", default=_MAX_ORDER)
+
+
+class custom_vjp(Generic[_R]):
+    """`fun`, with the gradient that `defvjp` gives it.
+
+    The arguments at `nondiff_argnums` get no gradient, and may be anything.
+    """
+
+    def __init__(self, fun: Callable[..., _R], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._name = function_name(fun)
+        self._fun = fun
+        self._nondiff = nondiff_argnums
+        self._fwd: Callable[..., Any] | None = None
+        self._bwd: Callable[..., Any] | None = None
+
+    def defvjp(self, fwd: Callable[..., tuple[_R, Any]], bwd: Callable[..., Any]) -> None:
+        """`fwd` takes the arguments of the function, and returns its result and any residuals.
+
+        `bwd(*nondiff_args, residuals, cotangent)` returns a tuple with a cotangent, or None, for
+        each other argument.
+        """
+        function_name(fwd), function_name(bwd)
+        self._fwd, self._bwd = fwd, bwd
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    @restoring_scope
+    def __call__(self, *args: Any, **kwargs: Any) -> _R:
+        call = _Call(self, _positional(self._name, self._fun, args, kwargs))
+        owner, passed = _first_to_care(call.inputs)
+        if owner is None:
+            outputs = call.primal(*call.inputs)
+        elif isinstance(owner, TapeContext):
+            outputs = _record(call, owner, passed)
+        elif isinstance(owner, DerivativeContext):
+            _refuse_jvp(self._name)
+        else:
+            rules = (call.forward, call.backward) if self._fwd and _orders_left.get() else None
+            outputs = _stage(self._name, call.inputs, call.primal, rules)
+        return call.results.filled(outputs)  # type: ignore[no-any-return]
+
+
+def _positional(name: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """All arguments by position, defaults included, which is how the rules count them."""
+    try:
+        signature = inspect.signature(fun)
+    except ValueError:
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    if given := bound.kwargs.keys() & kwargs.keys():
+        raise ArgumentError(f"{name} has a custom_vjp, whose rules cannot get {', '.join(given)}")
+    return bound.args
+
+
+class _Call:
+    """One call, with the three functions made to take and give flat lists of tensors."""
+
+    def __init__(self, custom: custom_vjp[Any], args: tuple[Any, ...]) -> None:
+        self.name = custom._name
+        self._custom = custom
+        self._device = device_of(tree.leaves(args))
+        fixed = positions_of(self.name, "nondiff_argnums", custom._nondiff, len(args))
+        self._fixed = {i: xp.stop_gradient(args[i]) for i in sorted(fixed)}
+        self._varied = tuple(arg for i, arg in enumerate(args) if i not in fixed)
+        self._arguments, self.inputs = Skeleton.of(self._varied, self._device)
+        self._outputs: Tensors | None = None
+
+    def _apply(self, f: Callable[..., Any], inputs: Tensors) -> Any:
+        args = list(self._arguments.filled(inputs))
+        for position, value in self._fixed.items():
+            args.insert(position, value)
+        with assignments(self.name, list(filter(is_array, tree.leaves(self._varied))), inputs):
+            return f(*args)
+
+    def primal(self, *inputs: Tensor) -> Tensors:
+        self.results, self._outputs = Skeleton.of(
+            self._apply(self._custom._fun, inputs), self._device, numbers=True
+        )
+        return self._outputs
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensors, Tensors]:
+        if self._custom._fwd is None:
+            raise ArgumentError(f"{self.name} has no gradient: call {self.name}.defvjp(fwd, bwd)")
+        pair = self._apply(self._custom._fwd, inputs)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ArgumentError(f"the fwd of {self.name} must return a pair (result, residuals)")
+        results, outputs = Skeleton.of(pair[0], self._device, numbers=True)
+        if self._outputs is not None:
+            check_agreement(
+                f"{self.name} and its fwd",
+                ("it returns", *tree.flatten(self.results.filled(self._outputs))),
+                ("fwd returns", *tree.flatten(results.filled(outputs))),
+            )
+        self.results = results
+        self._residuals, residuals = Skeleton.of(pair[1], self._device)
+        return outputs, residuals
+
+    def backward(self, residuals: Tensors, cotangents: Tensors) -> Derivatives:
+        assert self._custom._bwd is not None
+        given = self._residuals.filled(residuals), self.results.filled(cotangents)
+        found = self._custom._bwd(*self._fixed.values(), *given)
+        subject = f"the cotangents from the bwd of {self.name}"
+        if not isinstance(found, tuple | list) or len(found) != len(self._varied):
+            raise ArgumentError(
+                f"{subject} must be a tuple of {len(self._varied)}, one for each argument, "
+                f"not {found!r:.80}"
+            )
+        return shaped_like(subject, self._arguments.tensors_in(subject, tuple(found)), self.inputs)
+
+
+def _first_to_care(inputs: Tensors) -> tuple[TransformContext | None, list[TransformContext]]:
+    """The innermost transform that needs the rules, and those inside it."""
+    handles = [x.handle for x in inputs]
+    transform, passed = active(), []
+    while transform is not None and not isinstance(transform, StagingContext | BatchContext):
+        if any(map(transform.owns, handles)):
+            break
+        passed.append(transform)
+        transform = transform.parent
+    return transform, passed
+
+
+class _Afterwards(BystanderContext):
+    """Lets a backward rule use the values of a closed tape, which it may have closed over."""
+
+    def __init__(self, tape: TapeContext) -> None:
+        super().__init__("bwd", tape.device)
+        self._tape = tape
+
+    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
+        if self._tape.owns(tensor._handle):
+            tensor = wrap(self._tape.unwrap(tensor._handle))
+        return super().read_outer(tensor)
+
+
+def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> Tensors:
+    """Put the rules on the tape as they are, so that they may read values."""
+    inputs = tuple(x.handle for x in call.inputs)
+    outputs, residuals = call.forward(*(wrap(tape.unwrap(handle)) for handle in inputs))
+    results = tuple(y.handle for y in outputs)
+    if any(owner.owns(handle) for owner in (tape, *passed) for handle in results):
+        _refuse_closure(call.name)
+    kept = [tape.unwrap(x.handle) for x in residuals]
+
+    def pullback(cotangents: AnyDerivatives) -> Derivatives:
+        filled = _for_rule(cotangents, list(map(wrap, results)))
+        with Scope(_Afterwards(tape), tape.device):
+            found = call.backward(list(map(wrap, kept)), filled)
+            return [None if g is None else wrap(g.handle) for g in found]
+
+    return list(map(wrap, tape.record(call.name, pullback, inputs, results)))
+
+
+def _for_rule(cotangents: AnyDerivatives, outputs: Tensors) -> Tensors:
+    """A cotangent for every output, and of its dtype."""
+    return list(map(or_zeros, rounded_like(plain(cotangents), outputs), outputs))
+
+
+def _stage(
+    name: str, inputs: Tensors, primal: Callable[..., Tensors], rules: tuple[Any, Any] | None
+) -> Tensors:
+    """Trace the function and its rules, and apply the op that holds them."""
+    specs = [x._handle.spec for x in inputs]
+    with Subgraphs("custom_vjp", inputs) as subgraphs:
+        with subgraphs.trace(specs) as (subgraph, given):
+            parts = [(subgraph, name, primal(*given))]
+        token = _orders_left.set(max(_orders_left.get() - 1, 0))
+        try:
+            if rules is not None:
+                with subgraphs.trace(specs) as (forward, given):
+                    outputs, residuals = rules[0](*given)
+                kept = len(residuals)
+                wanted = [x._handle.spec for x in (*residuals, *outputs)]
+                with subgraphs.trace(wanted) as (backward, given):
+                    found = list(map(or_zeros, rules[1](given[:kept], given[kept:]), inputs))
+                parts += (forward, "fwd", [*outputs, *residuals]), (backward, "bwd", found)
+        except (TracingError, UnsupportedError):
+            pass  # Rules that read values do no harm, unless this graph is differentiated.
+        finally:
+            _orders_left.reset(token)
+        functions, captured = subgraphs.finish(*parts)
+    attrs = dict(zip(("function", "forward", "backward"), functions, strict=False))
+    return CUSTOM_VJP.run(subgraphs.device, *inputs, *captured, arguments=len(inputs), **attrs)
+
+
+def _refuse_jvp(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{user_line()}: {name} has a custom_vjp, which gives no forward derivative. Use ab.grad, "
+        "ab.vjp or ab.jacobian."
+    )
+
+
+def _refuse_closure(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{user_line()}: {name} uses an outer tensor that is being differentiated, and its "
+        "custom_vjp gives no gradient for that. Pass it as an argument."
+    )
+
+
+def _infer(
+    *specs: TensorSpec,
+    function: AbstractFunction,
+    forward: AbstractFunction | None,
+    backward: AbstractFunction | None,
+    arguments: int,
+) -> Sequence[TensorSpec]:
+    results = results_of(function, specs)
+    if not 0 <= arguments <= len(specs) or (forward is None) != (backward is None):
+        raise ArgumentError("takes both rules or neither, and no more arguments than inputs")
+    if forward is not None and backward is not None:
+        outputs = results_of(forward, specs)
+        check_alike("the results of the function and its fwd", results, outputs[: len(results)])
+        given = *outputs[len(results) :], *results, *specs[arguments:]
+        check_alike("arguments and cotangents", specs[:arguments], results_of(backward, given))
+    return results
+
+
+def _sources(by_gradient: bool, *, function: AbstractFunction, arguments: int, **_: Any) -> Any:
+    if not by_gradient:
+        return [(1 << len(function.input_specs)) - 1] * len(function.output_specs)
+    # The rules may give a gradient to any argument, whatever the function does with it.
+    return [own | (1 << arguments) - 1 for own in sources_of(True, function=function)]
+
+
+def _linearize(
+    inputs: Tensors,
+    wanted: Sequence[bool],
+    *,
+    function: AbstractFunction,
+    forward: AbstractFunction | None,
+    backward: AbstractFunction | None,
+    arguments: int,
+) -> tuple[Tensors, Pullback]:
+    outer = [*[False] * arguments, *wanted[arguments:]]
+    if any(reached_by(sources_of(True, function=function), outer)):
+        _refuse_closure(function.name)
+    count = len(function.output_specs)
+    results = inline(*inputs, function=forward or function)
+
+    def pullback(cotangents: AnyDerivatives) -> Derivatives:
+        if backward is None:
+            raise UnsupportedError(
+                f"{user_line()}: the graph has no gradient for {function.name}. Either defvjp was "
+                f"not called, or the rules cannot be traced, or this is beyond order {_MAX_ORDER}. "
+                "Take ab.grad inside ab.jit or ab.vmap to find out."
+            )
+        filled = _for_rule(cotangents, results[:count])
+        found = inline(*results[count:], *filled, *inputs[arguments:], function=backward)
+        return [*found, *[None] * (len(inputs) - arguments)]
+
+    return results[:count], pullback
+
+
+def _batch(lanes: Lanes) -> Tensors:
+    function, arguments = lanes.params["function"], lanes.params["arguments"]
+    forward, backward = lanes.params["forward"], lanes.params["backward"]
+    outer, flags = lanes.inputs[arguments:], lanes.batched
+    every = [True] * len(function.output_specs)
+    varying = (
+        reached_by(sources_of(False, function=forward), flags)[len(every) :] if forward else []
+    )
+
+    def primal(*inputs: Tensor) -> Tensors:
+        return lift(function, lanes._replace(inputs=[*inputs, *outer]), every)
+
+    def fwd(*inputs: Tensor) -> tuple[Tensors, Tensors]:
+        results = lift(forward, lanes._replace(inputs=[*inputs, *outer]), every + varying)
+        return results[: len(every)], results[len(every) :]
+
+    def bwd(residuals: Tensors, cotangents: Tensors) -> Tensors:
+        given = lanes._replace(
+            inputs=[*residuals, *cotangents, *outer], batched=[*varying, *every, *flags[arguments:]]
+        )
+        found = lift(backward, given, [True] * arguments)
+        if lanes.active is not None:  # A rule may make something of a cotangent of zero.
+            found = [by_lane(lanes.active, g, xp.zeros_like(g)) for g in found]
+        # An argument that all lanes share gets the sum of what they give it.
+        pairs = zip(found, flags, strict=False)
+        return [g if flag else xp.astype(xp.sum(g, axis=0), g.dtype) for g, flag in pairs]
+
+    return _stage(function.name, lanes.inputs[:arguments], primal, (fwd, bwd) if forward else None)
+
+
+# `function` and `forward` take all inputs, of which the first `arguments` get cotangents. `forward`
+# gives the outputs and residuals; `backward` takes residuals, cotangents and the other inputs.
+CUSTOM_VJP: HigherOrderOp = higher_order(
+    "custom_vjp",
+    "*inputs",
+    {
+        "function": FUNCTION,
+        "forward": FUNCTION.optional(),
+        "backward": FUNCTION.optional(),
+        "arguments": INT,
+    },
+    lambda function, **_: function.output_specs,
+    _infer,
+    decomposition=inline,
+    push=lambda inputs, tangents, function, **_: _refuse_jvp(function.name),
+    linearize=_linearize,
+    batch=_batch,
+    sources=_sources,
+)

@@ -1,0 +1,93 @@
+"""`remat`: computing a function again on the way back, instead of keeping its values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from abstract_api import tree
+from abstract_api._array.define.op import device_of
+from abstract_api._array.define.rules import Lanes
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._dispatch.scope import restoring_scope
+from abstract_api._transforms.base.array_arguments import call_on_tensors
+from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.disable import runs_in_python
+from abstract_api._transforms.base.flat_tensors import Skeleton
+from abstract_api._transforms.base.higher_order import (
+    AnyDerivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.base.leaves import function_name
+from abstract_api._transforms.control.subgraph_rules import lift, present, pull, push
+from abstract_api._transforms.control.subgraphs import Subgraphs
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def remat(f: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`f`, of which `grad` keeps only the inputs: it runs again in the backward pass.
+
+    That trades time for memory. `f` is traced at each call; leaves other than arrays are static.
+    """
+    name = function_name(f)
+
+    @functools.wraps(f, updated=())
+    @restoring_scope
+    def rematerialized(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        def call(device: Any) -> Any:
+            return call_on_tensors(name, device, f, *args, **kwargs)
+
+        if runs_in_python(device := device_of(tree.leaves((args, kwargs)))):
+            with device:
+                return call(device)
+        with Subgraphs("remat", (args, kwargs)) as subgraphs:
+            with subgraphs.trace() as (subgraph, _):
+                skeleton, results = Skeleton.of(call(subgraph.device), subgraph.device)
+            (function,), inputs = subgraphs.finish((subgraph, name, results))
+        return skeleton.filled(REMAT.run(subgraphs.device, *inputs, function=function))
+
+    return rematerialized
+
+
+def _push(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
+    return remat(push)(function, inputs, tangents)
+
+
+def _linearize(
+    inputs: Tensors, wanted: Sequence[bool], *, function: AbstractFunction
+) -> tuple[Tensors, Pullback]:
+    def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
+        needed = leading_to(sources_of(True, function=function), present(cotangents), wanted)
+        return pull(function, inputs, cotangents, needed)
+
+    return REMAT.outputs(*inputs, function=function), pullback
+
+
+def _batch(lanes: Lanes) -> Tensors:
+    function = lanes.params["function"]
+    return remat(lift)(
+        function, lanes, reached_by(sources_of(False, function=function), lanes.batched)
+    )
+
+
+REMAT: HigherOrderOp = higher_order(
+    "remat",
+    "*inputs",
+    {"function": FUNCTION},
+    lambda function: function.output_specs,
+    lambda *specs, function: results_of(function, specs),
+    decomposition=inline,
+    unrolled=inline,
+    push=_push,
+    linearize=_linearize,
+    batch=_batch,
+    sources=sources_of,
+)

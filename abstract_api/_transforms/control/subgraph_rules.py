@@ -1,0 +1,156 @@
+"""Running a finished function under a transform, for the rules of the ops that hold one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.op import Op, device_of, wrap
+from abstract_api._array.define.rules import Lanes
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.interfaces import (
+    AbstractContext,
+    AbstractFunction,
+    Handles,
+)
+from abstract_api._core.op_record import OPS, OpRecord, has_collectives
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, placement
+from abstract_api._support.spans import span
+from abstract_api._transforms.autodiff.forward import push_forward
+from abstract_api._transforms.autodiff.tape import Linearized
+from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Tensors, inline
+from abstract_api._transforms.base.staging import StagingContext
+from abstract_api._transforms.batch.context import run_batched
+
+
+def present(values: AnyDerivatives) -> list[bool]:
+    """Which of these are not None."""
+    return [value is not None for value in values]
+
+
+def push(
+    function: AbstractFunction, inputs: Tensors, tangents: AnyDerivatives
+) -> tuple[Tensors, AnyDerivatives]:
+    """The outputs, and their tangents."""
+    f = functools.partial(inline, function=function)
+    return push_forward(f, inputs, tangents, device_of(inputs))
+
+
+def pull(
+    function: AbstractFunction, inputs: Tensors, cotangents: AnyDerivatives, wanted: Sequence[bool]
+) -> AnyDerivatives:
+    """Run a function a second time, to find the cotangents of the `wanted` inputs.
+
+    That of a 16-bit input may be float32.
+    """
+    f = functools.partial(inline, function=_muted(function))
+    return Linearized(f, inputs, wanted, device_of(inputs)).pull_part(cotangents)
+
+
+def surely_pushed(function: AbstractFunction, tangents: Sequence[bool]) -> list[bool]:
+    """Which outputs get a tangent at every run, if these inputs have one."""
+    reached = reached_by(sources_of(True, function=function), tangents)
+    return [flag and "cond" not in function.op_types for flag in reached]
+
+
+def surely_pulled(function: AbstractFunction, cotangents: Sequence[bool]) -> list[bool]:
+    """Which inputs get a cotangent at every run, if these outputs have one."""
+    among = ["cond" not in function.op_types] * len(function.input_specs)
+    return leading_to(sources_of(True, function=function), cotangents, among)
+
+
+def lift(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> list[Tensor]:
+    """The outputs for all lanes. The `needed` ones, which include all that vary, are batched."""
+    f = functools.partial(inline, function=function)
+    device = device_of(lanes.inputs)
+    outputs, batched = run_batched(f, lanes.inputs, lanes.batched, lanes.size, device, lanes.active)
+    results = lanes._replace(inputs=outputs, batched=batched)
+    return [results.spread(i) if needed[i] else y for i, y in enumerate(outputs)]
+
+
+def confined(lanes: Lanes, mask: Tensor, *functions: AbstractFunction) -> Lanes:
+    """`lanes`, with the inputs of the first lane in `mask` given to every lane outside it.
+
+    Those then raise, loop or overflow in `functions` only if that one does, and pass no gradient
+    back. Another rank must not take them for real, so the ranks that meet there compare masks.
+    """
+    for group in dict.fromkeys(_groups(functions)):
+        cast(Op, OPS["same_lanes"])(mask, group=group)
+    numbers = xp.arange(lanes.size, device=mask.device)
+    chosen = xp.where(mask, numbers, xp.count_nonzero(xp.cumulative_sum(mask) == 0))
+    inputs = [
+        by_lane(mask, x, xp.stop_gradient(x)[chosen]) if batched else x
+        for x, batched in zip(lanes.inputs, lanes.batched, strict=True)
+    ]
+    return lanes._replace(
+        inputs=inputs, active=mask if lanes.active is None else mask & lanes.active
+    )
+
+
+def _groups(values: Iterable[object]) -> Iterator[object]:
+    """The group of each collective that exchanges tensors, in the functions among `values`."""
+    for function in values:
+        if isinstance(function, AbstractFunction) and has_collectives(function):
+            for operation in function.operations:
+                if OPS[operation.type]._is_collective and operation.type != "rank":
+                    yield operation.attrs["group"]
+                yield from _groups(operation.attrs.values())
+
+
+def by_lane(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The lanes of `a` that are in `mask`, and the others of `b`."""
+    return xp.where(mask[(..., *[None] * (a.ndim - 1))], a, b)
+
+
+def derive(
+    function: AbstractFunction,
+    key: Hashable,
+    specs: Sequence[TensorSpec],
+    f: Callable[..., Any],
+    staging: Callable[[AbstractContext], StagingContext] = StagingContext,
+) -> tuple[AbstractFunction, Any]:
+    """`f` traced for `specs`, and the structure of its result.
+
+    They are kept with `function`, which with `key` must determine them.
+    """
+    key = key, tuple(specs)
+    found: tuple[AbstractFunction, Any] | None = function._derived.get(key)
+    if found is None:
+        device = placement()
+        with (
+            span(function.name, "trace"),
+            Scope(None, device),
+            staging(device).running() as context,
+        ):
+            parameters = [wrap(context.graph.add_parameter(spec)) for spec in specs]
+            results, structure = tree.flatten(f(*parameters))
+            found = context.graph.finalize([y.handle for y in results], function.name), structure
+        function._derived.put(key, found)
+    return found
+
+
+class _Muting(StagingContext):
+    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        if op.name == "debug_print":
+            return ()
+        # A custom backward pass has not run yet, and so keeps its prints.
+        held = {
+            name: _muted(value)
+            for name, value in attrs.items()
+            if isinstance(value, AbstractFunction) and name != "backward"
+        }
+        return super().execute(op, inputs, op.bind({**attrs, **held}) if held else attrs)
+
+
+def _muted(function: AbstractFunction) -> AbstractFunction:
+    """`function` without its prints, which were seen the first time that it ran."""
+    if "debug_print" not in function.op_types:
+        return function
+    f = functools.partial(inline, function=function)
+    return derive(function, "muted", function.input_specs, f, _Muting)[0]

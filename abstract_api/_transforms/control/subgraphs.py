@@ -1,0 +1,170 @@
+"""Tracing the functions that an op holds, such as the branches of `cond`.
+
+Each becomes a function like any other. After its own parameters come the outer tensors that any of
+the op's functions use, and then an empty `bool[n, 0]` for each outer size `n` that no input shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import kind_of
+from abstract_api._array.define.op import wrap
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dims import Dim, is_symbol, symbols
+from abstract_api._core.host import host_array
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
+from abstract_api._core.promotion import SCALAR_TYPES, default_dtype, kind_rank
+from abstract_api._core.shapes import collect_equalities, unify
+from abstract_api._core.specs import TensorSpec, spec_of
+from abstract_api._dispatch.scope import Scope, placement
+from abstract_api._dispatch.transform import TransformContext
+from abstract_api._support.spans import span
+from abstract_api._transforms.base.leaves import as_array, common_device, spec_of_array
+from abstract_api._transforms.base.staging import StagingContext
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+
+
+class Subgraph(StagingContext):
+    """One function of an op. It stays open until all of them have been traced."""
+
+    write = TransformContext.write_local
+
+    def __init__(self, name: str, device: AbstractContext, settled: bool) -> None:
+        super().__init__(device, settled=settled)
+        self.name = name
+        self.graph.borrowed = set()
+        self.specs: list[TensorSpec] = []
+
+    def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
+        # Nothing in here can assign to the tensor, so what it names now is what counts.
+        return self.capture(TransformContext.read_outer(self, tensor))
+
+    def capture(self, outer: AbstractTensorHandle) -> AbstractTensorHandle:
+        """The parameter that stands for a handle of the parent's."""
+        if id(outer) not in self._seen:
+            self._seen[id(outer)] = outer, self._capture(wrap(outer))
+        return self._seen[id(outer)][1]
+
+    def unbound(self) -> set[Dim]:
+        """The symbols that it uses, and that no parameter has as a size of its own."""
+        shapes = tuple(spec.shape for spec in self.specs) + tuple(x.shape for x in self.captured)
+        bound = {size for shape in shapes for size in shape if is_symbol(size)}
+        return (symbols(shapes) | (self.graph.borrowed or set())) - bound
+
+
+class Subgraphs:
+    """The functions of one op: `trace` each inside `with`, and then `finish` them together."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        """`given` is a tree of the op's arguments, whose tensors say where it runs."""
+        self.name = name
+        device = common_device(name, tree.leaves(given))
+        self.device = device or placement()
+        self._settled = device is not None
+        self._opened: list[Subgraph] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for subgraph in self._opened:
+            subgraph.closed = subgraph.graph.closed = True
+
+    @contextmanager
+    def trace(self, specs: Sequence[TensorSpec] = ()) -> Iterator[tuple[Subgraph, list[Tensor]]]:
+        """Inside, ops go to a new subgraph, which is given along with its parameters."""
+        subgraph = Subgraph(self.name, self.device, self._settled)
+        subgraph.specs += specs
+        parameters = [wrap(subgraph.graph.add_parameter(spec)) for spec in specs]
+        # Every subgraph must list the outer tensors in the same order.
+        for x in self._opened[-1].captured if self._opened else ():
+            subgraph.capture(x._handle)
+        self._opened.append(subgraph)
+        with span(self.name, "trace"), Scope(subgraph, self.device):
+            yield subgraph, parameters
+        if subgraph.captured:
+            self.device, self._settled = subgraph.device, True
+
+    def finish(
+        self, *parts: tuple[Subgraph, str, Sequence[Any]]
+    ) -> tuple[list[AbstractFunction], list[Tensor]]:
+        """Each subgraph as a function of this name and results; and the inputs to append."""
+        captured = list(self._opened[-1].captured)
+        outputs = []
+        for subgraph, _, results in parts:
+            for x in captured:
+                subgraph.capture(x._handle)
+            with Scope(subgraph, subgraph.device):
+                outputs.append([xp.asarray(y).handle for y in results])
+        for size in sorted(set[Dim]().union(*(part[0].unbound() for part in parts)), key=repr):
+            captured.append(xp.zeros((size, 0), dtype=dt.bool, device=self.device))
+            for subgraph, _, _ in parts:
+                subgraph.capture(captured[-1]._handle)
+        pairs = zip(parts, outputs, strict=True)
+        return [sub.graph.finalize(handles, name) for (sub, name, _), handles in pairs], captured
+
+
+def numeric_leaves(subject: str, value: Any) -> tuple[list[Any], Any]:
+    """The leaves and the structure of a tree of tensors, arrays and numbers.
+
+    A tensor among the leaves names what the given one does at present.
+    """
+    leaves, structure = tree.flatten(value)
+    for i, leaf in enumerate(leaves):
+        if (array := as_array(leaf)) is not None:
+            leaves[i] = wrap(array.handle) if isinstance(array, Tensor) else array
+        elif not isinstance(leaf, SCALAR_TYPES):
+            raise ArgumentError(
+                f"{subject} must be a tree of tensors and numbers, but holds {leaf!r:.80}"
+            )
+    return leaves, structure
+
+
+def spec_of_leaf(leaf: Any) -> TensorSpec:
+    """The spec that a tensor, an array or a number has as a tensor."""
+    return spec_of_array(leaf) if hasattr(leaf, "dtype") else spec_of((), default_dtype(type(leaf)))
+
+
+def adapted(leaf: Any, other: Any) -> Any:
+    """`leaf`, or if it is a Python number that fits the dtype of `other`, an array of that."""
+    dtype = spec_of_leaf(other).dtype
+    if type(leaf) not in (bool, int, float, complex) or kind_rank(kind_of(leaf)) > kind_rank(dtype):
+        return leaf
+    return host_array(leaf, dtype)
+
+
+def check_agreement(subject: str, *sides: tuple[str, Sequence[Any], Any]) -> None:
+    """Raise unless two trees agree. Each side is what to call it, its leaves and its structure."""
+    (_, first, outline), (_, second, other_outline) = sides
+    pairs = list(zip(map(spec_of_leaf, first), map(spec_of_leaf, second), strict=False))
+    error: type[Exception]
+    with collect_equalities():  # The op records them.
+        if outline != other_outline:
+            error, what = ArgumentError, "structure"
+        elif any(a.dtype is not b.dtype for a, b in pairs):
+            error, what = DTypeError, "dtype"
+        elif any(
+            len(a.shape) != len(b.shape) or None in map(unify, a.shape, b.shape) for a, b in pairs
+        ):
+            error, what = ShapeError, "shape"
+        else:
+            return
+    shown = [
+        f"{label} {structure.unflatten([_Shown(spec_of_leaf(x)) for x in leaves])!r}"
+        for label, leaves, structure in sides
+    ]
+    raise error(f"{subject} must agree in {what}, but {shown[0]} and {shown[1]}")
+
+
+class _Shown:
+    def __init__(self, spec: TensorSpec) -> None:
+        self._spec = spec
+
+    def __repr__(self) -> str:
+        return str(self._spec)

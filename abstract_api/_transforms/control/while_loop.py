@@ -1,0 +1,218 @@
+"""`while_loop`: repeating a function for as long as another says so."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api import tree
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.op import device_of
+from abstract_api._array.define.rules import Lanes
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.executable import Consuming
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction
+from abstract_api._core.op_record import Signature
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.scope import restoring_scope
+from abstract_api._support.call_site import user_line
+from abstract_api._transforms.autodiff.conditional_derivatives import at_every_step, certain, filled
+from abstract_api._transforms.base.dependencies import looped, reached_by, sources_of
+from abstract_api._transforms.base.disable import runs_in_python
+from abstract_api._transforms.base.higher_order import (
+    AnyDerivatives,
+    HigherOrderOp,
+    Pullback,
+    Tensors,
+    check_alike,
+    higher_order,
+    inline,
+    results_of,
+)
+from abstract_api._transforms.base.leaves import function_name
+from abstract_api._transforms.base.wrapping import innermost
+from abstract_api._transforms.control.carry import Carry, spread_carry
+from abstract_api._transforms.control.cond import PREDICATE, cond, predicate, readable
+from abstract_api._transforms.control.subgraph_rules import (
+    by_lane,
+    confined,
+    lift,
+    present,
+    push,
+    surely_pushed,
+)
+from abstract_api._transforms.control.subgraphs import Subgraphs
+from abstract_api.errors import UnsupportedError
+from abstract_api.rtti import cast
+
+_CONDITION = "while_loop: the result of `cond_fun`"
+
+
+@restoring_scope
+def while_loop(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
+    """Start with the tree `init_val`, and apply `body_fun` to it for as long as `cond_fun` holds.
+
+    The tree keeps its structure, shapes and dtypes. Inside `jit`, `grad` needs `scan` instead.
+    """
+    names = function_name(cond_fun), function_name(body_fun)
+    carry = Carry("while_loop", init_val)
+    if runs_in_python(device := device_of(tree.leaves(init_val))):
+        with device:
+            return _in_python(cond_fun, body_fun, carry)
+
+    with Subgraphs("while_loop", init_val) as subgraphs:
+        body, results, _ = carry.trace(subgraphs, lambda value, _: (body_fun(value), None))
+        with subgraphs.trace(carry.specs) as (condition, given):
+            pred = predicate(_CONDITION, cond_fun(carry.structure.unflatten(given)))
+            pred = xp.astype(pred, dt.bool, copy=False)
+        functions, constants = subgraphs.finish(
+            (condition, names[0], [pred]), (body, names[1], results)
+        )
+    inputs = *carry.tensors(subgraphs.device), *constants
+    outputs = WHILE_LOOP.run(subgraphs.device, *inputs, condition=functions[0], body=functions[1])
+    return carry.structure.unflatten(outputs)
+
+
+def _in_python(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], carry: Carry) -> Any:
+    device = device_of(carry.leaves)
+    values = carry.tensors(device)
+    while True:
+        current = carry.structure.unflatten(values)
+        pred = predicate(_CONDITION, cond_fun(current))
+        going = readable(pred)
+        if going is None and _holds_anywhere(pred):
+            # It goes on until every lane of a vmap, and every part, has finished.
+            values = tree.leaves(cond(pred, body_fun, lambda value: value, current))
+        elif going:
+            found = carry.step(lambda value: (body_fun(value), None), values, False)
+            values = carry.tensors(device) if found is None else list(map(xp.asarray, found[0]))
+        else:
+            return current
+
+
+def _holds_anywhere(pred: Tensor) -> bool:
+    handle = cast(innermost(pred.handle).value(_CONDITION), ImmediateTensorHandle)
+    return any(np.any(part) for part in handle._parts())
+
+
+def _infer(
+    *specs: TensorSpec, condition: AbstractFunction, body: AbstractFunction
+) -> Sequence[TensorSpec]:
+    check_alike("the condition and a bool scalar", results_of(condition, specs), [PREDICATE])
+    carry = specs[: len(body.output_specs)]
+    check_alike("the carries", carry, results_of(body, specs))
+    return carry
+
+
+def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
+    specs, count = signature.inputs, len(signature.outputs)
+
+    def run(arrays: list[Any]) -> Any:
+        condition = signature.params["condition"]._compiled(context, specs).consume
+        # Nothing else here holds the carry, so the body may write to it.
+        constants, body = arrays[count:], None
+        while context.to_numpy(condition(arrays[:])[0]):
+            body = body or signature.params["body"]._compiled(context, specs).consume
+            arrays[:] = *body(arrays), *constants
+        return tuple(arrays[:count])
+
+    return Consuming(run)
+
+
+def _unrolled(*inputs: Tensor, condition: AbstractFunction, body: AbstractFunction) -> Any:
+    count = len(body.output_specs)
+    return _in_python(
+        lambda carry: inline(*carry, *inputs[count:], function=condition)[0],
+        lambda carry: inline(*carry, *inputs[count:], function=body),
+        Carry("while_loop", list(inputs[:count])),
+    )
+
+
+def _sources(
+    by_gradient: bool, *, condition: AbstractFunction, body: AbstractFunction
+) -> list[int]:
+    # The condition decides how often each carry changes.
+    (deciding,) = sources_of(by_gradient, function=condition)
+    each_step = [own | deciding for own in sources_of(by_gradient, function=body)]
+    return looped(each_step, len(each_step), len(body.input_specs))
+
+
+def _push(
+    inputs: Tensors,
+    tangents: AnyDerivatives,
+    *,
+    condition: AbstractFunction,
+    body: AbstractFunction,
+) -> Any:
+    needed = reached_by(_sources(True, condition=condition, body=body), present(tangents))
+    count = len(needed)
+    others = certain(tangents[count:])
+    sure = at_every_step(tangents[:count], lambda sure: surely_pushed(body, sure + others))
+
+    def going(carry: Any) -> Tensor:
+        return inline(*carry[0], *inputs[count:], function=condition)[0]
+
+    def step(carry: Any) -> Any:
+        outputs, found = push(body, [*carry[0], *inputs[count:]], [*carry[1], *tangents[count:]])
+        return outputs, filled(found, outputs, needed, sure)
+
+    init = list(inputs[:count])
+    return while_loop(going, step, (init, filled(tangents[:count], init, needed, sure)))
+
+
+def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
+    def refuse(cotangents: AnyDerivatives) -> AnyDerivatives:
+        raise UnsupportedError(
+            f"{user_line()}: a traced while_loop has no reverse gradient, as a graph cannot keep "
+            "an unknown number of steps. Use ab.scan with a fixed length, or ab.jvp, or take "
+            "ab.grad outside ab.jit."
+        )
+
+    return WHILE_LOOP.outputs(*inputs, **attrs), refuse
+
+
+def _batch(lanes: Lanes) -> Any:
+    condition, body = lanes.params["condition"], lanes.params["body"]
+    needed = reached_by(_sources(False, **lanes.params), lanes.batched)
+    lanes = spread_carry(lanes, needed)
+    (diverges,) = reached_by(sources_of(False, function=condition), lanes.batched)
+    init = list(lanes.inputs[: len(needed)])
+
+    def at(carry: Tensors, others: Lanes = lanes) -> Lanes:
+        return others._replace(inputs=[*carry, *others.inputs[len(needed) :]])
+
+    def going(others: Lanes) -> Tensor:
+        return lift(condition, others, [diverges])[0]
+
+    if not diverges:
+        return while_loop(lambda c: going(at(c)), lambda c: lift(body, at(c), needed), init)
+
+    def step(state: tuple[Tensor, Tensors]) -> tuple[Tensor, Tensors]:
+        mask, carry = state
+        running = confined(at(carry), mask, body, condition)
+        stepped = lift(body, running, needed)
+        kept = [by_lane(mask, new, old) for new, old in zip(stepped, carry, strict=True)]
+        return mask & going(at(stepped, running)), kept
+
+    return while_loop(lambda state: xp.any(state[0]), step, (going(lanes), init))[1]
+
+
+WHILE_LOOP: HigherOrderOp = higher_order(
+    "while_loop",
+    "*inputs",
+    {"condition": FUNCTION, "body": FUNCTION},
+    lambda condition, body: body.output_specs,
+    _infer,
+    driver=_drive,
+    unrolled=_unrolled,
+    push=_push,
+    linearize=_linearize,
+    batch=_batch,
+    sources=_sources,
+)

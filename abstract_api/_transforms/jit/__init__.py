@@ -1,0 +1,1 @@
+"""`jit` and `trace`: recording a Python function as a graph, and calling the result."""

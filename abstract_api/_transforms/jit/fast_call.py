@@ -1,0 +1,97 @@
+"""Calling compiled code outside any transform, with as little Python around it as can be."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api._array.tensor import Tensor
+from abstract_api._array.views import locking
+from abstract_api._core.specs import TensorSpec, as_packed
+from abstract_api._dispatch.immediate import ImmediateContext
+from abstract_api._dispatch.scope import placement
+from abstract_api._support.cache import exact_key
+from abstract_api._support.spans import RECORDERS, followed
+from abstract_api._transforms.control.call import CALL
+from abstract_api._transforms.jit.donation import DonatedHandle, lending
+from abstract_api._transforms.jit.function import TENSOR, TracedFunction
+
+_new = object.__new__
+
+
+class DirectCall:
+    """A traced function for exact specs, on one device. `donated` numbers some of its inputs."""
+
+    def __init__(
+        self,
+        function: TracedFunction,
+        context: ImmediateContext,
+        specs: tuple[TensorSpec, ...],
+        donated: Sequence[int],
+        executor: str | None,
+    ) -> None:
+        self._function = function
+        self._context = context
+        self._specs = tuple(map(as_packed, CALL.resolve(specs, function._call_attrs).outputs))
+        # Without an executor, the code finds out as it runs what it may write to.
+        compiled = function._compiled(context, specs, executor, tuple(donated) if executor else ())
+        self._run = context.guard(compiled.consume)
+        self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
+        convention: Any = function._convention
+        self._structure = convention.results
+        self._is_plain = not convention.written and all(
+            leaf is TENSOR for leaf in convention.result_leaves
+        )
+        self._is_single = self._is_plain and self._structure.is_leaf() and len(self._specs) == 1
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        arrays = [x._handle.native for x in inputs]
+        run = followed(self._run) if RECORDERS else self._run
+        natives = lending(run, arrays, inputs, self._donated) if self._donated else run(arrays)
+        context = self._context
+        new_handle = context.handle_type
+        results = []
+        for native, spec in zip(natives, self._specs):  # noqa: B905 - `strict` is slow to parse
+            result = _new(Tensor)
+            result._cut = None
+            result._handle = handle = new_handle()
+            handle.context = context
+            handle.spec = spec
+            handle.native = native
+            results.append(result)
+        if self._is_single:
+            return results[0]
+        if self._is_plain:
+            return self._structure.unflatten(results)
+        return self._function._results([x._handle for x in results], inputs)
+
+
+class AssigningCall(DirectCall):
+    """For a function that assigns to its inputs. Other threads' assignments wait for it."""
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        with locking(self._function._written(inputs)):
+            return super().__call__(inputs)
+
+
+def call_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
+    """A key that is quick to make, and the same only for calls that can share a `DirectCall`.
+
+    It starts with `structure`. It is None if a leaf is another library's array, and may not hash.
+    """
+    key, placed = [structure], False
+    for leaf in leaves:
+        if type(leaf) is Tensor:
+            handle = leaf._handle
+            key.append(handle.context)
+            key.append(handle.spec)
+            placed = True
+        elif type(leaf) is np.ndarray:
+            key.append((np.ndarray, leaf.shape, leaf.dtype))
+        elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | type):
+            return None  # That is `is_array`, without a call for each static leaf.
+        else:
+            key.append(exact_key(leaf))
+    return tuple(key) if placed else (*key, placement())

@@ -1,0 +1,183 @@
+"""Calling a finished graph as a Python function, on trees of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from abstract_api._array.define.op import wrap
+from abstract_api._array.tensor import Tensor
+from abstract_api._array.views import bases_of, locking
+from abstract_api._core.dims import Dim, substitute
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
+from abstract_api._core.shapes import collect_equalities
+from abstract_api._core.specs import TensorSpec, bind_dimensions
+from abstract_api._dispatch.scope import Scope, active, dispatch, placement, restoring_scope
+from abstract_api._support.cache import exact_key
+from abstract_api._transforms.base.array_arguments import assignments
+from abstract_api._transforms.base.leaves import Array, array_for, common_device, on_device
+from abstract_api._transforms.base.naming import distinct
+from abstract_api._transforms.control.call import CALL
+from abstract_api._transforms.jit.saved_tree import Outline
+from abstract_api.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+TENSOR: Any = type("Placeholder", (), {"__repr__": lambda self: "<tensor>"})()
+"""Stands for an input or an output of the graph among leaves that are otherwise static."""
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How Python arguments and results map to a graph's flat inputs and outputs."""
+
+    arguments: PyTreeSpec | Outline
+    argument_leaves: tuple[Any, ...]
+    results: PyTreeSpec | Outline
+    result_leaves: tuple[Any, ...]
+    written: tuple[int, ...]
+    """The inputs that the function assigns to. Their new values are its last outputs."""
+
+
+class TracedFunction(AbstractFunction):
+    """A function that can be called from Python.
+
+    One from `ab.trace` takes and returns the trees that it was traced with. One that was built by
+    hand takes a tensor for each parameter, and returns its one output, or else a tuple.
+    """
+
+    def __init__(
+        self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
+    ) -> None:
+        super().__init__(name, input_specs, output_specs)
+        self._convention: Convention | None = None
+        self._sets_items: Sequence[int] | None = None
+        """The arguments whose items it assigns to. None if that may be any that it assigns to."""
+        self._names: tuple[str, ...] | None = None
+        self._call_attrs = CALL.bind({"function": self})
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._all_names()[: len(self.input_specs)]
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._all_names()[len(self.input_specs) :]
+
+    def _all_names(self) -> tuple[str, ...]:
+        if self._names is None:
+            count = len(self.output_specs)
+            self._names = (
+                *(f"input.{i}" for i in range(len(self.input_specs))),
+                *(["output"] if count == 1 else (f"output.{i}" for i in range(count))),
+            )
+        return self._names
+
+    def _set_names(self, names: Iterable[str]) -> None:
+        """Name the inputs, and then the outputs. Repeats are told apart."""
+        self._names = tuple(distinct(names))
+
+    @restoring_scope
+    def __call__(self, *args: Any) -> Any:
+        leaves = self._array_leaves(args)
+        arrays = [
+            array_for(leaf, spec) for leaf, spec in zip(leaves, self.input_specs, strict=True)
+        ]
+        if self._assigns_to_alias(arrays):
+            raise ArgumentError(
+                f"{self.name} assigns to an argument that it was given twice, or that is a slice "
+                "of another tensor. It was traced with separate ones. Use ab.jit, or pass a copy."
+            )
+        device = common_device(self.name, arrays) or placement()
+        tensors = [on_device(array, device) for array in arrays]
+        with assignments(self.name, leaves, tensors):
+            return self._run(tensors, device)
+
+    def _array_leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
+        convention = self._convention
+        count = convention.arguments.num_children if convention else len(self.input_specs)
+        if len(args) != count:
+            raise ArgumentError(
+                f"{self.name} takes {count} argument{'s' * (count != 1)}, not {len(args)}"
+            )
+        if convention is None:
+            return args
+        try:
+            leaves: list[Any] = convention.arguments.flatten_up_to(args)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise ArgumentError(f"{self.name} was traced with other trees: {error}") from None
+        pairs = list(zip(leaves, convention.argument_leaves, strict=True))
+        for leaf, traced in pairs:
+            if traced is not TENSOR and leaf is not traced and exact_key(leaf) != exact_key(traced):
+                raise ArgumentError(
+                    f"{self.name} was traced with the static argument {traced!r:.80}, not "
+                    f"{leaf!r:.80}. Trace with a TensorSpec in its place to let it vary."
+                )
+        return [leaf for leaf, traced in pairs if traced is TENSOR]
+
+    def _assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
+        """Whether an assignment to an input would reach another input, or the base of a slice."""
+        if self._convention is None or not self._convention.written:
+            return False
+        if any(bases_of(x) for x in self._with_set_items(arrays) if x._cut):
+            return True
+        transform = active()
+        identities = [
+            id(transform.original(x) if transform and isinstance(x, Tensor) else x) for x in arrays
+        ]
+        return any(identities.count(identities[i]) > 1 for i in self._convention.written)
+
+    def _written(self, inputs: Sequence[Array]) -> list[Tensor]:
+        """The tensors among `inputs` that the graph assigns to."""
+        positions = self._convention.written if self._convention else ()
+        return [x for i in positions if isinstance(x := inputs[i], Tensor)]
+
+    def _with_set_items(self, inputs: Sequence[Array]) -> list[Tensor]:
+        if self._sets_items is None:
+            return self._written(inputs)
+        return [x for i in self._sets_items if isinstance(x := inputs[i], Tensor)]
+
+    def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
+        """Call the graph on its flat inputs, under the current transform if there is one."""
+        tensors = [on_device(array, device) for array in arrays]
+        if written := self._written(tensors):
+            with locking(written):
+                return self._dispatch(tensors, device)
+        return self._dispatch(tensors, device)
+
+    def _dispatch(self, tensors: Sequence[Tensor], device: AbstractContext) -> Any:
+        inputs = tuple([x.handle for x in tensors])
+        if inputs:
+            outputs = dispatch(CALL, inputs, self._call_attrs)
+        else:
+            with Scope(active(), device):
+                outputs = dispatch(CALL, inputs, self._call_attrs)
+        return self._results(outputs, tensors)
+
+    def _results(self, outputs: Sequence[AbstractTensorHandle], tensors: Sequence[Tensor]) -> Any:
+        """Settle the assignments to these inputs, and build the result from the flat outputs."""
+        convention = self._convention
+        if convention is None:
+            return wrap(outputs[0]) if len(outputs) == 1 else tuple(map(wrap, outputs))
+
+        remaining = iter(outputs)
+        leaves = [
+            wrap(next(remaining)) if leaf is TENSOR else self._static_result(leaf, tensors)
+            for leaf in convention.result_leaves
+        ]
+        for position, handle in zip(convention.written, remaining, strict=True):
+            tensors[position]._rebind(handle)
+        for x in self._with_set_items(tensors) if convention.written else ():
+            x._has_set_items = True  # For the function that is being traced around this one.
+        return convention.results.unflatten(leaves)
+
+    def _static_result(self, leaf: Any, inputs: Sequence[Tensor]) -> Any:
+        if not isinstance(leaf, Dim):
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        with collect_equalities():  # The call has recorded them already.
+            sizes = bind_dimensions(self.input_specs, [x._handle.spec for x in inputs])
+        return substitute(leaf, sizes)

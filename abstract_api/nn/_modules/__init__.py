@@ -1,0 +1,1 @@
+"""`Module`, and how one is taken apart as a tree."""

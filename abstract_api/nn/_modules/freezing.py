@@ -1,0 +1,69 @@
+"""Frozen parameters: leaves that get no gradient, and that optimisers leave alone."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from abstract_api import tree as trees
+from abstract_api._array.stop_gradient import stop_gradient
+from abstract_api._dispatch.scope import active
+from abstract_api._support.suggest import suggest
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._modules.layout import layout_of
+from abstract_api.nn._modules.module import Module, leaves_of
+
+_M = TypeVar("_M", bound=Module)
+
+
+def freeze(module: _M, /, *names: str) -> _M:
+    """A copy of `module` in which the named parameters, or else all, are frozen.
+
+    A name is that of a parameter or a submodule, and may have wildcards, as in `"*.bias"`.
+    """
+    chosen = _chosen("freeze", module, names)
+    return _with_frozen(module, layout_of(module).frozen | chosen)
+
+
+def unfreeze(module: _M, /, *names: str) -> _M:
+    """A copy of `module` in which the named parameters, or else all, are not frozen."""
+    chosen = _chosen("unfreeze", module, names)
+    return _with_frozen(module, layout_of(module).frozen - chosen)
+
+
+def trainable(tree: Any, /) -> list[bool]:
+    """For each leaf of `tree`, in the order of `ab.tree.leaves`, whether it is not frozen."""
+    return [not frozen for frozen in trees._frozen(trees.structure(tree))]
+
+
+def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:
+    layout, leaves = layout_of(module), list(leaves_of(module))
+    if active() is not None:
+        # What is traced now may be differentiated later, when there is no module to see.
+        for i in frozen - layout.frozen:
+            leaves[i] = stop_gradient(leaves[i])
+    return layout.with_frozen(frozen).fill(tuple(leaves))  # type: ignore[no-any-return]
+
+
+def _chosen(subject: str, module: Module, patterns: tuple[str, ...]) -> set[int]:
+    if not isinstance(module, Module):
+        raise ArgumentError(
+            f"{subject} takes a Module, not a {type(module).__name__}. Name the part of it that "
+            f'you mean, as in nn.{subject}(model, "layers.0.weight").'
+        )
+    index = layout_of(module).index
+    chosen = set() if patterns else set(index.values())
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"{subject}: each name is a string, not {pattern!r:.80}")
+        found = [
+            number
+            for name, number in index.items()
+            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
+        if not found:
+            raise ArgumentError(
+                f"{subject}: no parameter matches {pattern!r}. {suggest(pattern, index)}"
+            )
+        chosen.update(found)
+    return chosen

@@ -1,0 +1,216 @@
+"""`Module`: an immutable dataclass that is a tree of its parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, dataclass_transform
+
+from abstract_api import tree
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.host import is_array
+from abstract_api._core.interfaces import PLACEMENT
+from abstract_api._support.suggest import suggest
+from abstract_api.errors import ArgumentError, Error
+from abstract_api.nn._modules.layout import Layout, ModuleBase, Text, layout_of
+from abstract_api.nn._modules.layout_builder import one_level, survey
+
+_STATIC = "abstract_api.static"
+_LINE = 88
+
+
+class _AssignmentError(Error, dataclasses.FrozenInstanceError):
+    """A field of a built module was assigned to."""
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a `Module` to be part of its structure, as in `heads: int = static()`.
+
+    A field that holds no array is static anyway. One that is declared so refuses arrays.
+    """
+    return dataclasses.field(default=default, metadata={_STATIC: True})
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(static, dataclasses.field))
+class Module(ModuleBase):
+    """The base of layers and models. A subclass is an immutable dataclass, and a tree.
+
+    It may use the generated `__init__`, or write its own and assign its fields there. Its leaves
+    are the arrays in its fields, at any depth, and an array that is in several places is one leaf.
+    All else is static. While it is built or called, new tensors go to its arguments' device.
+    """
+
+    _writes_init: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._writes_init = cls._writes_init or "__init__" in vars(cls)
+        dataclasses.dataclass(cls, init=not cls._writes_init, repr=False, eq=False)
+        cls.__init__ = _sealing(cls.__init__)  # type: ignore[method-assign]
+        caller = next((base for base in cls.__mro__ if "__call__" in vars(base)), Module)
+        if caller is cls or not issubclass(caller, Module):
+            cls.__call__ = _placing(cls.__call__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `module.bias += 1` has assigned into the tensor by now, and only hands it back.
+        if not (isinstance(value, Tensor) and vars(self).get(name) is value):
+            self._check_unbuilt(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_unbuilt(name)
+        super().__delattr__(name)
+
+    def _check_unbuilt(self, name: str) -> None:
+        if "_layout" in vars(self):
+            raise _AssignmentError(
+                f"a {type(self).__name__} is immutable. Make a changed copy with "
+                f"module.replace({name}=...)."
+            )
+
+    def named_parameters(self) -> dict[str, Any]:
+        """The leaves by their dotted names. A tied one is listed once, under its first name."""
+        return dict(zip(tree.names(self), tree.leaves(self), strict=True))
+
+    def replace(self, changes: Mapping[str, Any] | None = None, /, **fields: Any) -> Self:
+        """A copy with other values: `replace(bias=None)`, or `replace({"layers.0.weight": w})`.
+
+        A dotted name reaches any parameter, submodule or static value. A new array for a tied
+        parameter goes to all its places, and that for a frozen one is frozen.
+        """
+        if not isinstance(changes, Mapping | None):
+            raise ArgumentError(f"replace takes a dict from names to values, not {changes!r:.80}")
+        given = {**(changes or {}), **fields}
+        index = layout_of(self).index
+        for name in given.keys() & index.keys():
+            if isinstance(given[name], int | float | list) and not any(
+                map(is_array, tree.leaves(given[name]))
+            ):
+                raise ArgumentError(
+                    f"replace: {name} is a parameter, and {given[name]!r:.80} would be static. "
+                    "Make it a tensor with ab.asarray."
+                )
+        arrays = {index[name]: x for name, x in given.items() if name in index and is_array(x)}
+        tied = {name: arrays[number] for name, number in index.items() if number in arrays}
+        return _changed(self, {**tied, **given}, "")  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout.fill, (layout_of(self), leaves_of(self))
+
+    def __repr__(self) -> str:
+        if "_layout" not in vars(self):
+            return f"<{type(self).__name__} being built>"
+        brief = [Text(x._handle.spec) if isinstance(x, Tensor) else x for x in leaves_of(self)]
+        fields = fields_of(layout_of(self).fill(tuple(brief)))
+        parts = [f"{name}={_shown(value)}" for name, value in fields.items()]
+        return _bracketed(f"{type(self).__name__}(", parts, ")")
+
+
+def leaves_of(module: Module) -> tuple[Any, ...]:
+    """The leaves of a module that has been built."""
+    return module.__dict__["_leaves"]  # type: ignore[no-any-return]
+
+
+def fields_of(module: Module) -> dict[str, Any]:
+    """The values of its fields, declared or not."""
+    return {name: vars(module)[name] for name in layout_of(module).fields}
+
+
+def _built(cls: Any, fields: dict[str, Any], before: Module | None = None) -> Any:
+    declared = [field.name for field in dataclasses.fields(cls) if field.metadata.get(_STATIC)]
+    return Layout.fill(*survey(cls, fields, declared, before))
+
+
+def _sealing(init: Callable[..., None]) -> Callable[..., None]:
+    """`init`, after which the module is a tree and immutable."""
+    placed = _placing(init)
+
+    @functools.wraps(init)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        cls = type(self)
+        if cls.__dataclass_params__.frozen:
+            raise ArgumentError(
+                f"{cls.__name__} is a Module, and so an immutable dataclass already. Remove its "
+                "@dataclass."
+            )
+        placed(self, *args, **kwargs)
+        # A subclass has more to assign after `super().__init__()`.
+        if cls.__init__ is __init__:
+            declared = {field.name: _value(self, field) for field in dataclasses.fields(cls)}
+            vars(self).update(vars(_built(cls, {**declared, **vars(self)})))
+
+    return __init__
+
+
+def _value(module: Module, field: dataclasses.Field[Any]) -> Any:
+    if field.name in vars(module):
+        return vars(module)[field.name]
+    if field.default is not dataclasses.MISSING:
+        return field.default
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    raise ArgumentError(f"{type(module).__name__}.__init__ did not assign self.{field.name}")
+
+
+def _placing(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call`, on the device of its arguments, or else of the module."""
+
+    @functools.wraps(call)
+    def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else None
+        if not isinstance(first, Tensor):
+            leaves = [*tree.leaves((args, kwargs)), *vars(self).get("_leaves", ())]
+            first = next((x for x in leaves if isinstance(x, Tensor)), None)
+            if first is None:
+                return call(self, *args, **kwargs)
+        outer = PLACEMENT.get()
+        try:  # An interrupt could cut a `with` short.
+            first.device.__enter__()
+            return call(self, *args, **kwargs)
+        finally:
+            PLACEMENT.set(outer)
+
+    return __call__
+
+
+def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
+    """A module or a container, with new values at these dotted names. It stands at `prefix`."""
+    if isinstance(value, Module):
+        items = fields_of(value)
+    else:
+        level: Any = one_level(value) or ([], [], None)
+        steps, children, structure = level
+        items = dict(zip(steps, children, strict=True))
+    deeper: dict[str, dict[str, Any]] = {}
+    for name, new in changes.items():
+        if name in items:
+            items[name] = new
+            continue
+        # A dict's key may itself have dots.
+        step = next((step for step in items if str(name).startswith(f"{step}.")), None)
+        if step is None:
+            known = suggest(f"{prefix}{name}", [prefix + step for step in items])
+            raise ArgumentError(f"replace: there is no {f'{prefix}{name}'!r}. {known}")
+        deeper.setdefault(step, {})[name[len(step) + 1 :]] = new
+    for step, inner in deeper.items():
+        items[step] = _changed(items[step], inner, f"{prefix}{step}.")
+    if isinstance(value, Module):
+        return _built(type(value), items, value)
+    return structure.unflatten(items.values())
+
+
+def _shown(value: Any) -> str:
+    if type(value) is tuple and any(isinstance(item, Module) for item in value):
+        return _bracketed("(", list(map(_shown, value)), ")")
+    return value.__name__ if inspect.isroutine(value) else repr(value)
+
+
+def _bracketed(opening: str, parts: list[str], closing: str) -> str:
+    line = f"{opening}{', '.join(parts)}{closing}"
+    if len(line) <= _LINE and "\n" not in line:
+        return line
+    body = textwrap.indent("".join(f"{part},\n" for part in parts), "    ")
+    return f"{opening}\n{body}{closing}"
