@@ -120,8 +120,8 @@ def _graph_lines(path: str, operations: bool) -> list[str]:
 
 def _conformance(arguments: argparse.Namespace) -> int:
     try:
-        from abstract_conformance._command import run
-        from abstract_conformance._running import Request
+        from abstract_conformance._runner.command import run
+        from abstract_conformance._runner.running import Request
     except ModuleNotFoundError as error:
         if error.name != "mpmath":
             raise

@@ -22,17 +22,17 @@ import onnxruntime
 import abstract_api as ab
 from abstract_api.backend import OPS, AbstractTensorHandle, DType, HostArray
 from abstract_api.rtti import cast
-from abstract_conformance import _derivatives, _modes
-from abstract_conformance._checks import _applies
-from abstract_conformance._samples import GENERATORS, Sample, dtypes_of, samples_of
+from abstract_conformance._checks import derivatives, modes
+from abstract_conformance._checks.collection import _applies
+from abstract_conformance._samples.sample import GENERATORS, Sample, dtypes_of, samples_of
 from abstract_graph._context import GraphContext
 
 MODES = {
-    "concrete": _modes.traced,
-    "symbolic": _modes.symbolic,
-    "vmap": _modes.vmap,
-    "grad": _derivatives.gradient,
-    "jvp": _derivatives.jvp,
+    "concrete": modes.traced,
+    "symbolic": modes.symbolic,
+    "vmap": modes.vmap,
+    "grad": derivatives.gradient,
+    "jvp": derivatives.jvp,
 }
 AGREES, RAISES, REFUSED, WRONG = OUTCOMES = "agrees", "raises as it must", "refused", "wrong"
 COMPLEX = "complex numbers"
@@ -86,7 +86,7 @@ class _ExportingGraph(GraphContext):
         return call
 
 
-class _Exporting(_modes.Target):
+class _Exporting(modes.Target):
     def new_graph(self) -> ab.AbstractContext:
         return _ExportingGraph()
 

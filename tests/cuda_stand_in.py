@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from abstract_torch import _opaque
 from abstract_torch._context import TorchContext
+from abstract_torch._executors import opaque_ops
 
 aten = torch.ops.aten
 HALVES = torch.float16, torch.bfloat16
@@ -37,7 +37,7 @@ class LikeCuda(TorchDispatchMode):
         if type(token) is not torch.Tensor:  # It is only being traced.
             return None
         with self:  # Our own kernels run inside it.
-            return _opaque._call(token, *arguments)
+            return opaque_ops._call(token, *arguments)
 
     def jitter(self, x):
         return x * (

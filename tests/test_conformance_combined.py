@@ -5,9 +5,9 @@ import pytest
 from faulty_backend import backend_with
 
 import abstract_api as ab
-from abstract_conformance._checks import collect
-from abstract_conformance._report import Report
-from abstract_conformance._verdicts import Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Status
+from abstract_conformance._runner.report import Report
 
 
 def result_of(name, kernels=(), **hooks):

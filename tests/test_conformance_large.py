@@ -10,12 +10,12 @@ from cuda_stand_in import LikeCuda, gpu_paths
 from faulty_backend import backend_with
 
 import abstract_api as ab
-from abstract_conformance import _large_samples
-from abstract_conformance._checks import collect
-from abstract_conformance._compare import compare
-from abstract_conformance._large_samples import LARGE_GENERATORS, LargeSample, case
-from abstract_conformance._samples import GENERATORS
-from abstract_conformance._verdicts import Result, Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.compare import compare
+from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._samples import large_sample
+from abstract_conformance._samples.large_sample import LARGE_GENERATORS, LargeSample, case
+from abstract_conformance._samples.sample import GENERATORS
 from abstract_torch._context import TorchContext
 
 
@@ -227,7 +227,7 @@ def test_large_samples_are_built_only_to_be_run_and_are_not_kept(monkeypatch):
         built.append(dtype)
         yield case("ab.exp(x)", {"x": np.zeros(9, "f")}, np.ones(9), dtype)
 
-    monkeypatch.setitem(_large_samples.LARGE_GENERATORS, ("exp", ab.float32), [generate])
+    monkeypatch.setitem(large_sample.LARGE_GENERATORS, ("exp", ab.float32), [generate])
     (check,) = collect("numpy", "exp-float32-large".__eq__)
     assert not built
     assert check.run().status is check.run().status is Status.PASSED

@@ -9,10 +9,10 @@ import pytest
 
 import abstract_api as ab
 from abstract_api.backend import OPS, EagerContext, KernelTable, Tier, dtypes
-from abstract_conformance._checks import collect
-from abstract_conformance._report import Report
-from abstract_conformance._selection import matcher
-from abstract_conformance._verdicts import Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Status
+from abstract_conformance._runner.report import Report
+from abstract_conformance._runner.selection import matcher
 from abstract_numpy._buffers import NumpyBuffers
 from abstract_numpy._context import NumpyContext
 from abstract_numpy._kernels import KERNELS

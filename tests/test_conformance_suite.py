@@ -9,11 +9,11 @@ from faulty_backend import backend_with
 
 import abstract_api as ab
 from abstract_api.backend import OPS, Tier, dtypes
-from abstract_conformance import _running
-from abstract_conformance._checks import collect
-from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
-from abstract_conformance._selection import matcher, sampled
-from abstract_conformance._verdicts import Result, Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._runner import running
+from abstract_conformance._runner.selection import matcher, sampled
+from abstract_conformance._samples.sample import GENERATORS, dtypes_of, samples_of
 from abstract_numpy._context import NumpyContext
 from abstract_numpy._kernels import KERNELS
 
@@ -192,13 +192,13 @@ def test_a_failure_prints_a_program_that_reproduces_it(python):
 
 
 def test_many_checks_are_shared_among_processes(monkeypatch):
-    monkeypatch.setattr(_running, "_CHECKS_PER_WORKER", 1)
+    monkeypatch.setattr(running, "_CHECKS_PER_WORKER", 1)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     # Only this process has the fault, so a pass shows that others ran the checks.
     monkeypatch.setattr(OPS["sin"], "jvp", None)
     monkeypatch.setattr(OPS["sin"], "vjp", None)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
-    found = list(_running.results_of(_running.Request("numpy", "sin-float32")))
+    found = list(running.results_of(running.Request("numpy", "sin-float32")))
     assert found == [Result(Status.PASSED)] * len(collect("numpy", matcher("sin-float32")))
 
 

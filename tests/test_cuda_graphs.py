@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import abstract_api as ab
 from abstract_torch._context import TorchContext
-from abstract_torch._cuda_graphs import CAPTURING, CudaGraphs, _Graph
+from abstract_torch._executors.cuda_graphs import CAPTURING, CudaGraphs, _Graph
 
 
 def addresses(tree):

@@ -12,8 +12,8 @@ import torch
 
 import abstract_api as ab
 from abstract_api import distributed as d, errors, nn
-from abstract_torch import _process_groups
-from abstract_torch._store import TimedStore
+from abstract_torch._distributed import process_groups
+from abstract_torch._distributed.store import TimedStore
 
 
 @pytest.fixture
@@ -258,7 +258,7 @@ def test_nccl_is_chosen_if_each_rank_has_a_gpu(
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     monkeypatch.setattr(os, "environ", {"LOCAL_RANK": local_rank} if local_rank else {})
-    assert (_process_groups._backends(store, 2, 3, 5), chosen) == (backends, [selected])
+    assert (process_groups._backends(store, 2, 3, 5), chosen) == (backends, [selected])
     assert ("by way of the host" in caplog.text) == (backends == "gloo")
 
 
@@ -280,8 +280,8 @@ def test_only_a_lost_rank_is_reported_as_one(error, raised, monkeypatch):
     )
     try:
         monkeypatch.setattr(torch.distributed, "all_reduce", fail)
-        wire = _process_groups.world()
+        wire = process_groups.world()
         with pytest.raises(raised), wire.using("all_reduce"):
             wire.add(ab.ones(1), 1)
     finally:
-        _process_groups.stop()
+        process_groups.stop()

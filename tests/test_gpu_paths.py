@@ -21,11 +21,11 @@ from model_steps import STEPS, assert_steps_agree
 import abstract_api as ab
 import traffic
 from abstract_api import nn
-from abstract_conformance._checks import collect
-from abstract_conformance._verdicts import Status
-from abstract_torch import _pointwise
-from abstract_torch._inductor import _FOR_TRITON
-from abstract_torch._pointwise import FORMULAS
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Status
+from abstract_torch._executors.inductor import _FOR_TRITON
+from abstract_torch._kernels import pointwise
+from abstract_torch._kernels.pointwise import FORMULAS
 
 RNG = np.random.default_rng(0)
 MATMUL, CUDNN = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -314,7 +314,7 @@ def test_a_formula_that_cuda_cannot_compile_runs_by_steps(monkeypatch, caplog):
     def refuse(formula):
         raise RuntimeError("nvrtc: error")
 
-    monkeypatch.setattr(_pointwise, "_compiled", refuse)
+    monkeypatch.setattr(pointwise, "_compiled", refuse)
     monkeypatch.setattr(FORMULAS["silu"], "has_failed", False)
     for _ in range(2):
         assert FORMULAS["silu"].on_cuda([torch.tensor([0.0, 100])])[0].tolist() == [0, 100]

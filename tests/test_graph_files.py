@@ -18,10 +18,10 @@ from abstract_api._cli import main
 from abstract_api.backend import OPS, Op, dtypes as dt
 from abstract_api.backend.tracing import dispatch, namesake
 from abstract_api.errors import ArgumentError, FormatError, ShapeError
-from abstract_conformance import _ops  # noqa: F401 - it registers the samples
-from abstract_conformance._compare import compare
-from abstract_conformance._modes import ONE_OF_EACH_KIND, _specs
-from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
+from abstract_conformance._checks.compare import compare
+from abstract_conformance._checks.modes import ONE_OF_EACH_KIND, _specs
+from abstract_conformance._samples import small  # noqa: F401 - it registers the samples
+from abstract_conformance._samples.sample import GENERATORS, dtypes_of, samples_of
 
 SCALAR = ab.TensorSpec((), ab.float32)
 N = ab.TensorSpec(("n",), ab.float32)

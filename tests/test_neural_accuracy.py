@@ -9,8 +9,8 @@ import pytest
 
 import abstract_api as ab
 from abstract_api import monitoring, nn
-from abstract_conformance._checks import collect
-from abstract_conformance._verdicts import Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Status
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

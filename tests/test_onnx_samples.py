@@ -11,7 +11,7 @@ import pytest
 
 import abstract_api as ab
 from abstract_api.backend import dtypes as dt
-from abstract_conformance._samples import GENERATORS
+from abstract_conformance._samples.sample import GENERATORS
 from onnx_coverage import AGREES, COMPLEX, Report, cases, load
 
 PAGE = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")

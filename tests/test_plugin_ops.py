@@ -57,7 +57,7 @@ def test_the_example_op_works_under_every_transform_on_both_backends(swiglu, run
             with torch.profiler.profile() as profile:
                 ab.jit(swiglu)(tensor)
             print("used", "aten::mul_" in {event.key for event in profile.key_averages()})
-        from abstract_conformance._checks import collect
+        from abstract_conformance._checks.collection import collect
         for backend in "numpy", "torch:cpu", "graph":
             results = [check.run() for check in collect(backend, lambda name: "swiglu" in name)]
             assert len(results) > 10 and {r.status.value for r in results} == {"passed"}, results

@@ -12,8 +12,8 @@ import abstract_api as ab
 from abstract_api import nn
 from abstract_api.backend import OPS
 from abstract_conformance import awkward
-from abstract_conformance._checks import collect
-from abstract_conformance._verdicts import Result, Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Result, Status
 from abstract_conformance.shorthand import run
 
 

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import abstract_api as ab
-from abstract_conformance._checks import collect
-from abstract_conformance._samples import GENERATORS, dtypes_of, samples_of
-from abstract_conformance._verdicts import Result, Status
+from abstract_conformance._checks.collection import collect
+from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._samples.sample import GENERATORS, dtypes_of, samples_of
 from abstract_torch._context import TorchContext
 
 # On CUDA these check their input on the host, though they have no need to on the meta device.

@@ -136,7 +136,7 @@ class GraphFunction(TracedFunction):
                 "to_onnx needs the package onnx: `pip install onnx`, or install this package "
                 "with its [onnx] extra"
             ) from error
-        from abstract_graph._onnx import export
+        from abstract_graph._onnx.export.model import export
 
         return export(self, self._graph.equalities)
 

@@ -17,17 +17,17 @@ def abstract_api_backends() -> list[Backend]:
 @hookimpl
 def abstract_api_torch_bridge() -> ModuleType:
     _create("cpu")  # Says what to install, if torch is missing.
-    from abstract_torch import _interop
+    from abstract_torch._interop import bridge
 
-    return _interop
+    return bridge
 
 
 @hookimpl
 def abstract_api_process_groups() -> ModuleType:
     _create("cpu")
-    from abstract_torch import _process_groups
+    from abstract_torch._distributed import process_groups
 
-    return _process_groups
+    return process_groups
 
 
 def _create(device: str | None) -> AbstractContext:

@@ -24,26 +24,26 @@ from abstract_api.backend import (
     dtypes,
 )
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
-from abstract_torch import (  # noqa: F401 - they add kernels
-    _adam,
-    _indexing,
-    _linalg,
-    _reductions,
-    _scans,
-    _unsigned,
-)
 from abstract_torch._bad_indices import BadIndices
-from abstract_torch._buffers import TorchBuffers
-from abstract_torch._cuda_graphs import CAPTURING
 from abstract_torch._dtypes import FROM_TORCH, TO_TORCH
-from abstract_torch._executors import executors_for
-from abstract_torch._fusions import fusions_for
-from abstract_torch._in_place import as_array
-from abstract_torch._kernels import KERNELS
-from abstract_torch._neural import FUSED
-from abstract_torch._opaque import is_opaque, opaque
-from abstract_torch._pairings import pairings_for
-from abstract_torch._upload import pinned_uploads
+from abstract_torch._executors.cuda_graphs import CAPTURING
+from abstract_torch._executors.opaque_ops import is_opaque, opaque
+from abstract_torch._executors.table import executors_for
+from abstract_torch._kernels import (
+    adam,  # noqa: F401 - they add kernels
+    cumulative,  # noqa: F401 - they add kernels
+    indexing,  # noqa: F401 - they add kernels
+    linalg,  # noqa: F401 - they add kernels
+    reductions,  # noqa: F401 - they add kernels
+    unsigned,  # noqa: F401 - they add kernels
+)
+from abstract_torch._kernels.basic import KERNELS
+from abstract_torch._kernels.fusions import fusions_for
+from abstract_torch._kernels.nn.table import FUSED
+from abstract_torch._kernels.saved_residuals import pairings_for
+from abstract_torch._memory.buffers import TorchBuffers
+from abstract_torch._memory.in_place import as_array
+from abstract_torch._memory.upload import pinned_uploads
 
 # It is private, and only saves the time that the public function takes to parse its argument.
 _any_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)

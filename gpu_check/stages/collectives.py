@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 import abstract_api as ab
-from abstract_conformance._modes import raising
-from abstract_torch._process_groups import world
-from abstract_torch._wire import Wire
+from abstract_conformance._checks.modes import raising
+from abstract_torch._distributed.process_groups import world
+from abstract_torch._distributed.wire import Wire
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
 

@@ -13,7 +13,7 @@ import torch
 import abstract_api as ab
 import traffic
 from abstract_api import nn
-from abstract_torch._cuda_graphs import _Graph
+from abstract_torch._executors.cuda_graphs import _Graph
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
 from workloads import transformer

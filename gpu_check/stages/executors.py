@@ -14,7 +14,7 @@ from addresses import address
 from model_steps import STEPS, assert_steps_agree
 
 import abstract_api as ab
-from abstract_conformance._modes import raising
+from abstract_conformance._checks.modes import raising
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import abstract_api as ab
-from abstract_torch._pointwise import FORMULAS, _compiled
+from abstract_torch._kernels.pointwise import FORMULAS, _compiled
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from abstract_conformance._checks import Check, collect
-from abstract_conformance._selection import sampled
-from abstract_conformance._verdicts import Status
+from abstract_conformance._checks.collection import Check, collect
+from abstract_conformance._checks.verdicts import Status
+from abstract_conformance._runner.selection import sampled
 from gpu_check.worker import Checks, Failed, Skipped
 
 _COMPILED = "divide", "exp", "gelu", "layer_norm", "log_softmax", "max", "sum"

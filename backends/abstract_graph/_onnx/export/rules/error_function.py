@@ -1,0 +1,51 @@
+"""The error function and its complement in float64. ONNX has only `erf`, and runtimes float32."""
+
+from __future__ import annotations
+
+import math
+
+from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.rule_table import floating
+from abstract_graph._onnx.export.selection import copysign, where
+from abstract_graph._onnx.export.series import odd_series
+
+_SERIES_BELOW = 0.75
+_STEP = 0.5  # The trapezoidal rule is then off by exp(-(pi / step) ** 2), or 7e-18.
+
+
+def _series(x: Value) -> Value:
+    """`erf(x)` by its Maclaurin series."""
+    total = odd_series(x, lambda n: (-1) ** n / (math.factorial(n) * (2 * n + 1)), 15)
+    return total * (2 / math.sqrt(math.pi))
+
+
+def _tail(x: Value) -> Value:
+    """`erfc(x)` for positive `x`, by the trapezoidal rule with a term for the integrand's pole.
+
+    The integral is `x / pi * exp(-x * x)` times that of `exp(-t * t) / (t * t + x * x)` over all t.
+    """
+    x = where(x > 30, 30, x)
+    square = x * x
+    nodes = [(k * _STEP) ** 2 for k in range(13, 0, -1)]
+    terms = [math.exp(-node) / (square + node) for node in nodes]
+    total = sum(terms[1:], terms[0]) + 0.5 / square
+    # The square of `head` is exact. The exponential would magnify the rounding of x * x.
+    head = (x * 2**20).op("Round") / 2**20
+    scaled = total * x * (2 * _STEP / math.pi) * ((head - x) * (head + x)).op("Exp")
+    pole = where(x < math.pi / _STEP, 2 / (1 - (x * (2 * math.pi / _STEP)).op("Exp")), 0)
+    return scaled * (-head * head).op("Exp") + pole
+
+
+def _erf(x: Value) -> Value:
+    a = abs(x)
+    return copysign(where(a < _SERIES_BELOW, _series(a), 1 - _tail(a)), x)
+
+
+def _erfc(x: Value) -> Value:
+    a = abs(x)
+    tail = _tail(a)
+    return where(a < _SERIES_BELOW, 1 - _series(x), where(x < 0, 2 - tail, tail))
+
+
+floating("erf", _erf, "Erf")
+floating("erfc", _erfc)

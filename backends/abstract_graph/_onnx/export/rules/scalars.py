@@ -1,0 +1,68 @@
+"""Float arithmetic with a constant of one element, written so that onnxruntime leaves it alone.
+
+Its optimiser drops an added 0 and a factor of 1, judging both in float32; turns `1 / b * c` into
+`c / b`; and moves a factor into a matrix product. Each of those can change the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from abstract_api.backend import dtypes as dt
+from abstract_api.backend.tracing import same
+from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.rule_table import Use, lowers
+from abstract_graph._onnx.export.selection import negated_where, signbit
+
+
+def _scalars(use: Use, *operands: Value) -> list[bool]:
+    """Which operands the optimiser may know, and see as one number."""
+    pairs = zip(operands, use.shapes, strict=True)
+    return [x.foldable and all(same(n, 1) for n in shape) for x, shape in pairs]
+
+
+def _passes_for(x: Value, number: int) -> bool:
+    with np.errstate(all="ignore"):
+        return x.known is None or bool(x.known.astype(np.float32).item() == number)
+
+
+@lowers("add", "subtract", dtypes=dt.REAL_FLOATING)
+def _sum(use: Use, a: Value, b: Value) -> Value:
+    adds = use.signature.op.name == "add"
+    if any(flag and _passes_for(x, 0) for flag, x in zip(_scalars(use, a, b), (a, b), strict=True)):
+        return a.op("Sum", b if adds else -b)
+    return a + b if adds else a - b
+
+
+def apart(x: Value, shape: Any, *kinds: str) -> Value:
+    """`x`, behind a node that stops a fusion if one of these kinds of node computed it."""
+    return x.op("Concat", axis=0) if shape and x.computed_by in kinds else x
+
+
+def _by_magnitude(f: Callable[[Value], Value], scalar: Value) -> Value:
+    """`f(scalar)` for an odd `f`. A negative number does not pass for 1, and a sign is exact."""
+    return negated_where(~signbit(scalar), f(-abs(scalar)))
+
+
+@lowers("multiply", "divide", dtypes=dt.REAL_FLOATING)
+def _product(use: Use, a: Value, b: Value) -> Value:
+    kind = "Mul" if use.signature.op.name == "multiply" else "Div"
+    first, second = _scalars(use, a, b)
+    if first or second:
+        a, b = (apart(x, shape, "MatMul") for x, shape in zip((a, b), use.shapes, strict=True))
+    if kind == "Div" and a.number == 1 and not use.shapes[0]:
+        return b.op("Reciprocal")
+    # In float32, only a factor that is exactly 1 is dropped.
+    if second and b.dtype is dt.float64 and b.number != 1 and _passes_for(b, 1):
+        return _by_magnitude(lambda y: _first_hidden(kind, a, y, first), b)
+    return _first_hidden(kind, a, b, first)
+
+
+def _first_hidden(kind: str, a: Value, b: Value, is_scalar: bool) -> Value:
+    at_risk = kind == "Div" or (a.dtype is dt.float64 and a.number != 1)
+    if is_scalar and at_risk and _passes_for(a, 1):
+        return _by_magnitude(lambda x: x.op(kind, b), a)
+    return a.op(kind, b)

@@ -1,0 +1,1 @@
+"""What `ab.distributed` needs torch for."""

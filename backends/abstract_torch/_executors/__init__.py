@@ -1,0 +1,1 @@
+"""The executors: CUDA graphs and torch.compile."""

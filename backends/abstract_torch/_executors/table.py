@@ -1,0 +1,22 @@
+"""The executors that `jit` can be asked to use."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from abstract_api.backend import Executor
+from abstract_torch._executors.cuda_graphs import CudaGraphs
+from abstract_torch._executors.inductor import compile_program
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+
+def executors_for(context: TorchContext) -> dict[str, Executor]:
+    """The executors of one device, by name. Every device has both, so that code is portable."""
+    is_cuda = context.torch_device.type == "cuda"
+    return {
+        "torch.compile": functools.partial(compile_program, context.torch_device),
+        "cuda_graph": CudaGraphs(context) if is_cuda else lambda program: None,
+    }

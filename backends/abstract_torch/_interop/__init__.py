@@ -1,0 +1,1 @@
+"""What `ab.interop` needs torch for."""

@@ -1,0 +1,39 @@
+"""The half of `ab.interop` that needs torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import abstract_api as ab
+from abstract_torch._context import TorchTensorHandle, adopt, context_for
+
+
+def to_torch(x: ab.Tensor) -> torch.Tensor:
+    """`x` as a torch tensor, in the same memory if torch can describe its layout."""
+    handle = ab.rtti.cast(x.handle.value("to_torch", export=True), ab.ImmediateTensorHandle)
+    if ab.rtti.isa(handle, TorchTensorHandle):
+        return handle.context.to_native(handle.native)  # type: ignore[no-any-return]
+    # Not np.asarray(x), which is read-only and so would be copied.
+    return context_for("cpu").from_numpy(handle.context.to_numpy(handle.native))
+
+
+def is_tensor(leaf: object) -> bool:
+    """Whether `leaf` is a torch tensor."""
+    return isinstance(leaf, torch.Tensor)
+
+
+def from_torch(leaf: torch.Tensor, device: ab.AbstractContext | str | None) -> ab.Tensor:
+    """A tensor that borrows `leaf`."""
+    handle = adopt(leaf)
+    if device is None or ab.context(device) is handle.context:
+        return ab.asarray(leaf, device=handle.context)
+    return ab.asarray(handle.context.to_numpy(handle.native), device=device)
+
+
+def wrap_model(*args: Any, **kwargs: Any) -> torch.nn.Module:
+    """A `WrappedModel`. Defining it imports torch's compiler, which conversions can do without."""
+    from abstract_torch._interop.wrapped_model import WrappedModel
+
+    return WrappedModel(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""The kernels of the primitives and of the capabilities."""

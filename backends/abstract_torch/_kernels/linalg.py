@@ -1,0 +1,78 @@
+"""The torch kernels for the `linalg` and `fft` capabilities."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._kernels.basic import KERNELS
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+
+def _nan_where_failed(result: Tensor, info: Tensor) -> Tensor:
+    return torch.where((info != 0)[..., None, None], result * torch.nan, result)
+
+
+def _solve(a: Tensor, b: Tensor) -> Tensor:
+    # With ranks that differ by one, torch may take `b` for a stack of vectors.
+    missing = (None,) * abs(a.ndim - b.ndim)
+    a, b = (a[missing], b) if a.ndim < b.ndim else (a, b[missing])
+    return _nan_where_failed(*torch.linalg.solve_ex(a, b))
+
+
+def _det(x: Tensor) -> Tensor:
+    # The running product of the pivots may leave the range, although the whole does not.
+    product, (sign, log) = torch.linalg.det(x), torch.linalg.slogdet(x)
+    return torch.where(product.isfinite() & (product != 0), product, sign * log.exp())
+
+
+def _svd(x: Tensor, *, full: bool) -> tuple[Tensor, ...]:
+    return tuple(part.resolve_conj() for part in torch.linalg.svd(x, full_matrices=full))
+
+
+KERNELS.add(
+    {
+        "solve": _solve,
+        "cholesky": lambda x: _nan_where_failed(*torch.linalg.cholesky_ex(x)),
+        "det": _det,
+        "slogdet": torch.linalg.slogdet,
+        "eigh": torch.linalg.eigh,
+        "eigvalsh": torch.linalg.eigvalsh,
+        "eig": torch.linalg.eig,
+        "svd": _svd,
+        "svdvals": torch.linalg.svdvals,
+        "qr": lambda x, full: torch.linalg.qr(x, "complete" if full else "reduced"),
+    },
+    dt.FLOATING - dt.HALF,
+)
+
+
+@KERNELS.specialize("fft", "ifft", "rfft", "irfft")
+def _fourier(signature: Signature, context: TorchContext) -> Kernel:
+    transform, params, spec = (
+        getattr(torch.fft, signature.op.name),
+        signature.params,
+        signature.outputs[0],
+    )
+    if 0 in spec.shape:  # MKL refuses an empty batch.
+        return lambda x: x.new_zeros(spec.shape, dtype=TO_TORCH[spec.dtype])
+    n, axis = params["n"], params["axis"]
+
+    def kernel(x: Tensor) -> Any:
+        return transform(x, n, axis, params["norm"]).resolve_conj()
+
+    def with_real_ends(x: Tensor) -> Any:
+        # A real signal has no imaginary part at these frequencies. At some sizes cuFFT reads one.
+        x = x.clone()
+        for end in {0, n // 2 if n % 2 == 0 else 0}:
+            if end < x.shape[axis]:
+                x.select(axis, end).imag.zero_()
+        return kernel(x)
+
+    return with_real_ends if signature.op.name == "irfft" and not context.on_host else kernel

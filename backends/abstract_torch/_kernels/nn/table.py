@@ -1,0 +1,54 @@
+"""The torch kernels for the composites of `ab.nn`, gathered from their families."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
+from abstract_torch._kernels.basic import KERNELS
+from abstract_torch._kernels.indices import clamped_labels
+from abstract_torch._kernels.nn import (
+    activations,  # noqa: F401 - they add kernels
+    attention,  # noqa: F401 - they add kernels
+    convolution,  # noqa: F401 - they add kernels
+    cross_entropy,  # noqa: F401 - they add kernels
+    normalization,  # noqa: F401 - they add kernels
+    pooling,  # noqa: F401 - they add kernels
+    softmax,  # noqa: F401 - they add kernels
+)
+from abstract_torch._kernels.nn.fused import FUSED, fused
+from abstract_torch._settings import SUMS_IN_FLOAT32
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+__all__ = ["FUSED"]
+
+fused("sigmoid")(lambda signature, context: torch.sigmoid)
+
+
+@fused("linear")
+def _linear(signature: Signature, context: TorchContext) -> Kernel | None:
+    """Only cuBLAS is needed to add a bias of 16 bits before it rounds. The rest are decomposed."""
+    if signature.dtype not in dt.HALF:
+        return None
+    shape = signature.outputs[0].shape
+    # Of other ranks, torch may make a product and then a sum.
+    return SUMS_IN_FLOAT32.around(
+        lambda x, *others: functional.linear(x.reshape(-1, x.shape[-1]), *others).view(shape)
+    )
+
+
+@KERNELS.specialize("checked_index")
+def _checked_index(signature: Signature, context: TorchContext) -> Kernel | None:
+    def kernel(index: Tensor) -> Tensor:
+        check_indices([signature.params["size"]], [index.numpy()], from_end=False)
+        return index.clone()
+
+    if context.on_host:
+        return kernel
+    return lambda index: clamped_labels(index, signature.params["size"], context)

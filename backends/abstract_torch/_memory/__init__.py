@@ -1,0 +1,1 @@
+"""Writing to tensors in place, and copying them to a GPU."""

@@ -1,0 +1,73 @@
+"""How torch's tensors are written."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from abstract_api.backend import Buffers, DType, Kernel, Signature, TensorSpec, dtypes as dt
+from abstract_torch._dtypes import TO_TORCH
+from abstract_torch._executors.opaque_ops import opaque_update
+from abstract_torch._kernels.basic import INTO, KERNELS
+from abstract_torch._memory.in_place import IN_PLACE, is_exclusive
+from abstract_torch._tracing import is_being_traced
+
+if TYPE_CHECKING:
+    from abstract_torch._context import TorchContext
+
+_NAMES = (
+    "add sub mul div neg abs square reciprocal pow maximum minimum floor ceil trunc round where "
+    "exp expm1 log log1p log2 log10 sqrt hypot erf erfc sigmoid copysign nextafter signbit "
+    "sin cos tan asin acos atan atan2 tanh asinh acosh atanh eq ne lt le gt ge "
+    "bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift "
+    "logical_and logical_or logical_xor logical_not"
+)
+_TAKE_OUT = frozenset(getattr(torch, name) for name in _NAMES.split())
+_BYTES_PER_THREAD = 1 << 20
+
+
+class TorchBuffers(Buffers):
+    """Writes with `out=` and by assignment, on one device."""
+
+    def __init__(self, context: TorchContext) -> None:
+        self._context = context
+
+    def empty(self, spec: TensorSpec) -> Tensor:
+        device = self._context.torch_device
+        return torch.empty(spec.shape, dtype=TO_TORCH[spec.dtype], device=device)
+
+    def is_exclusive(self, native: Tensor) -> bool:
+        return is_exclusive(native)
+
+    def into(self, signature: Signature) -> Kernel | None:
+        kernel = INTO.find(signature, self._context)
+        if kernel is not None or not signature.op.elementwise:
+            return kernel
+        plain = KERNELS.find(signature, self._context)
+        return plain if plain in _TAKE_OUT else None
+
+    def in_place(self, signature: Signature) -> Kernel | None:
+        kernel = IN_PLACE.find(signature, self._context)
+        return kernel and opaque_update(signature, kernel, self._context)
+
+    def casting_many(self, source: DType, target: DType) -> Kernel | None:
+        if self._context.on_host or not {source, target} <= dt.HALF | {dt.float32}:
+            return None
+
+        def kernel(*arrays: Tensor) -> list[Tensor]:
+            if is_being_traced():  # Inductor fuses each cast with its neighbours.
+                return [x.to(TO_TORCH[target]) for x in arrays]
+            results = [torch.empty_like(x, dtype=TO_TORCH[target]) for x in arrays]
+            torch._foreach_copy_(results, list(arrays))
+            return results
+
+        return kernel
+
+    def repeats_one_element(self, native: Tensor) -> bool:
+        return not any(native.stride())
+
+    def block_bytes(self) -> int | None:
+        # torch shares each op among its threads, and each gets the same part of a block every time.
+        return _BYTES_PER_THREAD * torch.get_num_threads() if self._context.on_host else None

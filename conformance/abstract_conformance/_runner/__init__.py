@@ -1,0 +1,1 @@
+"""The command and the pytest class, which choose checks, run them and report."""

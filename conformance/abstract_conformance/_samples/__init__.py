@@ -1,0 +1,1 @@
+"""The cases: expressions, their inputs, and results that come from no backend."""
