@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-_SOURCES = ".", "backends", "conformance", "benchmarks", "tests"
+_SOURCES = ".", "backends", "conformance", "benchmarks", "tests/support"
 _SETTINGS = {
     # There is a process for each core, so none needs a pool of its own.
     "OMP_NUM_THREADS": "1",

@@ -15,7 +15,7 @@ import abstract_api as ab
 from abstract_api.backend import OPS, DType, EagerContext, Tier, dtypes as dt
 from abstract_api.rtti import cast, isa
 from abstract_conformance._checks import (
-    buffers,  # noqa: F401 - some only register
+    buffers,  # noqa: F401 - it registers checks
     derivatives,
     fused_programs,
     modes,
@@ -28,8 +28,8 @@ from abstract_conformance._checks.parts import readers_of
 from abstract_conformance._checks.probe import REQUIRED_DTYPES, Need, Probe
 from abstract_conformance._checks.verdicts import Result, Status, blocked, judge, rehearse
 from abstract_conformance._samples import (
-    large,  # noqa: F401 - some only register
-    small,  # noqa: F401 - some only register
+    large,  # noqa: F401 - it registers samples
+    small,  # noqa: F401 - it registers samples
 )
 from abstract_conformance._samples.large_sample import large_dtypes_of, large_samples_of
 from abstract_conformance._samples.sample import (
@@ -165,7 +165,7 @@ def _is_primitive(op: str) -> bool:
 def _op_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
     load_plugin_samples()
     for op in sorted(GENERATORS):
-        modes: list[modes.Function] = [
+        chosen_modes: list[modes.Function] = [
             modes.traced,
             modes.symbolic,
             modes.vmap,

@@ -13,7 +13,7 @@ import torch
 
 import abstract_api as ab
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "gpt2.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
 PROMPT = "The naïve cat<|endoftext|> sat on the"
 END = "<|endoftext|>"
 

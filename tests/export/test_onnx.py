@@ -13,7 +13,7 @@ import abstract_api as ab
 from abstract_api.errors import UnsupportedError
 from onnx_coverage import ModelFailed, load
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "export_onnx.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "export_onnx.py"
 
 
 def spec(*shape, dtype=ab.float32):

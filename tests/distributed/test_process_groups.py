@@ -16,7 +16,7 @@ import torch
 
 import abstract_api as ab
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE = str(EXAMPLES / "data_parallel.py")
 
 

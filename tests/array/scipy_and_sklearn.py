@@ -1,4 +1,4 @@
-"""Run by test_libraries.py: each call must give our tensors, with NumPy's values."""
+"""Run by test_array_api_libraries.py: each call must give our tensors, with NumPy's values."""
 
 import numpy as np
 import sklearn

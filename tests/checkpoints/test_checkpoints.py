@@ -15,7 +15,7 @@ import abstract_api as ab
 from abstract_api._cli import main
 from abstract_api.errors import ArgumentError, DTypeError, FormatError, RangeError, TracingError
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 DTYPES = [
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),

@@ -1,6 +1,6 @@
 """Files of every version of the format, which must load forever. Never write one again.
 
-`python tests/test_graph_fixtures.py` writes the file for a new version.
+`python tests/graph/test_graph_fixtures.py` writes the file for a new version.
 """
 
 import math
@@ -22,7 +22,7 @@ STATICS = ("naïve\n", -0.0, 2**70, b"\xff", ab.int8, np.float16(0.5))
 
 
 def fixture(version):
-    return Path(__file__).parent / "fixtures" / f"graph_v{version}.abf"
+    return Path(__file__).parents[1] / "fixtures" / f"graph_v{version}.abf"
 
 
 class Pair(NamedTuple):

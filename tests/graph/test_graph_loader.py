@@ -18,7 +18,7 @@ from abstract_api._plugins import registry
 from abstract_api.backend import OPS
 from abstract_api.errors import Error, FormatError
 
-FIXTURE = Path(__file__).parent / "fixtures" / "graph_v1.abf"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "graph_v1.abf"
 SEEDS = 200
 
 

@@ -9,7 +9,7 @@ from optional_packages import ruff
 
 from abstract_api._cli import main
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(autouse=True)

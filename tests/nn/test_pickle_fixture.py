@@ -12,7 +12,7 @@ import pytest
 import abstract_api as ab
 from abstract_api import nn
 
-FIXTURE = Path(__file__).parent / "fixtures" / "pickle_v1.pkl"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "pickle_v1.pkl"
 DTYPES = [
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),

@@ -12,7 +12,7 @@ import abstract_api as ab
 from abstract_api.backend import ExtraKernels, KernelTable, dtypes, ops
 from abstract_api.errors import ArgumentError
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu_plugin"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "swiglu_plugin"
 
 
 @pytest.fixture

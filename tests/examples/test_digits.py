@@ -9,7 +9,7 @@ import torch
 
 import abstract_api as ab
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "digits.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "digits.py"
 digits = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import abstract_api as ab
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train_transformer.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_transformer.py"
 
 
 @pytest.fixture(scope="module")

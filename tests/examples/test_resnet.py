@@ -14,7 +14,7 @@ from torch import nn
 
 import abstract_api as ab
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "resnet.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet.py"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
