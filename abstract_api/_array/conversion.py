@@ -288,7 +288,7 @@ def kind_of(value: Any) -> DType:
 def for_assignment(result: Tensor, target: Tensor) -> Tensor:
     """The `result` of `target op= value`, with the dtype and the shape that `target` must keep."""
     shape = target.shape  # Raises if the rank is unknown: equal specs then prove nothing.
-    if result._handle.spec is target._handle.spec:
+    if result.spec is target.spec:
         return result
     if not sizes_agree(result, shape, result.shape):
         before, after = format_shape(shape), format_shape(result.shape)

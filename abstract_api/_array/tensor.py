@@ -18,6 +18,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._core.shapes import Shape, element_count
+from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active
 from abstract_api.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TracingError
@@ -76,6 +77,11 @@ class Tensor:
             self._handle = handle
         else:
             transform.write(self, handle)
+
+    @property
+    def spec(self) -> TensorSpec:
+        """The shape and the dtype together."""
+        return self._handle.spec
 
     @property
     def dtype(self) -> DType:

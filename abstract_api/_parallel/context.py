@@ -153,7 +153,7 @@ class ParallelContext(ImmediateContext):
         if x.device is not self:
             whose = f"another {self}" if x.device.name == self.name else x.device
             raise BackendError(
-                f"unpack: this {x._handle.spec} is not packed on {self}, but lives on {whose}"
+                f"unpack: this {x.spec} is not packed on {self}, but lives on {whose}"
             )
         flat = iter(unpack_parts(x))
         return [

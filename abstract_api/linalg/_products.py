@@ -34,7 +34,7 @@ def outer(x1: Operand, x2: Operand, /) -> Tensor:
     """The matrix of products of two vectors' elements."""
     a, b = tensors_of((x1, x2))
     if a.ndim != 1 or b.ndim != 1:
-        raise ShapeError(f"outer: takes vectors, not {a._handle.spec} and {b._handle.spec}")
+        raise ShapeError(f"outer: takes vectors, not {a.spec} and {b.spec}")
     return a[:, None] * b
 
 
@@ -44,7 +44,7 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     def components(x: Tensor) -> tuple[Tensor, ...]:
         moved = xp.moveaxis(x, checked_axis("cross", axis, x.ndim), 0)
         if not sizes_agree(x, moved.shape[:1], [3]):
-            raise ShapeError(f"cross: axis {axis} of {x._handle.spec} is not of size 3")
+            raise ShapeError(f"cross: axis {axis} of {x.spec} is not of size 3")
         return moved[0], moved[1], moved[2]
 
     tensors = tensors_of((x1, x2))

@@ -38,7 +38,7 @@ def with_features(name: str, x: Operand, weight: Tensor, ndim: int = 1) -> Tenso
     x, size = tensor_of(x, weight), weight.shape[-1]
     if x.ndim < ndim or not sizes_agree(x, x.shape[-1:], [size]):
         wanted = f"(..., {'length, ' * (ndim - 1)}{size})"
-        raise ShapeError(f"{name}: takes an input of shape {wanted}, not a {x._handle.spec}")
+        raise ShapeError(f"{name}: takes an input of shape {wanted}, not a {x.spec}")
     return x
 
 

@@ -55,7 +55,7 @@ def cross_entropy(
     wanted = logits.shape if soft else logits.shape[:axis] + logits.shape[axis + 1 :]
     if not sizes_agree(logits, labels.shape, wanted):
         raise ShapeError(
-            f"{name}: with classes on axis {axis} of {logits._handle.spec}, "
+            f"{name}: with classes on axis {axis} of {logits.spec}, "
             f"{'float' if soft else 'integer'} labels have the shape {wanted}, not {labels.shape}"
         )
     if weight is not None:
@@ -171,7 +171,7 @@ def _matching(name: str, first: Operand, second: Operand) -> tuple[Tensor, Tenso
         return x, xp.asarray(second, dtype=x.dtype, device=x.device)
     if y.ndim and not sizes_agree(x, x.shape, y.shape):
         raise ShapeError(
-            f"{name}: {x._handle.spec} and {y._handle.spec} must have the same shape. Reshape "
+            f"{name}: {x.spec} and {y.spec} must have the same shape. Reshape "
             "one, or use ab.broadcast_to."
         )
     return x, _widened(name, y)

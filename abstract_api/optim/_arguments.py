@@ -30,9 +30,7 @@ def checked_scalar(name: str, argument: str, value: object) -> float | Tensor:
     if not isinstance(value, Tensor):
         return checked_number(name, argument, value)
     if value.ndim or value.dtype not in dt.REAL:
-        raise ArgumentError(
-            f"optim.{name}: `{argument}` must be a real scalar, not {value._handle.spec}"
-        )
+        raise ArgumentError(f"optim.{name}: `{argument}` must be a real scalar, not {value.spec}")
     return value
 
 

@@ -122,7 +122,7 @@ class Optimizer(abc.ABC):
         ):
             held = ", ".join(f"{slot} of shape {x.shape}" for slot, x in own.items()) or "nothing"
             raise ArgumentError(
-                f"optim.update: {name!r}, a {p._handle.spec}, needs the slots {wanted}, but the "
+                f"optim.update: {name!r}, a {p.spec}, needs the slots {wanted}, but the "
                 f"state holds {held}. Call init again after changing the optimiser, or "
                 "unfreezing, casting or adding parameters."
             )

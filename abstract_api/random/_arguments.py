@@ -30,10 +30,10 @@ def checked_key(name: str, key: object) -> Tensor:
         raise ArgumentError(f"{wanted}, not {key!r:.80}")
     key = tensor_of(key)
     if key.dtype is not dt.uint32:
-        raise DTypeError(f"{wanted}, not {key._handle.spec}")
+        raise DTypeError(f"{wanted}, not {key.spec}")
     if key.ndim != 1 or not same(key.shape[0], 2):
         advice = ". Pick one key, or map over them with ab.vmap" * (key.ndim > 1)
-        raise ShapeError(f"{wanted}, not {key._handle.spec}{advice}")
+        raise ShapeError(f"{wanted}, not {key.spec}{advice}")
     return key
 
 

@@ -52,7 +52,7 @@ def categorical(
     axis = checked_axis("random.categorical", axis, scores.ndim)
     count, batch = scores.shape[axis], scores.shape[:axis] + scores.shape[axis + 1 :]
     if same(count, 0):
-        raise ShapeError(f"random.categorical: axis {axis} of {scores._handle.spec} is empty")
+        raise ShapeError(f"random.categorical: axis {axis} of {scores.spec} is empty")
     sizes = checked_shape("categorical", shape, logits=batch)
     place = axis + len(sizes) - len(batch)
     u = unit(key, (*sizes[:place], count, *sizes[place:]), widened(scores.dtype))

@@ -17,7 +17,20 @@ def test_one_op_loads_only_the_arrays_and_their_backend(python):
         print(*set(sys.modules) - before)"""
     loaded = set(python("-c", program).split())
     ours = {name.split(".")[1] for name in loaded if name.startswith("abstract_api.")}
-    assert ours == {*"_array _core _dispatch _eager _plugins _support backend errors rtti tree".split()}
+    assert ours == {
+        *[
+            "_array",
+            "_core",
+            "_dispatch",
+            "_eager",
+            "_plugins",
+            "_support",
+            "backend",
+            "errors",
+            "rtti",
+            "tree",
+        ]
+    }
     assert not loaded & {"abstract_graph._context", "jax"}
     # Another distribution's plugin may add kernels, so the first op has to look it up.
     assert has_others() or not loaded & {"importlib.metadata", "json", "hashlib"}

@@ -61,4 +61,4 @@ def sizes_agree(x: Tensor, first: Sequence[Size], second: Sequence[Size]) -> boo
 def check_matrices(name: str, x: Tensor, *, square: bool = False) -> None:
     """Raise unless `x` is a matrix or a stack of them."""
     if x.ndim < 2 or (square and not sizes_agree(x, x.shape[-1:], x.shape[-2:-1])):
-        raise ShapeError(f"{name}: takes {'square ' * square}matrices, not {x._handle.spec}")
+        raise ShapeError(f"{name}: takes {'square ' * square}matrices, not {x.spec}")

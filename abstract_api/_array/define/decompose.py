@@ -69,7 +69,7 @@ def _check_results(signature: Signature, results: list[Any]) -> None:
     with collect_equalities():
         if len(results) == len(signature.outputs) and all(map(fits, results, signature.outputs)):
             return
-    found = (x._handle.spec if isinstance(x, Tensor) else type(x).__name__ for x in results)
+    found = (x.spec if isinstance(x, Tensor) else type(x).__name__ for x in results)
     raise BackendError(
         f"{signature.op.name}: its decomposition gives {', '.join(map(str, found))}, but its "
         f"`shape` and `dtype` say {', '.join(map(str, signature.outputs))}"

@@ -69,8 +69,8 @@ def binary(
 
 def sum_to(g: Tensor, x: Tensor) -> Tensor:
     """Undo the broadcasting of `x`, by summing `g` over the axes that were added or stretched."""
-    spec = g._handle.spec
-    if spec is x._handle.spec and spec.shape is not None:
+    spec = g.spec
+    if spec is x.spec and spec.shape is not None:
         return g
     for attrs in _sums(g.shape, x.shape):
         g = apply1(reductions.SUM, g, attrs)

@@ -236,7 +236,7 @@ def _dtypes_among(values: Sequence[Any]) -> list[DType]:
 
 def common_dtype(values: Sequence[Any]) -> DType:
     """The dtype that tensors and scalars meet in."""
-    kinds: list[Any] = [v._handle.spec.dtype if isinstance(v, Tensor) else type(v) for v in values]
+    kinds: list[Any] = [v.spec.dtype if isinstance(v, Tensor) else type(v) for v in values]
     return _common(*kinds)
 
 

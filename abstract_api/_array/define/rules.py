@@ -57,7 +57,7 @@ def summed(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list[Te
             term = None if rule is None or t is None else rule(t, y, *step.inputs, **step.params)
             if term is not None:
                 total = term if total is None else total + term
-        fits = total is None or total._handle.spec is y._handle.spec
+        fits = total is None or total.spec is y.spec
         return [total if total is None or fits else xp.broadcast_to(total, y.shape)]
 
     return jvp

@@ -75,7 +75,7 @@ class _Selection:
         entries = tuple(e if isinstance(e, _ARRAYS) else KEY.convert((e,))[0] for e in entries)
         places = [i for i, entry in enumerate(entries) if self._gathers(entry)]
         x.shape  # noqa: B018 - raises if the rank is unknown
-        full = expand_ellipsis(entries, x._handle.spec)
+        full = expand_ellipsis(entries, x.spec)
         axes = [i for i, entry in enumerate(full) if self._gathers(entry)]
         self.indices = [_index_tensor(full[axis], x.device) for axis in axes]
         self.key = tuple(slice(None) if i in axes else entry for i, entry in enumerate(full))
@@ -156,7 +156,7 @@ def _padded(index: Tensor, count: int) -> Tensor:
 
 
 def _selected(x: Tensor, indices: list[Tensor]) -> Shape:
-    specs = tuple(t._handle.spec for t in (x, *indices))
+    specs = tuple(t.spec for t in (x, *indices))
     return GATHER.resolve(specs, NO_ATTRS).outputs[0].shape  # type: ignore[no-any-return]
 
 
@@ -195,7 +195,7 @@ def get(x: Tensor, key: Any) -> Tensor:
 def _is_basic(entry: Any) -> bool:
     """An int tensor with no dimensions counts, as under `jit` that is what an int may be."""
     if isinstance(entry, Tensor):
-        return entry.dtype in dt.INTEGRAL and entry._handle.spec.shape == ()
+        return entry.dtype in dt.INTEGRAL and entry.spec.shape == ()
     return not isinstance(entry, _ARRAYS)
 
 
@@ -241,8 +241,8 @@ class At:
         key = plain_key_attrs(entries) or SLICE.bind({"key": entries})
         if combine is not None:
             updates = combine(apply1(SLICE, x, key), updates)
-        if updates._handle.spec.shape and x._handle.spec.shape is not None:
-            ndim = len(SLICE.resolve((x._handle.spec,), key).outputs[0].shape)
+        if updates.spec.shape and x.spec.shape is not None:
+            ndim = len(SLICE.resolve((x.spec,), key).outputs[0].shape)
             updates = _without_leading_ones(updates, ndim)
         return wrap(dispatch(UPDATE_SLICE, (x.handle, updates.handle), key)[0])
 
@@ -256,7 +256,7 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     """The slices of `x` at `indices` along `axis`, which only a vector may leave out."""
     x, indices = _tensor_and_index(x, indices)
     if axis is None and x.ndim != 1:
-        raise ArgumentError(f"take: needs an axis for a {x._handle.spec}")
+        raise ArgumentError(f"take: needs an axis for a {x.spec}")
     axis = checked_axis("take", 0 if axis is None else axis, x.ndim)
     return fresh(x[along(axis, indices)])
 
@@ -265,7 +265,7 @@ def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tenso
     """For each element of `indices`, the element of `x` at that position along `axis`."""
     x, indices = _tensor_and_index(x, indices)
     if x.ndim != indices.ndim:
-        specs = f"{x._handle.spec} and {indices._handle.spec}"
+        specs = f"{x.spec} and {indices.spec}"
         raise ShapeError(f"take_along_axis: {specs} must have the same rank")
     axis = checked_axis("take_along_axis", axis, x.ndim)
     grid = [

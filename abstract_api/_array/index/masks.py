@@ -92,7 +92,7 @@ def _locate(x: Tensor, entries: Key) -> list[tuple[Any, Any, int]]:
         for entry, mask in zip(entries, masks, strict=True)
     ]
     if sum(spans) > x.ndim:
-        raise IndexingError(f"{sum(spans)} indices are too many for a {x._handle.spec}")
+        raise IndexingError(f"{sum(spans)} indices are too many for a {x.spec}")
     located, axis = [], 0
     for entry, mask, span in zip(entries, masks, spans, strict=True):
         if mask is not None:
@@ -102,9 +102,7 @@ def _locate(x: Tensor, entries: Key) -> list[tuple[Any, Any, int]]:
             ]
             if not sizes_agree(x, mask.shape, covered):
                 shape = format_shape(mask.shape)
-                raise IndexingError(
-                    f"a mask of shape {shape} does not fit {x._handle.spec} at axis {axis}"
-                )
+                raise IndexingError(f"a mask of shape {shape} does not fit {x.spec} at axis {axis}")
         located.append((entry, mask, axis))
         axis += x.ndim - sum(spans) if entry is Ellipsis else span
     return located

@@ -92,7 +92,7 @@ def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
     for term, x in zip(given, tensors, strict=True):
         extra = x.ndim - len(term.replace("...", ""))
         if extra < 0 or (extra and "..." not in term):
-            raise ShapeError(f"einsum: {term!r} does not fit a {x._handle.spec}")
+            raise ShapeError(f"einsum: {term!r} does not fit a {x.spec}")
         inputs.append(term.replace("...", _FOR_ELLIPSIS[:extra][::-1]))
         widest = max(widest, _FOR_ELLIPSIS[:extra][::-1], key=len)
     counts = Counter(label for label in left if label in _LETTERS)

@@ -114,7 +114,7 @@ def tensordot(
     )
     inner, other = [a.shape[i] for i in ours], [b.shape[i] for i in theirs]
     if not sizes_agree(a, inner, other):
-        specs = f"{a._handle.spec} and {b._handle.spec}"
+        specs = f"{a.spec} and {b.spec}"
         raise ShapeError(f"tensordot: cannot contract sizes {inner} with {other} in {specs}")
     a = xp.moveaxis(a, ours, range(-len(ours), 0))
     b = xp.moveaxis(b, theirs, range(len(theirs)))

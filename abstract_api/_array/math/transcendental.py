@@ -226,7 +226,7 @@ TANH_BACKWARD = bell("tanh_backward", 2)
 
 
 def _tanh_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    if x._handle.spec.dtype not in COMPLEX:
+    if x.spec.dtype not in COMPLEX:
         return apply2(TANH_BACKWARD, g, x)
     # Of 1 - y and 1 + y, the one that would cancel is the other times a small exponential.
     left = xp.real(x) < 0

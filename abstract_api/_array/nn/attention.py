@@ -166,7 +166,7 @@ def attend(
     """`attention`, where `dropout` turns ones into the factors of the weights."""
     *operands, given = tensors_of((query, key, value, query if mask is None else mask))
     if min(x.ndim for x in operands) < 2:
-        specs = ", ".join(str(x._handle.spec) for x in operands)
+        specs = ", ".join(str(x.spec) for x in operands)
         raise ShapeError(f"attention: takes shapes (..., length, size), not {specs}")
     batch = xp.broadcast_shapes(*(x.shape[:-2] for x in operands))
     q, k, v = (

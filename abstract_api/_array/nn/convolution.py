@@ -94,7 +94,7 @@ def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
 
 def _conv(x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
     product = _grouped(w, 0, geometry["groups"]) @ _columns(x, w.shape[2:], **geometry)
-    shape = CONV.resolve((x._handle.spec, w._handle.spec), CONV.bind(geometry)).outputs[0].shape
+    shape = CONV.resolve((x.spec, w.spec), CONV.bind(geometry)).outputs[0].shape
     return xp.reshape(product, shape)
 
 
@@ -182,7 +182,7 @@ def _operands(
     x, weight = tensors_of((x, weight))
     rank = spatial_rank(name, x)
     if weight.ndim != x.ndim:
-        specs = f"{x._handle.spec} and the weight {weight._handle.spec}"
+        specs = f"{x.spec} and the weight {weight.spec}"
         raise ShapeError(f"{name}: the input {specs} must have the same rank")
     geometry = {
         "stride": per_axis(name, "stride", stride, rank),
@@ -202,7 +202,7 @@ def _with_bias(
     bias = tensor_of(bias, x, w)
     y = product(widened(x), widened(w))
     if not sizes_agree(y, bias.shape, y.shape[1:2]):
-        raise ShapeError(f"{name}: {y.shape[1]} channels cannot have a bias of {bias._handle.spec}")
+        raise ShapeError(f"{name}: {y.shape[1]} channels cannot have a bias of {bias.spec}")
     y = y + bias[(..., *[None] * (y.ndim - 2))]
     dtype = promote(floating_dtype(promote(x.dtype, w.dtype)), bias.dtype)
     return xp.astype(y, dtype) if dtype in dt.HALF else y
@@ -256,7 +256,7 @@ def conv_transpose(
     x = tensor_of(x, weight, bias)
     x, weight, geometry = _operands(name, x, weight, stride, dilation, groups)
     if not sizes_agree(x, x.shape[1:2], weight.shape[:1]):
-        specs = f"{x._handle.spec} and the weight {weight._handle.spec}"
+        specs = f"{x.spec} and the weight {weight.spec}"
         raise ShapeError(f"{name}: the input {specs} differ in their channels")
     spans = spans_of(weight.shape[2:], geometry["dilation"])
     pairs = list(zip(spans, geometry["stride"], strict=True))
@@ -273,7 +273,7 @@ def conv_transpose(
         y = padded(CONV_BACKWARD_INPUT(x, weight, shape=shape, **geometry), grown)
         kept = [n - before - after for n, (before, after) in zip(y.shape[2:], widths, strict=True)]
         if any(bounds(n)[1] < 1 for n in kept):
-            raise ShapeError(f"{name}: a padding of {padding} leaves nothing of a {y._handle.spec}")
+            raise ShapeError(f"{name}: a padding of {padding} leaves nothing of a {y.spec}")
         key = (slice(before, before + n) for n, (before, _) in zip(kept, widths, strict=True))
         return reshape_symbolic(y[(..., *key)], (*shape[:2], *kept))
 

@@ -135,7 +135,7 @@ def _or_filled(x: Tensor, shape: Shape, *given: Operand | None) -> list[Tensor]:
 def _over_last_axes(op: Op, x: Operand, ndim: int, eps: float, *given: Operand | None) -> Tensor:
     x = tensor_of(x, *given)
     if not 1 <= checked_count(op.name, "ndim", ndim) <= x.ndim:
-        raise ShapeError(f"{op.name}: cannot normalise the last {ndim} axes of a {x._handle.spec}")
+        raise ShapeError(f"{op.name}: cannot normalise the last {ndim} axes of a {x.spec}")
     shape = x.shape[-ndim:]
     parameters: list[Any] = _or_filled(x, shape, *given)
     if ndim == 1:
@@ -143,8 +143,8 @@ def _over_last_axes(op: Op, x: Operand, ndim: int, eps: float, *given: Operand |
     for parameter in parameters:
         if not sizes_agree(x, parameter.shape, shape):
             raise ShapeError(
-                f"{op.name}: a {x._handle.spec} needs a weight and a bias of shape "
-                f"{format_shape(shape)}, not {parameter._handle.spec}"
+                f"{op.name}: a {x.spec} needs a weight and a bias of shape "
+                f"{format_shape(shape)}, not {parameter.spec}"
             )
     flat = [xp.reshape(t, (*t.shape[:-ndim], element_count(shape))) for t in (x, *parameters)]
     return xp.reshape(op(*flat, eps=eps), x.shape)

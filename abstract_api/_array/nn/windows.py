@@ -25,7 +25,7 @@ def spatial_rank(name: str, x: Tensor) -> int:
     """How many axes `x` has after its batch and its channels."""
     if not 3 <= x.ndim <= 5:
         raise ShapeError(
-            f"{name}: takes (batch, channels) and then 1 to 3 spatial axes, not a {x._handle.spec}"
+            f"{name}: takes (batch, channels) and then 1 to 3 spatial axes, not a {x.spec}"
         )
     return x.ndim - 2
 

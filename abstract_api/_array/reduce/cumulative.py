@@ -119,7 +119,7 @@ def _cumulative(name: str, gradient: Callable[..., Tensor], jvp: Callable[..., A
 def _accumulate(op: Op, x: Operand, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
     x = tensor_of(x, dtype)
     if axis is None and x.ndim != 1:
-        raise ArgumentError(f"{op.name}: needs an axis for a {x._handle.spec}")
+        raise ArgumentError(f"{op.name}: needs an axis for a {x.spec}")
     axis = 0 if axis is None else axis
     result = op(x, axis=axis, dtype=dtype)
     if initial is None:

@@ -68,7 +68,7 @@ def top_k(
     if mode not in ("largest", "smallest"):
         raise ArgumentError(f'top_k: `mode` must be "largest" or "smallest", not {mode!r}')
     if bounds(x.shape[axis] - k)[1] < 0:
-        raise ShapeError(f"top_k: axis {axis} of {x._handle.spec} has fewer than {k} elements")
+        raise ShapeError(f"top_k: axis {axis} of {x.spec} has fewer than {k} elements")
     best = argsort(x, axis=axis, descending=mode == "largest")[along(axis, slice(k))]
     best = xp.broadcast_to(best, with_size(x.shape, axis, k))
     return TopK(xp.take_along_axis(x, best, axis=axis), best)

@@ -92,7 +92,7 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     first, *rest = tensors = _tensors("stack", arrays)
     for x in rest:
         if not sizes_agree(x, first.shape, x.shape):
-            raise ShapeError(f"stack: {first._handle.spec} and {x._handle.spec} differ in shape")
+            raise ShapeError(f"stack: {first.spec} and {x.spec} differ in shape")
     axis = checked_axis("stack", axis, first.ndim + 1)
     return CONCAT(*(x[along(axis, None)] for x in tensors), axis=axis)
 
@@ -158,9 +158,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[Size], /, axis: int = 
         raise ArgumentError(f"split: takes a number of parts or a list of indices, not {count!r}")
     count = count.__index__()
     if count <= 0 or (isinstance(size, int) and size % count):
-        raise ShapeError(
-            f"split: cannot cut axis {axis} of {x._handle.spec} into {count} equal parts"
-        )
+        raise ShapeError(f"split: cannot cut axis {axis} of {x.spec} into {count} equal parts")
     width = size // count
     parts = reshape(x, (*x.shape[:axis], count, width, *x.shape[axis + 1 :]))
     keys = (along(axis, slice(i * width, (i + 1) * width)) for i in range(count))

@@ -131,7 +131,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     x = tensor_of(x)
     ndim = len(x.shape)
     if ndim < 2:
-        raise ShapeError(f"matrix_transpose: needs two dimensions or more, not {x._handle.spec}")
+        raise ShapeError(f"matrix_transpose: needs two dimensions or more, not {x.spec}")
     attrs, order = _transposing(ndim)
     return cut_from(x, order, apply1(PERMUTE_DIMS, x, attrs))
 
@@ -217,7 +217,7 @@ def squeeze(x: Operand, /, axis: int | Sequence[int]) -> Tensor:
     axes = checked_axes("squeeze", axis, x.ndim)
     for position in axes:
         if not sizes_agree(x, [x.shape[position]], [1]):
-            raise ShapeError(f"squeeze: axis {position} of {x._handle.spec} is not of size 1")
+            raise ShapeError(f"squeeze: axis {position} of {x.spec} is not of size 1")
     return reshape(x, [size for position, size in enumerate(x.shape) if position not in axes])
 
 

@@ -80,9 +80,7 @@ def _repeat_each(x: Tensor, repeats: Operand, axis: int) -> Tensor:
     if counts.size == 1 and counts.ndim <= 1:
         return _repeat_evenly(x, axis, int(counts.item()), axis + 1)
     if not sizes_agree(x, counts.shape, [x.shape[axis]]):
-        raise ShapeError(
-            f"repeat: {counts.shape} counts do not fit axis {axis} of {x._handle.spec}"
-        )
+        raise ShapeError(f"repeat: {counts.shape} counts do not fit axis {axis} of {x.spec}")
     spec_of((sum(counts.tolist()),), dt.int64)  # Refuses a total that would overflow in NumPy.
     return xp.take(x, np.repeat(np.arange(counts.size), counts.astype(np.int64)), axis=axis)
 
@@ -140,7 +138,7 @@ def pad(
     nested = any(map(_is_listed, listed))
     pairs = list(map(_listed, listed)) if nested or not listed else [listed]
     if len(pairs) not in (1, x.ndim) or any(len(pair) not in (1, 2) for pair in pairs):
-        raise ShapeError(f"pad: the widths {pad_width} do not fit a {x._handle.spec}")
+        raise ShapeError(f"pad: the widths {pad_width} do not fit a {x.spec}")
     widths = [[checked_count("pad", "pad_width", pair[i]) for i in (0, -1)] for pair in pairs]
     widths = widths * x.ndim if len(widths) == 1 else widths
     sides = list(zip(widths, x.shape, strict=True))

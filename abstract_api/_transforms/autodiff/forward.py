@@ -60,7 +60,7 @@ class ForwardContext(DerivativeContext):
         if isinstance(tangent, Conditional):
             handle.given = tangent.given.handle
             tangent = tangent.value
-        fits = tangent._handle.spec is inner.spec
+        fits = tangent.spec is inner.spec
         handle.tangent = (tangent if fits else xp.reshape(tangent, inner.shape)).handle
         return handle
 

@@ -194,7 +194,7 @@ class _Call:
         for i, x in enumerate(self.inputs):
             if not self.varied[i] and self._frozen[i] is None and (asked is None or asked[i]):
                 raise DTypeError(
-                    f"cannot differentiate by a {x._handle.spec}: only floating tensors have "
+                    f"cannot differentiate by a {x.spec}: only floating tensors have "
                     "gradients. Cast it, or leave it out of what is differentiated."
                 )
 
@@ -250,7 +250,7 @@ def _check_scalar(name: str, value: Any) -> None:
         )
     if value.shape:
         raise ShapeError(
-            f"grad needs {name} to return a scalar, not a {value._handle.spec}. "
+            f"grad needs {name} to return a scalar, not a {value.spec}. "
             "Reduce it with ab.sum or ab.mean, or use ab.jacobian."
         )
     if value.dtype not in dt.REAL_FLOATING:

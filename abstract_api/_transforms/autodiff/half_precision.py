@@ -34,7 +34,7 @@ def widened_spec(spec: TensorSpec) -> TensorSpec:
 def rounded_like(derivatives: Derivatives, values: Tensors) -> list[Tensor | None]:
     """These derivatives, each with the dtype of its value."""
     return [
-        g if g is None or g._handle.spec is x._handle.spec else xp.astype(g, x.dtype, copy=False)
+        g if g is None or g.spec is x.spec else xp.astype(g, x.dtype, copy=False)
         for g, x in zip(derivatives, values, strict=True)
     ]
 

@@ -234,7 +234,7 @@ class TapeContext(DerivativeContext):
 def _spelled_as(g: AnyDerivative, spec: TensorSpec) -> AnyDerivative:
     if isinstance(g, Conditional):
         return g._replace(value=reshape_symbolic(g.value, spec.shape))
-    return g if g is None or g._handle.spec is spec else reshape_symbolic(g, spec.shape)
+    return g if g is None or g.spec is spec else reshape_symbolic(g, spec.shape)
 
 
 class Linearized:

@@ -69,8 +69,8 @@ def shaped_like(subject: str, values: Sequence[Any], like: Sequence[Tensor]) -> 
         if value is None or x.dtype not in dt.FLOATING:
             found.append(None)
             continue
-        t = on_device(array_for(value, x._handle.spec), x.device)
-        fault = f"{subject} must be like their values, but a {x._handle.spec} got {t._handle.spec}"
+        t = on_device(array_for(value, x.spec), x.device)
+        fault = f"{subject} must be like their values, but a {x.spec} got {t.spec}"
         if t.dtype is not x.dtype:
             raise DTypeError(fault)
         if not sizes_agree(t, t.shape, x.shape):

@@ -50,7 +50,7 @@ def array_for(leaf: Any, spec: TensorSpec) -> Array:
 def spec_of_array(array: Array) -> TensorSpec:
     """The spec that `array` has, or will have as a tensor."""
     if isinstance(array, Tensor):
-        return array._handle.spec
+        return array.spec
     return spec_of(array.shape, as_dtype(array.dtype))
 
 

@@ -89,7 +89,7 @@ def _axes(subject: str, name: str, axes: Any, values: Any) -> list[Any]:
 def _to_front(subject: str, x: Tensor, axis: Any) -> Tensor:
     if not x.ndim:
         raise ShapeError(
-            f"{subject}: a {x._handle.spec} has no axis to map over. Pass it by position, with "
+            f"{subject}: a {x.spec} has no axis to map over. Pass it by position, with "
             "None in in_axes."
         )
     axis = checked_axis(subject, axis, x.ndim)

@@ -40,7 +40,7 @@ def _call_derived(
 ) -> Any:
     """The tree `f(*args)`, by way of a compiled function."""
     tensors, structure = tree.flatten(args)
-    specs = [x._handle.spec for x in tensors]
+    specs = [x.spec for x in tensors]
     derived, results = derive(
         function, (key, structure), specs, lambda *xs: f(*structure.unflatten(xs))
     )
@@ -91,7 +91,7 @@ def _halves(
         carriers = [xp.zeros((size, 0), dtype=dt.bool) for size in sizes]
         with StagingContext(device).running() as inner:
             cotangents = [
-                wrap(inner.graph.add_parameter(widened_spec(y._handle.spec))) if flag else None
+                wrap(inner.graph.add_parameter(widened_spec(y.spec))) if flag else None
                 for y, flag in zip(run.outputs, has_gradient, strict=True)
             ]
             for carrier in carriers:
@@ -108,7 +108,7 @@ def _linearize(
 ) -> tuple[Tensors, Pullback]:
     sources = sources_of(True, function=function)
     has_gradient = reached_by(sources, wanted)
-    specs = tuple(x._handle.spec for x in inputs)
+    specs = tuple(x.spec for x in inputs)
     key = "halves", specs, wanted
     halves = function._derived.get(key) or function._derived.put(
         key, _halves(function, specs, wanted, has_gradient, inputs[0].device)

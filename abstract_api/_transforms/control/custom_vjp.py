@@ -215,7 +215,7 @@ def _stage(
     name: str, inputs: Tensors, primal: Callable[..., Tensors], rules: tuple[Any, Any] | None
 ) -> Tensors:
     """Trace the function and its rules, and apply the op that holds them."""
-    specs = [x._handle.spec for x in inputs]
+    specs = [x.spec for x in inputs]
     with Subgraphs("custom_vjp", inputs) as subgraphs:
         with subgraphs.trace(specs) as (subgraph, given):
             parts = [(subgraph, name, primal(*given))]
@@ -225,7 +225,7 @@ def _stage(
                 with subgraphs.trace(specs) as (forward, given):
                     outputs, residuals = rules[0](*given)
                 kept = len(residuals)
-                wanted = [x._handle.spec for x in (*residuals, *outputs)]
+                wanted = [x.spec for x in (*residuals, *outputs)]
                 with subgraphs.trace(wanted) as (backward, given):
                     found = list(map(or_zeros, rules[1](given[:kept], given[kept:]), inputs))
                 parts += (forward, "fwd", [*outputs, *residuals]), (backward, "bwd", found)

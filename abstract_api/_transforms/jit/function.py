@@ -179,5 +179,5 @@ class TracedFunction(AbstractFunction):
         if not isinstance(leaf, Dim):
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         with collect_equalities():  # The call has recorded them already.
-            sizes = bind_dimensions(self.input_specs, [x._handle.spec for x in inputs])
+            sizes = bind_dimensions(self.input_specs, [x.spec for x in inputs])
         return substitute(leaf, sizes)

@@ -268,7 +268,7 @@ class _Jitted:
         inputs: Sequence[Tensor],
         donated: Sequence[int],
     ) -> DirectCall:
-        specs = tuple([x._handle.spec for x in inputs])
+        specs = tuple([x.spec for x in inputs])
         key = "direct", context, specs, *donated
         kind = AssigningCall if function._written(inputs) else DirectCall
         return function._derived.get(key) or function._derived.put(  # type: ignore[no-any-return]

@@ -103,7 +103,7 @@ def record(
         for key, (tensor, handle) in staging.assigned.items():
             if key not in hidden:
                 raise TracingError(
-                    f"{user_line()}: {name} assigns to an outer {tensor._handle.spec}, which "
+                    f"{user_line()}: {name} assigns to an outer {tensor.spec}, which "
                     "ab.trace stores as a constant. Pass it as an argument, or use ab.jit."
                 )
             written[hidden[key]] = handle

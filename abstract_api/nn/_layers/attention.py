@@ -126,7 +126,7 @@ class MultiHeadAttention(Module):
             if not all(same(n, 1) or sizes_agree(q, [n], [capacity]) for n in covered):
                 raise ShapeError(
                     f"{_NAME}: with a cache, a mask covers all its {capacity} positions, unlike a "
-                    f"{masks[0]._handle.spec}"
+                    f"{masks[0].spec}"
                 )
             masks.append(cache.mask(q.shape[-2] if causal else 1))
             k, v, causal = cache.keys, cache.values, False
@@ -172,7 +172,7 @@ def _checked_mask(mask: Tensor, queries: Tensor) -> Tensor:
     if mask.ndim > 2 and mask.ndim != queries.ndim:
         raise ShapeError(
             f"{_NAME}: a mask is (queries, keys), or has all {queries.ndim} axes of (..., heads, "
-            f"queries, keys), unlike a {mask._handle.spec}. Try mask[:, None]."
+            f"queries, keys), unlike a {mask.spec}. Try mask[:, None]."
         )
     return mask
 

@@ -53,8 +53,8 @@ class KeyValueCache(Module):
         for new, held in (keys, self.keys), (values, self.values):
             if not sizes_agree(new, new.shape, (*held.shape[:2], count, *held.shape[3:])):
                 raise ShapeError(
-                    f"KeyValueCache: cannot append keys {keys._handle.spec} and values "
-                    f"{values._handle.spec} to a {held._handle.spec}. They are (batch, heads, n, "
+                    f"KeyValueCache: cannot append keys {keys.spec} and values "
+                    f"{values.spec} to a {held.spec}. They are (batch, heads, n, "
                     "size), and only n may differ from the cache."
                 )
         where = slice(None), slice(None), self.length + xp.arange(count, device=keys.device)

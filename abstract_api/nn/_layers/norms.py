@@ -103,7 +103,7 @@ class BatchNorm(Module):
         if not all(sizes_agree(x, s, channels) for s in (x.shape[1:2], mean.shape, var.shape)):
             raise ShapeError(
                 f"BatchNorm: takes an input of shape (batch, {channels[0]}, ...) and statistics of "
-                f"{channels}, not a {x._handle.spec} with {mean.shape} and {var.shape}"
+                f"{channels}, not a {x.spec} with {mean.shape} and {var.shape}"
             )
         if training:
             after = self._updated(x, mean, var)
@@ -118,7 +118,7 @@ class BatchNorm(Module):
         if not sizes_agree(x, [smaller(element_count((x.shape[0], *x.shape[2:])), 2)], [2]):
             raise ShapeError(
                 f"BatchNorm: training needs two values or more for each channel, which a "
-                f"{x._handle.spec} lacks. Use a larger batch, or training=False."
+                f"{x.spec} lacks. Use a larger batch, or training=False."
             )
         x = xp.astype(xp.stop_gradient(x), promote(x.dtype, mean.dtype, dt.float32), copy=False)
         axes = 0, *range(2, x.ndim)

@@ -122,7 +122,7 @@ class _Recurrent(Module, ABC):
         for part in parts:
             if not sizes_agree(x, part.shape, shape):
                 raise ShapeError(
-                    f"{type(self).__name__}: for a {x._handle.spec}, a state is (layers * "
+                    f"{type(self).__name__}: for a {x.spec}, a state is (layers * "
                     f"directions, ..., hidden_size), which is {shape}, not {part.shape}"
                 )
         dtype = xp.result_type(x, weight, *parts)
@@ -135,8 +135,7 @@ class _Recurrent(Module, ABC):
         name, lengths = type(self).__name__, tensor_of(lengths)
         if not sizes_agree(x, lengths.shape, x.shape[:-2]):
             raise ShapeError(
-                f"{name}: a {x._handle.spec} needs lengths of shape {x.shape[:-2]}, not "
-                f"{lengths.shape}"
+                f"{name}: a {x.spec} needs lengths of shape {x.shape[:-2]}, not {lengths.shape}"
             )
         steps = xp.arange(x.shape[-2] + 1)
         lengths = look_up(name, "length", lengths, steps.shape[0], steps.__getitem__)

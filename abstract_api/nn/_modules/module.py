@@ -103,7 +103,7 @@ class Module(ModuleBase):
     def __repr__(self) -> str:
         if "_layout" not in vars(self):
             return f"<{type(self).__name__} being built>"
-        brief = [Text(x._handle.spec) if isinstance(x, Tensor) else x for x in leaves_of(self)]
+        brief = [Text(x.spec) if isinstance(x, Tensor) else x for x in leaves_of(self)]
         fields = fields_of(layout_of(self).fill(tuple(brief)))
         parts = [f"{name}={_shown(value)}" for name, value in fields.items()]
         return _bracketed(f"{type(self).__name__}(", parts, ")")
