@@ -14,9 +14,9 @@ import zlib
 from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
-from abstract_api._checkpoints.formats import extras, safetensors_format, shards
+from abstract_api._checkpoints.formats import extras, layout, safetensors_format
 from abstract_api._checkpoints.formats.entries import byte_count
-from abstract_api._checkpoints.formats.shards import DEFAULT_NAME, INDEX, SUFFIX
+from abstract_api._checkpoints.formats.layout import DEFAULT_NAME, INDEX, SUFFIX
 from abstract_api._checkpoints.opening import open_checkpoint
 from abstract_api._checkpoints.storage.local import Storage
 from abstract_api._support.printable import without_secrets
@@ -79,7 +79,7 @@ class _Save:
             storage.remove(index)
             return
         homes, headers = {}, {}
-        for shard, keys in zip(shards.shard_names(name, len(groups)), groups, strict=True):
+        for shard, keys in zip(layout.shard_names(name, len(groups)), groups, strict=True):
             with storage.replacing(storage.join(self._folder, shard), tag) as file:
                 headers[shard] = safetensors_format.write(
                     file, {k: arrays[k] for k in keys}, metadata
@@ -91,7 +91,7 @@ class _Save:
                 "Keep to one writer for each checkpoint where files cannot be locked."
             )
         with storage.replacing(index, tag) as file:
-            shards.write_index(file, homes, sum(sizes.values()), headers)
+            layout.write_index(file, homes, sum(sizes.values()), headers)
             self.switching_to_shards = True
         storage.remove(single)
 
@@ -118,7 +118,7 @@ def _destination(storage: Storage, path: str) -> tuple[str, str]:
     if not storage.is_folder(path):
         if name.endswith((SUFFIX, SUFFIX + INDEX)):
             return folder, name.removesuffix(INDEX)
-        if name.lower().endswith(shards.NO_FOLDER_SUFFIXES) or name in storage.names(folder):
+        if name.lower().endswith(layout.NO_FOLDER_SUFFIXES) or name in storage.names(folder):
             raise ArgumentError(
                 f"cannot save to {without_secrets(path)!r}: checkpoints are written as "
                 f"safetensors, so give a path that ends in {SUFFIX}, or a folder"
@@ -153,12 +153,12 @@ def _sweep(storage: Storage, folder: str, name: str) -> None:
     with contextlib.suppress(OSError, FormatError):
         try:
             with contextlib.closing(storage.open(storage.join(folder, name + INDEX))) as file:
-                in_use = set(shards.read_index(file).homes.values())
+                in_use = set(layout.read_index(file).homes.values())
         except FileNotFoundError:
             in_use = set()
         temporary = re.compile(rf"\.{_tag(name)}[0-9a-f]{{16}}\.tmp")
         for found in names:
             if found not in in_use and (
-                shards.is_our_shard(found, name) or temporary.fullmatch(found)
+                layout.is_our_shard(found, name) or temporary.fullmatch(found)
             ):
                 storage.remove(storage.join(folder, found))

@@ -6,14 +6,14 @@ import math
 import os
 from collections.abc import Iterator
 
-from abstract_api._checkpoints.formats import safetensors_format, shards
+from abstract_api._checkpoints.formats import layout, safetensors_format
 from abstract_api._checkpoints.formats.entries import byte_count
 from abstract_api._checkpoints.reader import CheckpointReader
 
 
 def looks_like_checkpoint(path: str) -> bool:
     """Whether `path`, which is no sound graph file, was more likely meant as a checkpoint."""
-    if "://" in path or os.path.isdir(path) or path.lower().endswith(shards.FILE_SUFFIXES):
+    if "://" in path or os.path.isdir(path) or path.lower().endswith(layout.FILE_SUFFIXES):
         return True
     with open(path, "rb") as file:
         return safetensors_format.starts_a_file(file.read(9))

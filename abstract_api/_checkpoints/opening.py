@@ -6,9 +6,9 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from abstract_api._checkpoints.formats import safetensors_format, shards
+from abstract_api._checkpoints.formats import layout, safetensors_format
 from abstract_api._checkpoints.formats.entries import Contents, Entry
-from abstract_api._checkpoints.formats.shards import DEFAULT_NAME, INDEX, SUFFIX
+from abstract_api._checkpoints.formats.layout import DEFAULT_NAME, INDEX, SUFFIX
 from abstract_api._checkpoints.storage.files import File
 from abstract_api._checkpoints.storage.local import Forbidden, Storage
 from abstract_api._core.host import HostArray
@@ -64,7 +64,7 @@ def _usual_paths(storage: Storage, path: str) -> list[str]:
     """The files to try first. A single file hides an index, here as in transformers."""
     folder, name = storage.split(path)
     is_folder = storage.is_folder(path)
-    if is_folder or (is_folder is None and not name.lower().endswith(shards.FILE_SUFFIXES)):
+    if is_folder or (is_folder is None and not name.lower().endswith(layout.FILE_SUFFIXES)):
         return [storage.join(path, DEFAULT_NAME), storage.join(path, DEFAULT_NAME + INDEX)]
     if name.endswith(SUFFIX + INDEX):  # A save to this path writes no index for a single file.
         return [path, storage.join(folder, name.removesuffix(INDEX))]
@@ -74,16 +74,16 @@ def _usual_paths(storage: Storage, path: str) -> list[str]:
 def _only_checkpoint(storage: Storage, folder: str) -> str:
     """The name of the one checkpoint in a folder that has none of the usual name."""
     names = [name for name in storage.names(folder) if not name.startswith(".")]
-    shards = [name for name in names if shards.is_shard(name)]
+    shards = [name for name in names if layout.is_shard(name)]
     singles = [name for name in names if name.endswith(SUFFIX) and name not in shards]
     indexes = [n for n in names if n.endswith(SUFFIX + INDEX) and n[: -len(INDEX)] not in singles]
-    pickles = [name for name in names if name.endswith(shards.PICKLE_SUFFIXES)]
+    pickles = [name for name in names if name.endswith(layout.PICKLE_SUFFIXES)]
     found = singles + indexes or [name for name in names if name.endswith(".npz")]
     with blaming(folder):
         if shards and not found:
             raise FormatError(f"it has shards, such as {shards[0]!r}, but no {DEFAULT_NAME}{INDEX}")
         if pickles and not found:
-            raise FormatError(f"it has no {SUFFIX} file. As for {pickles[0]!r}, {shards.PICKLE}")
+            raise FormatError(f"it has no {SUFFIX} file. As for {pickles[0]!r}, {layout.PICKLE}")
         if not found:
             raise FormatError(f"it has no {SUFFIX} or .npz file")
         if len(found) > 1:
@@ -91,17 +91,17 @@ def _only_checkpoint(storage: Storage, folder: str) -> str:
     return found[0]
 
 
-def _index(storage: Storage, path: str, file: File) -> shards.Index:
+def _index(storage: Storage, path: str, file: File) -> layout.Index:
     with blaming(file.name):
-        if storage.split(path)[1].removesuffix(INDEX).endswith(shards.PICKLE_SUFFIXES):
+        if storage.split(path)[1].removesuffix(INDEX).endswith(layout.PICKLE_SUFFIXES):
             raise FormatError(
-                f"it is the index of shards in torch's format. For each, {shards.PICKLE}"
+                f"it is the index of shards in torch's format. For each, {layout.PICKLE}"
             )
-        return shards.read_index(file)
+        return layout.read_index(file)
 
 
 def _shards(
-    storage: Storage, folder: str, index: shards.Index, files: contextlib.ExitStack
+    storage: Storage, folder: str, index: layout.Index, files: contextlib.ExitStack
 ) -> tuple[dict[str, Contents], list[str]]:
     """The contents of each shard that is there, and the names of the others."""
     shards, missing = {}, []
@@ -115,7 +115,7 @@ def _shards(
     return shards, missing
 
 
-def _joined(index: shards.Index, shards: dict[str, Contents], missing: list[str]) -> Contents:
+def _joined(index: layout.Index, shards: dict[str, Contents], missing: list[str]) -> Contents:
     if missing:
         raise FormatError(f"these shards are missing: {', '.join(map(repr, missing))}")
     homes = {name: shards[shard] for name, shard in index.homes.items()}
@@ -126,7 +126,7 @@ def _joined(index: shards.Index, shards: dict[str, Contents], missing: list[str]
     ]
     if absent:
         raise FormatError(f"these tensors are not where the index says: {', '.join(absent)}")
-    shards.check_index(index, {k: shard.checksum for k, shard in shards.items() if shard.checksum})
+    layout.check_index(index, {k: shard.checksum for k, shard in shards.items() if shard.checksum})
     return Contents(
         {name: shard.entries[name] for name, shard in homes.items() if name in shard.entries},
         {key: value for shard in shards.values() for key, value in shard.metadata.items()},
@@ -156,7 +156,7 @@ def _by_format(file: File) -> Contents:
     if start == _LFS_POINTER:
         raise FormatError("it is a Git LFS pointer, without the data: run `git lfs pull`")
     if start.startswith(_PICKLE) or file.name.endswith((".pickle", ".pkl")):
-        raise FormatError(shards.PICKLE)
+        raise FormatError(layout.PICKLE)
     return safetensors_format.contents(file, start[:8])
 
 

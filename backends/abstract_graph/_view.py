@@ -36,7 +36,7 @@ class Value:
     @property
     def spec(self) -> TensorSpec:
         """The shape and dtype."""
-        return self.spec
+        return self._handle.spec
 
     @property
     def producer(self) -> Operation | None:

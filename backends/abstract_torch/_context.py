@@ -23,6 +23,7 @@ from abstract_api.backend import (
     TensorSpec,
     dtypes,
 )
+from abstract_api.backend.tracing import cached_property
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
 from abstract_torch._bad_indices import BadIndices
 from abstract_torch._dtypes import FROM_TORCH, TO_TORCH
@@ -65,15 +66,17 @@ class TorchContext(EagerContext):
         self.torch_device = device
         self.on_host = device.type == "cpu"
         self.is_cuda = device.type == "cuda"
-        self.has_efficient_attention = self.is_cuda and torch.cuda.get_device_capability(
-            device
-        ) >= (8, 0)
         self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
         self.bad_indices = BadIndices()
         self.buffers = TorchBuffers(self)
         self.fusions = fusions_for(self)
         self.pairings = pairings_for(self)
         self.executors = executors_for(self)
+
+    @cached_property
+    def has_efficient_attention(self) -> bool:
+        """Whether the device runs torch's memory-efficient attention. Asking starts CUDA."""
+        return self.is_cuda and torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
 
     def _is_named(self, name: object) -> bool:
         return (

@@ -1,4 +1,4 @@
-"""Prints docs/reference.md, from the docstrings. tests/project/test_public_names.py pins what it lists."""
+"""Prints docs/reference.md, from the docstrings."""
 
 from __future__ import annotations
 

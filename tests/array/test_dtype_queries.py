@@ -53,5 +53,5 @@ def test_the_namespace_describes_itself(device):
     ],
 )
 def test_a_shape_that_depends_on_data_says_what_to_trace_instead(f, remedy):
-    with pytest.raises(ab.errors.TracingError, match=rf"test_inspection\.py:.*{remedy}"):
+    with pytest.raises(ab.errors.TracingError, match=rf"test_dtype_queries\.py:.*{remedy}"):
         ab.jit(f)(ab.arange(3))

@@ -74,10 +74,10 @@ def test_the_conformance_command_exits_with_0_on_a_pass_and_1_on_a_failure(
     install("right", plugin("right"))
     install("wrong", plugin("wrong", add="np.subtract"))
     command = "-m", "abstract_api", "conformance", "-k", "add-int32 and not (scatter or vmap)"
-    assert "3 passed, 0 failed" in python(*command, "right")
+    assert "4 passed, 0 failed" in python(*command, "right")
     assert "FAILED add-int32-eager" in python(*command, "wrong", "--json", "out.json", status=1)
     report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["passed"], report["failed"], len(report["checks"])) == (0, 3, 3)
+    assert (report["passed"], report["failed"], len(report["checks"])) == (0, 4, 4)
     assert "no check matches" in python(*command, "right", "-k", "nothing", status=2)
 
 

@@ -281,16 +281,14 @@ def test_torchs_own_modes_change_nothing(case, setting):
 
 
 def test_off_the_cpu_a_convolution_does_not_use_tf32(monkeypatch):
-    context, seen, convolution = TorchContext(torch.device("cpu")), [], torch.convolution
+    context, seen, convolution = TorchContext(torch.device("cpu")), [], torch._convolution
     context.on_host = False
     before = torch.backends.cudnn.conv.fp32_precision
     monkeypatch.setattr(
-        torch,
-        "convolution",
-        lambda *a: seen.append(torch.backends.cudnn.conv.fp32_precision) or convolution(*a),
+        torch, "_convolution", lambda *a, **k: seen.append(k["allow_tf32"]) or convolution(*a, **k)
     )
     x = ab.ones((1, 1, 2), device=context)
-    assert (nn.conv(x, x).tolist(), seen) == ([[[2]]], ["ieee"])
+    assert (nn.conv(x, x).tolist(), seen) == ([[[2]]], [False])
     assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"
 
 

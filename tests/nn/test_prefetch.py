@@ -14,7 +14,7 @@ import pytest
 from optional_packages import torch
 
 import abstract_api as ab
-from abstract_api._data import prefetch as _prefetch
+from abstract_api._data import prefetch as prefetch_module
 from abstract_api.backend import dtypes
 
 PATIENCE = 30
@@ -293,7 +293,7 @@ def test_the_source_may_drop_the_iterator():
 
 
 def test_a_stuck_source_holds_up_neither_close_nor_a_waiting_consumer(monkeypatch, caplog):
-    monkeypatch.setattr(_prefetch, "_SECONDS_TO_STOP", 0.01)
+    monkeypatch.setattr(prefetch_module, "_SECONDS_TO_STOP", 0.01)
     gate, stuck = threading.Event(), threading.Event()
 
     def source():
@@ -323,8 +323,8 @@ def test_threads_that_share_it_get_each_batch_once():
 def test_exit_closes_a_generator_and_leaves_a_stuck_one(python):
     program = """if True:
         import threading, abstract_api as ab
-        from abstract_api import _prefetch
-        _prefetch._SECONDS_TO_STOP, is_stuck = 0.5, threading.Event()
+        from abstract_api._data import prefetch
+        prefetch._SECONDS_TO_STOP, is_stuck = 0.5, threading.Event()
         def endless():
             try:
                 while True:

@@ -12,7 +12,7 @@ def model(x):
 
 
 def line(offset):
-    return f"test_tools.py:{model.__code__.co_firstlineno + offset}"
+    return f"test_numerical_debugging.py:{model.__code__.co_firstlineno + offset}"
 
 
 def test_compare_finds_that_backends_agree(mode):

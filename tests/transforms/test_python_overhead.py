@@ -49,7 +49,7 @@ def test_an_op_that_was_recorded_before_is_still_put_down_to_its_own_line():
         escaped.append(y)
         return ab.sum(y * 0.0)
 
-    place = f"test_overhead.py:{f.__code__.co_firstlineno + 1}"
+    place = f"test_python_overhead.py:{f.__code__.co_firstlineno + 1}"
     for _ in range(2):
         with ab.debug_nans(), pytest.raises(ab.errors.Error, match=f"{place}, in the gradient of"):
             ab.grad(f)(ab.zeros(7))

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from abstract_api._checkpoints.formats.entries import Contents, Entry, byte_count
-from abstract_api._checkpoints.formats.shards import PICKLE
+from abstract_api._checkpoints.formats.layout import PICKLE
 from abstract_api._checkpoints.storage.files import CHUNK, Cursor, File
 from abstract_api._core.dtypes import as_dtype
 from abstract_api._core.host import HostArray

@@ -130,7 +130,7 @@ def _interface_checks(target: Target) -> Iterator[Check]:
     def body(rule: Callable[[Workbench], None], traced: bool) -> Result:
         return judge(target, lambda target: rule(Workbench(target, traced)))
 
-    for rule, modes in INTERFACE_CHECKS:
+    for rule, chosen_modes in INTERFACE_CHECKS:
         for mode in chosen_modes:
             if mode == "traced" or not target.traces:
                 yield Check(
