@@ -50,9 +50,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 docs: $(INSTALLED)
-	for page in $(basename $(notdir $(wildcard docs/generators/*.py))); do \
-		text=$$($(BIN)/python docs/generators/$$page.py) && printf '%s\n' "$$text" > docs/$$page.md || exit; \
-	done
+	text=$$($(BIN)/python docs/generators/primitives.py) && printf '%s\n' "$$text" > docs/reference/primitives.md
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py

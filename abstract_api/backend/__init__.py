@@ -1,4 +1,4 @@
-"""All that the author of an eager backend imports. docs/writing-a-backend.md is the guide."""
+"""All that the author of an eager backend imports. docs/extending/backends.md is the guide."""
 
 from abstract_api._array.define.op import Op
 from abstract_api._array.index.gathering import check_indices

@@ -1,4 +1,4 @@
-"""All that the author of an op imports. docs/plugin-ops.md shows how it fits."""
+"""All that the author of an op imports. docs/extending/ops.md shows how it fits."""
 
 from __future__ import annotations
 

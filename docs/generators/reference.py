@@ -1,4 +1,4 @@
-"""Prints docs/reference.md, from the docstrings."""
+"""Prints docs/reference/index.md, from the docstrings."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ HEAD = """\
 
 <!-- `make docs` writes this page from the docstrings, with generators/reference.py. -->
 
-These are all the public names, but for the [plugin hooks](architecture.md#plugins). In signatures:
+These are all the public names, but for the [plugin hooks](../internals/architecture.md#plugins).
+In signatures:
 
 | Type | Is |
 |---|---|

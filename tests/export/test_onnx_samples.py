@@ -14,7 +14,7 @@ from abstract_api.backend import dtypes as dt
 from abstract_conformance._samples.sample import GENERATORS
 from onnx_coverage import AGREES, COMPLEX, Report, cases, load
 
-PAGE = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guide/onnx.md").read_text(encoding="utf-8")
 
 
 def rows(heading):

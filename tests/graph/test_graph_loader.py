@@ -1,4 +1,4 @@
-"""Damaged and hostile graph files. The documents here are written from docs/graphs.md."""
+"""Damaged and hostile graph files. The documents here are written from docs/guide/graphs.md."""
 
 import contextlib
 import copy

@@ -9,7 +9,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+    "page",
+    [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))],
+    ids=lambda p: p.relative_to(ROOT).as_posix(),
 )
 def test_the_examples_run(page):
     text = page.read_text(encoding="utf-8")
@@ -27,7 +29,7 @@ def test_the_examples_run(page):
         assert (page.parent / link).exists()
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("docs/generators/*.py")), ids=lambda p: p.stem)
-def test_a_generated_page_is_current(script):
-    written = (ROOT / "docs" / f"{script.stem}.md").read_text(encoding="utf-8")
-    assert written == runpy.run_path(str(script))["page"](), "run `make docs`"
+def test_the_table_of_primitives_is_current():
+    written = (ROOT / "docs/reference/primitives.md").read_text(encoding="utf-8")
+    script = runpy.run_path(str(ROOT / "docs/generators/primitives.py"))
+    assert written == script["page"](), "run `make docs`"

@@ -1,1 +1,1 @@
-"""Graph files. docs/graphs.md defines the format."""
+"""Graph files. docs/guide/graphs.md defines the format."""

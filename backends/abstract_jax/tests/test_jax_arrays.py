@@ -122,7 +122,7 @@ def test_jax_is_imported_only_when_it_is_used():
 
 
 def test_the_manual_runs():
-    page = Path(__file__).parents[3] / "docs/jax.md"
+    page = Path(__file__).parents[3] / "docs/guide/jax.md"
     code = "\n".join(re.findall(r"^```pycon.*\n((?s:.*?))^```", page.read_text("utf-8"), re.M))
     test = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
     failed, attempted = doctest.DocTestRunner().run(test)

@@ -6,7 +6,7 @@ where the walk cannot follow *escapes*, and all that it holds is guarded. During
 witness hands the walk any function of the user's that runs and that the walk has not entered.
 
 Neither sees state that only code which is not followed can reach, such as that of a C extension,
-but for the kinds that `origins` and `escapes` list. docs/tracing.md gives the limits.
+but for the kinds that `origins` and `escapes` list. docs/guide/jit.md gives the limits.
 
     bytecode     bytecode as steps, for every version of Python
     nodes        the values of the walk
