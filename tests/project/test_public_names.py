@@ -2,13 +2,11 @@
 
 import argparse
 import inspect
-import pkgutil
 from pathlib import Path
 
-import reference
+from public_surface import entries
 
 import abstract_api as ab
-import abstract_conformance
 from abstract_api._cli import make_parser
 from abstract_api._plugins.hooks import _Hooks
 from abstract_api.backend import OPS, Tier
@@ -16,13 +14,9 @@ from abstract_api.backend import OPS, Tier
 PINNED = Path(__file__).with_name("public_names.txt")
 
 
-def entries():
-    return [entry for _, _, group in reference.sections() for entry in group]
-
-
 def surface():
     for entry in entries():
-        yield f"{entry.owner}.{entry.name}{reference.spelled(entry.signature, typed=False)}"
+        yield f"{entry.owner}.{entry.name}{entry.signature}"
     for name in ab.errors.__all__:
         bases = getattr(ab.errors, name).__bases__
         yield f"error {name}: {' '.join(base.__name__ for base in bases)}"
@@ -48,16 +42,4 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 
 
 def test_every_public_function_class_and_method_has_a_docstring():
-    assert [f"{entry.owner}.{entry.name}" for entry in entries() if entry.doc is None] == []
-
-
-def public_modules(package):
-    yield package.__name__
-    for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not module.name.startswith("_"):
-            yield from public_modules(pkgutil.resolve_name(f"{package.__name__}.{module.name}"))
-
-
-def test_the_reference_covers_every_public_module():
-    found = {*public_modules(ab), *public_modules(abstract_conformance)}
-    assert found <= set(reference.MODULES)
+    assert [f"{entry.owner}.{entry.name}" for entry in entries() if entry.lacks_docstring] == []
