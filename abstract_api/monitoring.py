@@ -13,6 +13,7 @@ from abstract_api._support import counters
 from abstract_api._support.suggest import suggest
 from abstract_api._transforms.base.leaves import function_name
 from abstract_api.errors import ArgumentError
+from abstract_api.rtti import isa
 
 __all__ = ["breakdown", "labels", "names", "read"]
 
@@ -89,10 +90,10 @@ def _check_spelling(label: str, value: str) -> None:
 def _text(label: str, value: object) -> str:
     if isinstance(value, str):
         return value
-    if label in _DEVICE_LABELS and isinstance(value, ParallelContext):
+    if label in _DEVICE_LABELS and isa(value, ParallelContext):
         raise ArgumentError(f"{value} is counted as its parts. Give one of its `devices`.")
-    if label in _DEVICE_LABELS and isinstance(value, AbstractContext):
+    if label in _DEVICE_LABELS and isa(value, AbstractContext):
         return value.name
     if label == "function" and callable(value):
-        return value.name if isinstance(value, AbstractFunction) else function_name(value)
+        return value.name if isa(value, AbstractFunction) else function_name(value)
     raise ArgumentError(f"the label `{label}` takes a name, not {value!r:.80}")

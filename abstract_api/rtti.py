@@ -6,6 +6,7 @@ it just by subclassing. A kind tells an object's class, never which context owns
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from abstract_api.errors import ArgumentError
@@ -16,19 +17,24 @@ __all__ = ["Kind", "Kinded", "cast", "dyn_cast", "isa"]
 class Kind:
     """A node in the tree of kinds. Kinds compare by identity, so names need not be unique."""
 
-    __slots__ = ("_lineage", "name", "parent")
+    __slots__ = ("name", "parent")
 
     def __init__(self, name: str, parent: Kind | None = None) -> None:
         self.name = name
         self.parent = parent
-        self._lineage: frozenset[Kind] = frozenset([self, *(parent._lineage if parent else ())])
 
     def is_a(self, other: Kind) -> bool:
         """Whether this kind is `other` or lies below it."""
-        return other in self._lineage
+        return self is other or (self.parent is not None and self.parent.is_a(other))
 
     def __repr__(self) -> str:
         return f"Kind({self.name!r})"
+
+
+# A kind belongs to a class, so the default `classof` can be answered when classes are defined.
+_CLASSES_BELOW: defaultdict[Kind, set[type]] = defaultdict(set)
+_ACCEPTED: dict[type, set[type]] = {}
+"""For each class that keeps the default `classof`, the classes whose instances it accepts."""
 
 
 class Kinded:
@@ -46,6 +52,12 @@ class Kinded:
             cls.kind = Kind(cls.__name__, parents[0])
         elif not isinstance(cls.kind, Kind) or cls.kind.parent is not parents[0]:
             raise ArgumentError(f"the kind of {cls.__name__} must be a Kind below {parents[0]}")
+        kind: Kind | None = cls.kind
+        while kind is not None:
+            _CLASSES_BELOW[kind].add(cls)
+            kind = kind.parent
+        if next(base for base in cls.__mro__ if "classof" in vars(base)) is Kinded:
+            _ACCEPTED[cls] = _CLASSES_BELOW[cls.kind]
 
     @classmethod
     def classof(cls, obj: object) -> bool:
@@ -59,15 +71,19 @@ _T = TypeVar("_T", bound=Kinded)
 def isa(obj: object, cls: type[_T]) -> TypeGuard[_T]:
     """Whether `obj` is of the kind of `cls`."""
     try:
-        classof = cls.classof
-    except AttributeError:
-        raise ArgumentError(f"{cls!r} has no RTTI: expected a class with `classof`") from None
-    return classof(obj)
+        return type(obj) in _ACCEPTED[cls]
+    except (KeyError, TypeError):
+        if not hasattr(cls, "classof"):
+            raise ArgumentError(f"{cls!r} has no RTTI: expected a class with `classof`") from None
+    return cls.classof(obj)
 
 
 def dyn_cast(obj: object, cls: type[_T]) -> _T | None:
     """`obj` if it is of the kind of `cls`, and otherwise None."""
-    return obj if isa(obj, cls) else None
+    try:  # Calling `isa` would double the cost.
+        return obj if type(obj) in _ACCEPTED[cls] else None  # type: ignore[return-value]
+    except (KeyError, TypeError):
+        return obj if isa(obj, cls) else None
 
 
 def cast(obj: object, cls: type[_T]) -> _T:

@@ -22,6 +22,7 @@ from abstract_api._core.interfaces import AbstractContext, AbstractFunction
 from abstract_api._core.op_record import OpRecord
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import Layout
+from abstract_api.rtti import isa
 
 # These belong to the program and not to the tree, and from some of them all else can be reached.
 _SHARED = (type, ModuleType, CodeType, FrameType, logging.Logger, AbstractContext, OpRecord)
@@ -66,7 +67,7 @@ def _held_by(value: Any, in_leaf: bool) -> list[Any]:
         statics: list[Any] = []
         value.walk([None] * value.num_leaves, lambda _, static, __: statics.append(static))
         return statics
-    if isinstance(value, AbstractFunction):
+    if isa(value, AbstractFunction):
         # A graph keeps the numbers in its source as 0-d constants.
         attrs = [x for operation in value.operations for x in operation.attrs.values()]
         return [x for x in attrs if getattr(x, "ndim", None) != 0]

@@ -22,6 +22,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import as_device
 from abstract_api.errors import ArgumentError, RangeError
+from abstract_api.rtti import isa
 
 
 def load(
@@ -43,7 +44,7 @@ def load(
     A tensor goes to `device`, or else where its counterpart in `like` is, or else where new
     tensors go. `path` may be an fsspec URL, and `storage_options` go to fsspec.
     """
-    if isinstance(like, str | AbstractContext):
+    if isinstance(like, str) or isa(like, AbstractContext):
         raise ArgumentError(
             f"load: `like` is a tree, not {like!r:.80}. For a device, write device=."
         )

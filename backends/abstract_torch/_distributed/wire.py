@@ -18,6 +18,7 @@ import torch.distributed as dist
 import abstract_api as ab
 from abstract_api.backend import new_lock
 from abstract_api.errors import BackendError, WaitError
+from abstract_api.rtti import isa
 from abstract_torch._context import TorchContext, context_for
 from abstract_torch._distributed.store import TimedStore
 from abstract_torch._dtypes import FROM_TORCH
@@ -59,7 +60,7 @@ class Wire:
 
     def route(self, device: ab.AbstractContext) -> TorchContext:
         """Where the tensors of `device` are while they travel."""
-        if self._has_nccl and isinstance(device, TorchContext) and not device.on_host:
+        if self._has_nccl and isa(device, TorchContext) and not device.on_host:
             return device
         return self._default_route()
 
