@@ -83,4 +83,4 @@ def _linearize(
     run = Linearized(f, inputs, wanted, device)
     # A tape and its values refer to each other, and would wait for the garbage collector.
     weakref.finalize(run, run.tape.discard)
-    return run, list(map(run.tape.owns, run._results))
+    return run, list(map(run.tape.owns, run.results))

@@ -1,4 +1,7 @@
-"""`Tensor`: a mutable name for an immutable handle, and the operators."""
+"""`Tensor`: a mutable name for an immutable handle, and the operators.
+
+The functions after the class are how the rest of the library reaches a tensor's private state.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ import operator
 import textwrap
 import weakref
 from _thread import RLock
-from collections.abc import Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -21,6 +24,7 @@ from abstract_api._core.shapes import Shape, element_count
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active
+from abstract_api._support.locks import new_lock
 from abstract_api.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TracingError
 from abstract_api.rtti import cast, isa
 
@@ -28,6 +32,23 @@ Scalar: TypeAlias = "bool | int | float | complex | np.generic | Dim"
 Operand: TypeAlias = "Tensor | Scalar | HostArray | Sequence[Any]"
 Device: TypeAlias = "AbstractContext | str | None"
 Axes: TypeAlias = "int | Sequence[int] | None"
+Combine: TypeAlias = "Callable[[Any, Any], Tensor]"
+View: TypeAlias = "tuple[weakref.ref[Tensor], Any, View | None, int]"
+"""How a tensor was taken from a base: the base, a key or `views.Axes`, the base's view, the depth.
+
+A view keeps no base alive. It keeps the whole chain, as `x[i]` is gone when `x[i][j][k]` is set.
+"""
+_FIRST_PRUNING = 8
+_making_lock = new_lock()
+
+
+class Origin(NamedTuple):
+    """How a tensor got `handle`: as `source[key]`, and then perhaps by one in-place operator."""
+
+    source: weakref.ref[Tensor]
+    key: Any
+    handle: AbstractTensorHandle
+    update: tuple[Combine, Operand] | None = None
 
 
 def _refuse_out(out: object) -> None:
@@ -42,16 +63,18 @@ class Tensor:
     reaches the tensors that `x` is a slice or a transpose of, so `y[i][j] = v` changes `y`.
     """
 
-    __slots__ = ("__weakref__", "_born", "_cut", "_handle", "_has_set_items", "_lock", "_origin")
-    _born: int
+    __slots__ = (
+        "__weakref__", "_handle", "_has_set_items", "_lock", "_made_under", "_origin", "_view"
+    )  # fmt: skip
+    _made_under: int
     """The serial number of the transform under which it was made. Unset if there was none."""
-    _cut: views.Cut | None
+    _view: View | None
     _lock: RLock
     """Unset until the first assignment."""
     _has_set_items: bool
     """Unset until the first assignment to its items."""
-    _origin: views.Origin
-    """Unset unless it was read from a slice."""
+    _origin: Origin
+    """Unset unless it was read from a view."""
     # The operators of sparse matrices and the like give way to ours.
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
@@ -61,22 +84,15 @@ class Tensor:
             kind = type(handle).__name__
             raise ArgumentError(f"Tensor wraps a handle, not a {kind}; use ab.asarray for data")
         self._handle = handle
-        self._cut = None
+        self._view = None
         if (transform := active()) is not None:
-            self._born = transform.serial
+            self._made_under = transform.serial
 
     @property
     def handle(self) -> AbstractTensorHandle:
         """The immutable value that this tensor names at present."""
         transform = active()
         return self._handle if transform is None else transform.read(self)
-
-    def _rebind(self, handle: AbstractTensorHandle) -> None:
-        transform = active()
-        if transform is None:
-            self._handle = handle
-        else:
-            transform.write(self, handle)
 
     @property
     def spec(self) -> TensorSpec:
@@ -269,8 +285,8 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         part = indexing.get(self, key)
-        if self._cut is not None:
-            part._origin = views.Origin(weakref.ref(self), key, part._handle)
+        if self._view is not None:
+            part._origin = Origin(weakref.ref(self), key, part._handle)
         return part
 
     def __setitem__(self, key: Any, value: Operand) -> None:
@@ -314,11 +330,12 @@ class Tensor:
     def __ge__(self, other: Operand) -> Tensor:
         return comparisons.greater_equal(self, other)
 
-    def _combined(self, combine: views.Combine, other: Operand) -> Tensor:
-        return conversion.for_assignment(combine(self, other), self)
-
-    def _update(self, combine: views.Combine, other: Operand) -> Self:
-        views.update(self, combine, other)
+    def _update(self, combine: Combine, other: Operand) -> Self:
+        with lock_of(self):
+            origin, operand = origin_of(self), views.snapshot(other)
+            rebind(self, conversion.for_assignment(combine(self, other), self).handle)
+            if origin and not origin.update:
+                self._origin = origin._replace(handle=self.handle, update=(combine, operand))
         return self
 
     def __add__(self, other: Operand) -> Tensor:
@@ -458,6 +475,74 @@ def to_native(x: Tensor, /) -> Any:
         raise ArgumentError(f"to_native takes a Tensor, not a {type(x).__name__}")
     handle = cast(x.handle.value("to_native", export=True), ImmediateTensorHandle)
     return handle.context.to_native(handle.native)
+
+
+stored_handle: Callable[[Tensor], AbstractTensorHandle] = operator.attrgetter("_handle")
+"""The handle in a tensor itself. `x.handle` differs: it is what the current transform sees."""
+
+
+def store_handle(x: Tensor, handle: AbstractTensorHandle) -> None:
+    """Put `handle` in `x` itself, without telling the current transform."""
+    x._handle = handle
+
+
+def rebind(x: Tensor, handle: AbstractTensorHandle) -> None:
+    """Assign `handle` to `x`. The current transform may record the assignment, or refuse it."""
+    transform = active()
+    if transform is None:
+        x._handle = handle
+    else:
+        transform.write(x, handle)
+
+
+def lock_of(x: Tensor) -> RLock:
+    """The lock that a thread holds from reading the value of `x` until it has assigned the next."""
+    if not hasattr(x, "_lock"):
+        with _making_lock:
+            if not hasattr(x, "_lock"):
+                x._lock = new_lock()
+    return x._lock
+
+
+def has_set_items(x: Tensor) -> bool:
+    """Whether `x[key] = value` has changed `x`. Unlike `x += value`, it reaches a view's base."""
+    return hasattr(x, "_has_set_items")
+
+
+def note_set_items(x: Tensor) -> None:
+    """Make `has_set_items(x)` true."""
+    x._has_set_items = True
+
+
+def origin_of(value: object) -> Origin | None:
+    """The origin of a tensor that was read from a view, unless it has been assigned to since."""
+    origin = getattr(value, "_origin", None) if isinstance(value, Tensor) else None
+    return origin if origin and origin.handle is value.handle else None  # type: ignore[attr-defined]
+
+
+view_of: Callable[[Tensor], View | None] = operator.attrgetter("_view")
+"""How a slice or a transpose was taken from its base. None for any other tensor."""
+
+
+def copy_view(source: Tensor, to: Tensor) -> None:
+    """Make an assignment to the items of `to` reach the bases of `source`."""
+    to._view = source._view
+
+
+def as_view_of(base: Tensor, how: Any, part: Tensor) -> Tensor:
+    """`part`, which now remembers that it is `base[how]`, or a transpose of `base`."""
+    outer = base._view
+    if outer is None:
+        part._view = weakref.ref(base), how, None, 1
+        return part
+    depth = outer[3]
+    # Drop dead bases at each power of two, or a loop of `x = x[1:]` would grow the chain forever.
+    if depth >= _FIRST_PRUNING and not depth & (depth - 1):
+        chain, outer, depth = views.live_chain(outer), None, 0
+        for depth, view in enumerate(reversed(chain), 1):
+            outer = view[0], view[1], outer, depth
+    part._view = weakref.ref(base), how, outer, depth + 1
+    return part
 
 
 # These need Tensor to be defined, and Tensor needs them only when its methods run.

@@ -276,7 +276,7 @@ class AbstractContext(Kinded, ABC):
         self.name = name
         self.device = self
         self.closed = False
-        self._scalars: BoundedCache[object, AbstractTensorHandle] = BoundedCache(1024)
+        self.scalar_handles: BoundedCache[object, AbstractTensorHandle] = BoundedCache(1024)
         self._functions: dict[str, tuple[AbstractFunction]] = {}
 
     @abstractmethod

@@ -15,7 +15,7 @@ from abstract_api._core.interfaces import (
     Handles,
 )
 from abstract_api._core.op_record import OpRecord
-from abstract_api._dispatch.scope import Scope, active, execute_in
+from abstract_api._dispatch.scope import active, execute_in
 from abstract_api._support.call_site import user_line
 from abstract_api.errors import TracingError
 
@@ -49,8 +49,9 @@ class TransformContext(AbstractContext):
 
     def read(self, tensor: Tensor) -> AbstractTensorHandle:
         """The handle that `tensor` names inside this transform."""
-        if self.owns(tensor._handle):
-            return tensor._handle
+        handle = tensor._handle
+        if handle.context is self or self.owns(handle):
+            return handle
         if self.assigned and id(tensor) in self.assigned:
             return self.assigned[id(tensor)][1]
         return self.read_outer(tensor)
@@ -72,7 +73,7 @@ class TransformContext(AbstractContext):
 
     def write_local(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
         """`write`, for a transform that cannot hand assignments on to its caller."""
-        if getattr(tensor, "_born", 0) < self.serial:
+        if getattr(tensor, "_made_under", 0) < self.serial:
             raise TracingError(
                 f"{user_line()}: under {self.name}, an argument or an outer tensor cannot be "
                 "assigned to. Make a new tensor, as in x = x + 1 or x = x.at[i].set(v), and "
@@ -94,8 +95,10 @@ class BystanderContext(TransformContext):
         return False
 
     def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
-        with Scope(self.parent, self.device):
-            tensor._rebind(handle)
+        if self.parent is None:
+            tensor._handle = handle
+        else:
+            self.parent.write(tensor, handle)
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         return execute_in(self.parent, op, inputs, attrs)

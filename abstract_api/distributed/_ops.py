@@ -12,7 +12,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import check_dtype, wrap
 from abstract_api._array.define.rules import Lanes, Step, next_axis
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING, AttrType
 from abstract_api._core.dtypes import DType
@@ -62,7 +62,7 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
             return seat.meet(signature, (handle,)).native
         with Scope(None, context):
             result = _among_processes(signature, wrap(handle))
-        return cast(result._handle, ImmediateTensorHandle).native
+        return cast(stored_handle(result), ImmediateTensorHandle).native
 
     return kernel
 

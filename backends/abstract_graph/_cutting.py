@@ -152,7 +152,7 @@ def subfunction(function: GraphFunction, feeds: object, fetches: object) -> Grap
 
     results = part(inputs, operations, outputs).replay(parameters, sizes, execute)
     cut: GraphFunction = context.finalize(results, f"{function.name}.part")  # type: ignore[assignment]
-    cut._set_names(value.name for value in (*inputs, *outputs))
+    cut.set_names(value.name for value in (*inputs, *outputs))
     return cut
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.literals import is_literal, own_dtype, read
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import Dim
@@ -36,7 +35,6 @@ _INT = frozenset([int])
 _NUMBERS = frozenset([float, int])
 _TENSOR = frozenset([Tensor])
 _NOT_ARRAYS = (Tensor, *SCALAR_TYPES, *SEQUENCE_TYPES)
-_handle_of = operator.attrgetter("_handle")
 
 
 class Op(OpRecord):
@@ -46,7 +44,7 @@ class Op(OpRecord):
         super().__post_init__()
         self._bind_plain = functools.lru_cache(1024, typed=True)(lambda **values: self.bind(values))
 
-    def _bind_cached(self, attrs: dict[str, Any]) -> Attrs:
+    def bind_cached(self, attrs: dict[str, Any]) -> Attrs:
         """`bind`, which costs more than a small kernel, and so checks plain values only once."""
         if not _PLAIN.issuperset(map(type, attrs.values())):
             for value in attrs.values():
@@ -58,27 +56,27 @@ class Op(OpRecord):
         return self._bind_plain(**attrs)
 
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
-        bound = self._bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
+        bound = self.bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
         transform = any_active() and active()
         if len(operands) == 1 and type(x := operands[0]) is Tensor:
             handles: Handles = (x._handle if transform is None else transform.read(x),)
         else:
             handles = operand_handles(self, operands, bound)
         result = _new(Tensor)
-        result._cut = None
+        result._view = None
         result._handle = (transform or handles[0].context).execute(self, handles, bound)[0]
         if transform is not None:
-            result._born = transform.serial
+            result._made_under = transform.serial
         return result
 
     def outputs(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
         """Call an op that has several outputs."""
-        bound = self._bind_cached(attrs)
+        bound = self.bind_cached(attrs)
         return tuple(map(wrap, dispatch(self, operand_handles(self, operands, bound), bound)))
 
     def create(self, device: AbstractContext, **attrs: Any) -> Tensor:
         """Call an op that has no inputs, for a result on `device`."""
-        return wrap(home(device).execute(self, (), self._bind_cached(attrs))[0])
+        return wrap(home(device).execute(self, (), self.bind_cached(attrs))[0])
 
 
 def define(name: str, inputs: str, **record: Any) -> Op:
@@ -91,10 +89,10 @@ def define(name: str, inputs: str, **record: Any) -> Op:
 def wrap(handle: AbstractTensorHandle) -> Tensor:
     """`Tensor(handle)`, without the check."""
     tensor = _new(Tensor)
-    tensor._cut = None
+    tensor._view = None
     tensor._handle = handle
     if (transform := any_active() and active()) is not None:
-        tensor._born = transform.serial
+        tensor._made_under = transform.serial
     return tensor
 
 
@@ -109,10 +107,10 @@ def wrap_all(handles: Iterable[AbstractTensorHandle]) -> list[Tensor]:
     tensors = []
     for handle in handles:
         tensor = _new(Tensor)
-        tensor._cut = None
+        tensor._view = None
         tensor._handle = handle
         if transform is not None:
-            tensor._born = transform.serial
+            tensor._made_under = transform.serial
         tensors.append(tensor)
     return tensors
 
@@ -122,13 +120,13 @@ def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
     if type(x) is not Tensor:
         return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
     result = _new(Tensor)
-    result._cut = None
+    result._view = None
     if (transform := any_active() and active()) is None:
         a = x._handle
         result._handle = a.context.execute(op, (a,), attrs)[0]
         return result
     result._handle = transform.execute(op, (transform.read(x),), attrs)[0]
-    result._born = transform.serial
+    result._made_under = transform.serial
     return result
 
 
@@ -149,12 +147,12 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
     else:
         return op(x, y)
     result = _new(Tensor)
-    result._cut = None
+    result._view = None
     if transform is None:
         result._handle = a.context.execute(op, (a, b), NO_ATTRS)[0]
         return result
     result._handle = transform.execute(op, (a, b), NO_ATTRS)[0]
-    result._born = transform.serial
+    result._made_under = transform.serial
     return result
 
 
@@ -164,9 +162,11 @@ def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> Abstrac
     context = other.context if transform is None else transform.home(other.device)
     # Zeros go by their text, as 0.0 == -0.0. A dtype's name hashes sooner than the dtype.
     key = op, other.spec.dtype.name, type(value), value or str(value)
-    handle = context._scalars.get(key)
+    handle = context.scalar_handles.get(key)
     if handle is None:
-        handle = context._scalars.put(key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1])
+        handle = context.scalar_handles.put(
+            key, operand_handles(op, (wrap(other), value), NO_ATTRS)[1]
+        )
     return handle
 
 
@@ -177,7 +177,7 @@ def scalar_handle(value: Any, dtype: DType, device: AbstractContext) -> Abstract
         return xp.full((), value, dtype=dtype, device=device)._handle
     number = value.item() if isinstance(value, np.generic) else value
     key = dtype, number if type(number) is int else repr(number)
-    return context._scalars.get(key) or context._scalars.put(
+    return context.scalar_handles.get(key) or context.scalar_handles.put(
         key, context.constant(host_array(number, dtype))
     )
 
@@ -252,7 +252,7 @@ def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any
     """The handles for an op's operands. A scalar takes the dtype that the op would cast it to."""
     if _TENSOR.issuperset(map(type, values)):
         transform = any_active() and active()
-        return tuple(map(_handle_of if transform is None else transform.read, values))
+        return tuple(map(stored_handle if transform is None else transform.read, values))
 
     device = device_of(values)
     values = as_tensors(values, device, attrs.get("dtype"))

@@ -26,8 +26,7 @@ from abstract_api._array.index.slicing import (
     plain_key_attrs,
 )
 from abstract_api._array.shape.manipulation import along, inverse_permutation
-from abstract_api._array.tensor import Operand, Tensor
-from abstract_api._array.views import cut_from
+from abstract_api._array.tensor import Operand, Tensor, as_view_of
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same, symbols
 from abstract_api._core.interfaces import AbstractContext
@@ -180,15 +179,15 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 def get(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
     if (attrs := plain_key_attrs(key)) is not None:
-        return cut_from(x, key, apply1(SLICE, x, attrs))
+        return as_view_of(x, key, apply1(SLICE, x, attrs))
     entries, has_arrays = _entries(key)
     if not has_arrays:
         attrs = SLICE.bind({"key": entries})
-        return cut_from(x, attrs["key"], apply1(SLICE, x, attrs))
+        return as_view_of(x, attrs["key"], apply1(SLICE, x, attrs))
     widened, indices = masks.as_indices(x, entries)
     part = _Selection(widened, indices).get(widened)
     if all(map(_is_basic, entries)):
-        return cut_from(x, tuple(map(_as_now, entries)), part)
+        return as_view_of(x, tuple(map(_as_now, entries)), part)
     return part
 
 

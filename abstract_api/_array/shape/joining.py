@@ -19,8 +19,7 @@ from abstract_api._array.define.rules import (
     or_zeros,
 )
 from abstract_api._array.shape.manipulation import along, reshape, reshape_symbolic
-from abstract_api._array.tensor import Operand, Tensor
-from abstract_api._array.views import cut_from
+from abstract_api._array.tensor import Operand, Tensor, as_view_of
 from abstract_api._core.attributes import INT
 from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType
@@ -143,7 +142,7 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     count = operator.index(x.shape[axis])
     cut = UNSTACK.outputs if active() and 1 < count <= _MOST_PARTS else _slices
     parts = enumerate(cut(x, axis=axis, count=count))
-    return tuple(cut_from(x, along(axis, i), part) for i, part in parts)
+    return tuple(as_view_of(x, along(axis, i), part) for i, part in parts)
 
 
 def split(x: Operand, indices_or_sections: int | Sequence[Size], /, axis: int = 0) -> list[Tensor]:
@@ -162,4 +161,4 @@ def split(x: Operand, indices_or_sections: int | Sequence[Size], /, axis: int = 
     width = size // count
     parts = reshape(x, (*x.shape[:axis], count, width, *x.shape[axis + 1 :]))
     keys = (along(axis, slice(i * width, (i + 1) * width)) for i in range(count))
-    return [cut_from(x, *pair) for pair in zip(keys, unstack(parts, axis=axis), strict=True)]
+    return [as_view_of(x, *pair) for pair in zip(keys, unstack(parts, axis=axis), strict=True)]

@@ -18,8 +18,7 @@ from abstract_api._array.define.rules import (
     linear,
     per_input,
 )
-from abstract_api._array.tensor import Axes, Operand, Tensor
-from abstract_api._array.views import cut_from
+from abstract_api._array.tensor import Axes, Operand, Tensor, as_view_of
 from abstract_api._core.attributes import AXES, SHAPE, Attrs
 from abstract_api._core.dims import Size, same
 from abstract_api._core.shapes import (
@@ -122,8 +121,8 @@ PERMUTE_DIMS = define(
 
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:
     """`x` with its axes in the given order."""
-    x, attrs = tensor_of(x), PERMUTE_DIMS._bind_cached({"axes": axes})
-    return cut_from(x, views.Axes(attrs["axes"]), apply1(PERMUTE_DIMS, x, attrs))
+    x, attrs = tensor_of(x), PERMUTE_DIMS.bind_cached({"axes": axes})
+    return as_view_of(x, views.Axes(attrs["axes"]), apply1(PERMUTE_DIMS, x, attrs))
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:
@@ -133,7 +132,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     if ndim < 2:
         raise ShapeError(f"matrix_transpose: needs two dimensions or more, not {x.spec}")
     attrs, order = _transposing(ndim)
-    return cut_from(x, order, apply1(PERMUTE_DIMS, x, attrs))
+    return as_view_of(x, order, apply1(PERMUTE_DIMS, x, attrs))
 
 
 @functools.lru_cache(32)

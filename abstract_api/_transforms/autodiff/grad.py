@@ -11,7 +11,7 @@ from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import device_of, wrap, wrap_all
 from abstract_api._array.define.rules import or_zeros, repeated_zero
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
@@ -82,7 +82,7 @@ def vjp(f: Callable[..., Any], /, *primals: Any, has_aux: bool = False) -> tuple
         given = shaped_like(subject, call.results.tensors_in(subject, cotangent), outputs)
         return call.gradients(run, given)
 
-    result = call.results.filled([wrap(y._handle) for y in outputs])
+    result = call.results.filled([wrap(stored_handle(y)) for y in outputs])
     return (result, pullback, call.aux(run.outputs)) if has_aux else (result, pullback)
 
 

@@ -157,7 +157,7 @@ class TapeContext(DerivativeContext):
         key = value.spec, value.device
         if key not in self._stand_ins:
             with Scope(None, self.device):
-                self._stand_ins[key] = repeated_zero(wrap(value))._handle
+                self._stand_ins[key] = repeated_zero(wrap(value)).handle
         return self._stand_ins[key]
 
     def _apply_higher_order(
@@ -252,13 +252,13 @@ class Linearized:
         pairs = zip(inputs, wanted, strict=True)
         self._sources = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)
         try:
-            self._results = tape.run(
+            self.results = tape.run(
                 lambda *xs: tuple(y.handle for y in f(*xs)), inputs, self._sources
             )
         except BaseException:
             tape.discard()
             raise
-        self.outputs = [wrap(tape.unwrap(handle)) for handle in self._results]
+        self.outputs = [wrap(tape.unwrap(handle)) for handle in self.results]
 
     def pull(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
         """The cotangents of the inputs. Only after a call with `keep` can there be another."""
@@ -269,7 +269,7 @@ class Linearized:
         """`pull`, for a part of a longer way back: it neither rounds to 16 bits nor drops flags."""
         try:
             with Scope(active(), self.tape.device):
-                return self.tape.backward(self._results, cotangents, self._sources, keep=keep)
+                return self.tape.backward(self.results, cotangents, self._sources, keep=keep)
         finally:
             if not keep:
                 self.tape.discard()

@@ -11,7 +11,7 @@ from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import kind_of
 from abstract_api._array.define.op import wrap
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core.attributes import AXES
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import as_dtype
@@ -83,9 +83,9 @@ def common_device(subject: str, leaves: Iterable[object]) -> AbstractContext | N
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             if device is None:
-                device = leaf._handle.device
-            elif leaf._handle.device is not device:
-                raise foreign_handle(subject, device, leaf._handle)
+                device = leaf.device
+            elif leaf.device is not device:
+                raise foreign_handle(subject, device, stored_handle(leaf))
     return device
 
 

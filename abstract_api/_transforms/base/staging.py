@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from abstract_api._array.define.op import wrap
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import STANDS_FOR_NUMBER
 from abstract_api._core.interfaces import (
@@ -76,7 +76,7 @@ class StagingContext(TransformContext):
         return device is self.device
 
     def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
-        outer = tensor._handle
+        outer = stored_handle(tensor)
         # A tensor may name another value at the next call. An enclosing trace has no next call.
         identity = outer if isa(outer, TracingTensorHandle) else tensor
         if id(identity) not in self._seen:
@@ -84,7 +84,7 @@ class StagingContext(TransformContext):
         return self._seen[id(identity)][1]
 
     def _capture(self, tensor: Tensor) -> AbstractTensorHandle:
-        outer = tensor._handle
+        outer = stored_handle(tensor)
         if outer.context.closed:
             raise escaped_handle("tracing", outer)
         if self._snapshot:

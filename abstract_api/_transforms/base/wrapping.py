@@ -9,8 +9,15 @@ from typing import Any, TypeVar
 
 from abstract_api._array.define.decompose import decompose, promote_inputs
 from abstract_api._array.define.op import wrap_all
-from abstract_api._array.tensor import Tensor
-from abstract_api._array.views import lock_of
+from abstract_api._array.tensor import (
+    Tensor,
+    copy_view,
+    has_set_items,
+    lock_of,
+    note_set_items,
+    rebind,
+    stored_handle,
+)
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.interfaces import (
@@ -30,7 +37,6 @@ from abstract_api.rtti import dyn_cast
 
 _T = TypeVar("_T")
 _shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
-_handle_of = operator.attrgetter("_handle")
 
 
 class WrappingHandle(AbstractTensorHandle):
@@ -65,10 +71,6 @@ class WrappingContext(TransformContext):
 
     def owns(self, handle: AbstractTensorHandle) -> bool:
         return handle.context is self
-
-    def read(self, tensor: Tensor) -> AbstractTensorHandle:
-        handle = tensor._handle
-        return handle if handle.context is self else super().read(tensor)
 
     def unwrap(self, handle: Any) -> AbstractTensorHandle:
         """The parent's handle for this value."""
@@ -162,16 +164,16 @@ class DerivativeContext(WrappingContext):
         return super().original(self._originals.get(id(tensor), tensor))
 
     def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
-        if not self.owns(tensor._handle):
-            self._replaced.setdefault(id(tensor), tensor._handle)
+        if not self.owns(stored_handle(tensor)):
+            self._replaced.setdefault(id(tensor), stored_handle(tensor))
         super().write(self._arguments.get(id(tensor), (tensor,))[0], handle)
 
     def run(self, f: Callable[..., _T], arguments: Sequence[Tensor], handles: Handles) -> _T:
         """Call `f` on `handles`, which stand in for `arguments`. Then close, and assign back."""
         stand_ins = wrap_all(handles)
         for stand_in, x in zip(stand_ins, arguments, strict=True):
-            stand_in._cut = x._cut
-        given = list(map(_handle_of, arguments))
+            copy_view(x, stand_in)
+        given = list(map(stored_handle, arguments))
         pairs = zip(stand_ins, handles, strict=True)
         self._arguments = dict(zip(map(id, arguments), pairs, strict=True))
         self._originals = dict(zip(map(id, stand_ins), arguments, strict=True))
@@ -185,22 +187,22 @@ class DerivativeContext(WrappingContext):
             for key, (tensor, handle) in assigned.items():
                 self._assign_back(tensor, replaced[key], handle)
             for x, old, stand_in, handle in zip(arguments, given, stand_ins, handles, strict=True):
-                if stand_in._handle is not handle:
+                if stored_handle(stand_in) is not handle:
                     if sum(other is x for other in arguments) > 1:
                         raise ArgumentError(
                             "the function assigns to a tensor that it is differentiated by twice"
                         )
-                    self._assign_back(x, old, stand_in._handle)
-                    if hasattr(stand_in, "_has_set_items"):
-                        x._has_set_items = True
+                    self._assign_back(x, old, stored_handle(stand_in))
+                    if has_set_items(stand_in):
+                        note_set_items(x)
 
     def _assign_back(
         self, tensor: Tensor, old: AbstractTensorHandle, new: AbstractTensorHandle
     ) -> None:
         with lock_of(tensor):
-            if tensor._handle is not old:
+            if stored_handle(tensor) is not old:
                 raise TracingError(
                     f"{user_line()}: a function under {self.name} assigned to a {old.spec} that "
                     "another thread has changed meanwhile. Return the value, and assign it outside."
                 )
-            tensor._rebind(self.unwrap(new))
+            rebind(tensor, self.unwrap(new))

@@ -13,7 +13,7 @@ from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import device_of, wrap
 from abstract_api._array.define.rules import Lanes, or_zeros
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core.attributes import INT
 from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
@@ -80,7 +80,8 @@ class custom_vjp(Generic[_R]):
 
     @restoring_scope
     def __call__(self, *args: Any, **kwargs: Any) -> _R:
-        call = _Call(self, _positional(self._name, self._fun, args, kwargs))
+        args = _positional(self._name, self._fun, args, kwargs)
+        call = _Call(self._name, self._fun, self._fwd, self._bwd, self._nondiff, args)
         owner, passed = _first_to_care(call.inputs)
         if owner is None:
             outputs = call.primal(*call.inputs)
@@ -110,11 +111,12 @@ def _positional(name: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> t
 class _Call:
     """One call, with the three functions made to take and give flat lists of tensors."""
 
-    def __init__(self, custom: custom_vjp[Any], args: tuple[Any, ...]) -> None:
-        self.name = custom._name
-        self._custom = custom
+    def __init__(
+        self, name: str, fun: Any, fwd: Any, bwd: Any, nondiff: Sequence[int], args: tuple[Any, ...]
+    ) -> None:
+        self.name, self._fun, self._fwd, self._bwd = name, fun, fwd, bwd
         self._device = device_of(tree.leaves(args))
-        fixed = positions_of(self.name, "nondiff_argnums", custom._nondiff, len(args))
+        fixed = positions_of(self.name, "nondiff_argnums", nondiff, len(args))
         self._fixed = {i: xp.stop_gradient(args[i]) for i in sorted(fixed)}
         self._varied = tuple(arg for i, arg in enumerate(args) if i not in fixed)
         self._arguments, self.inputs = Skeleton.of(self._varied, self._device)
@@ -129,14 +131,14 @@ class _Call:
 
     def primal(self, *inputs: Tensor) -> Tensors:
         self.results, self._outputs = Skeleton.of(
-            self._apply(self._custom._fun, inputs), self._device, numbers=True
+            self._apply(self._fun, inputs), self._device, numbers=True
         )
         return self._outputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensors, Tensors]:
-        if self._custom._fwd is None:
+        if self._fwd is None:
             raise ArgumentError(f"{self.name} has no gradient: call {self.name}.defvjp(fwd, bwd)")
-        pair = self._apply(self._custom._fwd, inputs)
+        pair = self._apply(self._fwd, inputs)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ArgumentError(f"the fwd of {self.name} must return a pair (result, residuals)")
         results, outputs = Skeleton.of(pair[0], self._device, numbers=True)
@@ -151,9 +153,8 @@ class _Call:
         return outputs, residuals
 
     def backward(self, residuals: Tensors, cotangents: Tensors) -> Derivatives:
-        assert self._custom._bwd is not None
         given = self._residuals.filled(residuals), self.results.filled(cotangents)
-        found = self._custom._bwd(*self._fixed.values(), *given)
+        found = self._bwd(*self._fixed.values(), *given)
         subject = f"the cotangents from the bwd of {self.name}"
         if not isinstance(found, tuple | list) or len(found) != len(self._varied):
             raise ArgumentError(
@@ -183,8 +184,8 @@ class _Afterwards(BystanderContext):
         self._tape = tape
 
     def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
-        if self._tape.owns(tensor._handle):
-            tensor = wrap(self._tape.unwrap(tensor._handle))
+        if self._tape.owns(stored_handle(tensor)):
+            tensor = wrap(self._tape.unwrap(stored_handle(tensor)))
         return super().read_outer(tensor)
 
 

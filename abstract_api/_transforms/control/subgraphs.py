@@ -14,7 +14,7 @@ from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import kind_of
 from abstract_api._array.define.op import wrap
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, is_symbol, symbols
 from abstract_api._core.host import host_array
@@ -84,7 +84,7 @@ class Subgraphs:
         parameters = [wrap(subgraph.graph.add_parameter(spec)) for spec in specs]
         # Every subgraph must list the outer tensors in the same order.
         for x in self._opened[-1].captured if self._opened else ():
-            subgraph.capture(x._handle)
+            subgraph.capture(stored_handle(x))
         self._opened.append(subgraph)
         with span(self.name, "trace"), Scope(subgraph, self.device):
             yield subgraph, parameters
@@ -99,13 +99,13 @@ class Subgraphs:
         outputs = []
         for subgraph, _, results in parts:
             for x in captured:
-                subgraph.capture(x._handle)
+                subgraph.capture(stored_handle(x))
             with Scope(subgraph, subgraph.device):
                 outputs.append([xp.asarray(y).handle for y in results])
         for size in sorted(set[Dim]().union(*(part[0].unbound() for part in parts)), key=repr):
             captured.append(xp.zeros((size, 0), dtype=dt.bool, device=self.device))
             for subgraph, _, _ in parts:
-                subgraph.capture(captured[-1]._handle)
+                subgraph.capture(stored_handle(captured[-1]))
         pairs = zip(parts, outputs, strict=True)
         return [sub.graph.finalize(handles, name) for (sub, name, _), handles in pairs], captured
 

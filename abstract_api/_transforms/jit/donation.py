@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, store_handle, stored_handle
 from abstract_api._core.executable import Loan, running
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
@@ -53,16 +53,18 @@ class _Loan(Loan):
         hold_signals()
         inputs = self.inputs
         for position, handle in self.donated:
-            inputs[position]._handle = handle
+            store_handle(inputs[position], handle)
         self.is_committed, self.found = True, {}
 
     def give_back(self) -> None:
         for position, handle in self.donated:
-            self.inputs[position]._handle = handle.context.wrap(self[position], handle.spec)
+            store_handle(self.inputs[position], handle.context.wrap(self[position], handle.spec))
 
     def handles(self) -> dict[int, Any]:
         if self.found is None:
-            handles: list[Any] = [self.inputs[position]._handle for position, _ in self.donated]
+            handles: list[Any] = [
+                stored_handle(self.inputs[position]) for position, _ in self.donated
+            ]
             self.found = {id(handle.native): handle for handle in handles}
         return self.found
 

@@ -16,7 +16,12 @@ from abstract_api._support.cache import exact_key
 from abstract_api._support.spans import RECORDERS, followed
 from abstract_api._transforms.control.call import CALL
 from abstract_api._transforms.jit.donation import DonatedHandle, lending
-from abstract_api._transforms.jit.function import TENSOR, TracedFunction
+from abstract_api._transforms.jit.function import (
+    TENSOR,
+    TracedFunction,
+    build_result,
+    written_inputs,
+)
 
 _new = object.__new__
 
@@ -34,12 +39,12 @@ class DirectCall:
     ) -> None:
         self._function = function
         self._context = context
-        self._specs = tuple(map(as_packed, CALL.resolve(specs, function._call_attrs).outputs))
+        self._specs = tuple(map(as_packed, CALL.resolve(specs, function.call_attrs).outputs))
         # Without an executor, the code finds out as it runs what it may write to.
         compiled = function._compiled(context, specs, executor, tuple(donated) if executor else ())
         self._run = context.guard(compiled.consume)
         self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
-        convention: Any = function._convention
+        convention: Any = function.convention
         self._structure = convention.results
         self._is_plain = not convention.written and all(
             leaf is TENSOR for leaf in convention.result_leaves
@@ -55,7 +60,7 @@ class DirectCall:
         results = []
         for native, spec in zip(natives, self._specs):  # noqa: B905 - `strict` is slow to parse
             result = _new(Tensor)
-            result._cut = None
+            result._view = None
             result._handle = handle = new_handle()
             handle.context = context
             handle.spec = spec
@@ -65,14 +70,14 @@ class DirectCall:
             return results[0]
         if self._is_plain:
             return self._structure.unflatten(results)
-        return self._function._results([x._handle for x in results], inputs)
+        return build_result(self._function, [x._handle for x in results], inputs)
 
 
 class AssigningCall(DirectCall):
     """For a function that assigns to its inputs. Other threads' assignments wait for it."""
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        with locking(self._function._written(inputs)):
+        with locking(written_inputs(self._function, inputs)):
             return super().__call__(inputs)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from abstract_api._array.define.op import wrap
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, note_set_items, rebind, view_of
 from abstract_api._array.views import bases_of, locking
 from abstract_api._core.dims import Dim, substitute
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
@@ -41,6 +41,8 @@ class Convention:
     result_leaves: tuple[Any, ...]
     written: tuple[int, ...]
     """The inputs that the function assigns to. Their new values are its last outputs."""
+    sets_items: tuple[int, ...] | None = None
+    """The arguments whose items it assigns to. None if that may be any of `written`."""
 
 
 class TracedFunction(AbstractFunction):
@@ -54,11 +56,9 @@ class TracedFunction(AbstractFunction):
         self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
     ) -> None:
         super().__init__(name, input_specs, output_specs)
-        self._convention: Convention | None = None
-        self._sets_items: Sequence[int] | None = None
-        """The arguments whose items it assigns to. None if that may be any that it assigns to."""
+        self.convention: Convention | None = None
         self._names: tuple[str, ...] | None = None
-        self._call_attrs = CALL.bind({"function": self})
+        self.call_attrs = CALL.bind({"function": self})
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ class TracedFunction(AbstractFunction):
             )
         return self._names
 
-    def _set_names(self, names: Iterable[str]) -> None:
+    def set_names(self, names: Iterable[str]) -> None:
         """Name the inputs, and then the outputs. Repeats are told apart."""
         self._names = tuple(distinct(names))
 
@@ -87,7 +87,7 @@ class TracedFunction(AbstractFunction):
         arrays = [
             array_for(leaf, spec) for leaf, spec in zip(leaves, self.input_specs, strict=True)
         ]
-        if self._assigns_to_alias(arrays):
+        if assigns_to_alias(self, arrays):
             raise ArgumentError(
                 f"{self.name} assigns to an argument that it was given twice, or that is a slice "
                 "of another tensor. It was traced with separate ones. Use ab.jit, or pass a copy."
@@ -95,10 +95,10 @@ class TracedFunction(AbstractFunction):
         device = common_device(self.name, arrays) or placement()
         tensors = [on_device(array, device) for array in arrays]
         with assignments(self.name, leaves, tensors):
-            return self._run(tensors, device)
+            return run_flat(self, tensors, device)
 
     def _array_leaves(self, args: tuple[Any, ...]) -> Sequence[Any]:
-        convention = self._convention
+        convention = self.convention
         count = convention.arguments.num_children if convention else len(self.input_specs)
         if len(args) != count:
             raise ArgumentError(
@@ -119,65 +119,73 @@ class TracedFunction(AbstractFunction):
                 )
         return [leaf for leaf, traced in pairs if traced is TENSOR]
 
-    def _assigns_to_alias(self, arrays: Sequence[Array]) -> bool:
-        """Whether an assignment to an input would reach another input, or the base of a slice."""
-        if self._convention is None or not self._convention.written:
-            return False
-        if any(bases_of(x) for x in self._with_set_items(arrays) if x._cut):
-            return True
-        transform = active()
-        identities = [
-            id(transform.original(x) if transform and isinstance(x, Tensor) else x) for x in arrays
-        ]
-        return any(identities.count(identities[i]) > 1 for i in self._convention.written)
 
-    def _written(self, inputs: Sequence[Array]) -> list[Tensor]:
-        """The tensors among `inputs` that the graph assigns to."""
-        positions = self._convention.written if self._convention else ()
-        return [x for i in positions if isinstance(x := inputs[i], Tensor)]
+def run_flat(function: TracedFunction, tensors: Sequence[Tensor], device: AbstractContext) -> Any:
+    """Call `function` on its flat inputs as a `call` op, which the current transform sees."""
+    if written := written_inputs(function, tensors):
+        with locking(written):
+            return _dispatch(function, tensors, device)
+    return _dispatch(function, tensors, device)
 
-    def _with_set_items(self, inputs: Sequence[Array]) -> list[Tensor]:
-        if self._sets_items is None:
-            return self._written(inputs)
-        return [x for i in self._sets_items if isinstance(x := inputs[i], Tensor)]
 
-    def _run(self, arrays: Sequence[Array], device: AbstractContext) -> Any:
-        """Call the graph on its flat inputs, under the current transform if there is one."""
-        tensors = [on_device(array, device) for array in arrays]
-        if written := self._written(tensors):
-            with locking(written):
-                return self._dispatch(tensors, device)
-        return self._dispatch(tensors, device)
+def _dispatch(function: TracedFunction, tensors: Sequence[Tensor], device: AbstractContext) -> Any:
+    inputs = tuple([x.handle for x in tensors])
+    if inputs:
+        outputs = dispatch(CALL, inputs, function.call_attrs)
+    else:
+        with Scope(active(), device):
+            outputs = dispatch(CALL, inputs, function.call_attrs)
+    return build_result(function, outputs, tensors)
 
-    def _dispatch(self, tensors: Sequence[Tensor], device: AbstractContext) -> Any:
-        inputs = tuple([x.handle for x in tensors])
-        if inputs:
-            outputs = dispatch(CALL, inputs, self._call_attrs)
-        else:
-            with Scope(active(), device):
-                outputs = dispatch(CALL, inputs, self._call_attrs)
-        return self._results(outputs, tensors)
 
-    def _results(self, outputs: Sequence[AbstractTensorHandle], tensors: Sequence[Tensor]) -> Any:
-        """Settle the assignments to these inputs, and build the result from the flat outputs."""
-        convention = self._convention
-        if convention is None:
-            return wrap(outputs[0]) if len(outputs) == 1 else tuple(map(wrap, outputs))
+def build_result(
+    function: TracedFunction, outputs: Sequence[AbstractTensorHandle], inputs: Sequence[Tensor]
+) -> Any:
+    """The tree that the flat `outputs` stand for. The last of them are assigned to `inputs`."""
+    convention = function.convention
+    if convention is None:
+        return wrap(outputs[0]) if len(outputs) == 1 else tuple(map(wrap, outputs))
 
-        remaining = iter(outputs)
-        leaves = [
-            wrap(next(remaining)) if leaf is TENSOR else self._static_result(leaf, tensors)
-            for leaf in convention.result_leaves
-        ]
-        for position, handle in zip(convention.written, remaining, strict=True):
-            tensors[position]._rebind(handle)
-        for x in self._with_set_items(tensors) if convention.written else ():
-            x._has_set_items = True  # For the function that is being traced around this one.
-        return convention.results.unflatten(leaves)
+    remaining = iter(outputs)
+    leaves = [
+        wrap(next(remaining)) if leaf is TENSOR else _static_result(function, leaf, inputs)
+        for leaf in convention.result_leaves
+    ]
+    for position, handle in zip(convention.written, remaining, strict=True):
+        rebind(inputs[position], handle)
+    for x in _with_set_items(convention, inputs) if convention.written else ():
+        note_set_items(x)  # For the function that is being traced around this one.
+    return convention.results.unflatten(leaves)
 
-    def _static_result(self, leaf: Any, inputs: Sequence[Tensor]) -> Any:
-        if not isinstance(leaf, Dim):
-            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-        with collect_equalities():  # The call has recorded them already.
-            sizes = bind_dimensions(self.input_specs, [x.spec for x in inputs])
-        return substitute(leaf, sizes)
+
+def _static_result(function: TracedFunction, leaf: Any, inputs: Sequence[Tensor]) -> Any:
+    if not isinstance(leaf, Dim):
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    with collect_equalities():  # The call has recorded them already.
+        sizes = bind_dimensions(function.input_specs, [x.spec for x in inputs])
+    return substitute(leaf, sizes)
+
+
+def written_inputs(function: TracedFunction, inputs: Sequence[Array]) -> list[Tensor]:
+    """The tensors among `inputs` that the graph assigns to."""
+    positions = function.convention.written if function.convention else ()
+    return [x for i in positions if isinstance(x := inputs[i], Tensor)]
+
+
+def assigns_to_alias(function: TracedFunction, inputs: Sequence[Array]) -> bool:
+    """Whether an assignment to an input would reach another input, or the base of a view."""
+    convention = function.convention
+    if convention is None or not convention.written:
+        return False
+    if any(bases_of(x) for x in _with_set_items(convention, inputs) if view_of(x)):
+        return True
+    transform = active()
+    identities = [
+        id(transform.original(x) if transform and isinstance(x, Tensor) else x) for x in inputs
+    ]
+    return any(identities.count(identities[i]) > 1 for i in convention.written)
+
+
+def _with_set_items(convention: Convention, inputs: Sequence[Array]) -> list[Tensor]:
+    positions = convention.written if convention.sets_items is None else convention.sets_items
+    return [x for i in positions if isinstance(x := inputs[i], Tensor)]

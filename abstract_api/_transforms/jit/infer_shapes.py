@@ -48,7 +48,7 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
     def known(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        shape = leaf._handle.shape
+        shape = leaf.spec.shape
         return TensorSpec(
             shape and [None if symbols(n) & unnamed else n for n in shape], leaf.dtype
         )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from abstract_api import tree
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, rebind, store_handle, stored_handle
 from abstract_api._array.views import bases_of
 from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
@@ -43,7 +43,12 @@ from abstract_api._transforms.jit.argument_mutation import Edited, make_edits, n
 from abstract_api._transforms.jit.cache_key import TraceKey, difference, labels_of
 from abstract_api._transforms.jit.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.jit.fast_call import AssigningCall, DirectCall, call_key
-from abstract_api._transforms.jit.function import TracedFunction
+from abstract_api._transforms.jit.function import (
+    TracedFunction,
+    assigns_to_alias,
+    run_flat,
+    written_inputs,
+)
 from abstract_api._transforms.jit.guards import Guards, guards_for
 from abstract_api._transforms.jit.side_effects import Stored, effects_of, fill_in
 from abstract_api._transforms.jit.signals import hold_signals, releasing_signals
@@ -122,7 +127,7 @@ def _undone_on_error(tensors: Sequence[Tensor]) -> Iterator[None]:
     except BaseException:
         for x, handle in before:
             if x.handle is not handle:
-                x._rebind(handle)
+                rebind(x, handle)
         raise
 
 
@@ -173,7 +178,7 @@ class _Jitted:
                     leaves = [on_device(leaves[i], device) for i in arrays]
                 if captured:
                     leaves = [*leaves, *captured]
-                if not function._assigns_to_alias(leaves):
+                if not assigns_to_alias(function, leaves):
                     next(self._hits)
                     return run(leaves)
         return self._call_in_full(args, kwargs, key)
@@ -221,7 +226,7 @@ class _Jitted:
             next(self._hits)
 
         inputs = [*arrays, *trace.captured]
-        if trace.function._assigns_to_alias(inputs):
+        if assigns_to_alias(trace.function, inputs):
             # The graph would change the one tensor that it knows of, and miss the others.
             if trace.effect:
                 raise TracingError(
@@ -232,7 +237,7 @@ class _Jitted:
                 return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
         positions = [i for i, spec in enumerate(specs) if spec is not None]
         originals = [*(leaves[i] for i in positions), *trace.captured]
-        convention: Any = trace.function._convention
+        convention: Any = trace.function.convention
         lent = [i for i in convention.written if not isinstance(originals[i], Tensor)]
         tensors = [on_device(array, trace.device) for array in inputs]
         for i in lent:
@@ -241,8 +246,8 @@ class _Jitted:
 
         context = dyn_cast(trace.device, ImmediateContext)
         run: Callable[[list[Tensor]], Any]
-        if active() or not context or any(x._handle.context is not context for x in tensors):
-            run = functools.partial(trace.function._run, device=trace.device)
+        if active() or not context or any(stored_handle(x).context is not context for x in tensors):
+            run = functools.partial(run_flat, trace.function, device=trace.device)
         else:
             given_up = [
                 n for n, i in enumerate(positions) if donated[i] and leaves[i] is tensors[n]
@@ -270,7 +275,7 @@ class _Jitted:
     ) -> DirectCall:
         specs = tuple([x.spec for x in inputs])
         key = "direct", context, specs, *donated
-        kind = AssigningCall if function._written(inputs) else DirectCall
+        kind = AssigningCall if written_inputs(function, inputs) else DirectCall
         return function._derived.get(key) or function._derived.put(  # type: ignore[no-any-return]
             key, kind(function, context, specs, donated, self._executor)
         )
@@ -294,7 +299,7 @@ class _Jitted:
         function = record(staging, self._name, apply, key.structure, leaves, specs)
         trace = _Trace(function, staging.captured, staging.device, guards, effect, stored)
         # What an enclosing transform made is gone by the next call.
-        if all(isa(x._handle, ImmediateTensorHandle) for x in trace.captured):
+        if all(isa(stored_handle(x), ImmediateTensorHandle) for x in trace.captured):
             if not effect:
                 if len(self._traces) == _MAX_TRACES:
                     self._shortcuts.clear()  # They would keep alive the traces that are dropped.
@@ -342,7 +347,9 @@ class _Jitted:
         device: AbstractContext,
         donated: Sequence[bool],
     ) -> Any:
-        given_up = [(x, x._handle) for x in compress(leaves, donated) if isinstance(x, Tensor)]
+        given_up = [
+            (x, stored_handle(x)) for x in compress(leaves, donated) if isinstance(x, Tensor)
+        ]
         tensors = (on_device(array, device) for array in arrays)
         given = [
             x if spec is None else next(tensors) for x, spec in zip(leaves, specs, strict=True)
@@ -356,8 +363,8 @@ class _Jitted:
             hold_signals()
         for x, handle in given_up:
             # There is no memory to gain, but a program must mean the same either way.
-            if context and x._handle is handle:
-                x._handle = DonatedHandle(context, handle.spec, self._name)
+            if context and stored_handle(x) is handle:
+                store_handle(x, DonatedHandle(context, handle.spec, self._name))
         return result
 
     def _declared_specs(self, structure: PyTreeSpec) -> list[TensorSpec | None]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, store_handle, stored_handle
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.jit.guards.checks import ABSENT, Change, Guards
 from abstract_api._transforms.jit.guards.contents import still_cached
@@ -35,7 +35,7 @@ def effects_of(guards: Guards, staging: StagingContext) -> tuple[str | None, lis
     effect = guards.draws_from and f"it reads `{guards.draws_from}`"
     effect = effect or next((f"it changes `{change.name}`" for change in changes), None)
     found = _tensors_in(change.new for change in changes)
-    return effect, [x for x in found if staging.owns(x._handle)]
+    return effect, [x for x in found if staging.owns(stored_handle(x))]
 
 
 def _is_lost_set_up(change: Change) -> bool:
@@ -45,7 +45,7 @@ def _is_lost_set_up(change: Change) -> bool:
         only_adds = still_cached(old, new)
     else:
         only_adds = old is None or old is ABSENT
-    return only_adds and any(x._handle.context.closed for x in _tensors_in([new]))
+    return only_adds and any(stored_handle(x).context.closed for x in _tensors_in([new]))
 
 
 def _tensors_in(roots: Iterable[object]) -> list[Tensor]:
@@ -65,5 +65,5 @@ def _tensors_in(roots: Iterable[object]) -> list[Tensor]:
 def fill_in(tensors: Sequence[Tensor], stored: Stored) -> Any:
     """Give the stored tensors their values, and return the result."""
     for tensor, value in zip(tensors, stored.values, strict=True):
-        tensor._handle = value.handle
+        store_handle(tensor, value.handle)
     return stored.result

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from abstract_api import tree
 from abstract_api._array.define.op import wrap
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, has_set_items, stored_handle
 from abstract_api._core.dims import Dim, namesake, per_part, substitute, symbols
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.specs import TensorSpec
@@ -50,7 +50,7 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
     device = common_device("trace", arrays)
     staging = StagingContext(device or placement(), settled=device is not None, snapshot=True)
     function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
-    function._set_names(_names(f, function._convention))
+    function.set_names(_names(f, function.convention))
     return function
 
 
@@ -98,7 +98,11 @@ def record(
 
         results, result_structure = tree._flatten_as_written(result)
         outputs = [x.handle for x in results if isinstance(x, Tensor)]
-        written = {i: x._handle for i, x in enumerate(inputs) if x._handle is not parameters[i]}
+        written = {
+            i: stored_handle(x)
+            for i, x in enumerate(inputs)
+            if stored_handle(x) is not parameters[i]
+        }
         hidden = {id(x): i for i, x in enumerate(staging.captured, len(inputs))}
         for key, (tensor, handle) in staging.assigned.items():
             if key not in hidden:
@@ -110,8 +114,8 @@ def record(
         function = cast(staging.graph.finalize([*outputs, *written.values()], name), TracedFunction)
 
     result_leaves = tuple(TENSOR if isinstance(x, Tensor) else x for x in results)
-    function._convention = Convention(
-        structure, template, result_structure, result_leaves, tuple(written)
+    sets_items = tuple(i for i, x in enumerate(inputs) if has_set_items(x))
+    function.convention = Convention(
+        structure, template, result_structure, result_leaves, tuple(written), sets_items
     )
-    function._sets_items = [i for i, x in enumerate(inputs) if hasattr(x, "_has_set_items")]
     return function

@@ -63,7 +63,7 @@ def read_document(
     if convention is not None:
         reader.values.functions.clear()
         with within("the calling convention"):
-            function._convention = decode_convention(
+            function.convention = decode_convention(
                 convention, reader.values, function.input_specs, function.output_specs
             )
     return function
@@ -111,7 +111,7 @@ class _Reader:
                 self._execute(context, operation, handles)
         outputs = [handles[value] for _, value in function.outputs]
         built = cast(context.finalize(outputs, function.name), GraphFunction)
-        built._set_names(port[0] for port in [*function.inputs, *function.outputs])
+        built.set_names(port[0] for port in [*function.inputs, *function.outputs])
         return built
 
     def _assume(self, context: GraphContext, a: Any, b: Any) -> None:

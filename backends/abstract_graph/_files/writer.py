@@ -19,7 +19,7 @@ def write_document(function: GraphFunction) -> tuple[dict[str, Any], list[HostAr
     """The document for `function`, and the arrays that it refers to by number."""
     writer = _Writer()
     writer.function(function)
-    values, convention = writer.values, function._convention
+    values, convention = writer.values, function.convention
     trees = convention and encode_convention(convention, values)
     document = {
         "format": limits.FORMAT,
