@@ -12,6 +12,7 @@ from abstract_api._core.containers import map_arrays, refuse_hidden_arrays
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._plugins.registry import torch_bridge
+from abstract_api._support import pytrees
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api.errors import ArgumentError
@@ -59,7 +60,7 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
     if any(isinstance(leaf, TensorSpec) for leaf in tree.leaves(model)):
         raise ArgumentError("torch_module: the model holds specs. Load or draw its weights first.")
     refuse_hidden_arrays("torch_module", tree.leaves(model))
-    parts, outline = tree._flatten_down_to(nn.Module, model)
+    parts, outline = pytrees.flatten_down_to(nn.Module, model)
     # From here on requires_grad says what is frozen, and torch code may change it.
     thawed = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]
     module: torch.nn.Module = torch_bridge().wrap_model(

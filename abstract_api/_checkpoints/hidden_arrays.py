@@ -20,6 +20,7 @@ from abstract_api import tree as trees
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction
 from abstract_api._core.op_record import OpRecord
+from abstract_api._support import pytrees
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import Layout
 from abstract_api.rtti import isa
@@ -63,7 +64,7 @@ def _is_array(value: object) -> bool:
 
 
 def _held_by(value: Any, in_leaf: bool) -> list[Any]:
-    if isinstance(value, trees._optree().PyTreeSpec):
+    if isinstance(value, pytrees.load_optree().PyTreeSpec):
         statics: list[Any] = []
         value.walk([None] * value.num_leaves, lambda _, static, __: statics.append(static))
         return statics

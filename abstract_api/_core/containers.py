@@ -16,6 +16,7 @@ import numpy as np
 from abstract_api import tree
 from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction
+from abstract_api._support import pytrees
 from abstract_api.errors import ArgumentError
 
 Wanted = Callable[[Any], bool]
@@ -57,7 +58,7 @@ def map_arrays(
 
     leaves, structure = tree.flatten(value)
     # A NumPy array that a module keeps as a setting serves on every device.
-    for static in tree._statics(structure):
+    for static in pytrees.static_data(structure):
         if _holds(static, lambda x: wanted(x) and not isinstance(x, np.ndarray)):
             raise ArgumentError(
                 f"{subject}: a module or a registered class holds tensors that are not among its "

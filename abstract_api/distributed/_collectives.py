@@ -18,6 +18,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._data.batch_leaves import is_tree
 from abstract_api._dispatch.scope import placement
 from abstract_api._parallel.context import ParallelContext
+from abstract_api._support import pytrees
 from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, label_for, tensors_in
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import (
@@ -69,7 +70,7 @@ def average_gradients(grads: _T, *, bucket_bytes: int = BUCKET_BYTES, group: Any
     Tensors of one dtype are joined into buckets of up to `bucket_bytes`, 25 MiB by default, and
     each bucket is one `all_reduce`. Frozen parameters, integers and other leaves are kept.
     """
-    name, frozen = "average_gradients", trees._frozen(trees.structure(grads))
+    name, frozen = "average_gradients", pytrees.frozen_flags(trees.structure(grads))
     tensors = tensors_in(name, grads, numbers=False).items()
     chosen = {i: x for i, x in tensors if x.dtype in dt.FLOATING and not frozen[i]}
     return in_buckets(name, partial(ALL_REDUCE, op="mean"), grads, chosen, bucket_bytes, group)

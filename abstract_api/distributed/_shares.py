@@ -17,6 +17,7 @@ from abstract_api._data.batch_leaves import is_not_numeric
 from abstract_api._dispatch.scope import home, placement
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import pack_parts
+from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import Array, as_array
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import RANK, size_of
@@ -55,7 +56,7 @@ def shard(batch: _T, *, axis: int = 0, group: Any = None) -> _T:
 
 def _refuse_listed_rows(batch: object, lengths: set[Any]) -> None:
     """A list of labels or names is a tree, which would stay whole beside its rows' shares."""
-    for node in trees._flatten_down_to(list, batch)[0]:
+    for node in pytrees.flatten_down_to(list, batch)[0]:
         if not isinstance(node, list):
             continue
         if any(map(is_array, trees.leaves(node))):

@@ -17,6 +17,7 @@ from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import Scope, active, restoring_scope
+from abstract_api._support import pytrees
 from abstract_api._transforms.autodiff.conditional_derivatives import plain
 from abstract_api._transforms.autodiff.forward import push_forward
 from abstract_api._transforms.autodiff.tape import Linearized
@@ -185,7 +186,7 @@ class _Call:
             self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
             self.inputs = [_variable(leaf, self.device) for leaf in leaves]
         self.arguments = Skeleton(structure, self.inputs)
-        self._frozen = tree._frozen(structure)
+        self._frozen = pytrees.frozen_flags(structure)
         pairs = zip(self.inputs, self._frozen, strict=True)
         self.varied = [x.dtype in dt.FLOATING and not frozen for x, frozen in pairs]
 

@@ -13,6 +13,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
+from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import array_for, on_device, with_tensors
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
@@ -51,13 +52,15 @@ class Skeleton:
     def tensors_in(self, subject: str, other: Any) -> list[Any]:
         """What the tree `other` has where this one has holes. None may stand for a subtree."""
         try:
-            found = tree._spread(other, self._structure.unflatten([0] * len(self._leaves)))
+            found = pytrees.broadcast_prefix(
+                other, self._structure.unflatten([0] * len(self._leaves))
+            )
         except ValueError:
             found = None
         if found is None or sum(x is not None for x in found) != len(tree.leaves(other)):
             raise ArgumentError(
-                f"{subject} must have the structure {tree._shown(self._structure)}, "
-                f"not {tree._shown(tree.structure(other))}"
+                f"{subject} must have the structure {pytrees.format_structure(self._structure)}, "
+                f"not {pytrees.format_structure(tree.structure(other))}"
             )
         return [x for x, leaf in zip(found, self._leaves, strict=True) if leaf is _HOLE]
 

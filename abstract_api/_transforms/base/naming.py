@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from abstract_api import tree
+from abstract_api._support import pytrees
 
 if TYPE_CHECKING:
     from optree import PyTreeSpec
@@ -25,7 +25,7 @@ def argument_names(f: Callable[..., Any], count: int) -> list[str]:
 
 def leaf_names(root: str, structure: PyTreeSpec) -> list[str]:
     """The path from `root` to each leaf, as in `params.layers.0.w`."""
-    return [".".join([root, *steps]) for steps in tree._steps(structure)]
+    return [".".join([root, *steps]) for steps in pytrees.paths(structure)]
 
 
 def distinct(names: Iterable[str]) -> list[str]:

@@ -15,6 +15,7 @@ from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Size
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import placement, restoring_scope
+from abstract_api._support import pytrees
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api._transforms.base.leaves import (
     as_array,
@@ -78,11 +79,11 @@ def _numeric(leaf: object) -> bool:
 
 def _axes(subject: str, name: str, axes: Any, values: Any) -> list[Any]:
     try:
-        return tree._spread(axes, values)
+        return pytrees.broadcast_prefix(axes, values)
     except ValueError:
         raise ArgumentError(
             f"{subject}: {name} must be an int, None, or a tree of them that fits "
-            f"{tree._shown(tree.structure(values))}; not {axes!r:.200}"
+            f"{pytrees.format_structure(tree.structure(values))}; not {axes!r:.200}"
         ) from None
 
 

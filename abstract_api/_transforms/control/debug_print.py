@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import define, device_of
 from abstract_api._array.define.rules import Lanes
@@ -24,6 +23,7 @@ from abstract_api._core.op_record import Effect, Signature
 from abstract_api._core.shapes import unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._support import pytrees
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 
@@ -37,7 +37,7 @@ def debug_print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
         raise ArgumentError(
             f'debug_print takes a format first, as in debug_print("x = {{}}", x), not {fmt!r:.80}'
         )
-    leaves, structure = tree._flatten_as_written((args, kwargs))
+    leaves, structure = pytrees.flatten_as_written((args, kwargs))
     device, token = device_of(leaves), secrets.token_hex()
     values: list[Tensor] = []
     for i, leaf in enumerate(leaves):

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abstract_api import tree
+from abstract_api._support import pytrees
 from abstract_api.errors import TracingError
 
 _MUTABLE = list, dict, OrderedDict, defaultdict
@@ -40,7 +40,7 @@ def _entries(container: Any) -> dict[Any, Any]:
 
 def _identities(values: list[Any]) -> Any:
     """The leaves, which keep their ids from being reused, and what to compare."""
-    leaves, structure = tree._flatten_as_written(values)
+    leaves, structure = pytrees.flatten_as_written(values)
     return leaves, (list(map(id, leaves)), structure)
 
 

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from abstract_api import tree
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
+from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def _has_loose_labels(structure: PyTreeSpec) -> bool:
     def loose(label: object) -> bool:
         if isinstance(label, tuple):
             return any(map(loose, label))
-        is_layout = hasattr(label, "_frozen_children")  # A module's compares exactly by itself.
+        is_layout = hasattr(label, "frozen_leaves")  # A layout compares exactly by itself.
         return not (label is None or is_layout or isinstance(label, str | type))
 
     return loose(_labels(structure))
@@ -65,8 +65,8 @@ def difference(old: TraceKey, new: TraceKey, names: Sequence[str]) -> str:
         (structure, leaves), (other, others) = before[name], after[name]
         if structure != other or labels_of(structure) != labels_of(other):
             return (
-                f"the structure of the argument `{name}` changed from {tree._shown(structure)} to "
-                f"{tree._shown(other)}"
+                f"the structure of the argument `{name}` changed from "
+                f"{pytrees.format_structure(structure)} to {pytrees.format_structure(other)}"
             )
         for path, a, b in zip(structure.paths(), leaves, others, strict=True):
             where = name + "".join(f"[{step!r}]" for step in path)

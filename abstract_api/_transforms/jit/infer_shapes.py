@@ -11,6 +11,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import symbols
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement, restoring_scope
+from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import (
     as_array,
     common_device,
@@ -27,7 +28,7 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
     The arguments are as for `trace`. A size that depends on an unnamed one is None.
     """
     function_name(f)
-    leaves, structure = tree._flatten_as_written(specs)
+    leaves, structure = pytrees.flatten_as_written(specs)
     arrays = list(map(as_array, leaves))
     leaves = [x if a is None else spec_of_array(a) for x, a in zip(leaves, arrays, strict=True)]
     device = common_device("infer_shapes", arrays)

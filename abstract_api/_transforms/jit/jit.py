@@ -22,6 +22,7 @@ from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, active, any_active, home, placement, restoring_scope
 from abstract_api._dispatch.tracing import TracingContext
+from abstract_api._support import pytrees
 from abstract_api._support.cache import BoundedCache, exact_key
 from abstract_api._support.call_site import user_line
 from abstract_api._support.counters import CACHE_HITS
@@ -165,7 +166,7 @@ class _Jitted:
         leaves: Sequence[Any] = args
         structure: Any = None
         if kwargs or not _TENSORS.issuperset(map(type, args)):
-            leaves, structure = tree._flatten_as_written([args, kwargs] if kwargs else args)
+            leaves, structure = pytrees.flatten_as_written([args, kwargs] if kwargs else args)
         try:
             key = call_key(structure, leaves)
             shortcut = self._shortcuts.get(key)
@@ -186,7 +187,7 @@ class _Jitted:
     @restoring_scope
     def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Any) -> Any:
         """Any call. If it can, it leaves a shortcut under `quick`, its `call_key`."""
-        leaves, structure = tree._flatten_as_written((args, kwargs))
+        leaves, structure = pytrees.flatten_as_written((args, kwargs))
         donated = donated_leaves(self._f, self.donated, structure)
         declared = self._declared_specs(structure) if self._declared else [None] * len(leaves)
         arrays: list[Array] = []

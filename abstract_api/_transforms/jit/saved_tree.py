@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from abstract_api import tree
+from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 
 if TYPE_CHECKING:
@@ -115,7 +115,9 @@ class Outline:
         if kind == "namedtuple" and isinstance(value, tuple):
             return list(value) if getattr(cls, "_fields", None) == self.static else None
         if kind == "class" and cls.__name__ == self.name:
-            level = tree._optree().tree_flatten_one_level(value, namespace=tree._AS_WRITTEN)
+            level = pytrees.load_optree().tree_flatten_one_level(
+                value, namespace=pytrees.AS_WRITTEN
+            )
             return level[0] if exact_key(level[1]) == exact_key(self.static) else None
         return None
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from abstract_api import tree
 from abstract_api._array.define.op import wrap
 from abstract_api._array.tensor import Tensor, has_set_items, stored_handle
 from abstract_api._core.dims import Dim, namesake, per_part, substitute, symbols
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement, restoring_scope
+from abstract_api._support import pytrees
 from abstract_api._support.call_site import user_line
 from abstract_api._support.counters import TRACES
 from abstract_api._support.spans import span
@@ -38,7 +38,7 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
     Each argument is a tree. A `TensorSpec`, a tensor or an array in it becomes an input; any other
     leaf is fixed. Tensors that `f` finds elsewhere are stored as constants.
     """
-    leaves, structure = tree._flatten_as_written(specs_or_examples)
+    leaves, structure = pytrees.flatten_as_written(specs_or_examples)
     arrays = list(map(as_array, leaves))
     specs = [
         leaf if isinstance(leaf, TensorSpec) else None if array is None else spec_of_array(array)
@@ -96,7 +96,7 @@ def record(
             structure.unflatten([next(remaining) if x is TENSOR else x for x in template])
         )
 
-        results, result_structure = tree._flatten_as_written(result)
+        results, result_structure = pytrees.flatten_as_written(result)
         outputs = [x.handle for x in results if isinstance(x, Tensor)]
         written = {
             i: stored_handle(x)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from abstract_api import tree as trees
 from abstract_api._array.stop_gradient import stop_gradient
 from abstract_api._dispatch.scope import active
+from abstract_api._support import pytrees
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import layout_of
@@ -22,25 +23,25 @@ def freeze(module: _M, /, *names: str) -> _M:
     A name is that of a parameter or a submodule, and may have wildcards, as in `"*.bias"`.
     """
     chosen = _chosen("freeze", module, names)
-    return _with_frozen(module, layout_of(module).frozen | chosen)
+    return _with_frozen(module, layout_of(module).frozen_leaves | chosen)
 
 
 def unfreeze(module: _M, /, *names: str) -> _M:
     """A copy of `module` in which the named parameters, or else all, are not frozen."""
     chosen = _chosen("unfreeze", module, names)
-    return _with_frozen(module, layout_of(module).frozen - chosen)
+    return _with_frozen(module, layout_of(module).frozen_leaves - chosen)
 
 
 def trainable(tree: Any, /) -> list[bool]:
     """For each leaf of `tree`, in the order of `ab.tree.leaves`, whether it is not frozen."""
-    return [not frozen for frozen in trees._frozen(trees.structure(tree))]
+    return [not frozen for frozen in pytrees.frozen_flags(trees.structure(tree))]
 
 
 def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:
     layout, leaves = layout_of(module), list(leaves_of(module))
     if active() is not None:
         # What is traced now may be differentiated later, when there is no module to see.
-        for i in frozen - layout.frozen:
+        for i in frozen - layout.frozen_leaves:
             leaves[i] = stop_gradient(leaves[i])
     return layout.with_frozen(frozen).fill(tuple(leaves))  # type: ignore[no-any-return]
 

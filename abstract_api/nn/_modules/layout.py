@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from abstract_api import tree
 from abstract_api._array.tensor import Tensor
+from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 from abstract_api._support.locks import new_lock
 from abstract_api.errors import ArgumentError
@@ -57,10 +58,10 @@ def read_only(entries: dict[Any, Any]) -> ReadOnlyDict:
 
 def _register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
     """Make `cls` a tree. That waits for its first instance, since it imports optree."""
-    if cls in tree._registered:
+    if cls in pytrees.REGISTERED:
         return
     with _registering:
-        if cls not in tree._registered:
+        if cls not in pytrees.REGISTERED:
             tree.register(cls, flatten, unflatten)
 
 
@@ -133,7 +134,7 @@ class Layout:
         frozen: frozenset[int],
     ) -> None:
         self.cls, self.fields = cls, fields
-        self.frozen = self._frozen_children = frozen  # Trees look for the second name.
+        self.frozen_leaves = frozen
         self.slots, self.index = slots, index
         first: dict[int, str] = {}
         for name, number in index.items():
@@ -192,13 +193,15 @@ class Layout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process hashes differently.
-        return Layout, (self.cls, self.fields, self.slots, self.index, self.frozen)
+        return Layout, (self.cls, self.fields, self.slots, self.index, self.frozen_leaves)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Layout:
         return self
 
     def __repr__(self) -> str:
-        stars = [Text("*frozen" if i in self.frozen else "*") for i in range(len(self.names))]
+        stars = [
+            Text("*frozen" if i in self.frozen_leaves else "*") for i in range(len(self.names))
+        ]
         return repr(self.fill(tuple(stars)))
 
 

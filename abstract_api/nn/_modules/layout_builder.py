@@ -8,9 +8,9 @@ from collections.abc import Collection, Hashable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from abstract_api import tree
 from abstract_api._core.host import is_array
 from abstract_api._core.specs import TensorSpec
+from abstract_api._support import pytrees
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import (
     Container,
@@ -64,12 +64,12 @@ def one_level(value: Any) -> tuple[list[str], list[Any], Any] | None:
         return list(map(str, value)), list(value.values()), Keys(tuple(value))
     # optree asks about the root first, and all below it are to count as leaves.
     visits = iter([False])
-    items, structure = tree._optree().tree_flatten(
-        value, is_leaf=lambda _: next(visits, True), none_is_leaf=True, namespace=tree._AS_WRITTEN
+    items, structure = pytrees.load_optree().tree_flatten(
+        value, is_leaf=lambda _: next(visits, True), none_is_leaf=True, namespace=pytrees.AS_WRITTEN
     )
     if structure.is_leaf():
         return None
-    return [step for (step,) in tree._steps(structure)], items, structure
+    return [step for (step,) in pytrees.paths(structure)], items, structure
 
 
 def survey(
@@ -143,7 +143,7 @@ class _Survey:
     def _leaf(self, name: str, value: Any) -> Leaf:
         number = self._place(name, value, name)
         self._name(name, number)
-        if name in self._earlier and self._earlier[name] in self._before._layout.frozen:
+        if name in self._earlier and self._earlier[name] in self._before._layout.frozen_leaves:
             self.frozen.add(number)
         return Leaf()
 
@@ -155,7 +155,7 @@ class _Survey:
         ]
         for inner, i in layout.index.items():
             self._name(f"{name}.{inner}", numbers[i])
-        self.frozen.update(numbers[i] for i in layout.frozen)
+        self.frozen.update(numbers[i] for i in layout.frozen_leaves)
         return layout
 
     def _place(self, name: str, value: Any, origin: Hashable) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from abstract_api import tree as trees
+from abstract_api._support import pytrees
 from abstract_api.nn._modules.layout import layout_of
 from abstract_api.nn._modules.module import Module
 
@@ -22,9 +23,9 @@ class Place(NamedTuple):
 
 def places(tree: Any) -> Iterator[Place]:
     """Every place in `tree` that holds a leaf, depth first."""
-    parts, outline = trees._flatten_down_to(Module, tree)
+    parts, outline = pytrees.flatten_down_to(Module, tree)
     count = 0
-    for steps, part in zip(trees._steps(outline), parts, strict=True):
+    for steps, part in zip(pytrees.paths(outline), parts, strict=True):
         if isinstance(part, Module):
             layout = layout_of(part)
             for name, number in layout.index.items():

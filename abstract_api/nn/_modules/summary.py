@@ -26,12 +26,12 @@ def summary(module: Module, /) -> str:
     for name, i in layout.index.items():
         row = name, str(as_dtype(leaves[i].dtype)), format_shape(leaves[i].shape)
         if name == layout.names[i]:
-            rows.append((*row, f"{counts[i]:,}", "frozen" if i in layout.frozen else ""))
+            rows.append((*row, f"{counts[i]:,}", "frozen" if i in layout.frozen_leaves else ""))
         else:
             rows.append((*row, "", f"tied to {layout.names[i]}"))
     lines = in_columns(["parameter", "dtype", "shape", "count", ""], rows, ["count"])
 
-    frozen = sum(counts[i] for i in layout.frozen)
+    frozen = sum(counts[i] for i in layout.frozen_leaves)
     size = sum(n * as_dtype(x.dtype).numpy.itemsize for n, x in zip(counts, leaves, strict=True))
     totals = (
         f"{type(module).__name__}: {sum(counts):,} parameters, {sum(counts) - frozen:,} trainable, "

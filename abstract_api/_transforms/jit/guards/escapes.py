@@ -17,7 +17,7 @@ from types import (
 )
 from typing import TYPE_CHECKING, Any
 
-from abstract_api import tree
+from abstract_api._support import pytrees
 from abstract_api._transforms.jit.guards import attributes, containers
 from abstract_api._transforms.jit.guards.checks import ABSENT
 from abstract_api._transforms.jit.guards.contents import fingerprint, generator_state
@@ -245,7 +245,7 @@ def flatten(walk: Walk, nodes: Nodes) -> None:
         elif isinstance(node, Real) and is_module(node.value):
             children = held_by(walk, node)
         else:
-            if containers.is_array(node) or node.kind in tree._registered:
+            if containers.is_array(node) or node.kind in pytrees.REGISTERED:
                 walk.escape({node})
             continue
         pending += children - seen

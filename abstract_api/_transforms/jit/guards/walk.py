@@ -8,7 +8,7 @@ from functools import partial
 from types import CellType, CodeType
 from typing import Any, TypeVar
 
-from abstract_api import tree
+from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 from abstract_api._transforms.base.naming import argument_names
 from abstract_api._transforms.jit.guards import attributes, calls, escapes
@@ -41,7 +41,7 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     The caller must make that call next, and then call `finish`: this thread is watched until then,
     or until the call raises.
     """
-    walk = Walk(tree._nodes((args, kwargs))[0])
+    walk = Walk(pytrees.containers((args, kwargs)))
     node = walk.outside.node
     named = zip(argument_names(f, len(args)), args, strict=False)
     arguments: Entries = {i: {node(value, name)} for i, (name, value) in enumerate(named)}

@@ -16,7 +16,7 @@ from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from abstract_api import tree
+from abstract_api._support import pytrees
 from abstract_api._transforms.jit.guards import escapes
 from abstract_api._transforms.jit.guards.checks import ABSENT, attempt
 from abstract_api._transforms.jit.guards.origins import INTERFACES, is_file_read, package_of
@@ -211,8 +211,8 @@ def _functions_of(frame: FrameType) -> list[FunctionType]:
 
 
 def _tree_functions() -> Iterator[object]:
-    for kind in list(tree._registered):
-        entry = tree._optree().register_pytree_node.get(kind, namespace=tree._SORTED)
+    for kind in list(pytrees.REGISTERED):
+        entry = pytrees.load_optree().register_pytree_node.get(kind, namespace=pytrees.SORTED)
         yield from (entry.flatten_func, entry.unflatten_func)
 
 
