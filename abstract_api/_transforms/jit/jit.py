@@ -310,7 +310,9 @@ class _Jitted:
 
     def _drop_stale(self, key: TraceKey) -> None:
         """Forget the trace for `key`, and all that keep alive what the program has replaced."""
-        stale = [k for k, t in list(self._traces.items()) if k == key or t.guards.pins_old_data()]
+        stale = [
+            k for k, t in list(self._traces.items()) if k == key or t.guards.holds_replaced_object()
+        ]
         for old in stale:
             self._traces.pop(old, None)
         if stale:

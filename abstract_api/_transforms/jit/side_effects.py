@@ -1,7 +1,7 @@
-"""What a jitted function does outside itself while it is traced, and which its graph does not do.
+"""Side effects of a jitted function, such as `self.steps += 1`, which a graph cannot repeat.
 
-Such a trace serves one call. The tensors that it has stored, as `self.mask = ab.tril(...)` does,
-become outputs of the graph too, and are given their values when that has run.
+A trace with a side effect serves one call, and is not cached. A traced tensor that it stores, as
+`self.mask = ab.tril(...)` does, becomes an extra output, and gets its value once the graph has run.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ class Stored(NamedTuple):
 def effects_of(guards: Guards, staging: StagingContext) -> tuple[str | None, list[Tensor]]:
     """Why the trace that has just run must not be used again, if so, and the tensors it stored."""
     changes = guards.finish()
-    if changes and not guards.draws_from and all(map(_is_lost_set_up, changes)):
-        # The graph computes what was cached, whereas another trace would fail to read it.
+    if changes and not guards.unguardable and all(map(_caches_dead_tracer, changes)):
+        # Keep this trace: its graph computes the tensor, and a second would find a dead tracer.
         guards.accept()
         return None, []
-    effect = guards.draws_from and f"it reads `{guards.draws_from}`"
+    effect = guards.unguardable and f"it reads `{guards.unguardable}`"
     effect = effect or next((f"it changes `{change.name}`" for change in changes), None)
     found = _tensors_in(change.new for change in changes)
     return effect, [x for x in found if staging.owns(stored_handle(x))]
 
 
-def _is_lost_set_up(change: Change) -> bool:
-    """Whether it only adds a tensor from inside `scan` or the like, which no output can reach."""
+def _caches_dead_tracer(change: Change) -> bool:
+    """Whether it only caches a tensor from a closed subgraph, which cannot become an output."""
     _, old, new = change
     if type(old) is tuple and type(new) is tuple:
         only_adds = still_cached(old, new)

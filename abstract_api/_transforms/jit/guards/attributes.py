@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 from abstract_api._transforms.jit.guards import containers
 from abstract_api._transforms.jit.guards.checks import ABSENT, PLAIN, attempt
 from abstract_api._transforms.jit.guards.nodes import (
+    LOG_METHOD,
     MISSING,
-    SPEAKER,
     TENSOR,
     UNKNOWN,
-    Made,
+    Created,
+    Existing,
     Node,
     Nodes,
-    Real,
     Routine,
     union,
 )
@@ -46,7 +46,7 @@ class Super(Node):
 
 
 def defined(kind: type, name: str) -> Any:
-    """The attribute as it stands in a class or its bases, or `ABSENT`. This leaves no guard."""
+    """The raw attribute in a class or its bases, or `ABSENT`. This leaves no guard."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
 
 
@@ -58,9 +58,11 @@ def overrides(walk: Walk, holder: Node, name: str) -> bool:
 
 def class_of(walk: Walk, holder: Node) -> Node:
     """`type(holder)`."""
-    if isinstance(holder, Real) and holder.kind in walk.followed:
-        walk.outside.link(holder, type, f"the class of {holder.name}", partial(type, holder.value))
-    return walk.outside.node(holder.kind) if isinstance(holder, Real | Made) else UNKNOWN
+    if isinstance(holder, Existing) and holder.kind in walk.followed:
+        walk.outside.reference(
+            holder, type, f"the class of {holder.name}", partial(type, holder.value)
+        )
+    return walk.outside.node(holder.kind) if isinstance(holder, Existing | Created) else UNKNOWN
 
 
 def special(walk: Walk, holder: Node, name: str, *arguments: Nodes) -> Nodes:
@@ -73,7 +75,7 @@ def special(walk: Walk, holder: Node, name: str, *arguments: Nodes) -> Nodes:
 def load(walk: Walk, holder: Node, name: str) -> Nodes:
     """`holder.name`, with `MISSING` if there may be none."""
     if holder is UNKNOWN:
-        walk.grow(walk.loose_names, {name})
+        walk.grow(walk.unknown_attrs, {name})
         return {UNKNOWN}
     if holder is TENSOR or holder is MISSING or isinstance(holder, Routine):
         walk.escape({holder})
@@ -85,18 +87,18 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
         return union(_bind(walk, entry, instance, name) for entry in entries)
     if issubclass(holder.kind, INERT) and holder.kind not in walk.followed:
         if issubclass(holder.kind, IOBase | PurePath) and name.startswith(FILE_READS):
-            walk.draws_from(holder.name)
-        if isinstance(holder, Real) and issubclass(holder.kind, _LOGGERS):
+            walk.cannot_guard(holder.name)
+        if isinstance(holder, Existing) and issubclass(holder.kind, _LOGGERS):
             if name in LOGGING_METHODS:
-                return {SPEAKER}
+                return {LOG_METHOD}
             if name in ("level", "disabled"):
                 return {field(walk, holder, name)}
         return {UNKNOWN}
     if name == "__class__":
         return {class_of(walk, holder)}
-    if isinstance(holder, Real) and issubclass(holder.kind, ModuleType):
+    if isinstance(holder, Existing) and issubclass(holder.kind, ModuleType):
         found = _of_module(walk, holder, name)
-    elif isinstance(holder, Real) and _is_class(holder):
+    elif isinstance(holder, Existing) and _is_class(holder):
         found = _of_class(walk, holder, name)
     else:
         found = _of_instance(walk, holder, name)
@@ -106,7 +108,7 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
 def is_plain_field(holder: Node, name: str) -> bool:
     """Whether `holder.name` is now a number or the like, and reading it runs no code."""
     return (
-        isinstance(holder, Real)
+        isinstance(holder, Existing)
         and not _is_class(holder)
         and not hasattr(type(defined(holder.kind, name)), "__set__")
         and type(defined(holder.kind, "__getattribute__")) is not FunctionType
@@ -119,10 +121,10 @@ def _is_method(found: Nodes) -> bool:
 
 
 def _is_class(node: Node) -> bool:
-    return isinstance(node, Real) and issubclass(node.kind, type)
+    return isinstance(node, Existing) and issubclass(node.kind, type)
 
 
-def _of_module(walk: Walk, module: Real, name: str) -> Nodes:
+def _of_module(walk: Walk, module: Existing, name: str) -> Nodes:
     namespace = vars(module.value)
     if name == "__dict__":
         return {walk.outside.node(namespace, module.name)}
@@ -137,7 +139,7 @@ def _of_module(walk: Walk, module: Real, name: str) -> Nodes:
     return found | walk.outside.node(namespace).items.get(name, set())
 
 
-def _loaded(walk: Walk, module: Real, name: str) -> Node:
+def _loaded(walk: Walk, module: Existing, name: str) -> Node:
     try:
         return walk.outside.node(getattr(module.value, name), name)
     except Exception:  # The function will meet it too, if it gets this far.
@@ -157,7 +159,7 @@ def _in_class(walk: Walk, kind: type, name: str, after: type | None = None) -> N
     return found | {MISSING}
 
 
-def _of_class(walk: Walk, holder: Real, name: str) -> Nodes:
+def _of_class(walk: Walk, holder: Existing, name: str) -> Nodes:
     found: Nodes = set()
     for entry in _in_class(walk, holder.value, name):
         if entry is MISSING:
@@ -178,9 +180,9 @@ def _of_instance(walk: Walk, holder: Node, name: str) -> Nodes:
     if overrides(walk, holder, "__getattribute__"):
         found = special(walk, holder, "__getattribute__", {walk.constant(name)})
     if name in _LAYOUT and containers.is_array(holder) and not overrides(walk, holder, name):
-        assert isinstance(holder, Real)
+        assert isinstance(holder, Existing)
         read = partial(_shown, holder.value, name)
-        walk.outside.content(holder, name, read)
+        walk.outside.snapshot(holder, name, read)
         return {UNKNOWN}
     if not hasattr(type(defined(holder.kind, name)), "__set__"):
         found |= _own(walk, holder, name)
@@ -207,12 +209,12 @@ def namespace_of(value: Any) -> Any:
 def _own(walk: Walk, holder: Node, name: str) -> Nodes:
     """What the instance itself has by this name."""
     stored = holder.attributes.get(name, set())
-    if not isinstance(holder, Real):
+    if not isinstance(holder, Existing):
         return stored | {MISSING}
     value, label = holder.value, f"{holder.name}.{name}"
     namespace = namespace_of(value)
     if issubclass(holder.kind, threading.local):
-        entry = walk.outside.link(holder, name, label, lambda: vars(value).get(name, ABSENT))
+        entry = walk.outside.reference(holder, name, label, lambda: vars(value).get(name, ABSENT))
     elif name in namespace:
         entry = field(walk, holder, name)
     elif holder.kind.__dictoffset__:
@@ -225,10 +227,10 @@ def _own(walk: Walk, holder: Node, name: str) -> Nodes:
     return stored | {entry} | (containers.stored_in(through, name) if through else set())
 
 
-def field(walk: Walk, holder: Real, name: str) -> Node:
+def field(walk: Walk, holder: Existing, name: str) -> Node:
     """An attribute that is read without running Python code."""
     read = partial(inherited(type(holder.value), "__getattribute__"), holder.value, name)
-    return walk.outside.link(holder, name, f"{holder.name}.{name}", read)
+    return walk.outside.reference(holder, name, f"{holder.name}.{name}", read)
 
 
 def _bind_all(walk: Walk, entries: Nodes, instance: Node, name: str) -> Nodes:
@@ -236,8 +238,8 @@ def _bind_all(walk: Walk, entries: Nodes, instance: Node, name: str) -> Nodes:
 
 
 def _bind(walk: Walk, entry: Node, instance: Node, name: str) -> Nodes:
-    """What an attribute of a class is for one instance."""
-    if not isinstance(entry, Real):
+    """The descriptor protocol: what the class attribute `entry` gives when read on `instance`."""
+    if not isinstance(entry, Existing):
         return {entry, walk.bound(entry, instance)} if isinstance(entry, Routine) else {entry}
     value, kind, node = entry.value, entry.kind, walk.outside.node
     owner = instance if _is_class(instance) else node(instance.kind)
@@ -254,7 +256,7 @@ def _bind(walk: Walk, entry: Node, instance: Node, name: str) -> Nodes:
         getter = value.fget if isinstance(value, property) else value.func
         return walk.call({node(getter)}, {0: {instance}}, (instance, name))
     if issubclass(kind, _FIELDS) and not _is_class(instance):
-        own = field(walk, instance, name) if isinstance(instance, Real) else UNKNOWN
+        own = field(walk, instance, name) if isinstance(instance, Existing) else UNKNOWN
         if kind is not MemberDescriptorType and own is UNKNOWN:
             walk.escape({instance})
         return {own} | instance.attributes.get(name, set())
@@ -266,7 +268,7 @@ def _bind(walk: Walk, entry: Node, instance: Node, name: str) -> Nodes:
                 walk.routine((instance, name), partial(containers.method, walk, instance, name))
             }
         return {walk.bound(entry, instance)}
-    if name == "__dict__" and isinstance(instance, Real) and not instance.fixed:
+    if name == "__dict__" and isinstance(instance, Existing) and not instance.immutable:
         return {field(walk, instance, name)}
     walk.escape({entry, instance})
     return {UNKNOWN}
@@ -274,7 +276,7 @@ def _bind(walk: Walk, entry: Node, instance: Node, name: str) -> Nodes:
 
 def store(walk: Walk, holder: Node, name: str, values: Nodes) -> None:
     """`holder.name = value`. The old value is guarded, so an assignment that changes it shows."""
-    if not isinstance(holder, Real | Made) or holder is MISSING:
+    if not isinstance(holder, Existing | Created) or holder is MISSING:
         walk.escape(values)
         return
     setter = defined(holder.kind, name)
@@ -283,16 +285,18 @@ def store(walk: Walk, holder: Node, name: str, values: Nodes) -> None:
     if isinstance(setter, property):
         accessor = setter.fdel if MISSING in values else setter.fset
         walk.call({walk.outside.node(accessor)}, {0: {holder}, 1: values}, (holder, name))
-    elif isinstance(holder, Real) and issubclass(holder.kind, ModuleType):
+    elif isinstance(holder, Existing) and issubclass(holder.kind, ModuleType):
         _of_module(walk, holder, name)
         walk.put(walk.outside.node(vars(holder.value)), name, values)
-    elif isinstance(holder, Real) and _is_class(holder):
+    elif isinstance(holder, Existing) and _is_class(holder):
         _in_class(walk, holder.value, name)
-    elif isinstance(holder, Real) and isinstance(setter, MemberDescriptorType):
+    elif isinstance(holder, Existing) and isinstance(setter, MemberDescriptorType):
         field(walk, holder, name)
     elif hasattr(type(setter), "__set__") and not isinstance(setter, MemberDescriptorType):
         walk.escape({holder, walk.outside.node(setter)})
-    elif isinstance(defined(holder.kind, "__setattr__"), FunctionType) and isinstance(holder, Real):
+    elif isinstance(defined(holder.kind, "__setattr__"), FunctionType) and isinstance(
+        holder, Existing
+    ):
         walk.escape({holder})  # There is no telling where it keeps the value.
     else:
         _own(walk, holder, name)

@@ -1,10 +1,10 @@
-"""Python's bytecode as steps on named variables, which are the same for every version of Python.
+"""Python's bytecode as statements on named variables, the same for every version of Python.
 
     return self.rate * x      1 = attribute self "rate"
                               2 = compute 1 x
                               "<result>" = move 2
 
-Code with an instruction that is not known here becomes steps that let go of all that it names.
+If a function has an instruction that is not known here, everything that it names escapes.
 """
 
 from __future__ import annotations
@@ -22,23 +22,23 @@ Variable = str | int
 RESULT, YIELDED = "<result>", "<yielded>"
 RAISES = "raises"
 """The first action of a block that does nothing but make an exception and raise it."""
-_NULL = "<null>"  # It stands beside a callable that has no `self`.
+_NULL = "<null>"  # What CPython pushes beside a callable that has no `self`.
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """`result = action(*operands)`. The walk has a method for each action."""
+class Statement:
+    """`result = action(*operands)`. `Frame` has a method for each action."""
 
     action: str
     result: Variable
     operands: tuple[Variable, ...]
     detail: Any
     offsets: range | None = None
-    """Those of the instructions from the start of its block to its own."""
+    """The bytecode offsets from the start of its block to it, to tell whether a trace ran it."""
 
 
-Blocks = dict[int, list[Step]]
-"""Steps that run one after another, by the offset at which they start."""
+Blocks = dict[int, list[Statement]]
+"""Basic blocks, by the offset at which they start."""
 
 
 def _each(value: Any, names: str) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class _UnknownInstruction(Exception):
 
 @functools.lru_cache(1024)
 def blocks_of(code: CodeType) -> Blocks:
-    """The steps of `code`."""
+    """The basic blocks of `code`."""
     try:
         return _Decoder(code).decode()
     except (_UnknownInstruction, LookupError):
@@ -81,29 +81,29 @@ def blocks_of(code: CodeType) -> Blocks:
 
 
 @functools.lru_cache(1024)
-def uses_of(code: CodeType) -> dict[Variable, list[Step]]:
-    """The steps that read each variable, for the variables that only steps of `code` can read."""
-    uses: dict[Variable, list[Step]] = {}
-    for step in itertools.chain(*blocks_of(code).values()):
-        for operand in step.operands:
-            uses.setdefault(operand, []).append(step)
+def uses_of(code: CodeType) -> dict[Variable, list[Statement]]:
+    """The statements that read each variable, for the variables that no other code can read."""
+    uses: dict[Variable, list[Statement]] = {}
+    for stmt in itertools.chain(*blocks_of(code).values()):
+        for operand in stmt.operands:
+            uses.setdefault(operand, []).append(stmt)
     if {"locals", "vars", "eval", "exec"}.intersection(code.co_names):
         return {}
-    return {name: steps for name, steps in uses.items() if name not in code.co_cellvars}
+    return {name: stmts for name, stmts in uses.items() if name not in code.co_cellvars}
 
 
-def _coarse(code: CodeType) -> list[Step]:
-    """Steps that hand all that `code` names to unknown code."""
+def _coarse(code: CodeType) -> list[Statement]:
+    """The fallback for code that cannot be decoded: all that it names escapes."""
     named = [
         *(("free", name) for name in code.co_freevars),
-        *((action, name) for name in code.co_names for action in ("name", "loose_name")),
+        *((action, name) for name in code.co_names for action in ("name", "unknown_attr")),
         *(("import", (name, 0, True)) for name in code.co_names),
         *(("function", inner) for inner in code.co_consts if isinstance(inner, CodeType)),
     ]
-    steps = [Step(action, i, (), detail) for i, (action, detail) in enumerate(named)]
+    stmts = [Statement(action, i, (), detail) for i, (action, detail) in enumerate(named)]
     local = (*code.co_varnames, *code.co_cellvars)
-    steps.append(Step("other", RESULT, (*range(len(steps)), *local), None))
-    return steps + [Step("move", name, (RESULT,), None) for name in (*local, YIELDED)]
+    stmts.append(Statement("other", RESULT, (*range(len(stmts)), *local), None))
+    return stmts + [Statement("move", name, (RESULT,), None) for name in (*local, YIELDED)]
 
 
 class _Decoder:
@@ -116,7 +116,7 @@ class _Decoder:
         self._entries: dict[int, list[Variable]] = {0: []}
         self._pending = [0]
         self._stack: list[Variable] = []
-        self._steps: list[Step] = []
+        self._stmts: list[Statement] = []
         self._keywords: tuple[str, ...] = ()
         self._offsets = range(0)
 
@@ -133,7 +133,7 @@ class _Decoder:
         starts |= {each.argval for each in instructions if each.opcode in dis.hasjrel}
         blocks: Blocks = {}
         for start in self._pending:
-            self._steps = blocks[start] = []
+            self._stmts = blocks[start] = []
             self._stack = list(self._entries[start])
             handler = None
             for i in range(index[start], len(instructions)):
@@ -156,7 +156,7 @@ class _Decoder:
         if _NULL in operands:
             raise _UnknownInstruction
         result = next(self._numbers)
-        self._steps.append(Step(action, result, operands, detail, self._offsets))
+        self._stmts.append(Statement(action, result, operands, detail, self._offsets))
         return result
 
     def _push(self, action: str, *operands: Variable, detail: Any = None) -> None:
@@ -168,7 +168,7 @@ class _Decoder:
         return [self._stack.pop() for _ in range(count)][::-1]
 
     def _move(self, source: Variable, target: Variable) -> None:
-        self._steps.append(Step("move", target, (source,), None))
+        self._stmts.append(Statement("move", target, (source,), None))
 
     def _constant(self, value: object) -> Variable:
         self._constants[variable := self._emit("constant", detail=value)] = value
@@ -196,8 +196,8 @@ class _Decoder:
             self._move(self._constant(target) if "CONST" in name else self._pop(1)[0], RESULT)
         elif name in _ENDS:
             self._translate(instruction)
-            if not any(step.action.startswith(("set_", "jump")) for step in self._steps):
-                self._steps.insert(0, Step(RAISES, RESULT, (), None))
+            if not any(stmt.action.startswith(("set_", "jump")) for stmt in self._stmts):
+                self._stmts.insert(0, Statement(RAISES, RESULT, (), None))
         elif name in ("FOR_ITER", "SEND"):
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
             size = len(stack) + effect

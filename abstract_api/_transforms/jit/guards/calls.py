@@ -17,9 +17,9 @@ from abstract_api._transforms.jit.guards.nodes import (
     MISSING,
     UNKNOWN,
     Entries,
+    Existing,
     Node,
     Nodes,
-    Real,
     Routine,
     union,
 )
@@ -36,12 +36,13 @@ if TYPE_CHECKING:
 
 _CACHED = type(functools.cache(abs))
 _MOST_POSITIONS = 64  # A function that passes on its `*args` after one more may call itself.
+# The modules that define the wrappers which `grad`, `vmap` and the like return.
 _TRANSFORMS_WRAPPERS = "abstract_api._transforms", "abstract_api._dispatch.scope"
 _DEEPEST_SETTINGS = 2
 
 
 def after(first: list[Nodes], arguments: Entries) -> Entries:
-    """These arguments, with more in front."""
+    """These arguments, with the positional ones `first` in front."""
     joined: Entries = dict(enumerate(first))
     for key, nodes in arguments.items():
         if isinstance(key, int):
@@ -57,8 +58,8 @@ def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
     walk.followed.adopt(callee.kind)
     if attributes.overrides(walk, callee, "__call__"):
         return walk.call(attributes.load(walk, callee, "__call__"), arguments, site)
-    if not isinstance(callee, Real):
-        return _unseen(walk, arguments, callee)
+    if not isinstance(callee, Existing):
+        return _opaque_call(walk, arguments, callee)
     value, kind, node = callee.value, callee.kind, walk.outside.node
     if not callable(value):
         return set()
@@ -67,7 +68,7 @@ def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
     if kind is FunctionType:
         return _function(walk, callee, arguments, site)
     if kind is MethodType:
-        _note_draws(walk, value, arguments)
+        _note_unguardable(walk, value, arguments)
         instance = node(value.__self__, "self")
         if containers.is_container(instance) and value.__module__ not in walk.followed:
             return containers.method(walk, instance, value.__name__, arguments)
@@ -79,13 +80,13 @@ def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
     if kind is _CACHED:
         return _cached(walk, callee, arguments, site)
     if issubclass(kind, weakref.ref):
-        return {walk.outside.link(callee, weakref.ref, callee.name, value)}
+        return {walk.outside.reference(callee, weakref.ref, callee.name, value)}
     if issubclass(kind, type) and value in walk.followed:
         return _construct(walk, callee, arguments, site)
     is_named = issubclass(kind, type) or attributes.defined(kind, "__name__") is not ABSENT
-    if is_named and _note_draws(walk, value, arguments):
-        # If the callee escaped, it would count as called even where this step does not run.
-        return _unseen(walk, arguments)
+    if is_named and _note_unguardable(walk, value, arguments):
+        # If the callee escaped, it would count as called even where the trace skips this line.
+        return _opaque_call(walk, arguments)
     if type(method := attributes.defined(kind, "__call__")) is FunctionType:
         walk.call({node(method)}, after([{callee}], arguments), site)
     owner = value.__self__ if kind in (BuiltinFunctionType, MethodWrapperType) else None
@@ -93,17 +94,17 @@ def call(walk: Walk, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
         instance = node(owner, callee.name)
         if containers.is_container(instance):
             return containers.method(walk, instance, value.__name__, arguments)
-        return _unseen(walk, after([{instance}], arguments))
-    return _unseen(walk, arguments, callee)
+        return _opaque_call(walk, after([{instance}], arguments))
+    return _opaque_call(walk, arguments, callee)
 
 
-def _unseen(walk: Walk, arguments: Entries, *others: Node) -> Nodes:
+def _opaque_call(walk: Walk, arguments: Entries, *others: Node) -> Nodes:
     walk.escape(union(arguments.values()).union(others))
     return {UNKNOWN}
 
 
-def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> bool:
-    """Note what a call draws from, and tell whether no guard can hold for it."""
+def _note_unguardable(walk: Walk, routine: Any, arguments: Entries) -> bool:
+    """Watch the generators that a call may draw from, and tell whether it is unguardable."""
     name = full_name(routine)
     seeds = union(arguments.values())
     has_seed = bool(seeds) and not any(x.kind is type(None) for x in seeds)
@@ -115,13 +116,13 @@ def _note_draws(walk: Walk, routine: Any, arguments: Entries) -> bool:
     return True
 
 
-def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:
+def _function(walk: Walk, callee: Existing, arguments: Entries, site: Hashable) -> Nodes:
     function, node = callee.value, walk.outside.node
     module = str(function.__globals__.get("__name__"))
     walk.followed.adopt(module)
     if module in walk.followed:
         return walk.enter(callee, arguments)
-    _note_draws(walk, function, arguments)
+    _note_unguardable(walk, function, arguments)
     if "__wrapped__" in vars(function):
         # `singledispatch` keeps the other functions that it may call in a registry.
         inner = [function.__wrapped__, *vars(function).get("registry", {}).values()]
@@ -132,7 +133,7 @@ def _function(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> N
     if not is_ours(module) and not is_standard(module):
         walk.outside.once((callee, _settings), partial(_settings, walk, function, 0))
     held = [walk.cell(cell, callee.name, guarded=False) for cell in function.__closure__ or ()]
-    return _unseen(walk, arguments, *held)
+    return _opaque_call(walk, arguments, *held)
 
 
 def _settings(walk: Walk, function: FunctionType, depth: int) -> None:
@@ -163,26 +164,30 @@ def _is_setting(value: object) -> bool:
     return bool(parts) and all(issubclass(type(part), PLAIN) for part in parts)
 
 
-def _cached(walk: Walk, callee: Real, arguments: Entries, site: Hashable) -> Nodes:
-    """A function with an `lru_cache` does not run again, or else it changes its cache."""
+def _cached(walk: Walk, callee: Existing, arguments: Entries, site: Hashable) -> Nodes:
+    """Guard the cache of an `lru_cache` and not its code, since a miss changes the cache."""
     function, guards = callee.value, walk.outside.guards
     if is_ours(getattr(function, "__module__", None)):
-        return _unseen(walk, arguments)
+        return _opaque_call(walk, arguments)
     if function.cache_info().maxsize == 0:
         return walk.call({walk.outside.node(function.__wrapped__)}, arguments, site)
 
     def guard() -> Nodes:
         results = partial(cached_results, function)
-        guards.watch(callee.name, results, lambda a, b: len(a) == len(b) and still_cached(a, b))
-        return walk.outside.nodes(guards.content(callee.name, results, still_cached), callee.name)
+        guards.add_during_trace(
+            callee.name, results, lambda a, b: len(a) == len(b) and still_cached(a, b)
+        )
+        return walk.outside.nodes(
+            guards.add_snapshot(callee.name, results, still_cached), callee.name
+        )
 
     # The arguments are hashed, which reads nothing of an object that is hashed by its identity.
     walk.escape({x for x in union(arguments.values()) if x.kind.__hash__ is not object.__hash__})  # type: ignore[comparison-overlap]
     return walk.outside.once((callee, _cached), guard) | {UNKNOWN}  # type: ignore[no-any-return]
 
 
-def _construct(walk: Walk, cls: Real, arguments: Entries, site: Hashable) -> Nodes:
-    instance = walk.made((site, cls), cls.value)
+def _construct(walk: Walk, cls: Existing, arguments: Entries, site: Hashable) -> Nodes:
+    instance = walk.created((site, cls), cls.value)
     found: Nodes = {instance}
     if attributes.defined(cls.value, "__new__") is not object.__new__:
         new = attributes.load(walk, cls, "__new__")

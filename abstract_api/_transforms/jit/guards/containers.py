@@ -1,4 +1,4 @@
-"""Subscripts, loops and methods of containers. A known key is guarded alone, all else whole."""
+"""Subscripts, loops and methods of containers. A known key guards one item, else all."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from abstract_api._transforms.jit.guards.nodes import (
     MISSING,
     TENSOR,
     UNKNOWN,
+    Created,
     Entries,
-    Made,
+    Existing,
     Node,
     Nodes,
-    Real,
     constants,
     union,
 )
@@ -43,13 +43,13 @@ _CONTAINERS = (*MAPPINGS, *_SEQUENCES, *_SETS)
 def is_container(node: Node) -> bool:
     """Whether the walk knows where a node keeps its items."""
     return issubclass(node.kind, _CONTAINERS) or (
-        isinstance(node, Made) and node.kind in (GeneratorType, slice)
+        isinstance(node, Created) and node.kind in (GeneratorType, slice)
     )
 
 
 def is_array(node: Node) -> bool:
     """Whether a node is a buffer, or an array of NumPy's or of another library's."""
-    if not isinstance(node, Real) or issubclass(node.kind, INERT):
+    if not isinstance(node, Existing) or issubclass(node.kind, INERT):
         return False
     return issubclass(node.kind, BUFFERS) or hasattr(node.kind, "__array__")
 
@@ -69,7 +69,7 @@ def stored_in(holder: Node, key: Hashable = ANYWHERE) -> Nodes:
 
 def values(walk: Walk, holder: Node) -> Nodes:
     """All the items of a container, or all the values of a mapping."""
-    if not isinstance(holder, Real):
+    if not isinstance(holder, Existing):
         return stored_in(holder) - {MISSING}
     outside = walk.outside
 
@@ -84,7 +84,7 @@ def values(walk: Walk, holder: Node) -> Nodes:
 
 def keys(walk: Walk, holder: Node) -> Nodes:
     """The keys of a mapping. Those that the function adds have escaped."""
-    if not isinstance(holder, Real):
+    if not isinstance(holder, Existing):
         return {UNKNOWN}
     found = walk.outside.nodes(walk.outside.mapping(holder), f"a key of {holder.name}")
     return found | {UNKNOWN} if holder.items or holder.escaped else found
@@ -92,9 +92,9 @@ def keys(walk: Walk, holder: Node) -> Nodes:
 
 def entries(walk: Walk, holder: Node) -> Entries:
     """The items of a container by their keys, as `*` and `**` pass them."""
-    if isinstance(holder, Made) and holder.kind in (tuple, list, dict) and not holder.escaped:
+    if isinstance(holder, Created) and holder.kind in (tuple, list, dict) and not holder.escaped:
         return holder.items
-    if isinstance(holder, Real) and holder.kind in (tuple, dict) and not holder.items:
+    if isinstance(holder, Existing) and holder.kind in (tuple, dict) and not holder.items:
         outside = walk.outside
         found = outside.mapping(holder) if holder.kind is dict else dict(enumerate(holder.value))
         return {key: {outside.node(value, str(key))} for key, value in found.items()}
@@ -127,9 +127,9 @@ def advance(walk: Walk, iterator: Node) -> Nodes:
     """`next(iterator)`."""
     if attributes.overrides(walk, iterator, "__next__"):
         return attributes.special(walk, iterator, "__next__")
-    if isinstance(iterator, Real) and _has_next(iterator):
-        walk.draws_from(iterator.name)
-    if isinstance(iterator, Made) and is_container(iterator):
+    if isinstance(iterator, Existing) and _has_next(iterator):
+        walk.cannot_guard(iterator.name)
+    if isinstance(iterator, Created) and is_container(iterator):
         return values(walk, iterator)
     walk.escape({iterator})
     return {UNKNOWN}
@@ -147,19 +147,19 @@ def _entry(walk: Walk, holder: Node, key: Any) -> Nodes:
     # The function may have moved the items of a list that it stores into.
     is_placed = _is_mapping(holder) or (holder.kind is tuple and key >= 0)
     stored = stored_in(holder, key if is_placed else ANYWHERE)
-    if not isinstance(holder, Real):
+    if not isinstance(holder, Existing):
         return stored | {MISSING}
     if _is_mapping(holder):
         get = dict.get if issubclass(holder.kind, dict) else holder.kind.get  # type: ignore[attr-defined]
         read = partial(get, holder.value, key, ABSENT)
     else:
         if holder in walk.appended:
-            values(
-                walk, holder
-            )  # An append moves what an index finds, so it must show as a change.
+            values(walk, holder)  # Guard it whole, as an append changes what an index finds.
         kind: Any = next(kind for kind in _SEQUENCES if issubclass(holder.kind, kind))
         read = partial(kind.__getitem__, holder.value, key)
-    return stored | {walk.outside.link(holder, exact_key(key), f"{holder.name}[{key!r}]", read)}
+    return stored | {
+        walk.outside.reference(holder, exact_key(key), f"{holder.name}[{key!r}]", read)
+    }
 
 
 def _known_keys(holder: Node, key: Nodes) -> list[Any] | None:
@@ -179,7 +179,7 @@ def lookup(walk: Walk, holder: Node, key: Nodes) -> Nodes:
     walk.escape(key)
     found = values(walk, holder) | {MISSING}
     if not _is_mapping(holder) and any(x is UNKNOWN or x.kind is slice for x in key):
-        part = walk.made((holder, slice), list)
+        part = walk.created((holder, slice), list)
         walk.put(part, ANYWHERE, found - {MISSING})
         return found | {part} if any(x.kind is not slice for x in key) else {part}
     return found
@@ -207,13 +207,13 @@ def _with_default(walk: Walk, holder: Node, key: Nodes) -> Nodes:
 
 
 def _guard_part(walk: Walk, holder: Node, key: Nodes) -> bool:
-    """Guard no more of a NumPy array than a known key selects, if that is what these are."""
+    """For a NumPy array and a known key, guard just the part selected. Returns whether it did."""
     known = constants(key)
-    if not (known and isinstance(holder, Real) and holder.kind in (np.ndarray, np.memmap)):
+    if not (known and isinstance(holder, Existing) and holder.kind in (np.ndarray, np.memmap)):
         return False
     array = holder.value
     for each in known:
-        walk.outside.content(holder, exact_key(each), lambda key=each: fingerprint(array[key]))  # type: ignore[misc]
+        walk.outside.snapshot(holder, exact_key(each), lambda key=each: fingerprint(array[key]))  # type: ignore[misc]
     return not array.dtype.hasobject
 
 
@@ -243,13 +243,13 @@ def contains(walk: Walk, holder: Node, key: Nodes) -> Nodes:
     if attributes.overrides(walk, holder, "__contains__"):
         return attributes.special(walk, holder, "__contains__", key)
     known = None if issubclass(holder.kind, _SEQUENCES) else _known_keys(holder, key)
-    if not (known and isinstance(holder, Real)):
+    if not (known and isinstance(holder, Existing)):
         walk.escape(key | (keys(walk, holder) if _is_mapping(holder) else {holder}))
         return {UNKNOWN}
     found = {UNKNOWN} if holder.items or holder.escaped else set()
     for each in known:
         read = partial(operator.contains, holder.value, each)
-        found.add(walk.outside.link(holder, ("in", exact_key(each)), holder.name, read))
+        found.add(walk.outside.reference(holder, ("in", exact_key(each)), holder.name, read))
     return found
 
 
@@ -257,9 +257,9 @@ def length(walk: Walk, holder: Node) -> Nodes:
     """`len(holder)`."""
     if attributes.overrides(walk, holder, "__len__"):
         return attributes.special(walk, holder, "__len__")
-    if isinstance(holder, Real) and (is_container(holder) or is_array(holder)):
+    if isinstance(holder, Existing) and (is_container(holder) or is_array(holder)):
         if holder.kind is not np.ndarray or holder.value.ndim:
-            walk.outside.content(holder, len, partial(len, holder.value))
+            walk.outside.snapshot(holder, len, partial(len, holder.value))
     elif not is_container(holder):
         walk.escape({holder})
     return {UNKNOWN}
@@ -274,10 +274,10 @@ def truth(walk: Walk, holder: Node) -> Nodes:
         return {walk.constant(True)}
     if attributes.overrides(walk, holder, name):
         walk.escape(attributes.special(walk, holder, name))
-    elif isinstance(holder, Real) and issubclass(holder.kind, PLAIN):
+    elif isinstance(holder, Existing) and issubclass(holder.kind, PLAIN):
         return {walk.constant(bool(holder.value))}
-    elif isinstance(holder, Real) and is_container(holder):
-        found = walk.outside.link(holder, bool, holder.name, partial(bool, holder.value))
+    elif isinstance(holder, Existing) and is_container(holder):
+        found = walk.outside.reference(holder, bool, holder.name, partial(bool, holder.value))
         return {UNKNOWN} if holder.items or holder.escaped else {found}
     elif not is_container(holder):
         walk.escape({holder})
@@ -288,9 +288,8 @@ def method(walk: Walk, holder: Node, name: str, arguments: Entries) -> Nodes:
     """Call a built-in method of a container."""
     given = [arguments[i] - {MISSING} for i in range(len(arguments)) if i in arguments]
     is_mapping, site = _is_mapping(holder), (holder, name)
-    is_plain = issubclass(holder.kind, dict) or not attributes.overrides(
-        walk, holder, "__getitem__"
-    )
+    is_dict = issubclass(holder.kind, dict)
+    is_plain = is_dict or not attributes.overrides(walk, holder, "__getitem__")
     match name, given if len(given) == len(arguments) and is_plain else None:
         case "append" | "extend", [added]:
             # A list that is not read needs no guard.

@@ -1,4 +1,7 @@
-"""Objects that go where the walk cannot follow: all they hold is guarded, and may be called."""
+"""Escaped objects: those that reach code which the walk does not enter.
+
+That code may read anything in them and call any of their methods, so all of that is guarded.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +29,9 @@ from abstract_api._transforms.jit.guards.nodes import (
     MISSING,
     TENSOR,
     UNKNOWN,
+    Existing,
     Node,
     Nodes,
-    Real,
     Routine,
     union,
 )
@@ -39,8 +42,8 @@ if TYPE_CHECKING:
     from abstract_api._transforms.jit.guards.walk import Walk
 
 _ROUTINES = FunctionType, BuiltinFunctionType, MethodType, partial, type
-# What is done to an object once it exists does not call these, or gets nothing back from them.
-_NOT_USES = {
+# Code that only uses an object does not call these, or gets no value back from them.
+_LIFECYCLE_METHODS = {
     f"__{name}__"
     for name in (
         *("init", "new", "post_init", "init_subclass", "set_name", "del"),
@@ -64,11 +67,11 @@ def is_inert(walk: Walk, node: Node) -> bool:
 
 
 def held_by(walk: Walk, node: Node) -> Nodes:
-    """The data in a node, which is guarded whole."""
+    """Guard an escaped node whole, and return the nodes in it, which escape in turn."""
     found = union([*node.attributes.values(), *node.items.values()])
     if isinstance(node, attributes.Super):
         return {node.instance}
-    if not isinstance(node, Real):
+    if not isinstance(node, Existing):
         return found
     value, kind, outside = node.value, node.kind, walk.outside
     if issubclass(kind, ModuleType | type):
@@ -79,12 +82,12 @@ def held_by(walk: Walk, node: Node) -> Nodes:
     watch_global_generators(walk, kind.__module__)
     bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
     if bases & _REMOTE:
-        walk.draws_from(node.name)
+        walk.cannot_guard(node.name)
         return found
     if bases & _RAW_MEMORY:
-        outside.content(node, bytes, lambda: memoryview(value).tobytes())
+        outside.snapshot(node, bytes, lambda: memoryview(value).tobytes())
     if kind is ContextVar:
-        return found | {outside.link(node, ContextVar, node.name, value.get)}
+        return found | {outside.reference(node, ContextVar, node.name, value.get)}
     if containers.is_container(node):
         found |= containers.values(walk, node)
         if issubclass(kind, containers.MAPPINGS):
@@ -96,11 +99,13 @@ def held_by(walk: Walk, node: Node) -> Nodes:
     elif kind is SimpleQueue or (
         hasattr(kind, "__next__") and not attributes.overrides(walk, node, "__next__")
     ):
-        walk.draws_from(node.name)
+        walk.cannot_guard(node.name)
     elif issubclass(kind, _ROUTINES) or issubclass(kind, Enum):
         return found
     elif kind.__module__ == "builtins" and hasattr(kind, "__len__"):  # A view of a dict.
-        return found | outside.nodes(outside.content(node, tuple, partial(tuple, value)), node.name)
+        return found | outside.nodes(
+            outside.snapshot(node, tuple, partial(tuple, value)), node.name
+        )
     if kind.__dictoffset__ or attributes.namespace_of(value):
         own = outside.mapping(node, partial(attributes.namespace_of, value))
         hidden = _LAYOUT if is_module(value) else ()
@@ -111,9 +116,9 @@ def held_by(walk: Walk, node: Node) -> Nodes:
 def watch(walk: Walk, name: str, generator: Any) -> None:
     """Notice a draw from a generator of random numbers while the function is traced."""
     if type(generator).__name__ == "SystemRandom":
-        walk.draws_from(name)
+        walk.cannot_guard(name)
         return
-    guard = partial(walk.outside.guards.watch, name, partial(generator_state, generator))
+    guard = partial(walk.outside.guards.add_during_trace, name, partial(generator_state, generator))
     walk.outside.once((walk.outside.node(generator), watch), guard)
 
 
@@ -124,13 +129,13 @@ def watch_global_generators(walk: Walk, module: str) -> None:
             watch(walk, name, generator)
 
 
-def _elements(walk: Walk, array: Real) -> Nodes:
+def _elements(walk: Walk, array: Existing) -> Nodes:
     try:
-        summary = walk.outside.content(array, fingerprint, partial(fingerprint, array.value))
+        summary = walk.outside.snapshot(array, fingerprint, partial(fingerprint, array.value))
     except (TypeError, RuntimeError):  # It is sparse, say, or has no data.
         summary = ABSENT
     if summary is ABSENT:
-        walk.draws_from(array.name)
+        walk.cannot_guard(array.name)
         return set()
     return walk.outside.nodes(summary[1:], array.name)
 
@@ -141,7 +146,7 @@ def _slots(kind: type) -> Iterator[str]:
             yield from (k for k, x in vars(base).items() if isinstance(x, MemberDescriptorType))
 
 
-def _variables(walk: Walk, holder: Real) -> Nodes:
+def _variables(walk: Walk, holder: Existing) -> Nodes:
     """The data in a class or a module of the user's."""
     value = holder.value
     is_class = issubclass(holder.kind, type)
@@ -149,7 +154,7 @@ def _variables(walk: Walk, holder: Real) -> Nodes:
     if owner not in walk.followed or (is_class and issubclass(value, Enum)):
         return set()
     namespace = vars(value)
-    walk.outside.link(holder, len, holder.name, namespace.__len__)
+    walk.outside.reference(holder, len, holder.name, namespace.__len__)
     found = {
         walk.outside.variable(holder, namespace, name, f"{holder.name}.{name}")
         for name, x in list(namespace.items())
@@ -168,16 +173,18 @@ def _method_names(walk: Walk, kind: type) -> Iterator[str]:
     for base in ours:
         for name, value in list(vars(base).items()):
             is_special = name.startswith("__") and name.endswith("__")
-            if is_special and not (isinstance(value, FunctionType) and name not in _NOT_USES):
+            if is_special and not (
+                isinstance(value, FunctionType) and name not in _LIFECYCLE_METHODS
+            ):
                 continue
             # A base class that is not followed may call whatever is overridden.
-            if is_special or name in walk.loose_names or any(name in vars(x) for x in others):
+            if is_special or name in walk.unknown_attrs or any(name in vars(x) for x in others):
                 yield name
 
 
 def names_of_method(walk: Walk, code: CodeType) -> set[str]:
     """The names by which the objects that have escaped have a method with this code."""
-    kinds = {node.kind for node in walk.active}
+    kinds = {node.kind for node in walk.escaped_code}
     return {
         name
         for base in {base for kind in kinds for base in kind.__mro__ if base in walk.followed}
@@ -194,41 +201,44 @@ def _code_of(method: Any) -> CodeType | None:
     return method.__code__ if type(method) is FunctionType else None
 
 
-def is_active(walk: Walk, node: Node) -> bool:
+def may_run_code(walk: Walk, node: Node) -> bool:
     """Whether a node that has escaped may run code."""
     return (
         isinstance(node, Routine)
-        or (isinstance(node, Real) and (callable(node.value) or issubclass(node.kind, ModuleType)))
+        or (
+            isinstance(node, Existing)
+            and (callable(node.value) or issubclass(node.kind, ModuleType))
+        )
         or node.kind in walk.followed
     )
 
 
-def used(walk: Walk, node: Node) -> Nodes:
-    """Run all that unknown code could run of a node, and return what that code would get."""
+def run_by_unknown_code(walk: Walk, node: Node) -> Nodes:
+    """Walk each call that unknown code could make on an escaped node, and return the results."""
     found: Nodes = set()
-    if isinstance(node, Real) and issubclass(node.kind, ModuleType | type):
+    if isinstance(node, Existing) and issubclass(node.kind, ModuleType | type):
         spaces = node.value.__mro__ if issubclass(node.kind, type) else [node.value]
-        if not node.fixed or issubclass(node.kind, ModuleType):
-            names = [x for x in list(walk.loose_names) if any(x in vars(s) for s in spaces)]
+        if not node.immutable or issubclass(node.kind, ModuleType):
+            names = [x for x in list(walk.unknown_attrs) if any(x in vars(s) for s in spaces)]
             found = union(attributes.load(walk, node, name) for name in names)
     elif node.kind in walk.followed:
         found = _variables(walk, walk.outside.node(node.kind))  # type: ignore[arg-type]
         for name in _method_names(walk, node.kind):
             found |= attributes.load(walk, node, name)
-    elif isinstance(node, Real) and node.kind is FunctionType:
-        names = [name for name in list(vars(node.value)) if name in walk.loose_names]
+    elif isinstance(node, Existing) and node.kind is FunctionType:
+        names = [name for name in list(vars(node.value)) if name in walk.unknown_attrs]
         found = union(attributes.load(walk, node, name) for name in names)
-    is_routine = isinstance(node, Routine) or (isinstance(node, Real) and callable(node.value))
+    is_routine = isinstance(node, Routine) or (isinstance(node, Existing) and callable(node.value))
     if is_routine and not attributes.overrides(walk, node, "__call__"):
         found |= walk.call({node}, {ANYWHERE: {UNKNOWN}}, node)
     return found
 
 
-def everything(walk: Walk, holder: Node) -> None:
-    """Let go of every attribute, for one that is read by a name that is not known."""
+def escape_all_attributes(walk: Walk, holder: Node) -> None:
+    """For `getattr(holder, name)` with an unknown name, which may read any attribute."""
     walk.escape({holder})
     spaces: Any = holder.kind.__mro__
-    if isinstance(holder, Real) and issubclass(holder.kind, ModuleType | type):
+    if isinstance(holder, Existing) and issubclass(holder.kind, ModuleType | type):
         spaces = getattr(holder.value, "__mro__", [holder.value])
     for space in spaces:
         if (space if isinstance(space, type) else space.__name__) in walk.followed:
@@ -242,7 +252,7 @@ def flatten(walk: Walk, nodes: Nodes) -> None:
     for node in pending:
         if containers.is_container(node):
             children = containers.values(walk, node)
-        elif isinstance(node, Real) and is_module(node.value):
+        elif isinstance(node, Existing) and is_module(node.value):
             children = held_by(walk, node)
         else:
             if containers.is_array(node) or node.kind in pytrees.REGISTERED:

@@ -17,11 +17,11 @@ from abstract_api._transforms.jit.guards import attributes, calls, containers, e
 from abstract_api._transforms.jit.guards.nodes import (
     MISSING,
     UNKNOWN,
+    Created,
     Entries,
-    Made,
+    Existing,
     Node,
     Nodes,
-    Real,
     constants,
     union,
 )
@@ -145,7 +145,7 @@ def _attribute(walk: Walk, holder: Nodes, name: Nodes) -> Nodes:
     if names := _names(name):
         return union(attributes.load(walk, x, each) for x in holder for each in names)
     for x in holder:
-        escapes.everything(walk, x)
+        escapes.escape_all_attributes(walk, x)
     return {UNKNOWN}
 
 
@@ -185,7 +185,7 @@ def _vars(walk: Walk, site: Hashable, holder: Nodes, /) -> Nodes:
 @_models_of(super)
 def _super(walk: Walk, site: Hashable, after: Nodes, instance: Nodes, /) -> Nodes:
     def parent(cls: Node, x: Node) -> Node:
-        if isinstance(cls, Real) and isinstance(x, Real | Made):
+        if isinstance(cls, Existing) and isinstance(x, Existing | Created):
             return walk.outside.once((cls, x), lambda: attributes.Super(cls.value, x))  # type: ignore[no-any-return]
         walk.escape({cls, x})
         return UNKNOWN
@@ -215,7 +215,7 @@ def _get_logger(walk: Walk, site: Hashable, name: Nodes | None = None) -> Nodes 
 
 @_models_of(dict)
 def _dict(walk: Walk, site: Hashable, /, **named: Nodes) -> Nodes:
-    made = walk.made(site, dict)
+    created = walk.created(site, dict)
     for key, nodes in named.items():
-        walk.put(made, key, nodes)
-    return {made}
+        walk.put(created, key, nodes)
+    return {created}

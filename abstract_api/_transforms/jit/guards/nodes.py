@@ -1,4 +1,4 @@
-"""The values of the walk. A variable holds a set of nodes: all that it may be."""
+"""The abstract values of the walk. A variable holds a set of nodes: all that it may be."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ ANYWHERE = object()
 
 
 class Node:
-    """An object, with what the function may store in it."""
+    """An object of the class `kind`, and the attributes and items that may be stored in it."""
 
     def __init__(self, kind: type, name: str = "") -> None:
         self.kind = kind
@@ -27,17 +27,17 @@ class Node:
         self.escaped = False
 
 
-class Real(Node):
-    """An object that is there before the call. One that is `fixed` needs no guards."""
+class Existing(Node):
+    """An object that exists before the call. One that is `immutable` needs no guards."""
 
-    def __init__(self, value: Any, kind: type, name: str, fixed: bool) -> None:
+    def __init__(self, value: Any, kind: type, name: str, immutable: bool) -> None:
         super().__init__(kind, name)
         self.value = value
-        self.fixed = fixed
+        self.immutable = immutable
 
 
-class Made(Node):
-    """All the objects that one step of the function makes."""
+class Created(Node):
+    """All the objects that one statement of the function creates."""
 
     is_literal = False
     """Whether it is a tuple or a slice that is written out, so that its length is known."""
@@ -52,12 +52,13 @@ class Routine(Node):
 
 
 UNKNOWN = Node(object)
-"""Anything at all. If that is an object from outside, it has escaped."""
+"""Any value. If it is an existing object, that has escaped, and so is guarded already."""
 TENSOR = Node(Tensor)
 """Any tensor. The graph reads its value at each call."""
-SPEAKER = Routine(lambda arguments: {UNKNOWN})
-"""A method by which a logger speaks, which it does only while the function is traced."""
-MISSING = Real(ABSENT, object, "", fixed=True)
+LOG_METHOD = Routine(lambda arguments: {UNKNOWN})
+"""A logger's `info` or the like. It logs only during the trace, so needs no guard."""
+MISSING = Existing(ABSENT, object, "", immutable=True)
+"""In the result of a lookup: there may be no such attribute or item."""
 
 
 def union(sets: Iterable[Nodes]) -> Nodes:
@@ -72,14 +73,14 @@ def constants(nodes: Nodes) -> list[Any] | None:
 
 
 def _constant(node: Node) -> Any:
-    if isinstance(node, Real):
+    if isinstance(node, Existing):
         return node.value if _is_constant(node.value) else ABSENT
-    if not (isinstance(node, Made) and node.is_literal):
+    if not (isinstance(node, Created) and node.is_literal):
         return ABSENT
     # Going only one level into tuples ends any cycle.
     parts = [
         _constant(part)
-        if len(options) == 1 and (isinstance(part, Real) or _inner(part))
+        if len(options) == 1 and (isinstance(part, Existing) or _is_plain_slice(part))
         else ABSENT
         for options in node.items.values()
         for part in list(options)[:1] or [UNKNOWN]
@@ -89,8 +90,8 @@ def _constant(node: Node) -> Any:
     return slice(*parts) if node.kind is slice else tuple(parts)
 
 
-def _inner(node: Node) -> bool:
-    return node.kind is slice and all(isinstance(x, Real) for x in union(node.items.values()))
+def _is_plain_slice(node: Node) -> bool:
+    return node.kind is slice and all(isinstance(x, Existing) for x in union(node.items.values()))
 
 
 def _is_constant(value: object) -> bool:

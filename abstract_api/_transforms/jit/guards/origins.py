@@ -1,4 +1,4 @@
-"""Whose code an object is, and what the walk takes for granted of code that it does not follow."""
+"""Whose code the walk follows (enters), and what it assumes about all other code."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ INERT = (
     *(np.ufunc, type(np.sum), CodeType, re.Pattern),
     *(logging.Filterer, logging.LoggerAdapter, io.IOBase, threading.Thread),
 )
-"""Types with no state that a result depends on. Like `print`, a logger speaks only when traced."""
+"""Types with no state that a result depends on. Like `print`, logging happens only in a trace."""
 
 LOGGING_METHODS = "debug", "info", "warning", "error", "exception", "critical", "log"
 LOGGING_FUNCTIONS = tuple(getattr(logging, name) for name in LOGGING_METHODS)
 
 FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glob"
-"""How the names begin of the methods by which a stream or a path reads."""
+"""Prefixes of the methods by which a stream or a path reads the file system."""
 
 _IMMUTABLE_TYPE = 1 << 8
 _GENERATORS = ("_random", "Random"), ("torch", "Generator")
@@ -84,9 +84,9 @@ def is_standard(module: object) -> bool:
 
 
 class Followed:
-    """The modules whose code is walked: all but installed ones that know nothing of the library.
+    """The modules whose code the walk enters: the user's own, and packages that use this library.
 
-    The package of the first function that is called counts, wherever it is.
+    The package of the jitted function is followed too, wherever it is installed.
     """
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class Followed:
         self._known: dict[str, bool] = {}
 
     def adopt(self, owner: type | str) -> None:
-        """Note that a method of this class, or a function of this module, is called."""
+        """Follow the package of this class or module, if it is the first that is called."""
         name = _module_of(owner)
         if self._package is None and not (is_ours(name) or is_standard(name)):
             self._package = package_of(name)
@@ -184,9 +184,9 @@ def global_generators(module: str) -> list[tuple[str, Any]]:
     """The generators from which the code of a module may draw without being given one, by name."""
     if is_standard(module) or (is_ours(module) and not module.startswith("numpy.random")):
         return []
-    found = [("random", random._inst)]
+    found = [("random", random.getstate.__self__)]  # type: ignore[attr-defined]
     if numpys := sys.modules.get("numpy.random.mtrand"):
-        found.append(("numpy.random", numpys._rand))
+        found.append(("numpy.random", numpys.get_state.__self__))
     if torch := sys.modules.get("torch"):
         found += [("torch", g) for g in (torch.default_generator, *torch.cuda.default_generators)]
     return [pair for pair in found if package_of(pair[0]) == package_of(module)] or found

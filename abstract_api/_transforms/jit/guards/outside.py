@@ -1,4 +1,4 @@
-"""Reading the objects that are there before the call. Each is read once, and leaves a guard."""
+"""Reading the objects that exist before the call. Each read is made once, and leaves a guard."""
 
 from __future__ import annotations
 
@@ -12,7 +12,14 @@ from typing import Any
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._transforms.jit.guards.checks import ABSENT, PLAIN, Guards, Read, attempt
-from abstract_api._transforms.jit.guards.nodes import MISSING, TENSOR, UNKNOWN, Node, Nodes, Real
+from abstract_api._transforms.jit.guards.nodes import (
+    MISSING,
+    TENSOR,
+    UNKNOWN,
+    Existing,
+    Node,
+    Nodes,
+)
 from abstract_api._transforms.jit.guards.origins import is_built_in, is_ours
 
 _MOST_CONSTANTS = 256
@@ -20,23 +27,23 @@ _WHOLE = object()
 
 
 class Outside:
-    """The nodes of real objects. `private` ones were built for this trace, and no one has them."""
+    """The nodes of existing objects. `fresh` ones were built for this trace, so need no guards."""
 
-    def __init__(self, private: Collection[object]) -> None:
+    def __init__(self, fresh: Collection[object]) -> None:
         self.guards = Guards()
-        self._private = set(map(id, private))
+        self._fresh = set(map(id, fresh))
         self._nodes: dict[int, Node] = {id(ABSENT): MISSING}
         self._known: dict[Hashable, Any] = {}
 
     def node(self, value: Any, name: str = "") -> Node:
-        """The one node of an object, which messages call by the first name that it was found by."""
+        """The one node of an object. Messages use the `name` under which it was first found."""
         kind = type(value)
         if issubclass(kind, Tensor):
             return TENSOR
         if id(value) not in self._nodes:
             kind = value.__class__ if kind in weakref.ProxyTypes else kind
-            fixed = id(value) in self._private or _is_fixed(value)
-            self._nodes[id(value)] = Real(value, kind, name or kind.__name__, fixed)
+            immutable = id(value) in self._fresh or _is_immutable(value)
+            self._nodes[id(value)] = Existing(value, kind, name or kind.__name__, immutable)
         return self._nodes[id(value)]
 
     def known(self, value: Any) -> Node | None:
@@ -44,7 +51,7 @@ class Outside:
         return self._nodes.get(id(value))
 
     def nodes(self, values: Collection[Any], name: str) -> Nodes:
-        """The nodes of the items of a container, but not one for each number of a long list."""
+        """The nodes of the items of a container, with `UNKNOWN` for a long list's numbers."""
         if len(values) <= _MOST_CONSTANTS:
             return {self.node(value, name) for value in values}
         plain = {kind for kind in set(map(type, values)) if issubclass(kind, PLAIN)}
@@ -58,39 +65,43 @@ class Outside:
         return self._known[key]
 
     def release(self) -> None:
-        """Let go of the guards and of all that was read. The nodes are in cycles, which linger."""
+        """Drop the user's objects now, as the nodes form cycles and wait for the collector."""
         for node in self._nodes.values():
-            if isinstance(node, Real) and node is not MISSING:
+            if isinstance(node, Existing) and node is not MISSING:
                 node.value = None
         self._known.clear()
         self.guards = Guards()
 
-    def link(self, holder: Real, key: Hashable, name: str, read: Read) -> Node:
-        """What `read` gives, which is the part `key` of `holder`."""
-        get = partial(attempt, read) if holder.fixed else partial(self.guards.link, name, read)
+    def reference(self, holder: Existing, key: Hashable, name: str, read: Read) -> Node:
+        """Guard and return what `read` gives: the attribute or item `key` of `holder`."""
+        get = (
+            partial(attempt, read)
+            if holder.immutable
+            else partial(self.guards.add_reference, name, read)
+        )
         return self.once((holder, key), lambda: self.node(get(), name))  # type: ignore[no-any-return]
 
-    def content(self, holder: Real, key: Hashable, read: Read) -> Any:
-        """What `read` gives, which is a summary of `holder` that it makes anew each time."""
-        get = read if holder.fixed else partial(self.guards.content, holder.name, read)
+    def snapshot(self, holder: Existing, key: Hashable, read: Read) -> Any:
+        """Guard and return what `read` gives: a summary of `holder`, built anew each time."""
+        get = read if holder.immutable else partial(self.guards.add_snapshot, holder.name, read)
         return self.once((holder, key), get)
 
-    def variable(self, holder: Real, namespace: Any, name: str, label: str = "") -> Node:
+    def variable(self, holder: Existing, namespace: Any, name: str, label: str = "") -> Node:
         """An entry of the dict in which `holder` keeps its variables or attributes."""
-        return self.link(holder, name, label or name, partial(namespace.get, name, ABSENT))
+        return self.reference(holder, name, label or name, partial(namespace.get, name, ABSENT))
 
-    def sequence(self, holder: Real) -> tuple[Any, ...]:
+    def sequence(self, holder: Existing) -> tuple[Any, ...]:
         """The items of a list, a set or the like, which is guarded whole."""
         iterate = inherited(holder.kind, "__iter__")
         read: Read = partial(tuple, holder.value)
         if iterate is not holder.kind.__iter__:  # type: ignore[attr-defined]
             read = lambda value=holder.value: tuple(iterate(value))  # type: ignore[misc]  # noqa: E731
-        return self.content(holder, _WHOLE, read)  # type: ignore[no-any-return]
+        return self.snapshot(holder, _WHOLE, read)  # type: ignore[no-any-return]
 
-    def mapping(self, holder: Real, entries: Read | None = None) -> dict[Any, Any]:
+    def mapping(self, holder: Existing, entries: Read | None = None) -> dict[Any, Any]:
         """A copy of a dict or the like, or else of `entries()`, which is guarded whole."""
         read = partial(_flat, holder.value) if entries is None else lambda: _flat(entries())
-        flat = self.content(holder, (_WHOLE, entries is None), read)
+        flat = self.snapshot(holder, (_WHOLE, entries is None), read)
         half = len(flat) // 2
         return self.once(  # type: ignore[no-any-return]
             (id(flat), _WHOLE), lambda: dict(zip(flat[:half], flat[half:], strict=True))
@@ -117,7 +128,7 @@ def is_module(value: Any) -> bool:
     )
 
 
-def _is_fixed(value: Any) -> bool:
+def _is_immutable(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, type):
         return is_built_in(value) or is_ours(value.__module__)

@@ -1,4 +1,4 @@
-"""The walk: running frames on sets of nodes until no set grows."""
+"""The walk: interpreting each function that is reached, over and over, until no set grows."""
 
 from __future__ import annotations
 
@@ -12,34 +12,34 @@ from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 from abstract_api._transforms.base.naming import argument_names
 from abstract_api._transforms.jit.guards import attributes, calls, escapes
-from abstract_api._transforms.jit.guards.bytecode import Step
+from abstract_api._transforms.jit.guards.bytecode import Statement
 from abstract_api._transforms.jit.guards.checks import Guards, attempt
 from abstract_api._transforms.jit.guards.frames import Frame
+from abstract_api._transforms.jit.guards.monitor import Monitor
 from abstract_api._transforms.jit.guards.nodes import (
     ANYWHERE,
     UNKNOWN,
+    Created,
     Entries,
-    Made,
+    Existing,
     Node,
     Nodes,
-    Real,
     Routine,
     union,
 )
 from abstract_api._transforms.jit.guards.origins import Followed
 from abstract_api._transforms.jit.guards.outside import Outside
-from abstract_api._transforms.jit.guards.witness import Witness
 
 _T = TypeVar("_T")
-_DEEPEST = 16  # Frames below that wait for the next round, which spares Python's stack.
+_DEEPEST = 16  # Deeper frames wait for the next round, which spares Python's stack.
 
 
 def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guards:
     """Guards on all that `f(*args, **kwargs)` may read from outside, as it is now.
 
-    The trees of the arguments must have been built for this call, so that no one else has them.
-    The caller must make that call next, and then call `finish`: this thread is watched until then,
-    or until the call raises.
+    The containers in the arguments must be fresh copies, as they get no guards. The caller must
+    make that call next, and then call `finish`: this thread is monitored until then, or until the
+    call raises.
     """
     walk = Walk(pytrees.containers((args, kwargs)))
     node = walk.outside.node
@@ -48,32 +48,32 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     arguments.update({name: {node(value, name)} for name, value in kwargs.items()})
     with walk.giving_up_on_errors():
         walk.run(node(f, getattr(f, "__name__", "self")), arguments)
-    guards, witness = walk.outside.guards, Witness(walk)
-    guards.complete = witness.stop
-    witness.start()
+    guards, monitor = walk.outside.guards, Monitor(walk)
+    guards.complete = monitor.stop
+    monitor.start()
     return guards
 
 
 class Walk:
-    """All that is known so far, and the operations that the kinds of steps share."""
+    """The state of one walk. A `site` tells apart the objects that different statements create."""
 
     def __init__(self, private: Collection[object]) -> None:
         self.outside = Outside(private)
         self.followed = Followed()
-        self.loose_names: set[str] = set()
-        """The attributes that are read of unknown objects, and so of any that has escaped."""
+        self.unknown_attrs: set[str] = set()
+        """The attribute names read on `UNKNOWN`, which may be any object that has escaped."""
         self.catchers: set[Frame] = set()
-        """The frames that may look at an exception."""
+        """The frames with an `except` clause. Without any, code that only raises is skipped."""
         self.appended: Nodes = set()
         """The lists and deques that the function may append to."""
         self.entered: set[int] = set()
         """The identities of the code objects that have been walked."""
-        self.at: tuple[Frame, Step] | None = None
-        """The step that is being done."""
-        self.draws: dict[tuple[Frame, Step], str] = {}
-        """The steps that call a clock or the like, which counts only if the trace runs them."""
-        self.active: list[Node] = []
-        """The nodes that have escaped and may run code."""
+        self.at: tuple[Frame, Statement] | None = None
+        """The statement that is being interpreted."""
+        self.unguardable_calls: dict[tuple[Frame, Statement], str] = {}
+        """The statements that call a clock or the like. Each counts only if the trace runs it."""
+        self.escaped_code: list[Node] = []
+        """The escaped functions, classes and objects, whose code anything may now call."""
         self._root: tuple[Node, Entries] = UNKNOWN, {}
         self._frames: list[Frame] = []
         self._escaping: list[Node] = []
@@ -84,19 +84,19 @@ class Walk:
     def run(self, function: Node, arguments: Entries) -> None:
         """Find all that this call may read."""
         self._root = function, arguments
-        self.settle()
+        self.run_to_fixed_point()
 
     @contextmanager
     def giving_up_on_errors(self) -> Iterator[None]:
-        """Any object may refuse to be looked at, and be one that the function never touches."""
+        """Make an error mean "do not cache": it may be from an object that `f` never touches."""
         try:
             yield
         except Exception as error:
-            self.draws_from(f"an object that cannot be guarded ({error!r:.80})")
+            self.cannot_guard(f"an object that cannot be guarded ({error!r:.80})")
             self._grew = False
 
-    def settle(self) -> None:
-        """Go on until nothing new is found."""
+    def run_to_fixed_point(self) -> None:
+        """Interpret every frame again, until a round adds nothing to any set."""
         function, arguments = self._root
         while self._grew:
             self._grew = False
@@ -105,17 +105,17 @@ class Walk:
             for frame in self._frames:
                 frame.run()
             escapes.flatten(self, self.call({function}, arguments, function))
-            for node in self.active:
-                self.escape(escapes.used(self, node))
+            for node in self.escaped_code:
+                self.escape(escapes.run_by_unknown_code(self, node))
             while self._escaping:
                 node = self._escaping.pop()
                 self.escape(escapes.held_by(self, node))
-                if escapes.is_active(self, node):
-                    self.active.append(node)
+                if escapes.may_run_code(self, node):
+                    self.escaped_code.append(node)
                     self._grew = True
 
     def grow(self, known: set[_T], found: set[_T]) -> None:
-        """Add to a set that other steps read."""
+        """Add to a set that other statements read, and ask for another round if that is new."""
         if not known.issuperset(found):
             known |= found
             self._grew = True
@@ -129,21 +129,21 @@ class Walk:
 
     def put(self, holder: Node, key: Hashable, nodes: Nodes) -> None:
         """Note that the function may store these nodes in a container."""
-        if isinstance(holder, Real | Made):
+        if isinstance(holder, Existing | Created):
             self.grow(holder.items.setdefault(key, set()), nodes)
-        if holder.escaped or not isinstance(holder, Real | Made):
+        if holder.escaped or not isinstance(holder, Existing | Created):
             self.escape(nodes)
 
-    def draws_from(self, name: str) -> None:
-        """Note that the function reads something that no guard can hold still."""
-        self.outside.guards.draws_from = self.outside.guards.draws_from or name
+    def cannot_guard(self, name: str) -> None:
+        """Note that the function reads something unguardable, so its trace serves one call."""
+        self.outside.guards.unguardable = self.outside.guards.unguardable or name
 
     def calls_unrepeatable(self, name: str) -> None:
-        """Note that the present step calls a function that never gives the same twice."""
+        """Note that the present statement calls a function that never gives the same twice."""
         if self.at is None:
-            self.draws_from(name)
+            self.cannot_guard(name)
         else:
-            self.draws.setdefault(self.at, name)
+            self.unguardable_calls.setdefault(self.at, name)
 
     def constant(self, value: object) -> Node:
         """The node of a number, a string or None."""
@@ -155,27 +155,27 @@ class Walk:
         read = partial(getattr, cell, "cell_contents")
         holder: Any = self.outside.node(cell)
         if guarded:
-            return self.outside.link(holder, "cell_contents", name, read)
+            return self.outside.reference(holder, "cell_contents", name, read)
         return self.outside.node(attempt(read), name)
 
-    def made(self, site: Hashable, kind: type) -> Made:
+    def created(self, site: Hashable, kind: type) -> Created:
         """The node of the objects of this class that are made at `site`."""
-        return self.outside.once((Made, site, kind), partial(Made, kind))  # type: ignore[no-any-return]
+        return self.outside.once((Created, site, kind), partial(Created, kind))  # type: ignore[no-any-return]
 
     def listed(self, site: Hashable, items: Nodes) -> Nodes:
         """A new list of these items."""
-        self.put(made := self.made(site, list), ANYWHERE, items)
-        return {made}
+        self.put(created := self.created(site, list), ANYWHERE, items)
+        return {created}
 
     def zipped(self, site: Hashable, *columns: Nodes) -> Nodes:
         """A new list of tuples, each with an item of every column."""
-        row = self.made(site, tuple)
+        row = self.created(site, tuple)
         for position, nodes in enumerate(columns):
             self.put(row, position, nodes)
         return self.listed(site, {row})
 
     def routine(self, site: Hashable, call: Callable[[Entries], Nodes]) -> Routine:
-        """The node of the callables that are made at `site`, which from now on do this."""
+        """The node of the callables that are made at `site`, whose effect is `call`."""
         routine: Routine = self.outside.once((Routine, site), partial(Routine, call))
         routine.call = call
         return routine
@@ -194,7 +194,7 @@ class Walk:
 
     def _call(self, callee: Node, arguments: Entries, site: Hashable) -> Nodes:
         if callee in self._calling:
-            # It wraps itself, as `f = partial(f, x)` in a loop seems to.
+            # A callable that wraps itself, which is how `f = partial(f, x)` in a loop looks here.
             self.escape(union(arguments.values()) | {callee})
             return {UNKNOWN}
         self._calling.add(callee)
@@ -203,12 +203,14 @@ class Walk:
         finally:
             self._calling.discard(callee)
 
-    def enter(self, function: Real, arguments: Entries) -> Nodes:
-        """Call a real function whose code is followed."""
+    def enter(self, function: Existing, arguments: Entries) -> Nodes:
+        """Call an existing function whose code is followed."""
         attributes.field(self, function, "__code__")  # Reloading a module may replace it.
         return self.frame(function, function.value.__code__, function, None).call(arguments)
 
-    def frame(self, site: Hashable, code: CodeType, function: Real, parent: Frame | None) -> Frame:
+    def frame(
+        self, site: Hashable, code: CodeType, function: Existing, parent: Frame | None
+    ) -> Frame:
         """The frame of the functions that are made at `site`."""
         return self.outside.once((Frame, site), partial(Frame, self, code, function, parent))  # type: ignore[no-any-return]
 

@@ -1,8 +1,9 @@
-"""Watching the trace itself, for what the walk could not know beforehand.
+"""The monitor: watching the trace itself, for what the walk could not know beforehand.
 
 Code that is not followed may call any of the user's: `dataclasses.replace` runs a constructor, and
-`methodcaller` a method. So a hook sees each Python function start, and one that the walk has not
-entered is walked there and then, before it reads or changes anything.
+`methodcaller` a method. So a `sys.settrace` hook sees each Python function start, and one that the
+walk has not entered is walked there and then, before it reads or changes anything. The hook also
+notes which calls of a clock or the like really run.
 """
 
 from __future__ import annotations
@@ -28,10 +29,10 @@ _Hook = Callable[[FrameType, str, Any], Any]
 _JIT = "abstract_api._transforms.jit.jit"
 _LEVEL_QUERIES = logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__
 # What these call, such as a handler or the body of a module, is no part of the result.
-_ASIDE = "logging", "warnings", "_py_warnings", "importlib"
+_INCIDENTAL = "logging", "warnings", "_py_warnings", "importlib"
 
 
-class Witness:
+class Monitor:
     """Watches this thread from `start` until `stop`, or until a call that it watches raises."""
 
     def __init__(self, walk: Walk) -> None:
@@ -39,7 +40,7 @@ class Witness:
         self._previous: Any = sys.gettrace()
         self._is_on = self._is_inside = False
         # Code objects are equal by their contents, so these go by identity, and keep them alive.
-        self._settled: dict[int, CodeType] = {}
+        self._handled: dict[int, CodeType] = {}
         self._unwalked: dict[int, tuple[CodeType, list[FunctionType]]] = {}
         self._offsets: dict[int, set[int]] = {}
 
@@ -49,7 +50,7 @@ class Witness:
         sys.settrace(self)
 
     def stop(self) -> None:
-        """Complete the guards, and let go of the walk."""
+        """Stop watching, and count the unguardable calls that may have run."""
         if not self._is_on:
             return
         self._is_on, walk = False, self._walk
@@ -57,13 +58,13 @@ class Witness:
         if sys.gettrace() is self:
             sys.settrace(previous)
         else:
-            walk.draws_from("what cannot be watched after a call of sys.settrace()")
-        for (frame, step), name in walk.draws.items():
+            walk.cannot_guard("what cannot be watched after a call of sys.settrace()")
+        for (frame, stmt), name in walk.unguardable_calls.items():
             ran = self._offsets.get(id(frame.code))
             # A function that was not seen to run may have run in another thread.
-            was_skipped = ran and step.offsets and ran.isdisjoint(step.offsets)
-            if not was_skipped and not frame.only_shows_the_time(step):
-                walk.draws_from(name)
+            was_skipped = ran and stmt.offsets and ran.isdisjoint(stmt.offsets)
+            if not was_skipped and not frame.only_shows_the_time(stmt):
+                walk.cannot_guard(name)
         walk.outside.release()
         self._unwalked.clear()
 
@@ -73,7 +74,7 @@ class Witness:
             local = self._previous(frame, event, argument)
             if sys.gettrace() is self._previous:  # Coverage's hook installs itself when called.
                 sys.settrace(self)
-        if not self._is_inside and _JIT not in map(_module_of, _outwards(frame)):
+        if not self._is_inside and _JIT not in map(_module_of, _stack(frame)):
             self.stop()  # An interrupt came before the function was called.
         if not self._is_on:
             return local
@@ -81,9 +82,9 @@ class Witness:
             self._is_inside = True
             return _both(self._outermost, local)
         # A trace that serves only one call needs no more guards.
-        if key not in self._settled and not self._walk.outside.guards.draws_from:
+        if key not in self._handled and not self._walk.outside.guards.unguardable:
             with self._walk.giving_up_on_errors():
-                self._meet(frame)
+                self._on_start(frame)
         if key not in self._offsets:
             return local
         frame.f_trace = hook = _both(self._note_offset, local)
@@ -101,33 +102,33 @@ class Witness:
         if event == "opcode":
             self._offsets[id(frame.f_code)].add(frame.f_lasti)
 
-    def _meet(self, frame: FrameType) -> None:
+    def _on_start(self, frame: FrameType) -> None:
         walk, code, module = self._walk, frame.f_code, _module_of(frame)
         if module not in walk.followed:
             if code in _LEVEL_QUERIES:
                 if self._is_called_by_user(frame):
                     self._guard_level(frame.f_locals["self"])
             elif not is_file_read(f"{module}.{code.co_qualname}"):
-                self._settled[id(code)] = code
+                self._handled[id(code)] = code
             elif self._is_called_by_user(frame):
-                walk.draws_from(f"{code.co_name}()")
+                walk.cannot_guard(f"{code.co_name}()")
             return
         if id(code) in self._unwalked or id(code) not in walk.entered:
-            if self._is_aside(frame):
+            if self._is_incidental(frame):
                 return
             self._enter(frame)
         else:
-            self._settled[id(code)] = code
-            if any(each.code is code for each, _ in walk.draws):
+            self._handled[id(code)] = code
+            if any(each.code is code for each, _ in walk.unguardable_calls):
                 self._offsets[id(code)] = set()
         # It may be a method of an object that has escaped, called by a name that was computed.
-        walk.grow(walk.loose_names, escapes.names_of_method(walk, code))
-        walk.settle()
+        walk.grow(walk.unknown_attrs, escapes.names_of_method(walk, code))
+        walk.run_to_fixed_point()
 
     def _enter(self, frame: FrameType) -> None:
         walk, code = self._walk, frame.f_code
         if code.co_name == "<module>":
-            walk.draws_from("eval()")
+            walk.cannot_guard("eval()")
             return
         if id(code) not in self._unwalked:
             self._unwalked[id(code)] = code, _functions_of(frame)
@@ -136,7 +137,7 @@ class Witness:
             functions[:] = _functions_of(frame)
         running = [function for function in functions if _may_run_in(function, frame)]
         if not running:
-            walk.draws_from(f"{code.co_qualname}()")
+            walk.cannot_guard(f"{code.co_qualname}()")
         walk.escape({walk.outside.node(function, code.co_name) for function in running})
 
     def _guard_level(self, logger: logging.Logger) -> None:
@@ -144,7 +145,7 @@ class Witness:
             return logger.getEffectiveLevel(), logger.manager.disable, logger.disabled
 
         outside = self._walk.outside
-        guard = partial(outside.guards.content, f"the level of logger {logger.name}", level)
+        guard = partial(outside.guards.add_snapshot, f"the level of logger {logger.name}", level)
         outside.once((outside.node(logger), "effective level"), guard)
 
     def _is_called_by_user(self, frame: FrameType) -> bool:
@@ -153,9 +154,9 @@ class Witness:
             return self._is_called_by_user(caller)
         return caller is not None and id(caller.f_code) in self._walk.entered
 
-    def _is_aside(self, frame: FrameType) -> bool:
-        """Whether it runs for a logger, an import, a finalizer or a backend."""
-        for each in _outwards(frame):
+    def _is_incidental(self, frame: FrameType) -> bool:
+        """Whether it runs for a logger, an import, a finalizer or a backend, and not for `f`."""
+        for each in _stack(frame):
             code = each.f_code
             if each is not frame and id(code) in self._walk.entered:
                 return False
@@ -163,7 +164,11 @@ class Witness:
                 return False
             owner = each.f_globals.get(code.co_qualname.partition(".")[0])
             is_backend = issubclass(type(owner), type) and issubclass(owner, INTERFACES)  # type: ignore[arg-type]
-            if is_backend or package_of(_module_of(each)) in _ASIDE or code.co_name == "__del__":
+            if (
+                is_backend
+                or package_of(_module_of(each)) in _INCIDENTAL
+                or code.co_name == "__del__"
+            ):
                 return True
         return False
 
@@ -172,14 +177,14 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def _both(ours: _Hook, theirs: _Hook | None) -> _Hook:
-    """A hook for the events of one frame, which passes them on."""
+    """A hook for the events of one frame, which also passes them to a debugger's hook."""
 
     def hook(frame: FrameType, event: str, argument: Any) -> _Hook:
         nonlocal theirs
@@ -192,7 +197,7 @@ def _both(ours: _Hook, theirs: _Hook | None) -> _Hook:
 
 
 def _functions_of(frame: FrameType) -> list[FunctionType]:
-    """The functions that have the code of a frame, which does not tell its own."""
+    """The functions that a frame may be running. A frame knows only its code object."""
     code = frame.f_code
     if not (code.co_freevars or code.co_argcount or code.co_kwonlyargcount):
         return [FunctionType(code, frame.f_globals)]  # It has no cells or defaults to tell it by.
