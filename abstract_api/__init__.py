@@ -48,6 +48,7 @@ from abstract_api._dispatch.tracing import (
 )
 from abstract_api._plugins.registry import backends as backends, context as context
 from abstract_api._support import old_pickles as _old_pickles  # noqa: F401
+from abstract_api._support.public_paths import publish as _publish
 
 __version__ = "0.1.0"
 
@@ -56,6 +57,7 @@ inf = float("inf")
 nan = float("nan")
 newaxis = None
 pi = 3.141592653589793
+_publish(__name__, globals())
 
 # All else is imported at first use, which keeps `import abstract_api` quick.
 _SUBMODULES = "distributed", "fft", "interop", "linalg", "monitoring", "nn", "optim", "random"
@@ -147,6 +149,7 @@ else:
         if name not in _DEFINED_IN:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}")
+        _publish(__name__, {name: getattr(module, name)})
         return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:

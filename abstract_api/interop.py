@@ -13,6 +13,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._plugins.registry import torch_bridge
 from abstract_api._support import pytrees
+from abstract_api._support.public_paths import pickled
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api.errors import ArgumentError
@@ -74,6 +75,7 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
     return module
 
 
+@pickled
 def _linearize(
     f: Callable[..., Tensors], inputs: Tensors, wanted: Sequence[bool], device: AbstractContext
 ) -> tuple[Linearized, list[bool]]:

@@ -39,6 +39,7 @@ from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active, as_device, home, placement
 from abstract_api._plugins.registry import adopt, context
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 from abstract_api.rtti import isa
 
@@ -112,8 +113,9 @@ def _from_nested_tensors(data: object, dtype: DType | None, device: Device) -> T
     return build(data)
 
 
+@pickled
 def restore(array: HostArray, device: str) -> Tensor:
-    """Rebuild a pickled tensor. Pickles name this function."""
+    """Rebuild a pickled tensor."""
     return asarray(array, device=device, copy=True)
 
 

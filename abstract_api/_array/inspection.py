@@ -18,6 +18,7 @@ from abstract_api._core.specs import MAX_RANK
 from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.scope import as_device, placement
 from abstract_api._plugins.registry import all_contexts
+from abstract_api._support.public_paths import pickled
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, DTypeError
 from abstract_api.rtti import dyn_cast, isa
@@ -85,6 +86,7 @@ def can_cast(from_: DType | Tensor, to: DType, /) -> bool:
         return False
 
 
+@pickled
 @dataclass(frozen=True)
 class FloatInfo:
     bits: int
@@ -95,6 +97,7 @@ class FloatInfo:
     dtype: DType
 
 
+@pickled
 @dataclass(frozen=True)
 class IntegerInfo:
     bits: int
@@ -122,6 +125,7 @@ def iinfo(type: DType | Tensor, /) -> IntegerInfo:
     return IntegerInfo(dtype.bits, *dt.integer_range(dtype), dtype)
 
 
+@pickled
 class NamespaceInfo:
     """The standard's inspection functions."""
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from abstract_api._support.call_site import is_asked_by_library, user_line
 from abstract_api._support.locks import new_lock
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError, ShapeError, TracingError
 
 Size: TypeAlias = "int | Dim"
@@ -25,6 +26,7 @@ STANDS_FOR_NUMBER = ContextVar("abstract_api.stands_for_number", default=False)
 """Whether a function is being traced, which is written as if its sizes were ints."""
 
 
+@pickled
 @dataclass(frozen=True, order=True)
 class _Atom:
     """A factor that cannot be expanded: a symbol, or a function of two sizes.
@@ -287,6 +289,7 @@ def _exact_quotient(a: Size, b: Size) -> Size | None:
     return None
 
 
+@pickled
 def _floor_divide(a: Size, b: Size) -> Size:
     if same(b, 0):
         raise ShapeError(f"cannot divide the size {a} by zero")
@@ -306,6 +309,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
     return _opaque(_floor_divide, "({} // {})", a, b, limits)
 
 
+@pickled
 def _remainder(a: Size, b: Size) -> Size:
     rest = a - _floor_divide(a, b) * b
     if isinstance(rest, int):
@@ -326,11 +330,13 @@ def _extreme(pick: Any, f: Callable[[Size, Size], Size], a: Size, b: Size) -> Si
     return _opaque(f, pick.__name__ + "({}, {})", a, b, limits)
 
 
+@pickled
 def larger(a: Size, b: Size) -> Size:
     """The greater of two sizes."""
     return _extreme(max, larger, a, b)
 
 
+@pickled
 def smaller(a: Size, b: Size) -> Size:
     """The lesser of two sizes."""
     return _extreme(min, smaller, a, b)

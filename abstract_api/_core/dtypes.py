@@ -63,8 +63,8 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)
+    def __reduce__(self) -> str:
+        return self.name  # It is stored as a global, such as `abstract_api.float32`.
 
 
 bool = DType("bool", "bool", 8)

@@ -14,11 +14,13 @@ from abstract_api._plugins.added_kernels import SKIP_VARIABLE, AddedKernels, Ext
 from abstract_api._plugins.entry_points import Entry, all_entries, has_others, own_entries
 from abstract_api._plugins.hooks import API_VERSION, Backend, FilePath, new_manager
 from abstract_api._support.locks import finish_before_fork, new_lock
+from abstract_api._support.public_paths import pickled
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
 
 
+@pickled
 @dataclass(frozen=True)
 class BackendInfo:
     """A backend, and if it cannot be used, why."""

@@ -1,7 +1,7 @@
 """Opening the pickles of the first release, which name private modules that have since moved.
 
 pickle imports a module by its stored name. For the names in `_MOVED`, this importer gives a module
-that looks each attribute up where it is now. Importing this file installs it.
+that looks each attribute up at its public path. Importing this file installs it.
 """
 
 from __future__ import annotations
@@ -11,43 +11,43 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# Old modules, and the modules that have their names now. All lie below `abstract_api`.
 _MOVED = {
-    "_array.": (
+    "abstract_api._": "prefetch",
+    "abstract_api._array.": (
         "activations arithmetic attention bitwise comparisons complex_numbers convolution "
         "cumulative einstein float_bits indexing joining linear_algebra manipulation normalization "
-        "pooling rearranging reductions sets softmax sorting statistics transcendental",
-        ["", ".nn", "._array.reduce.sets", "._array.reduce.sorting"],
+        "pooling rearranging reductions sets softmax sorting statistics transcendental"
     ),
-    "_dispatch.": ("plugins", [""]),
-    "_transforms.": ("cond custom_vjp grad printing remat scan vmap while_loop", [""]),
-    "nn._": (
-        "attention cache dropout freezing layout linear module norms recurrent sequential spatial",
-        [".nn", ".nn._modules.layout"],
+    "abstract_api._dispatch.": "plugins",
+    "abstract_api._transforms.": (
+        "cond custom_vjp disable grad loading printing remat scan shapes trace vmap while_loop"
     ),
+    "abstract_api.nn._": (
+        "attention cache dropout freezing layout linear module norms recurrent sequential spatial "
+        "summary"
+    ),
+    "abstract_torch._": "wrapped_model",
 }
-_HOMES = {
-    f"abstract_api.{prefix}{name}": homes
-    for prefix, (names, homes) in _MOVED.items()
-    for name in names.split()
-}
+_OLD_MODULES = {prefix + name for prefix, names in _MOVED.items() for name in names.split()}
+_PUBLIC_MODULES = "abstract_api", "abstract_api.nn", "abstract_api.pickling", "abstract_torch"
+
+
+def _look_up(name: str) -> object:
+    for module in () if name.startswith("__") else _PUBLIC_MODULES:
+        if found := getattr(importlib.import_module(module), name.lstrip("_"), None):
+            return found
+    raise AttributeError(f"{name!r} is not among the names that the first release pickled")
 
 
 class _Importer:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _HOMES else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if name in _OLD_MODULES else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        def look_up(name: str) -> object:
-            for home in () if name.startswith("__") else _HOMES[module.__name__]:
-                if found := getattr(importlib.import_module(f"abstract_api{home}"), name, None):
-                    return found
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-
-        vars(module)["__getattr__"] = look_up
+        vars(module)["__getattr__"] = _look_up
 
 
 sys.meta_path.append(_Importer())

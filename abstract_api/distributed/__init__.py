@@ -1,5 +1,6 @@
 """Collectives and data-parallel training, over a parallel context or a group of processes."""
 
+from abstract_api._support.public_paths import publish as _publish
 from abstract_api.distributed._collectives import (
     all_gather,
     all_reduce,
@@ -31,3 +32,4 @@ __all__ = [
     "shutdown",
     "world_size",
 ]
+_publish(__name__, globals())

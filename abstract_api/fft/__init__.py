@@ -4,6 +4,7 @@
 `norm` says which direction is divided by it, and "ortho" divides both by its root.
 """
 
+from abstract_api._support.public_paths import publish as _publish
 from abstract_api.fft._functions import (
     fft,
     fftfreq,
@@ -37,3 +38,4 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+_publish(__name__, globals())

@@ -5,6 +5,7 @@ finite, its result is NaN, and the rest of the stack is unharmed.
 """
 
 from abstract_api._array.namespace import matmul, matrix_transpose, tensordot, vecdot
+from abstract_api._support.public_paths import publish as _publish
 from abstract_api.linalg._factors import (
     cholesky,
     det,
@@ -52,3 +53,4 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+_publish(__name__, globals())

@@ -20,6 +20,7 @@ from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import larger, smaller
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError
 from abstract_api.linalg._products import diagonal
 
@@ -28,22 +29,26 @@ from abstract_api.linalg._products import diagonal
 _LARGE = 0.6180339
 
 
+@pickled
 class Eig(NamedTuple):
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
+@pickled
 class QR(NamedTuple):
     Q: Tensor
     R: Tensor
 
 
+@pickled
 class SVD(NamedTuple):
     U: Tensor
     S: Tensor
     Vh: Tensor
 
 
+@pickled
 class Slogdet(NamedTuple):
     sign: Tensor
     logabsdet: Tensor

@@ -2,6 +2,7 @@
 
 from abstract_api._array.nn import namespace as _neural
 from abstract_api._array.nn.namespace import *  # noqa: F403
+from abstract_api._support.public_paths import publish as _publish
 from abstract_api.nn import init
 from abstract_api.nn._layers.attention import MultiHeadAttention
 from abstract_api.nn._layers.dropout import Dropout, dropout
@@ -65,3 +66,4 @@ __all__ = [
     "unfreeze",
 ]
 __all__ += _neural.__all__
+_publish(__name__, globals())

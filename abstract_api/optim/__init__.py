@@ -4,6 +4,7 @@ An optimiser holds no state: `state = optimizer.init(params)` makes it, and
 `params, state = optimizer.update(grads, state, params)` takes a step.
 """
 
+from abstract_api._support.public_paths import publish as _publish
 from abstract_api.optim._clipping import clip_by_global_norm, clip_by_value, global_norm
 from abstract_api.optim._optimizer import Optimizer, State
 from abstract_api.optim._rules import adam, adamw, sgd
@@ -30,3 +31,4 @@ __all__ = [
     "sgd",
     "warmup_schedule",
 ]
+_publish(__name__, globals())

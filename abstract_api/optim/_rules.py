@@ -9,6 +9,7 @@ from typing import Any
 from abstract_api._array.math.add_product import ADD_PRODUCT
 from abstract_api._array.nn.adam import ADAM
 from abstract_api._array.tensor import Tensor
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError
 from abstract_api.optim._arguments import checked_number, checked_scalar
 from abstract_api.optim._optimizer import Member, Optimizer, Slots
@@ -18,6 +19,7 @@ _Rate = float | Tensor | Schedule
 _Decays = Callable[[str, Tensor], bool] | None
 
 
+@pickled
 @dataclass(frozen=True)
 class _SGD(Optimizer):
     momentum: float
@@ -43,6 +45,7 @@ class _SGD(Optimizer):
         return [rule(*member) for member in members]
 
 
+@pickled
 @dataclass(frozen=True)
 class _Adam(Optimizer):
     betas: tuple[float, float]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import tensor_of
@@ -12,7 +14,20 @@ from abstract_api._core import dtypes as dt
 from abstract_api.optim._arguments import checked_number, checked_steps
 
 Schedule = Callable[[Tensor], Tensor | float]
-_Schedule = Callable[[Tensor | int], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class _Schedule:
+    """A schedule that is pickled as the call that made it, since a closure cannot be."""
+
+    rate: Callable[[Tensor | int], Tensor]
+    remake: partial[_Schedule]
+
+    def __call__(self, step: Tensor | int) -> Tensor:
+        return self.rate(step)
+
+    def __reduce__(self) -> tuple[partial[_Schedule], tuple[()]]:
+        return self.remake, ()
 
 
 def _progress(step: Tensor | int, steps: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +46,7 @@ def linear_schedule(start: float, end: float, steps: int) -> _Schedule:
         done, left = _progress(step, steps)
         return start * left + end * done
 
-    return schedule
+    return _Schedule(schedule, partial(linear_schedule, start, end, steps))
 
 
 def cosine_schedule(start: float, end: float, steps: int) -> _Schedule:
@@ -44,7 +59,7 @@ def cosine_schedule(start: float, end: float, steps: int) -> _Schedule:
         done, left = (xp.square(xp.sin(part * (math.pi / 2))) for part in _progress(step, steps))
         return start * left + end * done
 
-    return schedule
+    return _Schedule(schedule, partial(cosine_schedule, start, end, steps))
 
 
 def exponential_schedule(start: float, factor: float, *, every: int = 1) -> _Schedule:
@@ -52,7 +67,8 @@ def exponential_schedule(start: float, factor: float, *, every: int = 1) -> _Sch
     name = "exponential_schedule"
     start, factor = checked_number(name, "start", start), checked_number(name, "factor", factor)
     every = checked_steps(name, "every", every)
-    return lambda step: start * _power(factor, tensor_of(step) // every)
+    remake = partial(exponential_schedule, start, factor, every=every)
+    return _Schedule(lambda step: start * _power(factor, tensor_of(step) // every), remake)
 
 
 def milestone_schedule(start: float, factor: float, milestones: Iterable[int]) -> _Schedule:
@@ -61,7 +77,10 @@ def milestone_schedule(start: float, factor: float, milestones: Iterable[int]) -
     start, factor = checked_number(name, "start", start), checked_number(name, "factor", factor)
     listed = milestones if isinstance(milestones, Iterable) else [milestones]
     steps = [checked_steps(name, "milestones", step, least=0) for step in listed]
-    return lambda step: start * _power(factor, xp.sum(xp.greater_equal(step, steps)))
+    remake = partial(milestone_schedule, start, factor, steps)
+    return _Schedule(
+        lambda step: start * _power(factor, xp.sum(xp.greater_equal(step, steps))), remake
+    )
 
 
 def warmup_schedule(then: float | Schedule, steps: int, *, start: float = 0.0) -> _Schedule:
@@ -75,7 +94,7 @@ def warmup_schedule(then: float | Schedule, steps: int, *, start: float = 0.0) -
         done, left = _progress(step if steps else xp.ones_like(step), steps or 1)
         return start * left + later * done
 
-    return schedule
+    return _Schedule(schedule, partial(warmup_schedule, rate, steps, start=start))
 
 
 def _power(base: float, count: Tensor) -> Tensor:

@@ -30,6 +30,15 @@ def abstract_api_process_groups() -> ModuleType:
     return process_groups
 
 
+def __getattr__(name: str) -> object:
+    # The pickle of an `ab.interop.torch_module` names these here.
+    if name not in ("Path", "WrappedModel"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from abstract_torch._interop import wrapped_model
+
+    return getattr(wrapped_model, name)
+
+
 def _create(device: str | None) -> AbstractContext:
     try:
         from abstract_torch._context import context_for

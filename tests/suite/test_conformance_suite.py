@@ -40,7 +40,7 @@ def test_every_array_function_has_samples():
         and not name.startswith("_")
         and getattr(module, "__all__", [name]).count(name)
         and (module is ab or name not in vars(ab))
-        and f.__module__.startswith(
+        and inspect.unwrap(f).__globals__["__name__"].startswith(
             ("abstract_api._array", "abstract_api.linalg", "abstract_api.fft")
         )
     }

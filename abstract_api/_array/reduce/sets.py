@@ -13,6 +13,7 @@ from abstract_api._array.define.op import as_tensors, common_dtype, device_of, t
 from abstract_api._array.index.masks import true_positions
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ShapeError
 
 __all__ = ["isin", "nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
@@ -34,6 +35,7 @@ def lexical_order(x: Tensor) -> Tensor:
     return xp.take_along_axis(by_imag, xp.argsort(xp.take_along_axis(xp.real(x), by_imag)))
 
 
+@pickled
 class UniqueAll(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -41,11 +43,13 @@ class UniqueAll(NamedTuple):
     counts: Tensor
 
 
+@pickled
 class UniqueCounts(NamedTuple):
     values: Tensor
     counts: Tensor
 
 
+@pickled
 class UniqueInverse(NamedTuple):
     values: Tensor
     inverse_indices: Tensor

@@ -22,6 +22,7 @@ from abstract_api._core.attributes import INT, STRING
 from abstract_api._core.dims import bounds
 from abstract_api._core.shapes import element_count, with_size
 from abstract_api._core.specs import TensorSpec
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError, ShapeError
 
 __all__ = ["argsort", "searchsorted", "sort", "top_k"]
@@ -54,6 +55,7 @@ def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: boo
     return xp.take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
 
 
+@pickled
 class TopK(NamedTuple):
     values: Tensor
     indices: Tensor

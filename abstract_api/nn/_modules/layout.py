@@ -16,6 +16,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 from abstract_api._support.locks import new_lock
+from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class ModuleBase:
     """What the files below `Module` know it by. Once built, it has a `_layout` and `_leaves`."""
 
 
+@pickled
 class ReadOnlyDict(dict[Any, Any]):
     """What a dict becomes inside a module."""
 
@@ -46,6 +48,7 @@ class ReadOnlyDict(dict[Any, Any]):
         return read_only, (dict(self),)
 
 
+@pickled
 def read_only(entries: dict[Any, Any]) -> ReadOnlyDict:
     """A copy of a dict, which is a tree too."""
     _register(
@@ -81,10 +84,12 @@ def layout_of(module: Any) -> Layout:
         ) from None
 
 
+@pickled
 class Leaf(NamedTuple):
     """The place of an array."""
 
 
+@pickled
 class Static:
     """A value that is part of the structure. 1, 1.0 and True are different ones."""
 
@@ -102,6 +107,7 @@ class Static:
         return Static, (self.value,)
 
 
+@pickled
 class Keys(NamedTuple):
     """The keys of a dict, in order."""
 
@@ -111,6 +117,7 @@ class Keys(NamedTuple):
         return read_only(dict(zip(self.keys, values, strict=True)))
 
 
+@pickled
 class Container(NamedTuple):
     """A tuple, a dict or another node of a tree."""
 
@@ -118,6 +125,7 @@ class Container(NamedTuple):
     items: tuple[Node, ...]
 
 
+@pickled
 class Layout:
     """A module's class and fields, and which leaf goes to each place in them.
 

@@ -110,12 +110,16 @@ def _take_out(value: Any, kind: type) -> tuple[list[Any], Callable[[Sequence[Any
     return [leaf for leaf in leaves if isinstance(leaf, kind)], put_back
 
 
-class _Path(tuple[str, ...]):
+class Path(tuple[str, ...]):
     """Where in a module one of its model's tensors is kept."""
+
+    __module__ = "abstract_torch"  # The path that pickle stores.
 
 
 class WrappedModel(torch.nn.Module):
     """A model whose tensors are this module's parameters and buffers."""
+
+    __module__ = "abstract_torch"
 
     def __init__(
         self,
@@ -140,8 +144,8 @@ class WrappedModel(torch.nn.Module):
                     copies[id(leaf)] = _parameter_or_buffer(leaf, trainable[i])
                 self._leaves[i] = self._register(name, copies[id(leaf)])
 
-    def _register(self, name: str, tensor: torch.Tensor) -> _Path:
-        *parents, last = path = _Path(name.split("."))
+    def _register(self, name: str, tensor: torch.Tensor) -> Path:
+        *parents, last = path = Path(name.split("."))
         owner: torch.nn.Module = self
         try:
             for step in parents:
@@ -164,7 +168,7 @@ class WrappedModel(torch.nn.Module):
     def _model(self, structure: PyTreeSpec) -> Any:
         """The model, with torch's tensors. They are looked up each time, as torch may swap them."""
         leaves = [
-            functools.reduce(getattr, leaf, self) if isinstance(leaf, _Path) else leaf
+            functools.reduce(getattr, leaf, self) if isinstance(leaf, Path) else leaf
             for leaf in self._leaves
         ]
         return ab.tree.unflatten(structure, leaves)
