@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+import abstract_api as ab
 from abstract_api.backend import (
     AbstractTensorHandle,
-    DType,
-    EagerContext,
     HostArray,
     ImmediateTensorHandle,
     Kernel,
@@ -23,27 +22,26 @@ from abstract_api.backend import (
     TensorSpec,
     dtypes,
 )
-from abstract_api.backend.tracing import cached_property
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, IndexingError
-from abstract_torch._bad_indices import BadIndices
-from abstract_torch._dtypes import FROM_TORCH, TO_TORCH
-from abstract_torch._executors.cuda_graphs import CAPTURING
+from abstract_api.rtti import cast, isa
+from abstract_torch._device import CAPTURING, TorchDevice
+from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._executors.opaque_ops import is_opaque, opaque
 from abstract_torch._executors.table import executors_for
-from abstract_torch._kernels import (
-    adam,  # noqa: F401 - they add kernels
-    cumulative,  # noqa: F401 - they add kernels
-    indexing,  # noqa: F401 - they add kernels
-    linalg,  # noqa: F401 - they add kernels
-    reductions,  # noqa: F401 - they add kernels
-    unsigned,  # noqa: F401 - they add kernels
+from abstract_torch._kernels import (  # noqa: F401 - they add kernels
+    adam,
+    cumulative,
+    indexing,
+    linalg,
+    reductions,
+    unsigned,
 )
 from abstract_torch._kernels.basic import KERNELS
 from abstract_torch._kernels.fusions import fusions_for
+from abstract_torch._kernels.in_place import as_array
 from abstract_torch._kernels.nn.table import FUSED
 from abstract_torch._kernels.saved_residuals import pairings_for
 from abstract_torch._memory.buffers import TorchBuffers
-from abstract_torch._memory.in_place import as_array
 from abstract_torch._memory.upload import pinned_uploads
 
 # It is private, and only saves the time that the public function takes to parse its argument.
@@ -56,36 +54,23 @@ class TorchTensorHandle(ImmediateTensorHandle):
     __slots__ = ()
 
 
-class TorchContext(EagerContext):
+class TorchContext(TorchDevice):
     """Runs ops with torch, on one device."""
 
     handle_type = TorchTensorHandle
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(f"torch:{device}", KERNELS)
-        self.torch_device = device
-        self.on_host = device.type == "cpu"
-        self.is_cuda = device.type == "cuda"
-        self.dlpack_device = (2, device.index) if device.type == "cuda" else (1, 0)
-        self.bad_indices = BadIndices()
+        super().__init__(device, KERNELS)
+        self.dlpack_device = (2, device.index) if self.is_cuda else (1, 0)
         self.buffers = TorchBuffers(self)
         self.fusions = fusions_for(self)
         self.pairings = pairings_for(self)
         self.executors = executors_for(self)
 
-    @cached_property
-    def has_efficient_attention(self) -> bool:
-        """Whether the device runs torch's memory-efficient attention. Asking starts CUDA."""
-        return self.is_cuda and torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
-
     def _is_named(self, name: object) -> bool:
         return (
             name == self.torch_device if isinstance(name, torch.device) else super()._is_named(name)
         )
-
-    def scalar(self, value: float, dtype: DType) -> torch.Tensor:
-        """A 0-d tensor on this device."""
-        return torch.full((), value, dtype=TO_TORCH[dtype], device=self.torch_device)
 
     def from_numpy(self, array: HostArray) -> torch.Tensor:
         # torch would write into a read-only array, and cannot express the other layouts.
@@ -119,7 +104,6 @@ class TorchContext(EagerContext):
         return opaque(signature, kernel) if is_opaque(signature, self.on_host) else kernel
 
     def without_autocast(self, signature: Signature, kernel: Kernel) -> Kernel:
-        """`kernel`, made to ignore the user's torch.autocast."""
         kind = self.torch_device.type
         # Inside the user's torch.autocast, these would come back in another dtype.
         at_risk = (
@@ -144,12 +128,12 @@ class TorchContext(EagerContext):
     def uploading(
         self,
     ) -> contextlib.AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
-        if self.torch_device.type != "cuda":
+        if not self.is_cuda:
             return super().uploading()
         return pinned_uploads(self, torch.cuda.current_stream(self.torch_device))
 
     def synchronize(self) -> None:
-        if self.torch_device.type == "cuda":
+        if self.is_cuda:
             with CAPTURING:
                 torch.cuda.synchronize(self.torch_device)
         self._raise_held_error()
@@ -230,3 +214,12 @@ def adopt(tensor: torch.Tensor) -> ImmediateTensorHandle:
     context = context_for(str(tensor.device))
     spec = TensorSpec(tuple(tensor.shape), FROM_TORCH[tensor.dtype])
     return context.wrap(tensor.detach().resolve_conj().resolve_neg(), spec)
+
+
+def to_torch(x: ab.Tensor) -> torch.Tensor:
+    """`x` as a torch tensor, in the same memory if torch can describe its layout."""
+    handle = cast(x.handle.value("to_torch", export=True), ImmediateTensorHandle)
+    if isa(handle, TorchTensorHandle):
+        return handle.context.to_native(handle.native)  # type: ignore[no-any-return]
+    # Not np.asarray(x), which is read-only and so would be copied.
+    return context_for("cpu").from_numpy(handle.context.to_numpy(handle.native))

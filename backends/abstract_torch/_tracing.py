@@ -11,7 +11,7 @@ from abstract_api.backend import Kernel, Signature
 
 
 @dataclass
-class Step:
+class OpaqueCall:
     """One use of an opaque kernel."""
 
     signature: Signature
@@ -23,7 +23,7 @@ class Trace:
     """The token of the latest opaque op, and all those ops."""
 
     token: Tensor
-    steps: list[Step]
+    steps: list[OpaqueCall]
 
 
 TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)

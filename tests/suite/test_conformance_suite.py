@@ -40,9 +40,9 @@ def test_every_array_function_has_samples():
         and not name.startswith("_")
         and getattr(module, "__all__", [name]).count(name)
         and (module is ab or name not in vars(ab))
-        and inspect.unwrap(f).__globals__["__name__"].startswith(
-            ("abstract_api._array", "abstract_api.linalg", "abstract_api.fft")
-        )
+        and inspect.unwrap(f)
+        .__globals__["__name__"]
+        .startswith(("abstract_api._array", "abstract_api.linalg", "abstract_api.fft"))
     }
     not_on_values = (
         "broadcast_shapes can_cast finfo iinfo isdtype result_type synchronize to_device to_native"

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import OPS, Effect, Program, compiling, new_lock
 from abstract_api.errors import BackendError
+from abstract_torch._device import CAPTURING, TorchDevice
 from abstract_torch._dtypes import FROM_TORCH, WIDE_UNSIGNED
 
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
-
-CAPTURING = threading.Lock()
-"""Held during a capture, which a second one or a wait for the whole device would spoil."""
 _WARM_UPS = 3
 _MOST_GRAPHS = 4
 _CALLS_BEFORE_ANOTHER = 8
@@ -47,7 +42,7 @@ def can_capture(program: Program) -> bool:
 class CudaGraphs:
     """The executor for one device. Its graphs take turns, as each has one set of buffers."""
 
-    def __init__(self, context: TorchContext) -> None:
+    def __init__(self, context: TorchDevice) -> None:
         self._context = context
         self._turn = new_lock()
         self._side_stream: Any = None
@@ -127,7 +122,7 @@ class _Graph:
     """One capture, with the buffers whose addresses it holds. It keeps no donated array alive."""
 
     def __init__(
-        self, context: TorchContext, program: Program, arrays: Sequence[Tensor], stream: Any
+        self, context: TorchDevice, program: Program, arrays: Sequence[Tensor], stream: Any
     ) -> None:
         self._bad_indices = bad_indices = context.bad_indices
         self._holders = sorted((result, holder) for holder, result in program.donated.items())

@@ -20,7 +20,7 @@ from abstract_api.errors import BackendError
 from abstract_torch._dtypes import TO_TORCH, as_signed
 from abstract_torch._executors.opaque_ops import UNDOS, run_with_token
 from abstract_torch._settings import SUMS_IN_FLOAT32
-from abstract_torch._tracing import Step
+from abstract_torch._tracing import OpaqueCall
 
 _OPTIONS: dict[str, Any] = {
     # Fused 16-bit ops would otherwise skip the roundings between them.
@@ -42,7 +42,7 @@ class _Compiled:
     """A compiled program, with what its opaque ops refer to."""
 
     def __init__(
-        self, kernel: Kernel, steps: list[Step], token: Tensor, donated: Mapping[int, int]
+        self, kernel: Kernel, steps: list[OpaqueCall], token: Tensor, donated: Mapping[int, int]
     ) -> None:
         self._holders = sorted((result, holder) for holder, result in donated.items())
         self._kernel, self._steps, self._token = kernel, steps, token
@@ -69,7 +69,7 @@ class _Compiled:
         return tuple(results)
 
 
-def _into_donated(program: Program, steps: list[Step], token: Tensor, *arrays: Tensor) -> Any:
+def _into_donated(program: Program, steps: list[OpaqueCall], token: Tensor, *arrays: Tensor) -> Any:
     """The last token and the results, but for those that are stored in donated inputs."""
     token, *results = run_with_token(program.run, steps, token, *arrays)
     for holder, result in program.donated.items():
@@ -84,7 +84,7 @@ def _into_donated(program: Program, steps: list[Step], token: Tensor, *arrays: T
 
 def compile_program(device: torch.device, program: Program) -> Callable[..., tuple[Any, ...]]:
     """`program.run`, compiled for `device`."""
-    steps: list[Step] = []
+    steps: list[OpaqueCall] = []
     with (
         _compiling,
         # torch warns of its own deprecated parts, and gives advice that our users cannot take.

@@ -11,24 +11,21 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
 from abstract_api.backend.tracing import Consuming
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED, as_signed
 from abstract_torch._kernels.indices import ascending, check_on_host
 from abstract_torch._kernels.nn.fused import is_untraceable
-from abstract_torch._tracing import TRACE, Step, Trace
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
-
+from abstract_torch._tracing import TRACE, OpaqueCall, Trace
 
 # A custom op takes no Python objects, so it is given a number.
-_steps: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
+_steps: weakref.WeakValueDictionary[int, OpaqueCall] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 UNDOS: ContextVar[list[Callable[[], None]]] = ContextVar("undos")
 """What would put back the elements that the running program has written in place."""
@@ -71,7 +68,7 @@ def opaque(signature: Signature, kernel: Kernel) -> Kernel:
         trace = TRACE.get()
         if trace is None:
             return kernel(*arrays)
-        number = _enter(trace, Step(signature, kernel))
+        number = _enter(trace, OpaqueCall(signature, kernel))
         # The compiler's cache on disk sees only the arguments, so they must tell the results.
         described = " ".join(map(str, signature.outputs))
         trace.token, *results = torch.ops.abstract_torch.opaque(
@@ -85,13 +82,13 @@ def opaque(signature: Signature, kernel: Kernel) -> Kernel:
     return Consuming(lambda arrays: consume(arrays) if TRACE.get() is None else run(*arrays))
 
 
-def _enter(trace: Trace, step: Step) -> int:
+def _enter(trace: Trace, step: OpaqueCall) -> int:
     _steps[number := next(_numbers)] = step
     trace.steps.append(step)
     return number
 
 
-def opaque_update(signature: Signature, kernel: Kernel, context: TorchContext) -> Kernel:
+def opaque_update(signature: Signature, kernel: Kernel, context: TorchDevice) -> Kernel:
     """A kernel that writes to its inputs, made to appear in a trace as one op that does."""
     assert signature.op.updates is not None
     written = signature.op.updates(len(signature.inputs))
@@ -113,7 +110,7 @@ def opaque_update(signature: Signature, kernel: Kernel, context: TorchContext) -
             return kernel(*arrays)
         targets = [arrays[i] for i in written]
         others = [x for i, x in enumerate(arrays) if i not in written]
-        number = _enter(trace, Step(signature, undoable))
+        number = _enter(trace, OpaqueCall(signature, undoable))
         trace.token = torch.ops.abstract_torch.update(trace.token, targets, others, number)
         return targets if signature.op.multiple else targets[0]
 
@@ -129,7 +126,9 @@ def _update(token: Tensor, targets: list[Tensor], others: list[Tensor], number: 
     return torch.zeros_like(token)
 
 
-def run_with_token(run: Kernel, steps: list[Step], token: Tensor, *arrays: Tensor) -> list[Tensor]:
+def run_with_token(
+    run: Kernel, steps: list[OpaqueCall], token: Tensor, *arrays: Tensor
+) -> list[Tensor]:
     """The last token and the results of `run`, under a tracer. `steps` must outlive the trace."""
     _library()
     trace = Trace(token, steps)

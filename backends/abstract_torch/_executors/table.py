@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
 from abstract_api.backend import Executor
+from abstract_torch._device import TorchDevice
 from abstract_torch._executors.cuda_graphs import CudaGraphs
 from abstract_torch._executors.inductor import compile_program
 
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
-
-def executors_for(context: TorchContext) -> dict[str, Executor]:
+def executors_for(context: TorchDevice) -> dict[str, Executor]:
     """The executors of one device, by name. Every device has both, so that code is portable."""
     is_cuda = context.torch_device.type == "cuda"
     return {

@@ -7,16 +7,7 @@ from typing import Any
 import torch
 
 import abstract_api as ab
-from abstract_torch._context import TorchTensorHandle, adopt, context_for
-
-
-def to_torch(x: ab.Tensor) -> torch.Tensor:
-    """`x` as a torch tensor, in the same memory if torch can describe its layout."""
-    handle = ab.rtti.cast(x.handle.value("to_torch", export=True), ab.ImmediateTensorHandle)
-    if ab.rtti.isa(handle, TorchTensorHandle):
-        return handle.context.to_native(handle.native)  # type: ignore[no-any-return]
-    # Not np.asarray(x), which is read-only and so would be copied.
-    return context_for("cpu").from_numpy(handle.context.to_numpy(handle.native))
+from abstract_torch._context import adopt, to_torch as to_torch
 
 
 def is_tensor(leaf: object) -> bool:

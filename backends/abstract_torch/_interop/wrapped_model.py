@@ -13,8 +13,7 @@ from optree import PyTreeSpec
 
 import abstract_api as ab
 from abstract_api.errors import ArgumentError
-from abstract_torch._context import adopt, context_for
-from abstract_torch._interop.bridge import to_torch
+from abstract_torch._context import adopt, context_for, to_torch
 
 _Flat = Callable[..., Sequence[ab.Tensor]]
 _Linearize = Callable[[_Flat, Sequence[ab.Tensor], Sequence[bool], ab.AbstractContext], Any]

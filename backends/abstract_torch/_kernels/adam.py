@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
-from abstract_torch._memory.in_place import IN_PLACE
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
+from abstract_torch._kernels.in_place import IN_PLACE
 
 _MOST_ERROR = 2e-5
 """Of the weight of a new gradient. The bias correction has the same error, and cancels it."""
 
 
 @IN_PLACE.specialize("adam", dtypes=frozenset([dt.float32]))
-def _in_place(signature: Signature, context: TorchContext) -> Kernel | None:
+def _in_place(signature: Signature, context: TorchDevice) -> Kernel | None:
     if context.on_host or any(0 in spec.shape for spec in signature.inputs):
         return None
     params = signature.params
@@ -44,7 +40,7 @@ def _in_place(signature: Signature, context: TorchContext) -> Kernel | None:
 
 
 @KERNELS.specialize("adam", dtypes=frozenset([dt.float32]))
-def _on_copies(signature: Signature, context: TorchContext) -> Kernel | None:
+def _on_copies(signature: Signature, context: TorchDevice) -> Kernel | None:
     if (write := _in_place(signature, context)) is None:
         return None
 

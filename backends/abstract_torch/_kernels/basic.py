@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt, product_piece
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 from abstract_torch._settings import SUMS_IN_FLOAT32
 from abstract_torch._tracing import is_being_traced
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 KERNELS = KernelTable()
 INTO = KernelTable()
@@ -63,7 +61,7 @@ KERNELS.add({"conj": torch.conj_physical})
 
 
 @INTO.specialize("where", dtypes=dt.WIDE_REAL_FLOATING)
-def _select_bits(signature: Signature, context: TorchContext) -> Kernel | None:
+def _select_bits(signature: Signature, context: TorchDevice) -> Kernel | None:
     shape = signature.outputs[0].shape
     is_full = any(spec.shape == shape for spec in signature.inputs[1:])
     if not context.on_host or not is_full or math.prod(shape) < 16384:
@@ -81,7 +79,7 @@ def _select_bits(signature: Signature, context: TorchContext) -> Kernel | None:
 
 @INTO.specialize("clip", dtypes=dt.WIDE_REAL_FLOATING)
 @KERNELS.specialize("clip", dtypes=dt.WIDE_REAL_FLOATING)
-def _clip(signature: Signature, context: TorchContext) -> Kernel | None:
+def _clip(signature: Signature, context: TorchDevice) -> Kernel | None:
     # CUDA's kernel may change the sign of a zero.
     if not context.on_host or any(limit.shape for limit in signature.inputs[1:]):
         return None
@@ -112,7 +110,7 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
 
 
 @KERNELS.specialize("sinh", "cosh", dtypes=dt.WIDE_REAL_FLOATING)
-def _hyperbolic(signature: Signature, context: TorchContext) -> Kernel:
+def _hyperbolic(signature: Signature, context: TorchDevice) -> Kernel:
     plain, odd = getattr(torch, signature.op.name), signature.op.name == "sinh"
 
     def kernel(x: Tensor) -> Tensor:
@@ -158,20 +156,20 @@ def _traps(divisor: Tensor) -> Tensor:
 
 
 @KERNELS.specialize("full", dtypes=NATIVE)
-def _full(signature: Signature, context: TorchContext) -> Kernel:
+def _full(signature: Signature, context: TorchDevice) -> Kernel:
     shape, value = signature.params["shape"], signature.params["fill_value"]
     dtype = TO_TORCH[signature.dtype]
     return functools.partial(torch.full, shape, value, dtype=dtype, device=context.torch_device)
 
 
 @KERNELS.specialize("iota")
-def _iota(signature: Signature, context: TorchContext) -> Kernel:
+def _iota(signature: Signature, context: TorchDevice) -> Kernel:
     size = signature.params["size"]
     return functools.partial(torch.arange, size, dtype=torch.int64, device=context.torch_device)
 
 
 @KERNELS.specialize("astype")
-def _astype(signature: Signature, context: TorchContext) -> Kernel:
+def _astype(signature: Signature, context: TorchDevice) -> Kernel:
     source, target = signature.dtype, signature.outputs[0].dtype
     native = TO_TORCH[target]
     if source not in dt.REAL_FLOATING or target not in dt.INTEGRAL:
@@ -191,7 +189,7 @@ def _astype(signature: Signature, context: TorchContext) -> Kernel:
 
 
 @INTO.specialize("astype", "copy")
-def _assignment(signature: Signature, context: TorchContext) -> Kernel | None:
+def _assignment(signature: Signature, context: TorchDevice) -> Kernel | None:
     if signature.dtype in dt.REAL_FLOATING and signature.outputs[0].dtype in dt.INTEGRAL:
         return None
     return lambda x, out: out.copy_(x)
@@ -213,7 +211,7 @@ KERNELS.specialize("reshape")(
 
 
 @KERNELS.specialize("permute_dims")
-def _permute(signature: Signature, context: TorchContext) -> Kernel:
+def _permute(signature: Signature, context: TorchDevice) -> Kernel:
     axes = tuple(signature.params["axes"])
     return Tensor.t if axes == (1, 0) else operator.methodcaller("permute", *(axes or [()]))
 
@@ -225,7 +223,7 @@ KERNELS.add({"concat": lambda *xs, axis: torch.cat(xs, axis)}, NATIVE)
 
 
 @KERNELS.specialize("matmul", dtypes=NATIVE)
-def _matmul(signature: Signature, context: TorchContext) -> Kernel | None:
+def _matmul(signature: Signature, context: TorchDevice) -> Kernel | None:
     a, shape = signature.inputs[0], signature.outputs[0].shape
     if a.dtype in dt.INTEGRAL and not context.on_host:
         # CUDA has no integer product. Small blocks bound the memory of this one.
@@ -277,7 +275,7 @@ def _in_pieces(piece: int, a: Tensor, b: Tensor) -> Tensor:
 
 
 @KERNELS.specialize("argsort", dtypes=NATIVE)
-def _argsort(signature: Signature, context: TorchContext) -> Kernel:
+def _argsort(signature: Signature, context: TorchDevice) -> Kernel:
     def kernel(x: Tensor) -> Tensor:
         if x.dtype is torch.bool:
             x = x.to(torch.uint8)
@@ -290,7 +288,7 @@ def _argsort(signature: Signature, context: TorchContext) -> Kernel:
 
 
 @KERNELS.specialize("bitwise_left_shift", "bitwise_right_shift", dtypes=_INTEGERS)
-def _shift(signature: Signature, context: TorchContext) -> Kernel:
+def _shift(signature: Signature, context: TorchDevice) -> Kernel:
     is_left, bits = signature.op.name == "bitwise_left_shift", signature.dtype.bits
     plain: Kernel = getattr(torch, signature.op.name)
 

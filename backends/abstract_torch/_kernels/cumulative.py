@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS, NATIVE
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 
 @KERNELS.specialize("cumulative_sum", "cumulative_prod", dtypes=NATIVE - dt.HALF)
-def _cumulative(signature: Signature, context: TorchContext) -> Kernel:
+def _cumulative(signature: Signature, context: TorchDevice) -> Kernel:
     is_sum, axis = signature.op.name == "cumulative_sum", signature.params["axis"]
     scan, shape = torch.cumsum if is_sum else torch.cumprod, signature.inputs[0].shape
     is_long = shape[axis] > LONGEST_PLAIN_SUM and 0 not in shape

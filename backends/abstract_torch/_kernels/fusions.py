@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Fusion, Kernel, Signature, dtypes as dt, product_piece
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import is_row_by_large_matrix
 from abstract_torch._settings import SUMS_IN_FLOAT32
 
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
-
-def fusions_for(context: TorchContext) -> dict[tuple[str, str], Fusion]:
+def fusions_for(context: TorchDevice) -> dict[tuple[str, str], Fusion]:
     """The fusions of one device."""
     return {
         ("astype", "add"): functools.partial(_widening_and_sum, context),
@@ -27,7 +24,7 @@ def fusions_for(context: TorchContext) -> dict[tuple[str, str], Fusion]:
 
 
 def _widening_and_sum(
-    context: TorchContext, cast: Signature, add: Signature, position: int
+    context: TorchDevice, cast: Signature, add: Signature, position: int
 ) -> Kernel | None:
     """CUDA's kernel casts as it reads. The cotangents of 16-bit values are added up like this."""
     is_widening = cast.dtype in dt.HALF and add.dtype is dt.float32
@@ -37,7 +34,7 @@ def _widening_and_sum(
 
 
 def _product_and_bias(
-    context: TorchContext, product: Signature, add: Signature, position: int
+    context: TorchDevice, product: Signature, add: Signature, position: int
 ) -> Kernel | None:
     a, b = (spec.shape for spec in product.inputs)
     bias, shape = add.inputs[1 - position].shape, product.outputs[0].shape
@@ -63,7 +60,7 @@ def _product_and_bias(
 
 
 def _convolution_and_bias(
-    context: TorchContext, conv: Signature, add: Signature, position: int
+    context: TorchDevice, conv: Signature, add: Signature, position: int
 ) -> Kernel | None:
     shape = conv.outputs[0].shape
     by_channel = shape[1], *[1] * (len(shape) - 2)

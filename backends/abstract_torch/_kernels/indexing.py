@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS, NATIVE
+from abstract_torch._kernels.in_place import IN_PLACE
 from abstract_torch._kernels.indices import ascending, check_on_host, clamped
-from abstract_torch._memory.in_place import IN_PLACE
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 
 @KERNELS.specialize("slice", dtypes=NATIVE)
-def _slice(signature: Signature, context: TorchContext) -> Kernel:
+def _slice(signature: Signature, context: TorchDevice) -> Kernel:
     key, flips = ascending(signature)
     if not signature.outputs[0].shape:
         # A view of one element would keep all of `x` alive, and make the next write copy it.
@@ -37,7 +34,7 @@ def _take_rows(signature: Signature) -> Kernel:
 
 
 @KERNELS.specialize("gather", dtypes=NATIVE)
-def _gather(signature: Signature, context: TorchContext) -> Kernel:
+def _gather(signature: Signature, context: TorchDevice) -> Kernel:
     shape = signature.outputs[0].shape
 
     def by_vectors(x: Tensor, *indices: Tensor) -> Tensor:
@@ -68,7 +65,7 @@ def _gather(signature: Signature, context: TorchContext) -> Kernel:
 
 
 @KERNELS.specialize("update_slice", "scatter", "scatter_add", "scatter_max", dtypes=NATIVE)
-def _write_to_copy(signature: Signature, context: TorchContext) -> Kernel | None:
+def _write_to_copy(signature: Signature, context: TorchDevice) -> Kernel | None:
     write = IN_PLACE.find(signature, context)
     if write is None:
         return None

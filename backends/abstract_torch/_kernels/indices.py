@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +11,7 @@ from torch import Tensor
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Signature, check_indices
 from abstract_api.errors import IndexingError
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
+from abstract_torch._device import TorchDevice
 
 _TABLE_ROWS_PER_INDEX = 16
 
@@ -38,7 +36,7 @@ def check_on_host(x: Tensor, indices: Sequence[Tensor]) -> None:
     check_indices(x.shape, [index.numpy() for index in indices])
 
 
-def clamped(x: Tensor, indices: Sequence[Tensor], context: TorchContext) -> list[Tensor]:
+def clamped(x: Tensor, indices: Sequence[Tensor], context: TorchDevice) -> list[Tensor]:
     """The indices moved into range. If any had to move, the context raises at its next read."""
     # Reading the indices would stall the device, and a bad one would end the process.
     result = []
@@ -50,7 +48,7 @@ def clamped(x: Tensor, indices: Sequence[Tensor], context: TorchContext) -> list
     return result
 
 
-def clamped_labels(labels: Tensor, count: int, context: TorchContext) -> Tensor:
+def clamped_labels(labels: Tensor, count: int, context: TorchDevice) -> Tensor:
     """Likewise for labels or tokens, which do not count from the end."""
     if count == 0 and labels.numel():
         raise IndexingError("every index is out of range for an axis of size 0")

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._kernels.basic import KERNELS
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 
 def _nan_where_failed(result: Tensor, info: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ KERNELS.add(
 
 
 @KERNELS.specialize("fft", "ifft", "rfft", "irfft")
-def _fourier(signature: Signature, context: TorchContext) -> Kernel:
+def _fourier(signature: Signature, context: TorchDevice) -> Kernel:
     transform, params, spec = (
         getattr(torch.fft, signature.op.name),
         signature.params,

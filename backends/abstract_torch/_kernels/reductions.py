@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
 
 import torch
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._kernels.basic import KERNELS, NATIVE
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 _REDUCERS: dict[str, Kernel] = {
     "sum": torch.sum,
@@ -25,7 +22,7 @@ _REDUCERS: dict[str, Kernel] = {
 
 
 @KERNELS.specialize(*_REDUCERS, dtypes=NATIVE)
-def _reduction(signature: Signature, context: TorchContext) -> Kernel | None:
+def _reduction(signature: Signature, context: TorchDevice) -> Kernel | None:
     if signature.dtype in dt.HALF and context.on_host:  # Only CUDA always adds them in float32.
         return None
     name, axis, keepdims = signature.op.name, signature.params["axis"], signature.params["keepdims"]

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Pairing, Signature
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.fused import PAIRS, PairMaker, is_untraceable
 from abstract_torch._tracing import is_being_traced
 
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
-
-def pairings_for(context: TorchContext) -> dict[str, Pairing]:
+def pairings_for(context: TorchDevice) -> dict[str, Pairing]:
     """The pairings of one device."""
     return {name: functools.partial(_pairing, context, make) for name, make in PAIRS.items()}
 
 
 def _pairing(
-    context: TorchContext, make: PairMaker, forward: Signature, backward: Signature
+    context: TorchDevice, make: PairMaker, forward: Signature, backward: Signature
 ) -> tuple[Kernel, Kernel] | None:
     pair, alone = make(forward, context), context.kernel(forward)
     backward_alone, is_opaque = context.kernel(backward), is_untraceable(forward, context.on_host)

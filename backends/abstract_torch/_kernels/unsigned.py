@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, TensorSpec, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 from abstract_torch._kernels.basic import KERNELS
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 # In two's complement these do not care about the sign.
 _SAME_BITS = """add subtract multiply negative square equal not_equal where matmul full
@@ -27,7 +25,7 @@ KERNELS.add(dict.fromkeys(["abs", "floor", "round"], torch.clone), WIDE_UNSIGNED
 
 
 @KERNELS.specialize(*_SAME_BITS.split(), *_SAME_ORDER.split(), dtypes=WIDE_UNSIGNED)
-def _as_signed(signature: Signature, context: TorchContext) -> Kernel | None:
+def _as_signed(signature: Signature, context: TorchDevice) -> Kernel | None:
     op, dtype = signature.op, signature.dtype
     signed = dt.integer_dtype(dtype.bits, signed=True)
     attrs = dict(signature.attrs)
@@ -85,6 +83,6 @@ _ON_INT64: dict[str, Kernel] = {
 
 
 @KERNELS.specialize(*_ON_INT64, dtypes=WIDE_UNSIGNED)
-def _as_int64(signature: Signature, context: TorchContext) -> Kernel:
+def _as_int64(signature: Signature, context: TorchDevice) -> Kernel:
     kernel, native = _ON_INT64[signature.op.name], TO_TORCH[signature.dtype]
     return lambda a, b: kernel(a.to(torch.int64), b.to(torch.int64)).to(native)

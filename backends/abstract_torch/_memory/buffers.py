@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Buffers, DType, Kernel, Signature, TensorSpec, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._executors.opaque_ops import opaque_update
 from abstract_torch._kernels.basic import INTO, KERNELS
-from abstract_torch._memory.in_place import IN_PLACE, is_exclusive
+from abstract_torch._kernels.in_place import IN_PLACE, is_exclusive
 from abstract_torch._tracing import is_being_traced
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 _NAMES = (
     "add sub mul div neg abs square reciprocal pow maximum minimum floor ceil trunc round where "
@@ -31,7 +27,7 @@ _BYTES_PER_THREAD = 1 << 20
 class TorchBuffers(Buffers):
     """Writes with `out=` and by assignment, on one device."""
 
-    def __init__(self, context: TorchContext) -> None:
+    def __init__(self, context: TorchDevice) -> None:
         self._context = context
 
     def empty(self, spec: TensorSpec) -> Tensor:

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from abstract_api.backend import HostArray, ImmediateTensorHandle, TensorSpec, dtypes
+from abstract_torch._device import CAPTURING, TorchDevice
 from abstract_torch._dtypes import TO_TORCH
-from abstract_torch._executors.cuda_graphs import CAPTURING
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 
 @contextlib.contextmanager
 def pinned_uploads(
-    context: TorchContext, consumer: torch.cuda.Stream
+    context: TorchDevice, consumer: torch.cuda.Stream
 ) -> Iterator[Callable[[HostArray], ImmediateTensorHandle]]:
     """`context.uploading()`, for tensors that will be used on the stream `consumer`."""
     side = torch.cuda.Stream(context.torch_device)  # type: ignore[no-untyped-call]

@@ -7,19 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._kernels.basic import INTO, KERNELS
 from abstract_torch._kernels.nn import gpu_activations
 from abstract_torch._kernels.nn.fused import Maker
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 aten = torch.ops.aten
 # In 16 bits, a kernel of several steps would round at each.
@@ -43,7 +40,7 @@ def _relu_backward(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 @INTO.specialize("gelu", "gelu_tanh", "silu", dtypes=dt.WIDE_REAL_FLOATING)
-def _gated(signature: Signature, context: TorchContext) -> Kernel | None:
+def _gated(signature: Signature, context: TorchDevice) -> Kernel | None:
     if not context.on_host:
         return None
     # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
@@ -62,7 +59,7 @@ def _gated(signature: Signature, context: TorchContext) -> Kernel | None:
     return lambda x, out=None: in_place(torch.clamp_min(x, -1000, out=out))
 
 
-def _gated_backward(signature: Signature, context: TorchContext) -> Kernel | None:
+def _gated_backward(signature: Signature, context: TorchDevice) -> Kernel | None:
     if signature.inputs[0] is not signature.inputs[1]:
         return None
     # torch's own slopes of gelu cancel for negative inputs, as its gelu does.
@@ -111,7 +108,7 @@ _ON_HOST: dict[str, Maker] = {
 
 
 @KERNELS.specialize(*_ON_HOST, dtypes=dt.REAL_FLOATING)
-def _activation(signature: Signature, context: TorchContext) -> Kernel | None:
+def _activation(signature: Signature, context: TorchDevice) -> Kernel | None:
     if not context.on_host:
         return getattr(gpu_activations, signature.op.name)  # type: ignore[no-any-return]
     return None if signature.dtype in dt.HALF else _ON_HOST[signature.op.name](signature, context)

@@ -6,17 +6,15 @@ On the CPU, a check gives such operands to the decomposition. A GPU would have t
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import Signature
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.fused import Pair, paired, pulled, recorded
 from abstract_torch._kernels.nn.gpu_attention import gpu_pair
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 _FEWEST_KEYS_TO_CUT = 128
 _MOST_KEYS_IN_FLOAT32 = 2048
@@ -44,7 +42,7 @@ def _attention(
 
 
 @paired("finite_attention")
-def _finite_pair(signature: Signature, context: TorchContext) -> Pair | None:
+def _finite_pair(signature: Signature, context: TorchDevice) -> Pair | None:
     # The CPU comes here only with a hard case, such as a masked score that overflows.
     return None if context.on_host else gpu_pair(signature, context, is_finite=True)
 
@@ -74,7 +72,7 @@ def _is_finite(*arrays: Tensor) -> bool:
 
 
 @paired("attention", halves_on_host=True)
-def _attention_pair(signature: Signature, context: TorchContext) -> Pair | None:
+def _attention_pair(signature: Signature, context: TorchDevice) -> Pair | None:
     if not context.on_host:
         return gpu_pair(signature, context, is_finite=False)
     params = signature.params

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.fused import fused
 from abstract_torch._settings import REPEATABLE_CUDNN, SUMS_IN_FLOAT32
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 _MOST_TERMS = 8192
 """The kernel for the CPU may add in a row all the terms of a weight's gradient."""
@@ -96,7 +94,7 @@ def _by_cudnn(x: Tensor, w: Tensor, *, shape: Any = None, **geometry: Any) -> Te
 
 
 @fused(*_KERNELS)
-def _convolution(signature: Signature, context: TorchContext) -> Kernel | None:
+def _convolution(signature: Signature, context: TorchDevice) -> Kernel | None:
     kernel = _KERNELS[signature.op.name]
     if context.on_host:
         kernel = _by_weight_in_halves if kernel is _by_weight else kernel

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import INTO, KERNELS
 from abstract_torch._kernels.indices import clamped_labels
 from abstract_torch._kernels.nn.softmax import gpu_log_softmax, log_softmax
 from abstract_torch._kernels.pointwise import Pointwise
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 _BLOCK = 1 << 18
 
@@ -65,26 +63,26 @@ def _scaled_powers(logs: Tensor, g: Tensor) -> Tensor:
     return logs.exp() * g
 
 
-def _gpu_forward(context: TorchContext, logits: Tensor, labels: Tensor, *counted: Tensor) -> Any:
+def _gpu_forward(context: TorchDevice, logits: Tensor, labels: Tensor, *counted: Tensor) -> Any:
     index = clamped_labels(labels, logits.shape[-1], context).unsqueeze(-1)
     logs = gpu_log_softmax(logits.where(counted[0][..., None], 0) if counted else logits, -1)
     return logs.gather(-1, index).squeeze_(-1).neg_(), logs
 
 
-def _gpu_backward(context: TorchContext, g: Tensor, logs: Tensor, labels: Tensor) -> Any:
+def _gpu_backward(context: TorchDevice, g: Tensor, logs: Tensor, labels: Tensor) -> Any:
     index, g = clamped_labels(labels, logs.shape[-1], context).unsqueeze(-1), g.unsqueeze(-1)
     return _scaled_powers(logs, g).scatter_(-1, index, logs.gather(-1, index).expm1_().mul_(g))
 
 
 @INTO.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.WIDE_REAL_FLOATING)
-def _on_host(signature: Signature, context: TorchContext) -> Kernel | None:
+def _on_host(signature: Signature, context: TorchDevice) -> Kernel | None:
     if not context.on_host or any(0 in spec.shape for spec in signature.inputs):
         return None
     return _forward if signature.op.multiple else _backward
 
 
 @KERNELS.specialize("cross_entropy", "cross_entropy_backward", dtypes=dt.WIDE_REAL_FLOATING)
-def _cross_entropy(signature: Signature, context: TorchContext) -> Kernel | None:
+def _cross_entropy(signature: Signature, context: TorchDevice) -> Kernel | None:
     if context.on_host or any(0 in spec.shape for spec in signature.inputs):
         return _on_host(signature, context)
     return functools.partial(_gpu_forward if signature.op.multiple else _gpu_backward, context)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
 
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
-
-Maker = Callable[[Signature, "TorchContext"], Kernel | None]
+Maker = Callable[[Signature, "TorchDevice"], Kernel | None]
 
 
 class Pair(NamedTuple):
@@ -27,7 +25,7 @@ class Pair(NamedTuple):
     """Takes what was saved, and then the inputs of the backward op."""
 
 
-PairMaker = Callable[[Signature, "TorchContext"], Pair | None]
+PairMaker = Callable[[Signature, "TorchDevice"], Pair | None]
 
 FUSED: set[str] = set()
 """The names of the ops that have a fused kernel."""
@@ -42,7 +40,7 @@ def fused(*names: str, halves_on_host: bool = False) -> Callable[[Maker], Maker]
 
     def decorate(make: Maker) -> Maker:
         @KERNELS.specialize(*names, dtypes=dt.REAL_FLOATING)
-        def specialize(signature: Signature, context: TorchContext) -> Kernel | None:
+        def specialize(signature: Signature, context: TorchDevice) -> Kernel | None:
             if any(0 in spec.shape for spec in signature.inputs + signature.outputs):
                 return None
             if signature.dtype in dt.HALF and context.on_host and not halves_on_host:
@@ -60,7 +58,7 @@ def paired(name: str, *, halves_on_host: bool = False) -> Callable[[PairMaker], 
 
     def decorate(make: PairMaker) -> PairMaker:
         @fused(name, f"{name}_backward", halves_on_host=halves_on_host)
-        def kernel_for(signature: Signature, context: TorchContext) -> Kernel | None:
+        def kernel_for(signature: Signature, context: TorchDevice) -> Kernel | None:
             if (pair := make(signature, context)) is None:
                 return None
             careful = context.decomposition(signature)

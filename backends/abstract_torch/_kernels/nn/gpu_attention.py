@@ -9,19 +9,17 @@ Operands have the shape (batch, length, heads, size) here, as layers lay them ou
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, where
 from torch.nn import functional
 
 from abstract_api.backend import Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.efficient_attention import efficient_pair
 from abstract_torch._kernels.nn.fused import Pair, pulled, recorded
 from abstract_torch._kernels.pointwise import Pointwise
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 # The bits of the positive numbers that are normal and finite in both 16-bit formats
 _LEAST_NORMAL_BITS = 0x0400
@@ -214,7 +212,7 @@ def _in_layout(pair: Pair, shape: tuple[int, ...]) -> Pair:
     return Pair(lambda *arrays: outward(pair.result(*inward(3, arrays))), saving, backward)
 
 
-def gpu_pair(signature: Signature, context: TorchContext, *, is_finite: bool) -> Pair | None:
+def gpu_pair(signature: Signature, context: TorchDevice, *, is_finite: bool) -> Pair | None:
     """The kernels for `attention`, or for `finite_attention`. None leaves it to be decomposed."""
     q, k, v, *mask = signature.inputs[signature.op.multiple :]
     causal, scale = signature.params["causal"], signature.params["scale"]

@@ -7,17 +7,15 @@ decomposition. A GPU would have to stall to show them, so there it is always don
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.fused import Pair
 from abstract_torch._kernels.pointwise import Pointwise
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 RANGE = 32
 """The kernels take the cube of a deviation, which in float32 must be within `2 ** RANGE` of 1."""
@@ -96,7 +94,7 @@ def _conditioned_on_gpu(pair: Pair, axis: tuple[int, ...], greatest: Tensor, cen
 
 
 def on_gpu(
-    pair: Pair, axis: tuple[int, ...], signature: Signature, context: TorchContext, centred: bool
+    pair: Pair, axis: tuple[int, ...], signature: Signature, context: TorchDevice, centred: bool
 ) -> Pair:
     """`pair`, with its input scaled, and if `centred` also shifted."""
     if signature.dtype is dt.float16:  # The kernels' float32 has the range and the digits for it.
@@ -105,7 +103,7 @@ def on_gpu(
     return _conditioned_on_gpu(pair, axis, context.scalar(greatest, signature.dtype), centred)
 
 
-def guarded(pair: Pair, axis: tuple[int, ...], signature: Signature, context: TorchContext) -> Pair:
+def guarded(pair: Pair, axis: tuple[int, ...], signature: Signature, context: TorchDevice) -> Pair:
     """`pair`, with its input conditioned: on a GPU always, and on the CPU if it declines it."""
     if not context.on_host:
         return on_gpu(pair, axis, signature, context, True)

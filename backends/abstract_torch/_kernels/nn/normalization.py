@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.fused import Pair, paired, pulled, recorded
 from abstract_torch._kernels.nn.norm_conditioning import RANGE, guarded, on_gpu
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 aten = torch.ops.aten
 
@@ -50,7 +48,7 @@ def _has_ordinary_eps(signature: Signature) -> bool:
 
 
 @paired("layer_norm")
-def _layer_norm(signature: Signature, context: TorchContext) -> Pair | None:
+def _layer_norm(signature: Signature, context: TorchDevice) -> Pair | None:
     shape, eps = signature.inputs[0].shape, signature.params["eps"]
     if not _has_ordinary_eps(signature) or (context.on_host and shape[-1] > _LONGEST_ROW):
         return None
@@ -71,7 +69,7 @@ def _layer_norm(signature: Signature, context: TorchContext) -> Pair | None:
 
 
 @paired("batch_norm")
-def _batch_norm(signature: Signature, context: TorchContext) -> Pair | None:
+def _batch_norm(signature: Signature, context: TorchDevice) -> Pair | None:
     shape, eps = signature.inputs[0].shape, signature.params["eps"]
     if not _has_ordinary_eps(signature) or signature.dtype in dt.HALF:
         return None
@@ -99,7 +97,7 @@ def _batch_norm(signature: Signature, context: TorchContext) -> Pair | None:
 
 
 @paired("rms_norm")
-def _rms_norm(signature: Signature, context: TorchContext) -> Pair | None:
+def _rms_norm(signature: Signature, context: TorchDevice) -> Pair | None:
     shape, eps = signature.inputs[0].shape, signature.params["eps"]
     if not _has_ordinary_eps(signature):
         return None

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, check_indices, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 aten = torch.ops.aten
 
@@ -44,7 +42,7 @@ def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...]
 
 
 @KERNELS.specialize("max_pool", dtypes=dt.REAL_FLOATING)
-def _max_pool(signature: Signature, context: TorchContext) -> Kernel | None:
+def _max_pool(signature: Signature, context: TorchDevice) -> Kernel | None:
     whole = signature.inputs[0].shape
     if signature.dtype in dt.HALF and context.on_host:
         return None
@@ -83,7 +81,7 @@ def _from_windows(signature: Signature) -> Kernel | None:
 
 
 @KERNELS.specialize("max_pool_backward", dtypes=dt.REAL_FLOATING)
-def _max_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
+def _max_pool_backward(signature: Signature, context: TorchDevice) -> Kernel | None:
     shape = signature.params["shape"]
     if not context.on_host:
         return _from_windows(signature)
@@ -105,7 +103,7 @@ def _max_pool_backward(signature: Signature, context: TorchContext) -> Kernel | 
 
 
 @KERNELS.specialize("avg_pool", dtypes=dt.WIDE_REAL_FLOATING)
-def _avg_pool(signature: Signature, context: TorchContext) -> Kernel | None:
+def _avg_pool(signature: Signature, context: TorchDevice) -> Kernel | None:
     whole = signature.inputs[0].shape
     if (arguments := _arguments(signature, whole, signature.outputs[0].shape)) is None:
         return None
@@ -116,7 +114,7 @@ def _avg_pool(signature: Signature, context: TorchContext) -> Kernel | None:
 
 
 @KERNELS.specialize("avg_pool_backward", dtypes=dt.WIDE_REAL_FLOATING)
-def _avg_pool_backward(signature: Signature, context: TorchContext) -> Kernel | None:
+def _avg_pool_backward(signature: Signature, context: TorchDevice) -> Kernel | None:
     whole = signature.params["shape"]
     if len(whole) == 5 and not context.on_host:  # CUDA would add in an order that varies.
         return None

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.fused import fused
 from abstract_torch._kernels.pointwise import Pointwise
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 _FEWEST_LANES = 4
 _MOST_FOR_FEW_CALLS = 8192
 """Finding where the maximum lies saves calls, but takes longer for each element."""
 
 
-def _is_long(signature: Signature, context: TorchContext) -> bool:
+def _is_long(signature: Signature, context: TorchDevice) -> bool:
     """Whether torch would lose digits. On the CPU each lane of a vector adds in a row."""
     shape, axis = signature.inputs[0].shape, signature.params["axis"]
     lanes = _FEWEST_LANES if axis == len(shape) - 1 else 1
@@ -29,7 +26,7 @@ def _is_long(signature: Signature, context: TorchContext) -> bool:
 
 
 @fused("softmax")
-def _softmax(signature: Signature, context: TorchContext) -> Kernel:
+def _softmax(signature: Signature, context: TorchDevice) -> Kernel:
     axis = signature.params["axis"]
 
     def renormalized(x: Tensor) -> Tensor:
@@ -70,12 +67,12 @@ def gpu_log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 @fused("log_softmax")
-def _log_softmax(signature: Signature, context: TorchContext) -> Kernel | None:
+def _log_softmax(signature: Signature, context: TorchDevice) -> Kernel | None:
     kernel = log_softmax if context.on_host else gpu_log_softmax
     return None if signature.dtype in dt.HALF else functools.partial(kernel, **signature.params)
 
 
 @fused("softmax_backward", "log_softmax_backward")
-def _backward(signature: Signature, context: TorchContext) -> Kernel | None:
+def _backward(signature: Signature, context: TorchDevice) -> Kernel | None:
     backward, axis = getattr(torch.ops.aten, f"_{signature.op.name}_data"), signature.params["axis"]
     return None if _is_long(signature, context) else lambda g, y: backward(g, y, axis, y.dtype)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
+from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
 from abstract_torch._kernels.indices import clamped_labels
 from abstract_torch._kernels.nn import (
@@ -23,16 +22,13 @@ from abstract_torch._kernels.nn import (
 from abstract_torch._kernels.nn.fused import FUSED, fused
 from abstract_torch._settings import SUMS_IN_FLOAT32
 
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
-
 __all__ = ["FUSED"]
 
 fused("sigmoid")(lambda signature, context: torch.sigmoid)
 
 
 @fused("linear")
-def _linear(signature: Signature, context: TorchContext) -> Kernel | None:
+def _linear(signature: Signature, context: TorchDevice) -> Kernel | None:
     """Only cuBLAS is needed to add a bias of 16 bits before it rounds. The rest are decomposed."""
     if signature.dtype not in dt.HALF:
         return None
@@ -44,7 +40,7 @@ def _linear(signature: Signature, context: TorchContext) -> Kernel | None:
 
 
 @KERNELS.specialize("checked_index")
-def _checked_index(signature: Signature, context: TorchContext) -> Kernel | None:
+def _checked_index(signature: Signature, context: TorchDevice) -> Kernel | None:
     def kernel(index: Tensor) -> Tensor:
         check_indices([signature.params["size"]], [index.numpy()], from_end=False)
         return index.clone()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from abstract_api.backend import (
     count_references,
     dtypes as dt,
 )
+from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 from abstract_torch._kernels.indices import (
     ascending,
@@ -30,9 +30,6 @@ from abstract_torch._kernels.indices import (
     last_mentions,
     row_numbers,
 )
-
-if TYPE_CHECKING:
-    from abstract_torch._context import TorchContext
 
 IN_PLACE = KernelTable()
 _NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
@@ -107,7 +104,7 @@ def _may_repeat_elements(x: Tensor) -> bool:
 
 
 @IN_PLACE.specialize("update_slice", dtypes=_NATIVE)
-def _update_slice(signature: Signature, context: TorchContext) -> Kernel:
+def _update_slice(signature: Signature, context: TorchDevice) -> Kernel:
     key, flips = ascending(signature)
 
     def kernel(x: Tensor, updates: Tensor) -> Tensor:
@@ -144,7 +141,7 @@ def _layout(signature: Signature) -> tuple[int, tuple[int, ...], tuple[int, ...]
     return len(indices), (math.prod(x.shape[: len(indices)]), *row), (math.prod(selected), *row)
 
 
-def _write_nothing(context: TorchContext) -> Kernel:
+def _write_nothing(context: TorchDevice) -> Kernel:
     def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
         if context.on_host:
             check_on_host(x, indices)
@@ -156,7 +153,7 @@ def _write_nothing(context: TorchContext) -> Kernel:
 
 
 @IN_PLACE.specialize("scatter", dtypes=_NATIVE)
-def _scatter(signature: Signature, context: TorchContext) -> Kernel:
+def _scatter(signature: Signature, context: TorchDevice) -> Kernel:
     _, table, listed = _layout(signature)
     if 0 in table or 0 in listed:
         return _write_nothing(context)
@@ -182,7 +179,7 @@ def _scatter(signature: Signature, context: TorchContext) -> Kernel:
 
 @IN_PLACE.specialize("scatter_add", dtypes=_NATIVE)
 @IN_PLACE.specialize("scatter_max", dtypes=_NATIVE - dt.HALF)
-def _accumulate(signature: Signature, context: TorchContext) -> Kernel:
+def _accumulate(signature: Signature, context: TorchDevice) -> Kernel:
     is_sum, dtype = signature.op.name == "scatter_add", signature.dtype
     combine = _add_to if is_sum else _raise_to
     if is_sum and dtype in dt.FLOATING and not context.on_host:
@@ -230,7 +227,7 @@ _SAME_BITS = {"update_slice": _update_slice, "scatter": _scatter, "scatter_add":
 
 
 @IN_PLACE.specialize(*_SAME_BITS, dtypes=WIDE_UNSIGNED)
-def _as_signed(signature: Signature, context: TorchContext) -> Kernel:
+def _as_signed(signature: Signature, context: TorchDevice) -> Kernel:
     write = _SAME_BITS[signature.op.name](signature, context)
     signed = TO_TORCH[dt.integer_dtype(signature.dtype.bits, signed=True)]
 
