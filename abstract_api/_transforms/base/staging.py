@@ -31,17 +31,17 @@ class StagingContext(TransformContext):
     """Records into `graph`, which stands in for `device`.
 
     An outer tensor becomes a hidden parameter, listed in `captured`, or with `snapshot` a constant.
-    If no argument has `settled` the device, the first tensor from another device does.
+    Unless `device_is_fixed`, `device` is only a default, and the first outer tensor chooses.
     """
 
     def __init__(
-        self, device: AbstractContext, *, settled: bool = True, snapshot: bool = False
+        self, device: AbstractContext, *, device_is_fixed: bool = True, snapshot: bool = False
     ) -> None:
         super().__init__("trace", device)
         self.graph = cast(new_tracer(device), TracingContext)
         self.captured: list[Tensor] = []
         self._placement = device
-        self._settled = settled
+        self._device_is_fixed = device_is_fixed
         self._snapshot = snapshot
         # Each entry holds the object whose id is its key, so that the id cannot be reused.
         self._seen: dict[int, tuple[object, AbstractTensorHandle]] = {}
@@ -61,23 +61,23 @@ class StagingContext(TransformContext):
         return handle.context is self.graph
 
     def home(self, device: AbstractContext) -> AbstractContext:
-        if device is not self._placement and not self._settle(device):
+        if device is not self._placement and not self._fix_device(device):
             raise UnsupportedError(
                 f"a traced function runs on one device, here {self.device}, and cannot use "
                 f"{device}. Move tensors before or after the call."
             )
         return self.graph
 
-    def _settle(self, device: AbstractContext) -> bool:
-        """Whether the trace runs on `device`, which it will if it was still free to."""
-        if not self._settled:
-            self._settled = True
+    def _fix_device(self, device: AbstractContext) -> bool:
+        """Choose `device`, if none is fixed yet. Returns whether the trace runs on it."""
+        if not self._device_is_fixed:
+            self._device_is_fixed = True
             self.device = self.graph.device = device
         return device is self.device
 
     def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
         outer = stored_handle(tensor)
-        # A tensor may name another value at the next call. An enclosing trace has no next call.
+        # Two eager tensors may share a handle now and differ at the next call, so each is an input.
         identity = outer if isa(outer, TracingTensorHandle) else tensor
         if id(identity) not in self._seen:
             self._seen[id(identity)] = identity, self._capture(tensor)
@@ -93,7 +93,7 @@ class StagingContext(TransformContext):
                     "ab.trace, which stores it as a constant,", export=True
                 )
             return self.graph.constant(np.asarray(handle))
-        if not self._settle(outer.device):
+        if not self._fix_device(outer.device):
             raise BackendError(
                 f"a traced function runs on {self.device}, but uses {outer.describe()}. Move it "
                 "with to_device before the call."

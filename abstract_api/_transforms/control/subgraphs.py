@@ -35,8 +35,8 @@ class Subgraph(StagingContext):
 
     write = TransformContext.write_local
 
-    def __init__(self, name: str, device: AbstractContext, settled: bool) -> None:
-        super().__init__(device, settled=settled)
+    def __init__(self, name: str, device: AbstractContext, device_is_fixed: bool) -> None:
+        super().__init__(device, device_is_fixed=device_is_fixed)
         self.name = name
         self.graph.borrowed = set()
         self.specs: list[TensorSpec] = []
@@ -66,7 +66,7 @@ class Subgraphs:
         self.name = name
         device = common_device(name, tree.leaves(given))
         self.device = device or placement()
-        self._settled = device is not None
+        self._device_is_fixed = device is not None
         self._opened: list[Subgraph] = []
 
     def __enter__(self) -> Self:
@@ -79,7 +79,7 @@ class Subgraphs:
     @contextmanager
     def trace(self, specs: Sequence[TensorSpec] = ()) -> Iterator[tuple[Subgraph, list[Tensor]]]:
         """Inside, ops go to a new subgraph, which is given along with its parameters."""
-        subgraph = Subgraph(self.name, self.device, self._settled)
+        subgraph = Subgraph(self.name, self.device, self._device_is_fixed)
         subgraph.specs += specs
         parameters = [wrap(subgraph.graph.add_parameter(spec)) for spec in specs]
         # Every subgraph must list the outer tensors in the same order.
@@ -89,7 +89,7 @@ class Subgraphs:
         with span(self.name, "trace"), Scope(subgraph, self.device):
             yield subgraph, parameters
         if subgraph.captured:
-            self.device, self._settled = subgraph.device, True
+            self.device, self._device_is_fixed = subgraph.device, True
 
     def finish(
         self, *parts: tuple[Subgraph, str, Sequence[Any]]

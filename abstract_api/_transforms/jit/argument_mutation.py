@@ -16,12 +16,12 @@ from abstract_api.errors import TracingError
 _MUTABLE = list, dict, OrderedDict, defaultdict
 
 
-class Edited(NamedTuple):
+class Mutated(NamedTuple):
     """The result of a call that changed its arguments."""
 
     result: Any
-    edits: list[tuple[int, list[Any], dict[Any, Any]]]
-    """The number of a container, its keys in order, and the entries that are new."""
+    mutations: list[tuple[int, list[Any], dict[Any, Any]]]
+    """For each changed container: its position in `_walk`, its keys, and its new entries."""
 
 
 def _walk(value: Any, containers: list[Any], others: list[Any]) -> None:
@@ -39,42 +39,42 @@ def _entries(container: Any) -> dict[Any, Any]:
 
 
 def _identities(values: list[Any]) -> Any:
-    """The leaves, which keep their ids from being reused, and what to compare."""
+    """The leaves, to keep them alive so that their ids stay unique, and a key to compare."""
     leaves, structure = pytrees.flatten_as_written(values)
     return leaves, (list(map(id, leaves)), structure)
 
 
-def noting_edits(subject: str, call: Callable[[], Any], arguments: Any) -> Any:
-    """`call()`, or an `Edited` if that changes a list or a dict in the tree `arguments`."""
+def call_noting_mutations(name: str, f: Callable[..., Any], arguments: Any) -> Any:
+    """Call `f` on `(args, kwargs)`. If it changes a list or dict in them, return a `Mutated`."""
     containers: list[Any] = []
     others: list[Any] = []
     _walk(arguments, containers, others)
     before, fixed = list(map(_entries, containers)), _identities(others)
-    result = call()
+    result = f(*arguments[0], **arguments[1])
     if _identities(others)[1] != fixed[1]:
         raise TracingError(
-            f"{subject} changes an argument that is a tree, but neither a list nor a dict. Later "
-            "calls could not do that: return a changed copy, or assign into its tensors."
+            f"jit of {name} changes an argument that is a tree, but neither a list nor a dict. "
+            "Later calls could not do that: return a changed copy, or assign into its tensors."
         )
-    edits = []
+    mutations = []
     for number, (old, new) in enumerate(zip(before, map(_entries, containers), strict=True)):
         changed = {key: x for key, x in new.items() if key not in old or old[key] is not x}
         if changed or list(old) != list(new):
-            edits.append((number, list(new), changed))
-    return Edited(result, edits) if edits else result
+            mutations.append((number, list(new), changed))
+    return Mutated(result, mutations) if mutations else result
 
 
-def make_edits(edited: Edited, arguments: Any) -> Any:
+def replay_mutations(mutated: Mutated, arguments: Any) -> Any:
     """Change the tree `arguments` as the function did its copy, and return the result."""
     containers: list[Any] = []
     _walk(arguments, containers, [])
     uses = Counter(map(id, containers))
-    if any(uses[id(containers[number])] > 1 for number, _, _ in edited.edits):
+    if any(uses[id(containers[number])] > 1 for number, _, _ in mutated.mutations):
         raise TracingError(
             "a jitted function changes a list or a dict that it was given twice, and was traced "
             "with two distinct ones. Pass a copy."
         )
-    for number, keys, changed in edited.edits:
+    for number, keys, changed in mutated.mutations:
         container = containers[number]
         entries = {**_entries(container), **changed}
         container.clear()
@@ -82,4 +82,4 @@ def make_edits(edited: Edited, arguments: Any) -> Any:
             container.update({key: entries[key] for key in keys})
         else:
             container.extend(entries[key] for key in keys)
-    return edited.result
+    return mutated.result

@@ -10,25 +10,38 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
+from abstract_api._transforms.jit.flat_call import FlatCall
 
 if TYPE_CHECKING:
     from optree import PyTreeSpec
 
 
-class TraceKey(NamedTuple):
+class CacheKey(NamedTuple):
     structure: PyTreeSpec
-    """That of `(args, kwargs)`."""
+    """The treedef of `(args, kwargs)`."""
     labels: Hashable
+    """See `labels_of`."""
     leaves: tuple[Hashable, ...]
-    """A spec for each array, and an exact key for each other leaf."""
+    """A spec for each array. For a static leaf, a key that tells 1 from 1.0 and 0.0 from -0.0."""
     device: AbstractContext
-    by_default: bool
-    """Whether the device is only the current placement, so that a captured tensor may choose."""
+    device_is_default: bool
+    """Whether no argument is a tensor, so that a captured tensor may choose another device."""
+
+
+def cache_key(call: FlatCall) -> CacheKey:
+    """The key of a call. Making or hashing it raises TypeError if a static leaf is unhashable."""
+    pairs = zip(call.leaves, call.specs, strict=True)
+    leaves = tuple([spec or exact_key(leaf) for leaf, spec in pairs])
+    labels = labels_of(call.structure)
+    return CacheKey(call.structure, labels, leaves, call.device, call.device_is_default)
 
 
 def labels_of(structure: PyTreeSpec) -> Hashable:
-    """The keys of dicts and the static data of classes, where `==` would take 1 for 1.0."""
-    return exact_key(_labels(structure)) if _has_loose_labels(structure) else None
+    """An exact key for the dict keys and the classes' static data in a tree, or None if needless.
+
+    Treedefs compare those by `==`, which is enough for strings, but takes `{1: x}` for `{1.0: x}`.
+    """
+    return exact_key(_labels(structure)) if _has_inexact_labels(structure) else None
 
 
 def _labels(structure: PyTreeSpec) -> tuple[Any, ...]:
@@ -46,17 +59,17 @@ def _frozen(label: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _has_loose_labels(structure: PyTreeSpec) -> bool:
-    def loose(label: object) -> bool:
+def _has_inexact_labels(structure: PyTreeSpec) -> bool:
+    def inexact(label: object) -> bool:
         if isinstance(label, tuple):
-            return any(map(loose, label))
+            return any(map(inexact, label))
         is_layout = hasattr(label, "frozen_leaves")  # A layout compares exactly by itself.
         return not (label is None or is_layout or isinstance(label, str | type))
 
-    return loose(_labels(structure))
+    return inexact(_labels(structure))
 
 
-def difference(old: TraceKey, new: TraceKey, names: Sequence[str]) -> str:
+def difference(old: CacheKey, new: CacheKey, names: Sequence[str]) -> str:
     """Which argument makes two keys differ, in words. `names` are those of the positional ones."""
     before, after = _by_argument(old, names), _by_argument(new, names)
     for name in {**after, **before}:
@@ -79,7 +92,7 @@ def difference(old: TraceKey, new: TraceKey, names: Sequence[str]) -> str:
     return f"the device changed from {old.device} to {new.device}"
 
 
-def _by_argument(key: TraceKey, names: Sequence[str]) -> dict[str, tuple[PyTreeSpec, list[Any]]]:
+def _by_argument(key: CacheKey, names: Sequence[str]) -> dict[str, tuple[PyTreeSpec, list[Any]]]:
     positional, named = key.structure.children()
     leaves = iter(key.leaves)
     trees = zip(

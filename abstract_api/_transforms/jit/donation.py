@@ -42,7 +42,9 @@ class DonatedHandle(ImmediateTensorHandle):
         return f"a {self.spec} that was donated to {self._receiver}"
 
 
-class _Loan(Loan):
+class _Donation(Loan):
+    """The input list of a call that donates. `Loan` describes how compiled code uses it."""
+
     __slots__ = ("donated", "found", "inputs", "is_committed")
     inputs: Sequence[Tensor]
     donated: Sequence[tuple[int, DonatedHandle]]
@@ -69,28 +71,33 @@ class _Loan(Loan):
         return self.found
 
 
-def lending(
+def run_donating(
     run: Kernel,
     arrays: list[Any],
     inputs: Sequence[Tensor],
     donated: Sequence[tuple[int, DonatedHandle]],
 ) -> Any:
-    """`run(arrays)`, after which the inputs at these positions name these handles.
+    """`run(arrays)`. Each input in `donated`, by position, is then left with the handle beside it.
 
-    If it raises before it commits, they are as they were.
+    If `run` raises before it commits the donation, the inputs keep their values.
     """
-    loan = _Loan(arrays)
+    donation = _Donation(arrays)
     arrays.clear()
-    loan.inputs, loan.donated, loan.found, loan.is_committed = inputs, donated, None, False
+    donation.inputs, donation.donated, donation.found, donation.is_committed = (
+        inputs,
+        donated,
+        None,
+        False,
+    )
     outer = running.loan
     try:
-        running.loan = loan
-        results = run(loan)
-        if not loan.is_committed:
-            loan.commit()
+        running.loan = donation
+        results = run(donation)
+        if not donation.is_committed:
+            donation.commit()
         return results
     finally:
-        running.loan, loan.found = outer, None
+        running.loan, donation.found = outer, None
 
 
 def donated_leaves(

@@ -15,7 +15,7 @@ from abstract_api._dispatch.scope import placement
 from abstract_api._support.cache import exact_key
 from abstract_api._support.spans import RECORDERS, followed
 from abstract_api._transforms.control.call import CALL
-from abstract_api._transforms.jit.donation import DonatedHandle, lending
+from abstract_api._transforms.jit.donation import DonatedHandle, run_donating
 from abstract_api._transforms.jit.function import (
     TENSOR,
     TracedFunction,
@@ -26,8 +26,8 @@ from abstract_api._transforms.jit.function import (
 _new = object.__new__
 
 
-class DirectCall:
-    """A traced function for exact specs, on one device. `donated` numbers some of its inputs."""
+class FastCall:
+    """A traced function, compiled for one device and exact specs. It takes its flat inputs."""
 
     def __init__(
         self,
@@ -46,6 +46,7 @@ class DirectCall:
         self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
         convention: Any = function.convention
         self._structure = convention.results
+        # A plain result is a tree of output tensors, with no static leaf and no assignment.
         self._is_plain = not convention.written and all(
             leaf is TENSOR for leaf in convention.result_leaves
         )
@@ -54,7 +55,7 @@ class DirectCall:
     def __call__(self, inputs: Sequence[Any]) -> Any:
         arrays = [x._handle.native for x in inputs]
         run = followed(self._run) if RECORDERS else self._run
-        natives = lending(run, arrays, inputs, self._donated) if self._donated else run(arrays)
+        natives = run_donating(run, arrays, inputs, self._donated) if self._donated else run(arrays)
         context = self._context
         new_handle = context.handle_type
         results = []
@@ -73,7 +74,7 @@ class DirectCall:
         return build_result(self._function, [x._handle for x in results], inputs)
 
 
-class AssigningCall(DirectCall):
+class _AssigningCall(FastCall):
     """For a function that assigns to its inputs. Other threads' assignments wait for it."""
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -81,10 +82,26 @@ class AssigningCall(DirectCall):
             return super().__call__(inputs)
 
 
-def call_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
-    """A key that is quick to make, and the same only for calls that can share a `DirectCall`.
+def fast_call_for(
+    function: TracedFunction,
+    context: ImmediateContext,
+    inputs: Sequence[Tensor],
+    donated: Sequence[int],
+    executor: str | None,
+) -> FastCall:
+    """The `FastCall` for these inputs, compiled at first need. `donated` holds their positions."""
+    specs = tuple([x.spec for x in inputs])
+    key = FastCall, context, specs, executor, *donated
+    kind = _AssigningCall if written_inputs(function, inputs) else FastCall
+    found: FastCall | None = function._derived.get(key)
+    return found or function._derived.put(key, kind(function, context, specs, donated, executor))
 
-    It starts with `structure`. It is None if a leaf is another library's array, and may not hash.
+
+def fast_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
+    """A key that is quick to make, and the same only for calls that can share a `FastCall`.
+
+    Equal fast keys imply equal `CacheKey`s, but for the labels. The first item is `structure`.
+    It is None if a leaf is another library's array. Hashing it may raise TypeError.
     """
     key, placed = [structure], False
     for leaf in leaves:
@@ -96,7 +113,7 @@ def call_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | No
         elif type(leaf) is np.ndarray:
             key.append((np.ndarray, leaf.shape, leaf.dtype))
         elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | type):
-            return None  # That is `is_array`, without a call for each static leaf.
+            return None  # The test is `is_array`, inlined for speed.
         else:
             key.append(exact_key(leaf))
     return tuple(key) if placed else (*key, placement())

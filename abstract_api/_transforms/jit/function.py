@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from optree import PyTreeSpec
 
 TENSOR: Any = type("Placeholder", (), {"__repr__": lambda self: "<tensor>"})()
-"""Stands for an input or an output of the graph among leaves that are otherwise static."""
+"""In a `Convention`, a leaf that is an input or an output of the graph. All others are static."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class TracedFunction(AbstractFunction):
         return self._names
 
     def set_names(self, names: Iterable[str]) -> None:
-        """Name the inputs, and then the outputs. Repeats are told apart."""
+        """Name the inputs, and then the outputs. A repeated name gets a number."""
         self._names = tuple(distinct(names))
 
     @restoring_scope
@@ -154,7 +154,7 @@ def build_result(
     for position, handle in zip(convention.written, remaining, strict=True):
         rebind(inputs[position], handle)
     for x in _with_set_items(convention, inputs) if convention.written else ():
-        note_set_items(x)  # For the function that is being traced around this one.
+        note_set_items(x)  # An enclosing trace records it in its own convention.
     return convention.results.unflatten(leaves)
 
 

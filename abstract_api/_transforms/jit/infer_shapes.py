@@ -32,7 +32,9 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
     arrays = list(map(as_array, leaves))
     leaves = [x if a is None else spec_of_array(a) for x, a in zip(leaves, arrays, strict=True)]
     device = common_device("infer_shapes", arrays)
-    with StagingContext(device or placement(), settled=device is not None).running() as staging:
+    with StagingContext(
+        device or placement(), device_is_fixed=device is not None
+    ).running() as staging:
         staging.graph.borrowed = set() if staging.parent else None
         given = [
             wrap(staging.graph.add_parameter(x)) if isinstance(x, TensorSpec) else x for x in leaves

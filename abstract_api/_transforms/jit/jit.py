@@ -1,14 +1,22 @@
-"""`jit`: tracing a function once for each kind of arguments, and running the compiled graph."""
+"""`jit`: tracing a function once for each kind of arguments, and running the compiled graph.
+
+A call takes one of two paths. `_Jitted.call` is the fast path, for a repeat of an earlier call.
+All others take `_Jitted._general_call`, whose steps are:
+
+1. Flatten the arguments (`flat_call`).
+2. If another trace is recording, or jit is disabled, just call the function (`_run_python`).
+3. Find a trace, or make one (`trace_cache`, which decides when to trace again).
+4. Compile the graph, leave an entry for the fast path, and run it (`_run_graph`).
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -18,53 +26,40 @@ from abstract_api._array.views import bases_of
 from abstract_api._core.attributes import AXES
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.shapes import collect_equalities
-from abstract_api._core.specs import TensorSpec, bind_dimensions
-from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
-from abstract_api._dispatch.scope import Scope, active, any_active, home, placement, restoring_scope
+from abstract_api._core.specs import bind_dimensions
+from abstract_api._dispatch.immediate import ImmediateContext
+from abstract_api._dispatch.scope import Scope, active, any_active, home, restoring_scope
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._support import pytrees
-from abstract_api._support.cache import BoundedCache, exact_key
-from abstract_api._support.call_site import user_line
-from abstract_api._support.counters import CACHE_HITS
-from abstract_api._support.locks import new_lock
 from abstract_api._transforms.base.array_arguments import assignments
 from abstract_api._transforms.base.disable import DISABLED
 from abstract_api._transforms.base.leaves import (
-    Array,
-    array_for,
-    as_array,
-    common_device,
     function_name,
     on_device,
     spec_of_array,
 )
-from abstract_api._transforms.base.naming import argument_names
-from abstract_api._transforms.base.staging import StagingContext
-from abstract_api._transforms.jit.argument_mutation import Edited, make_edits, noting_edits
-from abstract_api._transforms.jit.cache_key import TraceKey, difference, labels_of
+from abstract_api._transforms.jit.argument_mutation import (
+    Mutated,
+    call_noting_mutations,
+    replay_mutations,
+)
+from abstract_api._transforms.jit.cache_key import labels_of
 from abstract_api._transforms.jit.donation import DonatedHandle, donated_leaves
-from abstract_api._transforms.jit.fast_call import AssigningCall, DirectCall, call_key
+from abstract_api._transforms.jit.fast_call import FastCall, fast_call_for, fast_key
+from abstract_api._transforms.jit.flat_call import FlatCall, declared_specs
 from abstract_api._transforms.jit.function import (
-    TracedFunction,
     assigns_to_alias,
     run_flat,
-    written_inputs,
 )
-from abstract_api._transforms.jit.guards import Guards, guards_for
-from abstract_api._transforms.jit.side_effects import Stored, effects_of, fill_in
+from abstract_api._transforms.jit.side_effects import fill_in
 from abstract_api._transforms.jit.signals import hold_signals, releasing_signals
-from abstract_api._transforms.jit.trace import record
-from abstract_api.errors import ArgumentError, RetraceWarning, TracingError
+from abstract_api._transforms.jit.trace_cache import Trace, TraceCache
+from abstract_api.errors import ArgumentError, TracingError
 from abstract_api.rtti import dyn_cast, isa
-
-if TYPE_CHECKING:
-    from optree import PyTreeSpec
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _TENSORS = frozenset([Tensor])
-_MAX_TRACES = 256
-_TRACES_BEFORE_WARNING = 8
 
 
 def jit(
@@ -92,44 +87,21 @@ def jit(
 
     def compiled(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         result = call(args, kwargs)
-        return make_edits(result, (args, kwargs)) if type(result) is Edited else result  # type: ignore[no-any-return]
+        return replay_mutations(result, (args, kwargs)) if type(result) is Mutated else result  # type: ignore[no-any-return]
 
     return functools.wraps(f, updated=())(
         releasing_signals(compiled) if jitted.donated else compiled
     )
 
 
-class _Trace(NamedTuple):
-    function: TracedFunction
-    captured: list[Tensor]
-    device: AbstractContext
-    guards: Guards
-    effect: str | None
-    """What the function did that the graph does not do, if that keeps it from being used again."""
-    stored: list[Tensor]
+class _FastPath(NamedTuple):
+    """All that is needed to repeat a call with the same `fast_key`."""
 
-
-class _Shortcut(NamedTuple):
-    """The way from the leaves of a call to its result, for calls with one `call_key`."""
-
-    run: DirectCall
-    trace: _Trace
+    run: FastCall
+    trace: Trace
     labels: Hashable
-    arrays: list[int] | None
-    """Which leaves are inputs. None if all are tensors."""
-
-
-@contextmanager
-def _undone_on_error(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """A graph that raises has made no assignment, and so must a call that does without it."""
-    before = [(x, x.handle) for tensor in tensors for x in (tensor, *bases_of(tensor))]
-    try:
-        yield
-    except BaseException:
-        for x, handle in before:
-            if x.handle is not handle:
-                rebind(x, handle)
-        raise
+    positions: list[int] | None
+    """Which leaves are arrays. None if all leaves are tensors."""
 
 
 class _Jitted:
@@ -143,239 +115,128 @@ class _Jitted:
         except TypeError:
             message = f"jit: donate_argnums is an int or a list of ints, not {donated!r:.80}"
             raise ArgumentError(message) from None
-        self._executor = executor
-        self._shortcuts: BoundedCache[Hashable, _Shortcut] = BoundedCache(_MAX_TRACES)
-        self._f = f
-        self._name = function_name(f)
-        self._traces: BoundedCache[TraceKey, _Trace] = BoundedCache(_MAX_TRACES)
-        self._hits = CACHE_HITS.ticker(self._name)
-        self._tracing = new_lock()
-        self._trace_count = 0
-        self._latest: TraceKey | None = None
-        self._declared: dict[tuple[Any, ...], TensorSpec] = {}
-        if specs is not None:
-            listed = specs if isinstance(specs, tuple | list) else [specs]
-            leaves, structure = tree.flatten([listed])
-            if not all(isinstance(leaf, TensorSpec) for leaf in leaves):
-                raise ArgumentError(f"jit: specs holds TensorSpecs and Nones, not {specs!r:.200}")
-            self._declared = dict(zip(structure.paths(), leaves, strict=True))
+        self._f, self._name, self._executor = f, function_name(f), executor
+        self._declared = declared_specs(specs)
+        self._cache = TraceCache(f, self._name)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The fast path. It is one function because each Python call would add to its time."""
         if (any_active() and active()) or DISABLED.get():
-            return self._call_in_full(args, kwargs, None)
+            return self._general_call(args, kwargs, None)
         leaves: Sequence[Any] = args
         structure: Any = None
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             leaves, structure = pytrees.flatten_as_written([args, kwargs] if kwargs else args)
         try:
-            key = call_key(structure, leaves)
-            shortcut = self._shortcuts.get(key)
-        except TypeError:
-            key = shortcut = None
-        if shortcut is not None:
-            run, (function, captured, device, guards, _, _), labels, arrays = shortcut
+            key = fast_key(structure, leaves)
+            fast_path = self._cache.fast_paths.get(key)
+        except TypeError:  # A static leaf is unhashable, which the general path reports.
+            key = fast_path = None
+        if fast_path is not None:
+            run, (function, captured, device, guards, _, _), labels, positions = fast_path
             if not guards.changed() and (labels is None or labels == labels_of(structure)):
-                if arrays is not None:
-                    leaves = [on_device(leaves[i], device) for i in arrays]
+                if positions is not None:
+                    leaves = [on_device(leaves[i], device) for i in positions]
                 if captured:
                     leaves = [*leaves, *captured]
-                if not assigns_to_alias(function, leaves):
-                    next(self._hits)
+                if type(run) is FastCall or not assigns_to_alias(function, leaves):
+                    next(self._cache.hits)
                     return run(leaves)
-        return self._call_in_full(args, kwargs, key)
+        return self._general_call(args, kwargs, key)
 
     @restoring_scope
-    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any], quick: Any) -> Any:
-        """Any call. If it can, it leaves a shortcut under `quick`, its `call_key`."""
-        leaves, structure = pytrees.flatten_as_written((args, kwargs))
-        donated = donated_leaves(self._f, self.donated, structure)
-        declared = self._declared_specs(structure) if self._declared else [None] * len(leaves)
-        arrays: list[Array] = []
-        specs: list[TensorSpec | None] = []
-        for leaf, spec in zip(leaves, declared, strict=True):
-            array = as_array(leaf) if spec is None else array_for(leaf, spec)
-            if array is not None:
-                arrays.append(array)
-                spec = spec or spec_of_array(array)
-            specs.append(spec)
-        given = common_device(self._name, arrays)
-        device = given or placement()
-
-        tracer = dyn_cast(home(device), TracingContext)
+    def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Any:
+        """Any call. `key` is its `fast_key`, or None if it cannot have a fast path."""
+        call = FlatCall(self._name, args, kwargs, self._declared)
+        donated = donated_leaves(self._f, self.donated, call.structure)
+        tracer = dyn_cast(home(call.device), TracingContext)
         if tracer or DISABLED.get():
-            # An enclosing graph can record `f` itself.
-            with collect_equalities() as equalities:
-                wanted = [spec for spec in specs if spec is not None]
-                bind_dimensions(wanted, list(map(spec_of_array, arrays)))
-            if tracer:
-                tracer.assume(equalities)
-            return self._call_directly(structure, leaves, specs, arrays, device, donated)
+            _check_specs(call, tracer)
+            return self._run_python(call, call.device, donated)
+        trace, is_cached = self._cache.trace_for(call)
+        inputs = [*call.arrays, *trace.captured]
+        if not assigns_to_alias(trace.function, inputs):
+            return self._run_graph(call, trace, donated, key if is_cached else None)
+        # The graph takes its inputs to be distinct, and would change only one of the aliases.
+        if trace.effect:
+            raise TracingError(
+                f"jit of {self._name}: it assigns to a slice or to a tensor given twice, and "
+                f"cannot be run again without the graph, because {trace.effect}. Pass a copy."
+            )
+        with _undone_on_error([x for x in inputs if isinstance(x, Tensor)]):
+            return self._run_python(call, trace.device, donated)
 
-        parts = tuple([spec or exact_key(leaf) for leaf, spec in zip(leaves, specs, strict=True)])
-        try:
-            key = TraceKey(structure, labels_of(structure), parts, device, given is None)
-            trace = self._traces.get(key)
-        except TypeError as error:
-            raise ArgumentError(
-                f"jit of {self._name}: an argument that is not an array is static, and must be "
-                f"hashable ({error}). Make its class a tree with ab.tree.register."
-            ) from None
-        if trace is None or trace.guards.changed():
-            with self._tracing:
-                trace = self._trace(key, leaves, specs)
-        else:
-            next(self._hits)
-
-        inputs = [*arrays, *trace.captured]
-        if assigns_to_alias(trace.function, inputs):
-            # The graph would change the one tensor that it knows of, and miss the others.
-            if trace.effect:
-                raise TracingError(
-                    f"jit of {self._name}: it assigns to a slice or to a tensor given twice, and "
-                    f"cannot be run again without the graph, because {trace.effect}. Pass a copy."
-                )
-            with _undone_on_error([x for x in inputs if isinstance(x, Tensor)]):
-                return self._call_directly(structure, leaves, specs, arrays, trace.device, donated)
-        positions = [i for i, spec in enumerate(specs) if spec is not None]
-        originals = [*(leaves[i] for i in positions), *trace.captured]
+    def _run_graph(self, call: FlatCall, trace: Trace, donated: Sequence[bool], key: Any) -> Any:
+        originals = [*(call.leaves[i] for i in call.positions), *trace.captured]
+        inputs = [on_device(array, trace.device) for array in (*call.arrays, *trace.captured)]
         convention: Any = trace.function.convention
-        lent = [i for i in convention.written if not isinstance(originals[i], Tensor)]
-        tensors = [on_device(array, trace.device) for array in inputs]
-        for i in lent:
-            # A result may share the memory of an input, which is about to be written.
-            tensors[i] = copy.deepcopy(tensors[i])
+        written_arrays = [i for i in convention.written if not isinstance(originals[i], Tensor)]
+        for i in written_arrays:
+            # The caller's array is about to be written, so no result may share its memory.
+            inputs[i] = copy.deepcopy(inputs[i])
 
-        context = dyn_cast(trace.device, ImmediateContext)
         run: Callable[[list[Tensor]], Any]
-        if active() or not context or any(stored_handle(x).context is not context for x in tensors):
-            run = functools.partial(run_flat, trace.function, device=trace.device)
+        context = None if active() else dyn_cast(trace.device, ImmediateContext)
+        if context and all(stored_handle(x).context is context for x in inputs):
+            pairs = enumerate(call.positions)
+            positions = [n for n, i in pairs if donated[i] and originals[n] is inputs[n]]
+            run = fast_call_for(trace.function, context, inputs, positions, self._executor)
+            if key is not None and not written_arrays:
+                self._add_fast_path(key, call, trace, run)
         else:
-            given_up = [
-                n for n, i in enumerate(positions) if donated[i] and leaves[i] is tensors[n]
-            ]
-            run = self._direct_call(trace.function, context, tensors, given_up)
-            kinds = {type(leaves[i]) for i in positions}
-            is_kept = self._traces.get(key) is trace
-            if quick is not None and kinds <= {Tensor, np.ndarray} and is_kept and not lent:
-                all_tensors = kinds == _TENSORS and len(positions) == len(leaves)
-                labels = key.labels and labels_of(quick[0])
-                shortcut = _Shortcut(run, trace, labels, None if all_tensors else positions)
-                self._shortcuts.put(quick, shortcut)
-        if not lent and not trace.stored:
-            return run(tensors)
-        with assignments(f"jit of {self._name}", originals, tensors, write_back=True):
-            result = run(tensors)
+            run = functools.partial(run_flat, trace.function, device=trace.device)
+
+        if not written_arrays and not trace.stored:
+            return run(inputs)
+        with assignments(f"jit of {self._name}", originals, inputs, write_back=True):
+            result = run(inputs)
             return fill_in(trace.stored, result) if trace.stored else result
 
-    def _direct_call(
-        self,
-        function: TracedFunction,
-        context: ImmediateContext,
-        inputs: Sequence[Tensor],
-        donated: Sequence[int],
-    ) -> DirectCall:
-        specs = tuple([x.spec for x in inputs])
-        key = "direct", context, specs, *donated
-        kind = AssigningCall if written_inputs(function, inputs) else DirectCall
-        return function._derived.get(key) or function._derived.put(  # type: ignore[no-any-return]
-            key, kind(function, context, specs, donated, self._executor)
-        )
+    def _add_fast_path(self, key: Any, call: FlatCall, trace: Trace, run: FastCall) -> None:
+        kinds = {type(call.leaves[i]) for i in call.positions}
+        if kinds <= {Tensor, np.ndarray}:  # Others, like a number for a spec, need converting.
+            all_tensors = kinds == _TENSORS and len(call.positions) == len(call.leaves)
+            labels = labels_of(call.structure) and labels_of(key[0])
+            positions = None if all_tensors else call.positions
+            self._cache.fast_paths.put(key, _FastPath(run, trace, labels, positions))
 
-    def _trace(self, key: TraceKey, leaves: list[Any], specs: list[TensorSpec | None]) -> _Trace:
-        changed = None
-        if key in self._traces and not (changed := self._traces[key].guards.changed()):
-            next(self._hits)  # Another thread was first.
-            return self._traces[key]
-        self._drop_stale(key)
-        staging = StagingContext(key.device, settled=not key.by_default)
-        guards, effect, stored = Guards(), None, list[Tensor]()
-
-        def apply(arguments: Any) -> Any:
-            nonlocal guards, effect, stored
-            guards = guards_for(self._f, *arguments)
-            result = self._apply(arguments)
-            effect, stored = effects_of(guards, staging)
-            return Stored(result, stored) if stored else result
-
-        function = record(staging, self._name, apply, key.structure, leaves, specs)
-        trace = _Trace(function, staging.captured, staging.device, guards, effect, stored)
-        # What an enclosing transform made is gone by the next call.
-        if all(isa(stored_handle(x), ImmediateTensorHandle) for x in trace.captured):
-            if not effect:
-                if len(self._traces) == _MAX_TRACES:
-                    self._shortcuts.clear()  # They would keep alive the traces that are dropped.
-                self._traces.put(key, trace)
-            self._count(key, changed, effect)
-        return trace
-
-    def _drop_stale(self, key: TraceKey) -> None:
-        """Forget the trace for `key`, and all that keep alive what the program has replaced."""
-        stale = [
-            k for k, t in list(self._traces.items()) if k == key or t.guards.holds_replaced_object()
-        ]
-        for old in stale:
-            self._traces.pop(old, None)
-        if stale:
-            self._shortcuts.clear()
-
-    def _count(self, key: TraceKey, changed: str | None, effect: str | None) -> None:
-        previous, self._latest = self._latest or key, key
-        self._trace_count += 1
-        if self._trace_count != _TRACES_BEFORE_WARNING:
-            return
-        if effect:
-            cause = (
-                f"{effect}, which a graph cannot do. Do that outside the function, pass state in "
-                "and return it, and draw random numbers with ab.random"
-            )
-        elif changed:
-            cause = f"`{changed}` has changed. Pass it as an argument"
-        else:
-            count = max(k.structure.child(0).num_children for k in (previous, key))
-            cause = difference(previous, key, argument_names(self._f, count))
-            cause += ". Pass changing numbers as tensors, and name changing sizes in `specs`"
-        message = f"{self._name} has been traced {self._trace_count} times, now because {cause}."
-        warnings.warn_explicit(message, RetraceWarning, *user_line()[:2])
-
-    def _apply(self, arguments: Any) -> Any:
-        args, kwargs = arguments
-        return noting_edits(f"jit of {self._name}", lambda: self._f(*args, **kwargs), arguments)
-
-    def _call_directly(
-        self,
-        structure: PyTreeSpec,
-        leaves: list[Any],
-        specs: list[TensorSpec | None],
-        arrays: list[Array],
-        device: AbstractContext,
-        donated: Sequence[bool],
-    ) -> Any:
-        given_up = [
-            (x, stored_handle(x)) for x in compress(leaves, donated) if isinstance(x, Tensor)
-        ]
-        tensors = (on_device(array, device) for array in arrays)
-        given = [
-            x if spec is None else next(tensors) for x, spec in zip(leaves, specs, strict=True)
-        ]
+    def _run_python(self, call: FlatCall, device: AbstractContext, donated: Sequence[bool]) -> Any:
+        """Call `f` itself, with the effects on its arguments that the graph would have."""
+        donors = [x for x in compress(call.leaves, donated) if isinstance(x, Tensor)]
+        handles = list(map(stored_handle, donors))
+        given = list(call.leaves)
+        for i, array in zip(call.positions, call.arrays, strict=True):
+            given[i] = on_device(array, device)
         subject = f"jit of {self._name}"
-        with Scope(active(), device), assignments(subject, leaves, given, write_back=True):
-            result = self._apply(structure.unflatten(given))
+        with Scope(active(), device), assignments(subject, call.leaves, given, write_back=True):
+            result = call_noting_mutations(self._name, self._f, call.structure.unflatten(given))
             result = tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
-        context = None if active() else dyn_cast(device, ImmediateContext)
-        if context and given_up:
+        if donors and not active() and isa(device, ImmediateContext):
             hold_signals()
-        for x, handle in given_up:
-            # There is no memory to gain, but a program must mean the same either way.
-            if context and stored_handle(x) is handle:
-                store_handle(x, DonatedHandle(context, handle.spec, self._name))
+            for x, handle in zip(donors, handles, strict=True):
+                # There is no memory to gain, but a program must mean the same either way.
+                if stored_handle(x) is handle:
+                    store_handle(x, DonatedHandle(device, handle.spec, self._name))
         return result
 
-    def _declared_specs(self, structure: PyTreeSpec) -> list[TensorSpec | None]:
-        paths = structure.paths()
-        for path in self._declared.keys() - set(paths):
-            where = "".join(f"[{step!r}]" for step in path[1:])
-            raise ArgumentError(
-                f"jit of {self._name}: specs{where} is a {self._declared[path]}, but the "
-                "positional arguments have no array there"
-            )
-        return list(map(self._declared.get, paths))
+
+def _check_specs(call: FlatCall, tracer: TracingContext | None) -> None:
+    """Check the arrays against the declared specs, as the graph would if there were one."""
+    with collect_equalities() as equalities:
+        wanted = [spec for spec in call.specs if spec is not None]
+        bind_dimensions(wanted, list(map(spec_of_array, call.arrays)))
+    if tracer:
+        tracer.assume(equalities)
+
+
+@contextmanager
+def _undone_on_error(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Undo the assignments to these tensors if the block raises, as a graph that raises does."""
+    before = [(x, x.handle) for tensor in tensors for x in (tensor, *bases_of(tensor))]
+    try:
+        yield
+    except BaseException:
+        for x, handle in before:
+            if x.handle is not handle:
+                rebind(x, handle)
+        raise

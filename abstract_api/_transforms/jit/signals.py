@@ -1,7 +1,8 @@
-"""Putting off Python's signal handlers, from when a call destroys its arguments until it is over.
+"""Deferring Python's signal handlers while a call that donates its arguments is running.
 
-In `state = step(state)`, a handler finds a whole state only after the assignment. So one that was
-put off runs at the start of the next such call, or else a moment after this one has returned.
+In `state = step(state)`, Ctrl-C after the donation and before the assignment would lose both the
+old state and the new. So handlers are swapped for stand-ins that only note the signal. A deferred
+handler runs at the start of the next such call, or by a timer just after this one has returned.
 """
 
 from __future__ import annotations
@@ -26,9 +27,9 @@ _SIGNALS = sorted(map(int, signal.valid_signals()))
 _held: dict[int, None] = {signal.SIGINT: None}
 """The signals that have ever had a `_StandIn`, in the order in which handlers are put back."""
 _due: dict[int, Callable[[], object]] = {}
-"""The calls of handlers that were put off, by signal."""
+"""The calls of handlers that were deferred, by signal."""
 _timers: list[threading.Timer] = []
-"""The one that will send a signal again, if any. Whoever pops it sees to the delivery."""
+"""At most one timer, which will send a deferred signal again. Whoever pops it must deliver."""
 _is_holding = False
 
 
@@ -43,14 +44,14 @@ class _StandIn:
 
 
 def hold_signals() -> None:
-    """Put off all handlers, until the function that is `releasing_signals` has returned."""
+    """Defer all handlers, until the function that is `releasing_signals` has returned."""
     global _is_holding
     if not _runs_handlers():
         return
     _is_holding = True
     for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
         handler = _signal.getsignal(number)
-        # asyncio learns of signals through a pipe, and would take a reminder for a second one.
+        # asyncio learns of signals through a pipe, and would count the timer's repeat too.
         if type(handler) is not _StandIn and getattr(handler, "__name__", "") != "_sighandler_noop":
             _held[number] = None
             _signal.signal(number, _StandIn(handler))
@@ -73,7 +74,7 @@ def releasing_signals(f: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def before_due_signals(f: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`f`, which is not cut short by a signal that came before it and was put off."""
+    """`f`, which is not cut short by a signal that came before it and was deferred."""
 
     @functools.wraps(f)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -99,7 +100,7 @@ def _release() -> None:
     try:
         if not _due:
             _put_back()
-    except BaseException as error:  # Its handler was back before another's was.
+    except BaseException as error:  # A restored handler raised before the rest were restored.
         _due[signal.SIGINT] = functools.partial(_raise, error)
     if _due:
         hold_signals()

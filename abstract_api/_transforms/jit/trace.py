@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from abstract_api._array.define.op import wrap
+from abstract_api._array.define.op import wrap_all
 from abstract_api._array.tensor import Tensor, has_set_items, stored_handle
 from abstract_api._core.dims import Dim, namesake, per_part, substitute, symbols
-from abstract_api._core.interfaces import AbstractFunction
+from abstract_api._core.interfaces import AbstractFunction, AbstractTensorHandle
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement, restoring_scope
 from abstract_api._support import pytrees
@@ -44,19 +44,21 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
         leaf if isinstance(leaf, TensorSpec) else None if array is None else spec_of_array(array)
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
-    # The function is for any sizes, and not only for those that an example's parts have.
-    varying = [s for s in symbols(tuple(spec.shape for spec in specs if spec)) if per_part(s)]
-    specs = _with_sizes(specs, {symbol: Dim() for symbol in varying})
+    # An example's size may differ between the parts of a parallel context. Trace for any size.
+    specs = _with_symbols_replaced(specs, lambda size: Dim() if per_part(size) else size)
     device = common_device("trace", arrays)
-    staging = StagingContext(device or placement(), settled=device is not None, snapshot=True)
+    staging = StagingContext(
+        device or placement(), device_is_fixed=device is not None, snapshot=True
+    )
     function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
     function.set_names(_names(f, function.convention))
     return function
 
 
-def _with_sizes(
-    specs: Sequence[TensorSpec | None], sizes: dict[Dim, Dim]
+def _with_symbols_replaced(
+    specs: Sequence[TensorSpec | None], replace: Callable[[Dim], Dim]
 ) -> list[TensorSpec | None]:
+    sizes = {s: replace(s) for s in symbols(tuple(spec.shape for spec in specs if spec))}
     return [spec and TensorSpec(substitute(spec.shape, sizes), spec.dtype) for spec in specs]
 
 
@@ -79,38 +81,24 @@ def record(
     leaves: Sequence[Any],
     specs: Sequence[TensorSpec | None],
 ) -> TracedFunction:
-    """Trace `call` on the tree of `leaves`, with a parameter in place of each that has a spec."""
+    """Trace `call` on the tree of `leaves`, with a parameter in place of each that has a spec.
+
+    The graph's inputs are those parameters and then the captured tensors. Its outputs are the
+    tensors in the result, and then the new values of the inputs that were assigned to.
+    """
     if staging.parent is not None:
-        # An enclosing trace may use the same names, and its sizes must not pass for ours.
-        fresh = {s: namesake(s) for s in symbols(tuple(spec.shape for spec in specs if spec))}
-        specs = _with_sizes(specs, fresh)
+        # An enclosing trace may use the same names for its sizes, which must not pass for ours.
+        specs = _with_symbols_replaced(specs, namesake)
+    template = tuple(x if spec is None else TENSOR for x, spec in zip(leaves, specs, strict=True))
     TRACES.add(1, name)
     with span(name, "trace"), staging.running():
         parameters = [staging.graph.add_parameter(spec) for spec in specs if spec is not None]
-        inputs = list(map(wrap, parameters))
-        template = tuple(
-            x if spec is None else TENSOR for x, spec in zip(leaves, specs, strict=True)
-        )
+        inputs = wrap_all(parameters)
         remaining = iter(inputs)
-        result = call(
-            structure.unflatten([next(remaining) if x is TENSOR else x for x in template])
-        )
-
-        results, result_structure = pytrees.flatten_as_written(result)
+        arguments = structure.unflatten([next(remaining) if x is TENSOR else x for x in template])
+        results, result_structure = pytrees.flatten_as_written(call(arguments))
         outputs = [x.handle for x in results if isinstance(x, Tensor)]
-        written = {
-            i: stored_handle(x)
-            for i, x in enumerate(inputs)
-            if stored_handle(x) is not parameters[i]
-        }
-        hidden = {id(x): i for i, x in enumerate(staging.captured, len(inputs))}
-        for key, (tensor, handle) in staging.assigned.items():
-            if key not in hidden:
-                raise TracingError(
-                    f"{user_line()}: {name} assigns to an outer {tensor.spec}, which "
-                    "ab.trace stores as a constant. Pass it as an argument, or use ab.jit."
-                )
-            written[hidden[key]] = handle
+        written = _assigned_inputs(staging, name, inputs, parameters)
         function = cast(staging.graph.finalize([*outputs, *written.values()], name), TracedFunction)
 
     result_leaves = tuple(TENSOR if isinstance(x, Tensor) else x for x in results)
@@ -119,3 +107,19 @@ def record(
         structure, template, result_structure, result_leaves, tuple(written), sets_items
     )
     return function
+
+
+def _assigned_inputs(
+    staging: StagingContext, name: str, inputs: list[Tensor], parameters: Sequence[object]
+) -> dict[int, AbstractTensorHandle]:
+    """The new value of each argument or captured tensor that was assigned to, by its position."""
+    written = {i: h for i, h in enumerate(map(stored_handle, inputs)) if h is not parameters[i]}
+    captured = {id(x): i for i, x in enumerate(staging.captured, len(inputs))}
+    for key, (tensor, handle) in staging.assigned.items():
+        if key not in captured:
+            raise TracingError(
+                f"{user_line()}: {name} assigns to an outer {tensor.spec}, which "
+                "ab.trace stores as a constant. Pass it as an argument, or use ab.jit."
+            )
+        written[captured[key]] = handle
+    return written

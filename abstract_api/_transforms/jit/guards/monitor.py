@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from abstract_api._transforms.jit.guards.walk import Walk
 
 _Hook = Callable[[FrameType, str, Any], Any]
-_JIT = "abstract_api._transforms.jit.jit"
+_JIT = "abstract_api._transforms.jit.trace_cache"  # Its frames are the outer end of a trace.
 _LEVEL_QUERIES = logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__
 # What these call, such as a handler or the body of a module, is no part of the result.
 _INCIDENTAL = "logging", "warnings", "_py_warnings", "importlib"
