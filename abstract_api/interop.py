@@ -17,7 +17,7 @@ from abstract_api._support.public_paths import pickled
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.leaf_paths import places
+from abstract_api.nn._modules.leaf_paths import leaf_paths
 
 if TYPE_CHECKING:
     import torch
@@ -61,15 +61,15 @@ def torch_module(model: Any, apply: Callable[..., Any] | None = None) -> torch.n
     if any(isinstance(leaf, TensorSpec) for leaf in tree.leaves(model)):
         raise ArgumentError("torch_module: the model holds specs. Load or draw its weights first.")
     refuse_hidden_arrays("torch_module", tree.leaves(model))
-    parts, outline = pytrees.flatten_down_to(nn.Module, model)
+    parts, structure = pytrees.flatten_down_to(nn.Module, model)
     # From here on requires_grad says what is frozen, and torch code may change it.
-    thawed = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]
+    unfrozen = [nn.unfreeze(part) if isinstance(part, nn.Module) else part for part in parts]
     module: torch.nn.Module = torch_bridge().wrap_model(
         model,
         apply,
-        places=[(place.name or "weight", place.number) for place in places(model)],
+        paths=[(path.name or "weight", path.number) for path in leaf_paths(model)],
         trainable=nn.trainable(model),
-        thawed=tree.structure(outline.unflatten(thawed)),
+        unfrozen=tree.structure(structure.unflatten(unfrozen)),
         linearize=_linearize,
     )
     return module

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from contextlib import closing
 
 from abstract_api._checkpoints.formats import layout, safetensors_format
 from abstract_api._checkpoints.formats.entries import byte_count
-from abstract_api._checkpoints.reader import CheckpointReader
+from abstract_api._checkpoints.reader import OpenCheckpoint
 
 
 def looks_like_checkpoint(path: str) -> bool:
@@ -21,18 +22,18 @@ def looks_like_checkpoint(path: str) -> bool:
 
 def describe_checkpoint(path: str) -> Iterator[str]:
     """A checkpoint's totals, metadata and tensors. What is tied is counted once."""
-    with CheckpointReader(path) as reader:
-        specs = [entry.spec for entry in reader._entries.values()]
+    with closing(OpenCheckpoint(path)) as reader:
+        specs = [entry.spec for entry in reader.entries.values()]
         elements, size = sum(math.prod(s.shape) for s in specs), sum(map(byte_count, specs))
-        yield f"{reader._path}: a checkpoint of {elements:,} elements, {size:,} bytes"
-        for title, table in [("metadata", reader.metadata), ("strings", reader._strings)]:
+        yield f"{reader.path}: a checkpoint of {elements:,} elements, {size:,} bytes"
+        for title, table in [("metadata", reader.metadata), ("strings", reader.strings)]:
             if table:
                 yield f"{title}: {len(table):,}"
                 yield from (f"  {key}: {value}" for key, value in sorted(table.items()))
         yield f"tensors: {len(reader.specs):,}"
         for name, spec in reader.specs.items():
-            stored = reader._stored_as[name]
+            stored = reader.stored_as[name]
             yield f"  {name}: {spec}" + ("" if stored == name else f", tied to {stored}")
-        if reader._unreadable:
-            yield f"unreadable: {len(reader._unreadable):,}"
-            yield from (f"  {reason}" for _, reason in sorted(reader._unreadable.items()))
+        if reader.unreadable:
+            yield f"unreadable: {len(reader.unreadable):,}"
+            yield from (f"  {reason}" for _, reason in sorted(reader.unreadable.items()))

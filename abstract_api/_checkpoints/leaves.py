@@ -12,22 +12,22 @@ import numpy as np
 from abstract_api import tree as trees
 from abstract_api._transforms.base.leaves import Array, as_array
 from abstract_api.errors import ArgumentError, Error
-from abstract_api.nn._modules.leaf_paths import places
+from abstract_api.nn._modules.leaf_paths import leaf_paths
 
 
 def named_leaves(subject: str, tree: Any) -> tuple[dict[str, Any], dict[str, str]]:
-    """The leaves by name, and for each further name that a module has for a leaf, its first."""
+    """The leaves by name, and the aliases: each later name of a tied parameter, to its first."""
     names = trees.names(tree)
     # A module's tied parameter is one leaf, but a file may have it under any of its names.
-    further = [(name, first) for name, first, _ in places(tree) if name != first]
-    counts = Counter([*names, *(name for name, _ in further)])
+    aliases = [(name, first) for name, first, _ in leaf_paths(tree) if name != first]
+    counts = Counter([*names, *(name for name, _ in aliases)])
     repeated = [name for name, count in counts.items() if count > 1]
     if repeated:
         raise ArgumentError(
             f"{subject}: several leaves have the name {' and '.join(map(repr, repeated))}. A name "
             "is the keys on the way to a leaf, joined by dots: change one of the keys."
         )
-    return dict(zip(names, trees.leaves(tree), strict=True)), dict(further)
+    return dict(zip(names, trees.leaves(tree), strict=True)), dict(aliases)
 
 
 def is_code(leaf: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from abstract_api._array.tensor import Device, Tensor
 from abstract_api._checkpoints import leaves
 from abstract_api._checkpoints.hidden_arrays import refuse_hidden_arrays
 from abstract_api._checkpoints.matching import Request, match, refuse
-from abstract_api._checkpoints.reader import CheckpointReader
+from abstract_api._checkpoints.reader import OpenCheckpoint
 from abstract_api._checkpoints.storage.paths import Options, Path
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
@@ -49,27 +50,25 @@ def load(
             f"load: `like` is a tree, not {like!r:.80}. For a device, write device=."
         )
     target = None if device is None else as_device(device)
-    with CheckpointReader(path, storage_options=storage_options) as reader:
-        if cast:
-            reader._widen()
+    with closing(OpenCheckpoint(path, storage_options, widen=cast)) as reader:
         if like is None:
-            reader._refuse_unreadable(reader._unreadable if strict else [])
-            tensors = {name: reader.read(name, target) for name in reader._entries}
-            by_name = {name: tensors[reader._stored_as[name]] for name in reader.specs}
-            return by_name | reader._strings
-        named, further = leaves.named_leaves("load", like)
+            reader.refuse_unreadable(reader.unreadable if strict else [])
+            tensors = {name: asarray(reader.read(name), device=target) for name in reader.entries}
+            by_name = {name: tensors[reader.stored_as[name]] for name in reader.specs}
+            return by_name | reader.strings
+        named, aliases = leaves.named_leaves("load", like)
         refuse_hidden_arrays("load", like, named)
-        requests = match(reader, named, further, strict, cast)
+        requests = match(reader, named, aliases, strict, cast)
         refuse(reader, _broken_ties(reader, requests))
         loaded = _filled(reader, named, requests, target)
     return trees.unflatten(trees.structure(like), loaded.values())
 
 
-def _broken_ties(reader: CheckpointReader, requests: Mapping[str, Request]) -> list[str]:
+def _broken_ties(reader: OpenCheckpoint, requests: Mapping[str, Request]) -> list[str]:
     """A fault for each parameter that has several names, and different values under them."""
 
     def differ(one: str, other: str) -> bool:
-        if reader._stored_as[one] == reader._stored_as[other]:
+        if reader.stored_as[one] == reader.stored_as[other]:
             return False
         return reader.specs[one] is not reader.specs[other] or bits(one) != bits(other)
 
@@ -77,7 +76,7 @@ def _broken_ties(reader: CheckpointReader, requests: Mapping[str, Request]) -> l
         import hashlib
 
         # By their digests, two large tensors need not be in memory together.
-        return hashlib.sha256(reader._array(name).ravel().view(np.uint8).data).digest()
+        return hashlib.sha256(reader.read(name).ravel().view(np.uint8).data).digest()
 
     return [
         f"{first!r} and {other!r} are tied in `like`, but differ in the checkpoint"
@@ -88,7 +87,7 @@ def _broken_ties(reader: CheckpointReader, requests: Mapping[str, Request]) -> l
 
 
 def _filled(
-    reader: CheckpointReader,
+    reader: OpenCheckpoint,
     like: Mapping[str, Any],
     requests: Mapping[str, Request],
     device: AbstractContext | None,
@@ -98,14 +97,14 @@ def _filled(
     made: dict[tuple[str, int], Tensor] = {}
     for name, leaf in like.items():
         if isinstance(leaf, str):
-            result[name] = type(leaf)(reader._strings[name])
+            result[name] = type(leaf)(reader.strings[name])
         elif leaves.is_number(leaf):
             dtype = requests[name].spec.dtype if isinstance(leaf, np.generic) else None
             number = _fitting(reader, requests[name].sources[0], dtype)[()]
             result[name] = type(leaf)(number if isinstance(leaf, np.generic) else number.item())
         elif name in requests:
             (source, *_), spec, home = requests[name]
-            stored, target = reader._stored_as[source], as_device(device or home)
+            stored, target = reader.stored_as[source], as_device(device or home)
             key = stored, spec.dtype, target
             if key not in read:
                 read[key] = asarray(
@@ -118,9 +117,9 @@ def _filled(
     return result
 
 
-def _fitting(reader: CheckpointReader, name: str, dtype: DType | None) -> HostArray:
+def _fitting(reader: OpenCheckpoint, name: str, dtype: DType | None) -> HostArray:
     """A stored array, which is checked not to wrap around or overflow in a cast to `dtype`."""
-    array = reader._array(name)
+    array = reader.read(name)
     if dtype is None or np.can_cast(array.dtype, dtype.numpy):
         return array
     for value in _extremes(array):
@@ -131,7 +130,7 @@ def _fitting(reader: CheckpointReader, name: str, dtype: DType | None) -> HostAr
             fits = bool(np.isfinite(cast_array(np.asarray(float(value)), dt.real_dtype(dtype))))
         if not fits:
             raise RangeError(
-                f"load: {name!r} in {reader._path!r} holds {value}, which does not fit in {dtype}. "
+                f"load: {name!r} in {reader.path!r} holds {value}, which does not fit in {dtype}. "
                 f"Give it a wider dtype in `like`, such as {array.dtype}."
             )
     return array

@@ -10,7 +10,7 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._checkpoints import leaves
-from abstract_api._checkpoints.reader import CheckpointReader
+from abstract_api._checkpoints.reader import OpenCheckpoint
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import kind_rank
@@ -29,19 +29,19 @@ class Request(NamedTuple):
 
 
 def match(
-    reader: CheckpointReader,
+    reader: OpenCheckpoint,
     like: Mapping[str, Any],
-    further: Mapping[str, str],
+    aliases: Mapping[str, str],
     strict: bool,
     cast: bool,
 ) -> dict[str, Request]:
     """The requests of the leaves, which the checkpoint is checked to meet."""
-    reader._refuse_unreadable(reader._unreadable if strict else [*like, *further])
-    requests = dict(_requests(reader, like, further))
+    reader.refuse_unreadable(reader.unreadable if strict else [*like, *aliases])
+    requests = dict(_requests(reader, like, aliases))
     faults = [
         f"{name!r} is missing from the checkpoint, as a string"
         for name, leaf in like.items()
-        if isinstance(leaf, str) and name not in reader._strings
+        if isinstance(leaf, str) and name not in reader.strings
     ]
     for name, request in requests.items():
         if not request.sources:
@@ -49,26 +49,26 @@ def match(
         for source in request.sources:
             if fault := _misfit(reader.specs[source], request.spec, like[name], cast):
                 faults.append(f"{source!r} {fault}")
-    for name in [*reader.specs, *reader._strings] if strict else []:
-        if name not in further and (name not in like or leaves.is_code(like[name])):
+    for name in [*reader.specs, *reader.strings] if strict else []:
+        if name not in aliases and (name not in like or leaves.is_code(like[name])):
             faults.append(f"{name!r} is not in `like` (strict=False skips it)")
     refuse(reader, faults)
     return requests
 
 
-def refuse(reader: CheckpointReader, faults: list[str]) -> None:
+def refuse(reader: OpenCheckpoint, faults: list[str]) -> None:
     """Raise if there are any faults, with a line for each."""
     if faults:
-        raise FormatError("\n  ".join([f"{reader._path!r} does not match `like`:", *faults]))
+        raise FormatError("\n  ".join([f"{reader.path!r} does not match `like`:", *faults]))
 
 
 def _requests(
-    reader: CheckpointReader, like: Mapping[str, Any], further: Mapping[str, str]
+    reader: OpenCheckpoint, like: Mapping[str, Any], aliases: Mapping[str, str]
 ) -> Iterator[tuple[str, Request]]:
     own: defaultdict[str, list[str]] = defaultdict(list)
-    for name in [*like, *further]:
+    for name in [*like, *aliases]:
         if name in reader.specs:
-            own[further.get(name, name)].append(name)
+            own[aliases.get(name, name)].append(name)
     of_same_object = {id(like[name]): sources for name, sources in own.items()}
     for name, leaf in like.items():
         # Equal specs are one object, and so are small ints, but that does not tie them.

@@ -203,11 +203,13 @@ def _format(terms: _Terms, show: Callable[[_Atom], str]) -> str:
     return text[3:] if text[1] == "+" else "-" + text[3:]
 
 
-def _terms_of(size: Size) -> _Terms:
+def terms_of(size: Size) -> _Terms:
+    """The coefficient of each product of atoms in `size`."""
     return size._terms if isinstance(size, Dim) else {(): size}
 
 
-def _collect(pairs: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
+def collect_terms(pairs: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
+    """The sum of these terms: an int if no atom is left."""
     totals: Counter[tuple[_Atom, ...]] = Counter()
     for atoms, factor in pairs:
         totals[tuple(sorted(atoms))] += factor
@@ -220,7 +222,7 @@ def _collect(pairs: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
 
 
 def _add(a: Size, b: Size) -> Size:
-    return _collect([*_terms_of(a).items(), *_terms_of(b).items()])
+    return collect_terms([*terms_of(a).items(), *terms_of(b).items()])
 
 
 def _subtract(a: Size, b: Size) -> Size:
@@ -228,14 +230,14 @@ def _subtract(a: Size, b: Size) -> Size:
 
 
 def _multiply(a: Size, b: Size) -> Size:
-    counts = len(_terms_of(a)), len(_terms_of(b))
+    counts = len(terms_of(a)), len(terms_of(b))
     if min(counts) > 1 and math.prod(counts) > _MOST_TERMS:
         raise ShapeError(
             f"a product of symbolic sizes would have {math.prod(counts):,} terms, and the limit is "
             f"{_MOST_TERMS:,}. Give some of the dimensions a fixed size."
         )
-    pairs = itertools.product(_terms_of(a).items(), _terms_of(b).items())
-    return _collect((x + y, m * n) for (x, m), (y, n) in pairs)
+    pairs = itertools.product(terms_of(a).items(), terms_of(b).items())
+    return collect_terms((x + y, m * n) for (x, m), (y, n) in pairs)
 
 
 def _show(size: Size, depth: int, shown: Iterator[int]) -> str:
@@ -251,20 +253,20 @@ def _show(size: Size, depth: int, shown: Iterator[int]) -> str:
 
 
 def _opaque(f: Callable[[Size, Size], Size], form: str, a: Size, b: Size, limits: _Bounds) -> Size:
-    degree, depth = max(_degree(a), _degree(b)), max(_depth(a), _depth(b)) + 1
+    degree, depth = max(degree_of(a), degree_of(b)), max(depth_of(a), depth_of(b)) + 1
     inside = frozenset(symbols((a, b)))
     with _interning:
         fresh = _Atom(_serial_key(), form, limits, f, (a, b), inside, degree, depth)
         atom = _functions.setdefault((form, _key_of(a), _key_of(b)), fresh)
-    return _collect([((atom,), 1)])
+    return collect_terms([((atom,), 1)])
 
 
-def _degree(size: Size) -> int:
-    return max(sum(atom.degree for atom in atoms) for atoms in _terms_of(size))
+def degree_of(size: Size) -> int:
+    return max(sum(atom.degree for atom in atoms) for atoms in terms_of(size))
 
 
-def _depth(size: Size) -> int:
-    return max((atom.depth for atoms in _terms_of(size) for atom in atoms), default=0)
+def depth_of(size: Size) -> int:
+    return max((atom.depth for atoms in terms_of(size) for atom in atoms), default=0)
 
 
 def _key_of(size: Size) -> str:
@@ -273,18 +275,18 @@ def _key_of(size: Size) -> str:
 
 def _exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b` by long division of polynomials, or None if that does not soon come out even."""
-    lead, lead_factor = next(iter(_terms_of(b).items()))
+    lead, lead_factor = next(iter(terms_of(b).items()))
     quotient: Size = 0
     for _ in range(_LONGEST_DIVISION):
         if same(a, 0):
             return quotient
-        atoms, factor = next(iter(_terms_of(a).items()))
+        atoms, factor = next(iter(terms_of(a).items()))
         if factor % lead_factor or Counter(lead) - Counter(atoms):
             return None
         rest = tuple((Counter(atoms) - Counter(lead)).elements())
-        term = _collect([(rest, factor // lead_factor)])
+        term = collect_terms([(rest, factor // lead_factor)])
         quotient, a = quotient + term, a - term * b
-        if len(_terms_of(a)) > _MOST_TERMS:
+        if len(terms_of(a)) > _MOST_TERMS:
             break
     return None
 
@@ -299,7 +301,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
         return exact
     low, high = bounds(a)
     if isinstance(b, int):
-        whole = _collect((atoms, n // b) for atoms, n in _terms_of(a).items() if n % b == 0)
+        whole = collect_terms((atoms, n // b) for atoms, n in terms_of(a).items() if n % b == 0)
         if not same(whole, 0):
             return whole + _floor_divide(a - whole * b, b)
         ends = [end / b if math.isinf(end) else end // b for end in (low, high)]
@@ -340,6 +342,9 @@ def larger(a: Size, b: Size) -> Size:
 def smaller(a: Size, b: Size) -> Size:
     """The lesser of two sizes."""
     return _extreme(min, smaller, a, b)
+
+
+FUNCTIONS = {"//": _floor_divide, "%": _remainder, "min": smaller, "max": larger}
 
 
 def bounds(size: Size) -> _Bounds:
@@ -385,7 +390,7 @@ def symbols(value: object) -> set[Dim]:
                 found.add(item)
                 continue
             for atom in itertools.chain(*item._terms):
-                found |= atom.symbols if atom.function else {_collect([((atom,), 1)])}
+                found |= atom.symbols if atom.function else {collect_terms([((atom,), 1)])}
     return found
 
 
@@ -401,10 +406,10 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
         return sizes[value]
 
     def atoms_in(sizes: Iterable[Size]) -> set[_Atom]:
-        return {atom for size in sizes for atoms in _terms_of(size) for atom in atoms}
+        return {atom for size in sizes for atoms in terms_of(size) for atom in atoms}
 
     def evaluate(size: Size) -> Any:
-        return sum(n * math.prod(known[a] for a in atoms) for atoms, n in _terms_of(size).items())
+        return sum(n * math.prod(known[a] for a in atoms) for atoms, n in terms_of(size).items())
 
     needed, frontier = set[_Atom](), atoms_in([value])
     while frontier:
@@ -413,7 +418,7 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
     known: dict[_Atom, Any] = {}
     # Symbols first, and then functions in the order in which they were made: operands come first.
     for atom in sorted(needed, key=lambda atom: (atom.function is not None, atom)):
-        own: Any = _collect([((atom,), 1)])
+        own: Any = collect_terms([((atom,), 1)])
         known[atom] = (
             atom.function(*map(evaluate, atom.operands)) if atom.function else sizes.get(own, own)
         )
@@ -422,7 +427,7 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
 
 def fresh_symbol(text: str) -> Dim:
     """A symbol that prints as `text`, and equals no other."""
-    return _collect([((_Atom(_serial_key(), text),), 1)])  # type: ignore[return-value]
+    return collect_terms([((_Atom(_serial_key(), text),), 1)])  # type: ignore[return-value]
 
 
 def namesake(dim: Dim) -> Dim:
@@ -442,7 +447,7 @@ def ragged(sizes: tuple[int, ...]) -> Size:
 
 def _varying(key: str, text: str, sizes: tuple[int, ...]) -> Dim:
     atom = _Atom(key, text, (min(sizes), max(sizes)), parts=sizes)
-    return _collect([((atom,), 1)])  # type: ignore[return-value]
+    return collect_terms([((atom,), 1)])  # type: ignore[return-value]
 
 
 def per_part(size: Size) -> tuple[int, ...]:

@@ -9,13 +9,7 @@ from typing import Any, NamedTuple
 from abstract_api._core import dims
 from abstract_api._core.dims import Dim, Size
 
-_FUNCTIONS = {
-    "//": dims._floor_divide,
-    "%": dims._remainder,
-    "min": dims.smaller,
-    "max": dims.larger,
-}
-_KINDS: dict[object, str] = {function: kind for kind, function in _FUNCTIONS.items()}
+_KINDS: dict[object, str] = {function: kind for kind, function in dims.FUNCTIONS.items()}
 
 
 class Expression(NamedTuple):
@@ -35,7 +29,7 @@ class Expression(NamedTuple):
     @staticmethod
     def of(dim: Dim) -> Expression:
         """The outermost level of `dim`."""
-        match list(dim._terms.items()):
+        match list(dims.terms_of(dim).items()):
             case [((atom,), 1)] if atom.function:
                 return Expression(_KINDS[atom.function], atom.operands)
             case [((atom,), 1)]:
@@ -43,8 +37,8 @@ class Expression(NamedTuple):
                     "symbol" if atom.key == repr(atom.text) else "fresh", (atom.text,)
                 )
         terms = [
-            (scale, tuple(dims._collect([((atom,), 1)]) for atom in atoms))
-            for atoms, scale in dim._terms.items()
+            (scale, tuple(dims.collect_terms([((atom,), 1)]) for atom in atoms))
+            for atoms, scale in dims.terms_of(dim).items()
         ]
         return Expression("sum", tuple(terms))
 
@@ -55,11 +49,11 @@ class Expression(NamedTuple):
         if self.kind == "fresh":
             return dims.fresh_symbol(*self.operands)
         if self.kind != "sum":
-            return _FUNCTIONS[self.kind](*self.operands)
-        return dims._collect(
+            return dims.FUNCTIONS[self.kind](*self.operands)
+        return dims.collect_terms(
             (sum((atoms for atoms, _ in chosen), ()), scale * math.prod(n for _, n in chosen))
             for scale, factors in self.operands
-            for chosen in itertools.product(*(dims._terms_of(x).items() for x in factors))
+            for chosen in itertools.product(*(dims.terms_of(x).items() for x in factors))
         )
 
 
@@ -77,6 +71,6 @@ class Complexity(NamedTuple):
 
 def complexity(size: Size) -> Complexity:
     """The complexity of `size`, found without descending into it."""
-    terms = dims._terms_of(size)
+    terms = dims.terms_of(size)
     bits = max(scale.bit_length() for scale in terms.values())
-    return Complexity(len(terms), dims._degree(size), dims._depth(size), bits)
+    return Complexity(len(terms), dims.degree_of(size), dims.depth_of(size), bits)

@@ -1,4 +1,4 @@
-"""The record of an op in which the parts of a parallel context have to do with each other."""
+"""The record of an op that communicates between ranks, such as `all_reduce`."""
 
 from __future__ import annotations
 

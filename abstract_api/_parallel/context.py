@@ -43,7 +43,7 @@ from abstract_api._parallel.handles import (
     shapes_of_parts,
     unpack_parts,
 )
-from abstract_api._parallel.rendezvous import Team
+from abstract_api._parallel.rendezvous import PartThreads
 from abstract_api._plugins.registry import context
 from abstract_api._support.call_site import user_line
 from abstract_api._support.counters import OPS_RUN
@@ -90,13 +90,15 @@ class ParallelContext(ImmediateContext):
     handle_type = PackedHandle
     devices: tuple[ImmediateContext, ...]
     """The contexts that it was made from, in order."""
+    members: tuple[ImmediateContext, ...]
+    """The context of each part: `devices`, with those that are parallel flattened."""
 
     def __init__(self, devices: Sequence[ImmediateContext]) -> None:
         super().__init__(f"parallel({', '.join(device.name for device in devices)})")
         self.devices = tuple(devices)
-        self._members: tuple[ImmediateContext, ...] = sum(map(_members_of, devices), ())
-        self._team = Team(len(self._members))
-        self._anchors = [member.constant(np.zeros((), bool)) for member in self._members]
+        self.members = sum(map(_members_of, devices), ())
+        self._threads = PartThreads(len(self.members))
+        self._anchors = [member.constant(np.zeros((), bool)) for member in self.members]
         self.dtypes = frozenset.intersection(*(device.dtypes for device in devices))
         self.capabilities = frozenset.intersection(*(device.capabilities for device in devices))
         self.flushes_subnormals = any(device.flushes_subnormals for device in devices)
@@ -157,7 +159,7 @@ class ParallelContext(ImmediateContext):
             )
         flat = iter(unpack_parts(x))
         return [
-            pack_parts(device, list(itertools.islice(flat, len(device._members))))
+            pack_parts(device, list(itertools.islice(flat, len(device.members))))
             if isa(device, ParallelContext)
             else next(flat)
             for device in self.devices
@@ -172,20 +174,20 @@ class ParallelContext(ImmediateContext):
 
     def _part_by_part(self, f: Callable[..., _T], *tensors: Any) -> Any:
         if home(self) is not self:
-            return f(*tensors)  # It will say that it cannot be traced.
+            return f(*tensors)  # It raises its own error about tracing.
         rows = zip(*map(unpack_parts, tensors), strict=True)
         results: list[Any] = [f(*row) for row in rows]
         return pack_parts(self, results)
 
     def _receive(self, tensor: Any, transfer: Callable[..., _T]) -> Any:
-        return pack_parts(self, [tensor.to_device(member) for member in self._members])
+        return pack_parts(self, [tensor.to_device(member) for member in self.members])
 
     @property
     def _anchor(self) -> ImmediateTensorHandle:
         return self._packed(self._anchors)
 
     def constant(self, array: HostArray) -> ImmediateTensorHandle:
-        return self._packed([member.constant(array) for member in self._members])
+        return self._packed([member.constant(array) for member in self.members])
 
     def _packed(self, parts: Sequence[Any]) -> ImmediateTensorHandle:
         return self.wrap(tuple(parts), joined([part.spec for part in parts]))
@@ -200,7 +202,7 @@ class ParallelContext(ImmediateContext):
         return self.to_numpy(native)
 
     def uploading(self) -> AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
-        managers = [member.uploading() for member in self._members]
+        managers = [member.uploading() for member in self.members]
 
         @contextmanager
         def to_all() -> Iterator[Callable[[HostArray], AbstractTensorHandle]]:
@@ -211,7 +213,7 @@ class ParallelContext(ImmediateContext):
         return to_all()
 
     def synchronize(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.synchronize()
 
     def kernel(self, signature: Signature) -> Kernel:
@@ -237,35 +239,37 @@ class ParallelContext(ImmediateContext):
             signature = op.resolve(tuple(handle.spec for handle in inputs), attrs)
             promoted: Any = promote_inputs(self, signature, inputs)[0]
             if attrs["group"] is None:  # Otherwise each member runs it, and counts it.
-                for member in self._members:
+                for member in self.members:
                     OPS_RUN.add(1, member.name, op.name)
             with span(op.name, "op", self):
-                return (self._packed(self._settle(signature, [(x,) for x in promoted.native])),)
-        rows = list(zip(*natives, strict=True)) or [()] * len(self._members)
+                return (
+                    self._packed(self._run_collective(signature, [(x,) for x in promoted.native])),
+                )
+        rows = list(zip(*natives, strict=True)) or [()] * len(self.members)
         each = self._attrs_of_parts(op, attrs)
         results = self._on_each(
-            lambda rank: self._members[rank].execute(op, rows[rank], each[rank]),
+            lambda rank: self.members[rank].execute(op, rows[rank], each[rank]),
             any(has_collectives(f) for f in attrs.values() if isa(f, AbstractFunction)),
         )
         return tuple(map(self._packed, zip(*results, strict=True)))
 
     def _from_parts(self, parts: Handles) -> ImmediateTensorHandle:
-        for part, member in zip(parts, self._members, strict=True):
+        for part, member in zip(parts, self.members, strict=True):
             if part.context is not member:
                 raise foreign_handle("pack", member, part)
         return self._packed([part.value("pack") for part in parts])
 
     def _attrs_of_parts(self, op: OpRecord, attrs: Attrs) -> list[Attrs]:
         """The attributes with each part's own sizes."""
-        count = len(self._members)
+        count = len(self.members)
         sizes = {symbol: per_part(symbol) for symbol in symbols(tuple(attrs.values()))}
         if not sizes or any(len(parts) != count for parts in sizes.values()):
             return [attrs] * count  # A member refuses a size that is not ours.
         chosen = ({symbol: parts[i] for symbol, parts in sizes.items()} for i in range(count))
         return [op.bind({k: substitute(v, own) for k, v in attrs.items()}) for own in chosen]
 
-    def _on_each(self, task: Callable[[int], _T], together: bool) -> list[_T]:
-        """`task(rank)` for each part: in turn, unless they must run `together` in order to meet."""
+    def _on_each(self, task: Callable[[int], _T], concurrently: bool) -> list[_T]:
+        """`task(rank)` for each part: in turn, or `concurrently` if it has collectives."""
 
         def attempt(rank: int) -> _T:
             try:
@@ -274,22 +278,22 @@ class ParallelContext(ImmediateContext):
                 error.add_note(f"in part {rank} of {self}")
                 raise
 
-        if together:
-            return self._team.run(attempt, self._settle)
-        return list(map(attempt, range(len(self._members))))
+        if concurrently:
+            return self._threads.run(attempt, self._run_collective)
+        return list(map(attempt, range(len(self.members))))
 
-    def _settle(self, signature: Signature, rows: Sequence[Parts]) -> Sequence[Any]:
+    def _run_collective(self, signature: Signature, rows: Sequence[Parts]) -> Sequence[Any]:
         """The result of a collective in each part."""
         op: Any = signature.op
         if signature.attrs["group"] is not None:
-            # Each part has to do with its like in the other processes, which keep the same order.
-            pairs = zip(self._members, rows, strict=True)
+            # Part i of each process communicates with part i of the others, in the same order.
+            pairs = zip(self.members, rows, strict=True)
             return [member.execute(op, row, signature.attrs)[0] for member, row in pairs]
         parts = [part for (part,) in rows]
         if len({part.spec for part in parts}) > 1:
             listed = ", ".join(str(part.spec) for part in parts)
             raise ShapeError(f"{op.name}: the parts must be alike, but are {listed}")
-        with Scope(None, self._members[0]):
+        with Scope(None, self.members[0]):
             return [y.handle for y in op.among_parts(wrap_all(parts), **signature.params)]
 
     def _compile(
@@ -299,7 +303,7 @@ class ParallelContext(ImmediateContext):
         executor: str | None,
         donated: tuple[int, ...],
     ) -> Consuming:
-        members, together = self._members, has_collectives(function)
+        members, concurrently = self.members, has_collectives(function)
         shapes = [shapes_of_parts(spec, len(members)) for spec in specs]
 
         def compile_part(rank: int) -> tuple[Kernel, tuple[TensorSpec, ...]]:
@@ -317,7 +321,7 @@ class ParallelContext(ImmediateContext):
                 program, outputs = programs[rank]
                 return tuple(map(members[rank].wrap, program(arrays[rank]), outputs))
 
-            return tuple(zip(*self._on_each(run, together), strict=True))
+            return tuple(zip(*self._on_each(run, concurrently), strict=True))
 
         return Consuming(consume)
 
@@ -338,4 +342,4 @@ def _kept(leaves: Sequence[object]) -> object:
 
 
 def _members_of(device: ImmediateContext) -> tuple[ImmediateContext, ...]:
-    return device._members if isa(device, ParallelContext) else (device,)
+    return device.members if isa(device, ParallelContext) else (device,)

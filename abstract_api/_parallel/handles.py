@@ -57,7 +57,7 @@ def pack_parts(device: Any, parts: Sequence[Tensor]) -> Tensor:
 def unpack_parts(x: Tensor) -> tuple[Tensor, ...]:
     """The parts of a packed tensor, with nested contexts flattened."""
     device: Any = x.device
-    return UNPACK.outputs(x, count=len(device._members))
+    return UNPACK.outputs(x, count=len(device.members))
 
 
 def _pack_dtypes(anchor: DType, *parts: DType) -> tuple[Sequence[DType], DType]:

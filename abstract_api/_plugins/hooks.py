@@ -65,7 +65,7 @@ class _Hooks:
 
     @_hookspec(firstresult=True)
     def abstract_api_process_groups(self) -> Any:
-        """What `ab.distributed` needs torch for: `start`, `stop`, `world` and `wire`."""
+        """What `ab.distributed` needs torch for: `start`, `stop`, `world` and `transport`."""
 
 
 def new_manager() -> pluggy.PluginManager:

@@ -12,11 +12,11 @@ from abstract_api._support.call_site import SourceLine
 from abstract_api._support.counters import OPS_RUN, Labels
 from abstract_api._support.spans import RECORDERS, Device, listeners, span
 
-_Step = tuple[tuple[str, ...], SourceLine | None]
+_KernelInfo = tuple[tuple[str, ...], SourceLine | None]
 
 
 class _Thread(threading.local):
-    remaining: Iterator[_Step] = iter(())
+    remaining: Iterator[_KernelInfo] = iter(())
     """The steps that the innermost timed run has yet to take."""
 
 
@@ -37,10 +37,10 @@ class Meter:
 
     profiles: Sequence[object] = RECORDERS
 
-    def __init__(self, name: str, device: Device, steps: Sequence[_Step]) -> None:
+    def __init__(self, name: str, device: Device, steps: Sequence[_KernelInfo]) -> None:
         self._name = name
         self._device = device
-        shared: dict[_Step, _Step] = {}  # A long graph repeats a few lines.
+        shared: dict[_KernelInfo, _KernelInfo] = {}  # A long graph repeats a few lines.
         self._steps = [shared.setdefault(step, step) for step in steps]
         counts = collections.Counter(op for ops, _ in steps for op in ops)
         amounts: dict[Labels, int] = {(device.name, op): n for op, n in counts.items()}

@@ -22,6 +22,7 @@ _MOVED = {
     "abstract_api._transforms.": (
         "cond custom_vjp disable grad loading printing remat scan shapes trace vmap while_loop"
     ),
+    "abstract_api.distributed._": "shares",
     "abstract_api.nn._": (
         "attention cache dropout freezing layout linear module norms recurrent sequential spatial "
         "summary"
@@ -29,7 +30,13 @@ _MOVED = {
     "abstract_torch._": "wrapped_model",
 }
 _OLD_MODULES = {prefix + name for prefix, names in _MOVED.items() for name in names.split()}
-_PUBLIC_MODULES = "abstract_api", "abstract_api.nn", "abstract_api.pickling", "abstract_torch"
+_PUBLIC_MODULES = (
+    "abstract_api",
+    "abstract_api.nn",
+    "abstract_api.pickling",
+    "abstract_api.distributed",
+    "abstract_torch",
+)
 
 
 def _look_up(name: str) -> object:

@@ -104,7 +104,7 @@ def compiling(name: str) -> AbstractContextManager[None]:
 class Span:
     """One timed block. Times are in nanoseconds."""
 
-    __slots__ = ("_device", "_inside", "_made", "_outer", "_start", "recorders", "work")
+    __slots__ = ("_device", "_made", "_outer", "_start", "nested_time", "recorders", "work")
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Span:
         self._made = perf_counter_ns()
         self._outer = outer = _thread.innermost
         self._device = device
-        self._inside = 0
+        self.nested_time = 0
         self.recorders = tuple(recorders)
         # A trace is the only span inside which the user's code runs.
         if source is None and outer is not None and outer.work.kind != "trace":
@@ -142,6 +142,6 @@ class Span:
             end = perf_counter_ns()
             _thread.innermost = self._outer
             for recorder in self.recorders:
-                recorder.record(self.work, self._start, end, end - self._start - self._inside)
+                recorder.record(self.work, self._start, end, end - self._start - self.nested_time)
             if self._outer is not None:  # It is not charged for this bookkeeping either.
-                self._outer._inside += perf_counter_ns() - self._made
+                self._outer.nested_time += perf_counter_ns() - self._made

@@ -47,7 +47,7 @@ class Comparison:
         return self.summary
 
 
-class _Value(NamedTuple):
+class _Output(NamedTuple):
     op: str
     source: SourceLine
     spec: TensorSpec
@@ -73,18 +73,18 @@ def compare(
     for device in devices:
         if isa(device, ParallelContext):
             raise ArgumentError(f"compare: `on` takes the devices of {device} one by one")
-    expected: list[_Value] = []
+    expected: list[_Output] = []
     _run(f, args, devices[0], lambda op, inputs, outputs: expected.extend(_values(op, outputs)))
     for device in devices[1:]:
-        follower = _Follower(f"{devices[0]} and {device}", expected, rtol)
-        _run(f, args, device, follower.check)
-        if (difference := follower.first_difference()) is not None:
+        checker = _RunChecker(f"{devices[0]} and {device}", expected, rtol)
+        _run(f, args, device, checker.check)
+        if (difference := checker.first_difference()) is not None:
             return difference
     return Comparison(f"{', '.join(map(str, devices))} agree on all {len(expected)} values")
 
 
-def _values(op: str, outputs: Handles) -> list[_Value]:
-    return [_Value(op, user_line(), h.spec, values_of(h).copy()) for h in outputs]
+def _values(op: str, outputs: Handles) -> list[_Output]:
+    return [_Output(op, user_line(), h.spec, values_of(h).copy()) for h in outputs]
 
 
 def _run(
@@ -105,14 +105,14 @@ def _run(
     visit("the result", (), tuple(x.handle for x in arrays))
 
 
-class _Follower:
+class _RunChecker:
     """Holds one run against the values of another.
 
     Some differences mean nothing: the sign of a singular vector, or the rounding that is left when
     terms cancel. There the run goes on with the other's values, so that nothing later is blamed.
     """
 
-    def __init__(self, pair: str, expected: list[_Value], rtol: float | None) -> None:
+    def __init__(self, pair: str, expected: list[_Output], rtol: float | None) -> None:
         self._pair = pair
         self._expected = iter(expected)
         self._rtol = rtol
@@ -145,11 +145,11 @@ class _Follower:
             return self._other_path(left_over)
         return self._found
 
-    def _other_path(self, value: _Value) -> Comparison:
+    def _other_path(self, value: _Output) -> Comparison:
         summary = f"{self._pair} take different paths, at {value.op} on {value.source}"
         return Comparison(summary, value.op, value.source, math.inf)
 
-    def _difference(self, a: _Value, b: _Value, scale: float = 0) -> Comparison | None:
+    def _difference(self, a: _Output, b: _Output, scale: float = 0) -> Comparison | None:
         x, y, dtype = a.array, b.array, dt.real_dtype(a.spec.dtype)
         with np.errstate(all="ignore"):
             if dtype in dt.FLOATING:

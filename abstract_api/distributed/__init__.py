@@ -11,7 +11,7 @@ from abstract_api.distributed._collectives import (
 )
 from abstract_api.distributed._groups import rank, world_size
 from abstract_api.distributed._saving import save
-from abstract_api.distributed._shares import rank_key, shard
+from abstract_api.distributed._sharding import rank_key, shard
 from abstract_api.distributed._state import get_state, set_state
 from abstract_api.distributed._world import init, shutdown
 

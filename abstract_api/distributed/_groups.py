@@ -1,4 +1,4 @@
-"""Which ranks a call means, and where this one stands among them."""
+"""Resolving the `group=` argument, and this process's rank in a group."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._parallel.context import ParallelContext
 from abstract_api.distributed._ops import RANK, size_of
 from abstract_api.distributed._processes import ProcessGroup
-from abstract_api.distributed._world import processes, standing
+from abstract_api.distributed._world import processes, rank_info
 from abstract_api.errors import BackendError
 from abstract_api.rtti import isa
 
@@ -26,7 +26,7 @@ def group_for(name: str, device: AbstractContext, group: object) -> ProcessGroup
     if group is not None:
         return processes(group)
     # Either guess would let replicas drift apart with no error.
-    if isa(device, ParallelContext) and (size := standing(None).size) > 1:
+    if isa(device, ParallelContext) and (size := rank_info(None).size) > 1:
         raise BackendError(
             f"{name}: the ranks could be the parts of {device}, or the {size} processes. Give "
             "`group=`: the parallel context, or torch.distributed.group.WORLD."
@@ -46,7 +46,7 @@ def world_size(group: Any = None) -> int:
     """
     if isa(group, ParallelContext):
         return size_of(None, group)
-    return standing(without_device(group)).size
+    return rank_info(without_device(group)).size
 
 
 def rank(group: Any = None) -> Any:
@@ -56,4 +56,4 @@ def rank(group: Any = None) -> Any:
     """
     if isa(group, ParallelContext):
         return RANK(xp.asarray(False, device=group))
-    return standing(without_device(group)).rank
+    return rank_info(without_device(group)).rank

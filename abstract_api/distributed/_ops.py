@@ -25,15 +25,15 @@ from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHa
 from abstract_api._dispatch.scope import Scope
 from abstract_api._parallel.collective import Collective
 from abstract_api._parallel.context import ParallelContext
-from abstract_api._parallel.rendezvous import seat
+from abstract_api._parallel.rendezvous import this_thread
 from abstract_api._transforms.autodiff.grad import jvp, vjp
-from abstract_api.distributed import _parts
+from abstract_api.distributed import _in_process
 from abstract_api.distributed._processes import ProcessGroup
-from abstract_api.distributed._world import processes, standing
+from abstract_api.distributed._world import processes, rank_info
 from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.rtti import cast, isa
 
-# None is whatever the ranks are where the op runs: the parts, or else all processes.
+# None means the parts of a parallel context if the op runs on one, and else all processes.
 _GROUP = AttrType("a group of processes", processes).optional()
 # The call that a collective is part of, which errors name and the processes must agree on.
 _LABEL = STRING.optional()
@@ -43,23 +43,23 @@ _NONLINEAR: dict[str, Callable[..., Tensor]] = {"prod": xp.prod, "min": xp.min, 
 def size_of(group: ProcessGroup | None, device: AbstractContext) -> int:
     """How many ranks a collective on `device` has."""
     if group is None and isa(device, ParallelContext):
-        return len(device._members)
-    return standing(group).size
+        return len(device.members)
+    return rank_info(group).size
 
 
 def _among_processes(signature: Signature, x: Tensor) -> Tensor:
     if signature.op is not RANK:
         return processes(signature.params["group"]).run(signature, x)
-    rank, size = standing(signature.params["group"])
-    _parts.check_size("rank", signature.params["size"] or size, size)
+    rank, size = rank_info(signature.params["group"])
+    _in_process.check_size("rank", signature.params["size"] or size, size)
     return xp.asarray(rank, dtype=dt.int64, device=x.device)
 
 
 def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     def kernel(native: Any) -> Any:
         handle = context.wrap(native, signature.inputs[0])
-        if seat.meet is not None:
-            return seat.meet(signature, (handle,)).native
+        if this_thread.rendezvous is not None:
+            return this_thread.rendezvous(signature, (handle,)).native
         with Scope(None, context):
             result = _among_processes(signature, wrap(handle))
         return cast(stored_handle(result), ImmediateTensorHandle).native
@@ -85,8 +85,10 @@ def _collective(name: str, attrs: dict[str, AttrType], **record: Any) -> Collect
 
 
 def _reduction_dtype(x: DType, *, op: str, **_: Any) -> tuple[Sequence[DType], DType]:
-    if op not in _parts.COMBINERS:
-        raise ArgumentError(f"`op` is one of {', '.join(map(repr, _parts.COMBINERS))}; not {op!r}")
+    if op not in _in_process.COMBINERS:
+        raise ArgumentError(
+            f"`op` is one of {', '.join(map(repr, _in_process.COMBINERS))}; not {op!r}"
+        )
     x = floating_dtype(x) if op == "mean" else x
     return (check_dtype(x, dt.ORDERED if op in ("min", "max") else dt.NUMERIC),), x
 
@@ -107,10 +109,10 @@ def _scattered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
     return (*x.shape[:axis], x.shape[axis] // size, *x.shape[axis + 1 :])
 
 
-def _own(step: Step, *names: str) -> dict[str, Any]:
-    """The attributes of a collective in a derivative of `step`: these of its own, and a label.
+def _inherited(step: Step, *names: str) -> dict[str, Any]:
+    """The attributes of a collective in a derivative: `names`, copied from the op, and a label.
 
-    A rank that does not differentiate goes on to its next collective, which must not pass for this.
+    The label tells it from the next collective of a rank that does not differentiate.
     """
     label = f"the derivative of {step.params['label'] or step.signature.op.name}"
     return {name: step.params[name] for name in (*names, "group")} | {"label": label}
@@ -118,14 +120,14 @@ def _own(step: Step, *names: str) -> dict[str, Any]:
 
 def _linear(step: Step, t: Tensor) -> Sequence[Tensor]:
     op: Any = step.signature.op
-    return [op(t, **_own(step, *step.params))]
+    return [op(t, **_inherited(step, *step.params))]
 
 
 def _reduced_locally(step: Step) -> Callable[[Tensor], Tensor]:
     """all_reduce by way of all_gather, so that zeros and ties fare as in `ab.prod` and `ab.max`."""
     reduce = _NONLINEAR[step.params["op"]]
     size = size_of(step.params["group"], step.inputs[0].device)
-    return lambda x: reduce(ALL_GATHER(x[None], axis=0, size=size, **_own(step)), axis=0)
+    return lambda x: reduce(ALL_GATHER(x[None], axis=0, size=size, **_inherited(step)), axis=0)
 
 
 def _all_reduce_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
@@ -141,12 +143,12 @@ def _all_reduce_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
 
 
 def _all_gather_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
-    return [REDUCE_SCATTER(g, op="sum", **_own(step, "axis", "size"))]
+    return [REDUCE_SCATTER(g, op="sum", **_inherited(step, "axis", "size"))]
 
 
 def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
     op, size = step.params["op"], step.params["size"]
-    whole = ALL_GATHER(g, **_own(step, "axis", "size"))
+    whole = ALL_GATHER(g, **_inherited(step, "axis", "size"))
     if op in _NONLINEAR:
         return _all_reduce_vjp(step, whole / size)  # It sums what every rank gives it.
     return [whole / size if op == "mean" else whole]
@@ -155,13 +157,15 @@ def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
 def _reduce_scatter_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         # Every rank has the whole tangent, so their mean is that.
-        return [REDUCE_SCATTER(*_all_reduce_jvp(step, t), op="mean", **_own(step, "axis", "size"))]
+        return [
+            REDUCE_SCATTER(*_all_reduce_jvp(step, t), op="mean", **_inherited(step, "axis", "size"))
+        ]
     return _linear(step, t)
 
 
 def _broadcast_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
     rank = RANK(xp.asarray(False, device=g.device), group=step.params["group"])
-    return [xp.where(rank == step.params["root"], ALL_REDUCE(g, op="sum", **_own(step)), 0)]
+    return [xp.where(rank == step.params["root"], ALL_REDUCE(g, op="sum", **_inherited(step)), 0)]
 
 
 def _rank_of_lanes(lanes: Lanes) -> Tensor:
@@ -175,7 +179,7 @@ ALL_REDUCE: Collective = _collective(
     vjp=_all_reduce_vjp,
     jvp=_all_reduce_jvp,
     holomorphic=False,
-    among_parts=_parts.all_reduce,
+    among_parts=_in_process.all_reduce,
 )
 
 ALL_GATHER: Collective = _collective(
@@ -186,7 +190,7 @@ ALL_GATHER: Collective = _collective(
     vjp=_all_gather_vjp,
     jvp=_linear,
     batch=next_axis,
-    among_parts=_parts.all_gather,
+    among_parts=_in_process.all_gather,
 )
 
 REDUCE_SCATTER: Collective = _collective(
@@ -199,7 +203,7 @@ REDUCE_SCATTER: Collective = _collective(
     jvp=_reduce_scatter_jvp,
     holomorphic=False,
     batch=next_axis,
-    among_parts=_parts.reduce_scatter,
+    among_parts=_in_process.reduce_scatter,
 )
 
 BROADCAST: Collective = _collective(
@@ -207,7 +211,7 @@ BROADCAST: Collective = _collective(
     {"root": INT, "label": _LABEL},
     vjp=_broadcast_vjp,
     jvp=_linear,
-    among_parts=_parts.broadcast,
+    among_parts=_in_process.broadcast,
 )
 
 # vmap gives it the lanes that enter a branch or a loop with collectives. It returns its input.
@@ -216,7 +220,7 @@ SAME_LANES: Collective = _collective(
     {"label": _LABEL},
     dtype=lambda x, **attrs: ((check_dtype(x, frozenset([dt.bool])),), x),
     differentiable=False,
-    among_parts=_parts.same_lanes,
+    among_parts=_in_process.same_lanes,
 )
 
 # Its input only says where it runs. With a `size`, it refuses a group of any other.
@@ -227,5 +231,5 @@ RANK: Collective = _collective(
     shape=lambda x, **params: (),
     differentiable=False,
     batch=_rank_of_lanes,
-    among_parts=_parts.rank,
+    among_parts=_in_process.rank,
 )

@@ -1,4 +1,4 @@
-"""The collectives among processes. They give what `_parts` gives, however the data travels."""
+"""The collectives among processes. They give what `_in_process` gives, however the data travels."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.op_record import Signature
 from abstract_api._support.counters import BYTES_MOVED, IN_TRANSIT, RANKS
-from abstract_api.distributed import _parts
+from abstract_api.distributed import _in_process
 from abstract_api.errors import BackendError, DTypeError, ShapeError
 
 # gloo aborts if the ranks' sizes differ, so every collective opens with a frame of a fixed size to
@@ -25,7 +25,7 @@ from abstract_api.errors import BackendError, DTypeError, ShapeError
 _OPENING_BYTES, _SMALLEST_FRAME = 1 << 16, 256
 _LENGTHS = struct.Struct("<II")
 # gloo refuses other dtypes, and its min and max lose NaN.
-_ADDED_ON_THE_WAY = dt.REAL_FLOATING | {dt.int32, dt.int64}
+_SUMMED_BY_TRANSPORT = dt.REAL_FLOATING | {dt.int32, dt.int64}
 _MOST_RANKS_SHOWN = 4
 
 
@@ -39,16 +39,16 @@ class UnevenLengths(ShapeError):
 class ProcessGroup:
     """A group of processes, as one of them sees it."""
 
-    wire: Any = None
-    """The torch backend's `Wire`. A process that is on its own has none."""
+    transport: Any = None
+    """The torch backend's `Transport`. A process that is on its own has none."""
 
     @property
     def rank(self) -> int:
-        return 0 if self.wire is None else int(self.wire.rank)
+        return 0 if self.transport is None else int(self.transport.rank)
 
     @property
     def size(self) -> int:
-        return 1 if self.wire is None else int(self.wire.size)
+        return 1 if self.transport is None else int(self.transport.size)
 
     def __repr__(self) -> str:
         return f"<group of {self.size}>"
@@ -70,24 +70,24 @@ class ProcessGroup:
 
     def _exchange(self, signature: Signature, x: Tensor) -> Tensor:
         op: Any = signature.op
-        params, on_host = signature.params, self.wire.route(x.device).on_host
+        params, on_host = signature.params, self.transport.route(x.device).on_host
         name, own = params["label"] or op.name, _header(signature, on_host)
         count = _byte_count(x)
         # A small tensor goes along with its header, which saves a second wait for the others.
         small = not count or (on_host and _LENGTHS.size + len(own) + count <= self._frame_bytes)
-        enclosed = small or op.name not in _MOVES  # Such a one is read on the host anyway.
-        data = np.asarray(x).tobytes() if enclosed and count else b""
+        inline = small or op.name not in _BULK_COLLECTIVES  # The rest read on the host.
+        data = np.asarray(x).tobytes() if inline and count else b""
         fits = params.get("size", self.size) == self.size and 0 <= params.get("root", 0) < self.size
-        with self.wire.using(name):
-            headers, contents = self._swap(own, data)
+        with self.transport.using(name):
+            headers, contents = self._exchange_frames(own, data)
             agreed = headers.count(own) == self.size
-            if agreed and fits and not enclosed:
-                return _MOVES[op.name](self.wire, x, **params)
-        # Every rank has come to the same verdict and sends no more, so the group stays usable.
+            if agreed and fits and not inline:
+                return _BULK_COLLECTIVES[op.name](self.transport, x, **params)
+        # Every rank has seen the same headers and sends no more, so the group stays usable.
         if not agreed:
             _refuse(name, headers)
-        _parts.check_size(op.name, params.get("size", self.size), self.size)
-        _parts.check_root(params.get("root", 0), self.size)
+        _in_process.check_size(op.name, params.get("size", self.size), self.size)
+        _in_process.check_root(params.get("root", 0), self.size)
         if not count:
             return xp.zeros(signature.outputs[0].shape, dtype=x.dtype, device=x.device)
         arrays = (np.frombuffer(part, x.dtype.numpy).reshape(x.shape) for part in contents)
@@ -99,8 +99,8 @@ class ProcessGroup:
         if self.size == 1:
             return [value]
         own = json.dumps({"call": name}).encode()
-        with self.wire.using(name):
-            headers, contents = self._swap(own, json.dumps(value).encode())
+        with self.transport.using(name):
+            headers, contents = self._exchange_frames(own, json.dumps(value).encode())
         if headers.count(own) != self.size:
             _refuse(name, headers)
         return list(map(json.loads, contents))
@@ -109,13 +109,13 @@ class ProcessGroup:
     def _frame_bytes(self) -> int:
         return max(_OPENING_BYTES // (self.size - 1), _SMALLEST_FRAME)
 
-    def _swap(self, header: bytes, data: bytes) -> tuple[list[bytes], list[bytes]]:
+    def _exchange_frames(self, header: bytes, data: bytes) -> tuple[list[bytes], list[bytes]]:
         """Every rank's header and data. If any are too long for a frame, it takes two rounds."""
         own, room = _LENGTHS.pack(len(header), len(data)) + header + data, self._frame_bytes
-        frames = self.wire.swap(own[:room], room)
+        frames = self.transport.exchange(own[:room], room)
         lengths = list(map(_LENGTHS.unpack_from, frames))
         if (longest := _LENGTHS.size + max(map(sum, lengths))) > room:
-            frames = self.wire.swap(own, longest)
+            frames = self.transport.exchange(own, longest)
         rows = [(frame[_LENGTHS.size :], *n) for frame, n in zip(frames, lengths, strict=True)]
         return [bytes(b[:m]) for b, m, _ in rows], [bytes(b[m : m + n]) for b, m, n in rows]
 
@@ -164,28 +164,30 @@ def _refuse(name: str, headers: Sequence[bytes]) -> NoReturn:
     raise error
 
 
-def _all_reduce(wire: Any, x: Tensor, *, op: str, **_: Any) -> Tensor:
-    if op not in ("sum", "mean") or x.dtype not in _ADDED_ON_THE_WAY:
-        return _parts.combined(xp.unstack(wire.stack(x)), op)
+def _all_reduce(transport: Any, x: Tensor, *, op: str, **_: Any) -> Tensor:
+    if op not in ("sum", "mean") or x.dtype not in _SUMMED_BY_TRANSPORT:
+        return _in_process.combined(xp.unstack(transport.all_gather(x)), op)
     widened = xp.astype(x, dt.float32) if x.dtype in dt.HALF else x
-    return xp.astype(wire.add(widened, wire.size if op == "mean" else 1), x.dtype, copy=False)
+    return xp.astype(
+        transport.all_reduce(widened, transport.size if op == "mean" else 1), x.dtype, copy=False
+    )
 
 
-def _all_gather(wire: Any, x: Tensor, *, axis: int, **_: Any) -> Tensor:
+def _all_gather(transport: Any, x: Tensor, *, axis: int, **_: Any) -> Tensor:
     shape = (*x.shape[:axis], -1, *x.shape[axis + 1 :])
-    return xp.reshape(xp.moveaxis(wire.stack(x), 0, axis), shape)
+    return xp.reshape(xp.moveaxis(transport.all_gather(x), 0, axis), shape)
 
 
-def _reduce_scatter(wire: Any, x: Tensor, *, op: str, axis: int, **_: Any) -> Tensor:
-    pieces = xp.reshape(x, (*x.shape[:axis], wire.size, -1, *x.shape[axis + 1 :]))
-    return _parts.combined(xp.unstack(wire.deal(xp.moveaxis(pieces, axis, 0))), op)
+def _reduce_scatter(transport: Any, x: Tensor, *, op: str, axis: int, **_: Any) -> Tensor:
+    pieces = xp.reshape(x, (*x.shape[:axis], transport.size, -1, *x.shape[axis + 1 :]))
+    return _in_process.combined(xp.unstack(transport.all_to_all(xp.moveaxis(pieces, axis, 0))), op)
 
 
-def _broadcast(wire: Any, x: Tensor, *, root: int, **_: Any) -> Tensor:
-    return wire.broadcast(x, root)  # type: ignore[no-any-return]
+def _broadcast(transport: Any, x: Tensor, *, root: int, **_: Any) -> Tensor:
+    return transport.broadcast(x, root)  # type: ignore[no-any-return]
 
 
-_MOVES: Mapping[str, Callable[..., Tensor]] = {
+_BULK_COLLECTIVES: Mapping[str, Callable[..., Tensor]] = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
     "reduce_scatter": _reduce_scatter,

@@ -48,7 +48,7 @@ def save(
             ranks.share("save", [type(error).__name__, f"{error!s:.2000}", number])
             raise
     if failure := ranks.share("save", None)[0]:
-        raise _echo(*failure)
+        raise _rank_zero_error(*failure)
 
 
 def _first_parts(tree: Any) -> Any:
@@ -71,7 +71,7 @@ def _first_part(name: str, x: Tensor) -> Tensor:
     return first
 
 
-def _echo(kind: str, text: str, number: int | None) -> Exception:
+def _rank_zero_error(kind: str, text: str, number: int | None) -> Exception:
     """Rank 0's error, in its class if possible, so that all ranks take the same `except`."""
     message = f"save: rank 0 could not write the checkpoint: {kind}: {text}"
     if number is not None:

@@ -22,7 +22,7 @@ _LONGEST_NAME = 256
 _RAW, _JSON = b"b", b"j"
 
 
-class _OwnStore:
+class _LocalStore:
     """The store of a process that is on its own."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class _OwnStore:
             return self._changed.wait_for(lambda: self._values.get(key), timeout)
 
 
-_own = _OwnStore()
+_local_store = _LocalStore()
 
 
 def set_state(name: str, value: Any, *, group: Any = None) -> None:
@@ -61,7 +61,9 @@ def set_state(name: str, value: Any, *, group: Any = None) -> None:
             f"set_state: {name!r} takes {len(data) - 1:,} bytes, and the limit is {_MOST_BYTES:,}. "
             "Use broadcast, or a file."
         )
-    (host_group("set_state", group).wire or _own).put(key, data, checked_timeout("set_state", None))
+    (host_group("set_state", group).transport or _local_store).put(
+        key, data, checked_timeout("set_state", None)
+    )
 
 
 def get_state(name: str, *, timeout: float | None = None, group: Any = None) -> Any:
@@ -70,7 +72,7 @@ def get_state(name: str, *, timeout: float | None = None, group: Any = None) -> 
     It raises `WaitError` after `timeout` seconds, which may be 0. The default is that of `init`.
     """
     key, seconds = _key("get_state", name), checked_timeout("get_state", timeout)
-    data = (host_group("get_state", group).wire or _own).get(key, seconds)
+    data = (host_group("get_state", group).transport or _local_store).get(key, seconds)
     if data is None:
         raise WaitError(f"get_state: no rank has set {name!r} within {seconds:g} s")
     return data[1:] if data.startswith(_RAW) else json.loads(data[1:])

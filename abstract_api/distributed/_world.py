@@ -32,9 +32,9 @@ def init(*, timeout: float | None = None) -> None:
     global _timeout
     if timeout is not None:
         _timeout = checked_timeout("init", timeout, _SHORTEST)
-    wire = processes(None).wire
-    if wire is not None and timeout is not None:
-        wire.set_timeout(_timeout)
+    transport = processes(None).transport
+    if transport is not None and timeout is not None:
+        transport.set_timeout(_timeout)
 
 
 def shutdown() -> None:
@@ -62,30 +62,30 @@ def processes(group: object) -> ProcessGroup:
         return group
     if group is None:
         return ProcessGroup(_world())
-    wire = _torch().wire(group) if _may_have_groups() else None
-    if wire is None:
+    transport = _torch().transport(group) if _may_have_groups() else None
+    if transport is None:
         raise ArgumentError(f"`group` is a parallel context or a process group, not {group!r:.80}")
-    return ProcessGroup(wire)
+    return ProcessGroup(transport)
 
 
-class Standing(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's number in a group, and how many there are."""
 
     rank: int
     size: int
 
 
-def standing(group: object) -> Standing:
-    """This process's, in what `group=` means. It joins no group, so a data worker may ask."""
+def rank_info(group: object) -> RankInfo:
+    """The rank and size for a `group=` argument. It joins no group, so a data worker may ask."""
     if group is None and _running() is None and _is_launched():
         rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise BackendError(
                 f"$RANK is {rank!r}, which is not a rank among $WORLD_SIZE, {size!r}. Use torchrun."
             )
-        return Standing(int(rank), int(size))
+        return RankInfo(int(rank), int(size))
     found = processes(group)
-    return Standing(found.rank, found.size)
+    return RankInfo(found.rank, found.size)
 
 
 def _may_have_groups() -> bool:
@@ -101,9 +101,9 @@ def _running() -> Any:
 
 
 def _world() -> Any:
-    wire = _running()
-    if wire is not None or not _is_launched():
-        return wire
+    transport = _running()
+    if transport is not None or not _is_launched():
+        return transport
     if _torch() is None:
         raise BackendError(
             "$RANK and $WORLD_SIZE are set, but no plugin starts a process group; see "

@@ -14,7 +14,7 @@ import torch
 import abstract_api as ab
 from abstract_conformance._checks.modes import raising
 from abstract_torch._distributed.process_groups import world
-from abstract_torch._distributed.wire import Wire
+from abstract_torch._distributed.transport import Transport
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
 
@@ -27,7 +27,7 @@ def checks(device: str) -> Checks:
 
 
 @contextlib.contextmanager
-def _group() -> Iterator[Wire]:
+def _group() -> Iterator[Transport]:
     """As a launcher that sets no LOCAL_RANK would start it."""
     store = loopback.tcp_store("127.0.0.1", 0, is_master=True)
     variables = {
@@ -43,27 +43,31 @@ def _group() -> Iterator[Wire]:
     with mock.patch.dict(os.environ, variables):
         try:
             ab.distributed.init(timeout=30)
-            wire = world()
-            assert wire is not None
-            yield wire
+            transport = world()
+            assert transport is not None
+            yield transport
         finally:
             ab.distributed.shutdown()
 
 
 def tensors_travel_on_their_own_device(device: str) -> str:
-    """The public functions send nothing in a group of one, so this drives the wire too."""
-    with _group() as wire:
+    """The public functions send nothing in a group of one, so this drives the transport too."""
+    with _group() as transport:
         carriers = torch.distributed.get_backend_config()
         assert device == "cpu" or "cuda:nccl" in carriers, carriers
-        assert bytes(wire.swap(b"abc", 4)[0]) == b"abc\0"
+        assert bytes(transport.exchange(b"abc", 4)[0]) == b"abc\0"
         values = np.random.default_rng(0).integers(100, size=(1, 3, 70_001))
         added = ab.float32, ab.float64, ab.int32, ab.int64
         for dtype in (*added, ab.bfloat16, ab.bool, ab.uint16, ab.complex64):
             x = ab.astype(ab.asarray(values), dtype).mT
-            assert wire.route(x.device) is x.device
-            with wire.using("check"):
-                results = [wire.stack(x)[0], wire.deal(x), wire.broadcast(x, 0)]
-                results += [wire.add(x, 1)] if dtype in added else []
+            assert transport.route(x.device) is x.device
+            with transport.using("check"):
+                results = [
+                    transport.all_gather(x)[0],
+                    transport.all_to_all(x),
+                    transport.broadcast(x, 0),
+                ]
+                results += [transport.all_reduce(x, 1)] if dtype in added else []
             results += ab.distributed.all_gather(x), ab.jit(ab.distributed.broadcast)(x)
             for y in results:
                 assert (y.device, y.dtype) == (x.device, x.dtype)
@@ -73,9 +77,9 @@ def tensors_travel_on_their_own_device(device: str) -> str:
 
 
 def running_out_of_memory_is_not_a_dead_rank(device: str) -> None:
-    with _group() as wire, raising(RuntimeError, "memory"):
+    with _group() as transport, raising(RuntimeError, "memory"):
         try:
-            with wire.using("check"):
-                wire._call(lambda group: torch.empty(1 << 50, device=device))
+            with transport.using("check"):
+                transport.call(lambda group: torch.empty(1 << 50, device=device))
         except ab.errors.WaitError as error:
             raise AssertionError(f"another rank was blamed: {error}") from None

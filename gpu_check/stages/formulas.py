@@ -26,7 +26,7 @@ def checks(device: str) -> Checks:
 def a_formula_compiles_and_agrees(device: str, name: str, dtype: torch.dtype) -> None:
     formula = FORMULAS[name]
     formula.has_failed = False
-    count = len(inspect.signature(formula._formula).parameters)
+    count = len(inspect.signature(formula.formula).parameters)
     given = torch.tensor(np.random.default_rng(0).choice(_VALUES, (count, 64, 129)), dtype=dtype)
     # The jiterator compiles one kernel for contiguous operands, and another for the rest.
     for operands in list(given), [given[0].T, *(x[:1].T for x in given[1:])]:

@@ -280,8 +280,8 @@ def test_only_a_lost_rank_is_reported_as_one(error, raised, monkeypatch):
     )
     try:
         monkeypatch.setattr(torch.distributed, "all_reduce", fail)
-        wire = process_groups.world()
-        with pytest.raises(raised), wire.using("all_reduce"):
-            wire.add(ab.ones(1), 1)
+        transport = process_groups.world()
+        with pytest.raises(raised), transport.using("all_reduce"):
+            transport.all_reduce(ab.ones(1), 1)
     finally:
         process_groups.stop()

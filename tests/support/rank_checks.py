@@ -56,7 +56,7 @@ def same_as_parts(f, arrays, mix):
     before = np.array(x)
     try:
         with pytest.MonkeyPatch.context() as patch:  # The parts are those of a process on its own.
-            patch.setattr(_groups, "standing", lambda group: _world.Standing(0, 1))
+            patch.setattr(_groups, "rank_info", lambda group: _world.RankInfo(0, 1))
             expected = devices.unpack(f(devices.pack(arrays)))[RANK]
     except errors.DTypeError:
         with pytest.raises(errors.DTypeError):

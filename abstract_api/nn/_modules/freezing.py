@@ -11,8 +11,8 @@ from abstract_api._dispatch.scope import active
 from abstract_api._support import pytrees
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.layout import layout_of
-from abstract_api.nn._modules.module import Module, leaves_of
+from abstract_api.nn._modules.layout import layout_of, leaves_of
+from abstract_api.nn._modules.module import Module
 
 _M = TypeVar("_M", bound=Module)
 
@@ -40,7 +40,7 @@ def trainable(tree: Any, /) -> list[bool]:
 def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:
     layout, leaves = layout_of(module), list(leaves_of(module))
     if active() is not None:
-        # What is traced now may be differentiated later, when there is no module to see.
+        # A graph may be differentiated later, when the module and its flags are gone.
         for i in frozen - layout.frozen_leaves:
             leaves[i] = stop_gradient(leaves[i])
     return layout.with_frozen(frozen).fill(tuple(leaves))  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """The layout of a module: all there is to it but its leaves.
 
 A module is one node of a tree, however deep, and its children are all the distinct arrays in it.
-That is what lets two places hold one leaf. The layout is worked out once, when the module is built.
+So two fields can share one leaf. The layout is worked out once, when the module is built.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _registering = new_lock()
 
 
 class ModuleBase:
-    """What the files below `Module` know it by. Once built, it has a `_layout` and `_leaves`."""
+    """`Module`, for the files that it imports. Once built, it has a `_layout` and `_leaves`."""
 
 
 @pickled
@@ -70,7 +70,7 @@ def _register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., A
 
 def _flatten(module: Any) -> tuple[Any, ...]:
     layout = layout_of(module)
-    return module._leaves, layout, layout.names
+    return leaves_of(module), layout, layout.names
 
 
 def layout_of(module: Any) -> Layout:
@@ -84,9 +84,14 @@ def layout_of(module: Any) -> Layout:
         ) from None
 
 
+def leaves_of(module: Any) -> tuple[Any, ...]:
+    """The leaves of a module that has been built."""
+    return module.__dict__["_leaves"]  # type: ignore[no-any-return]
+
+
 @pickled
 class Leaf(NamedTuple):
-    """The place of an array."""
+    """A slot for an array."""
 
 
 @pickled
@@ -127,9 +132,9 @@ class Container(NamedTuple):
 
 @pickled
 class Layout:
-    """A module's class and fields, and which leaf goes to each place in them.
+    """A module's class and fields, and which leaf goes into each slot in them.
 
-    The places are those of its own arrays and of its submodules' leaves, depth first. `slots` has
+    There is a slot for each of its own arrays and its submodules' leaves, depth first. `slots` has
     the number of the leaf for each, and `index` has it for every dotted name.
     """
 
@@ -149,9 +154,9 @@ class Layout:
             first.setdefault(number, name)
         self.names = tuple(first[number] for number in range(len(first)))
         self._statics = {k: v.value for k, v in fields.items() if isinstance(v, Static)}
-        places = iter(slots)
+        remaining = iter(slots)
         self._builders = [
-            (name, builder(node, places))
+            (name, rebuilder(node, remaining))
             for name, node in fields.items()
             if not isinstance(node, Static)
         ]
@@ -192,7 +197,7 @@ class Layout:
         if self._key is not other._key:
             if self._hash != other._hash or self._key != other._key:
                 return False
-            # A cache compares the same two at every call. From now on, identity tells.
+            # jit compares the same two at every call. A shared key makes that an `is`.
             self._key = other._key
         return True
 
@@ -200,7 +205,7 @@ class Layout:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Another process hashes differently.
+        # The cached hash would be wrong in another process.
         return Layout, (self.cls, self.fields, self.slots, self.index, self.frozen_leaves)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Layout:
@@ -222,8 +227,8 @@ class Text(str):
 Node = Leaf | Static | Container | Layout
 
 
-def builder(node: Node, slots: Iterator[int]) -> Callable[[tuple[Any, ...]], Any]:
-    """The function from a module's leaves to the value at `node`, whose places are next in `slots`.
+def rebuilder(node: Node, slots: Iterator[int]) -> Callable[[tuple[Any, ...]], Any]:
+    """The function from a module's leaves to the value at `node`, which uses the next of `slots`.
 
     A jitted step rebuilds its model at every call, so all that can be is worked out here.
     """
@@ -232,11 +237,11 @@ def builder(node: Node, slots: Iterator[int]) -> Callable[[tuple[Any, ...]], Any
     if isinstance(node, Static):
         return lambda leaves: node.value
     if isinstance(node, Container):
-        items = [builder(item, slots) for item in node.items]
+        items = [rebuilder(item, slots) for item in node.items]
         return lambda leaves: node.shell.unflatten([build(leaves) for build in items])
     numbers = [next(slots) for _ in node.names]
     if len(numbers) > 1:
         return functools.partial(node.fill, pick=operator.itemgetter(*numbers))
-    # Of fewer than two items, only a slice gives a tuple.
+    # For fewer than two items, `itemgetter` gives a tuple only with a slice.
     run = slice(numbers[0], numbers[0] + 1) if numbers else slice(0)
     return functools.partial(node.fill, pick=operator.itemgetter(run))

@@ -20,8 +20,9 @@ from abstract_api.nn._modules.layout import (
     ModuleBase,
     Node,
     Static,
-    builder,
     layout_of,
+    leaves_of,
+    rebuilder,
 )
 
 
@@ -56,7 +57,7 @@ def _contents(cell: CellType) -> list[object]:
         return []
 
 
-def one_level(value: Any) -> tuple[list[str], list[Any], Any] | None:
+def flatten_one_level(value: Any) -> tuple[list[str], list[Any], Any] | None:
     """The names and items of a container, and the structure of its immutable form, or None."""
     if isinstance(value, list):
         value = tuple(value)
@@ -72,7 +73,7 @@ def one_level(value: Any) -> tuple[list[str], list[Any], Any] | None:
     return [step for (step,) in pytrees.paths(structure)], items, structure
 
 
-def survey(
+def build_layout(
     cls: type, fields: dict[str, Any], static: Collection[str], before: Any = None
 ) -> tuple[Layout, tuple[Any, ...]]:
     """The layout and leaves of a module with these fields, of which some are declared `static`.
@@ -80,18 +81,18 @@ def survey(
     `before` is the module that this is a changed copy of. What was a leaf there, or tied or frozen,
     still is, even if it is not an array.
     """
-    found = _Survey(cls, before)
+    found = _LayoutBuilder(cls, before)
     nodes = {name: found.visit(name, value, name in static) for name, value in fields.items()}
     layout = Layout(cls, nodes, tuple(found.slots), found.index, frozenset(found.frozen))
     return layout, tuple(found.leaves)
 
 
-class _Survey:
+class _LayoutBuilder:
     def __init__(self, cls: type, before: Any) -> None:
         self._cls = cls
         self._before = before
-        self._earlier: dict[str, int] = {} if before is None else before._layout.index
-        leaves = () if before is None else before._leaves
+        self._earlier: dict[str, int] = {} if before is None else layout_of(before).index
+        leaves = () if before is None else leaves_of(before)
         self._earlier_arrays = {id(leaf): (None, number) for number, leaf in enumerate(leaves)}
         self._numbers: dict[Hashable, int] = {}
         self.leaves: list[Any] = []
@@ -102,7 +103,7 @@ class _Survey:
     def visit(self, name: str, value: Any, static: bool) -> Node:
         if not static and isinstance(value, ModuleBase):
             return self._submodule(name, value)
-        if is_array(value) or isinstance(value, TensorSpec) or self._is_kept(name, value):
+        if is_array(value) or isinstance(value, TensorSpec) or self._was_leaf(name, value):
             if not static:
                 return self._leaf(name, value)
             if is_array(value):
@@ -110,7 +111,7 @@ class _Survey:
                     f"{self._cls.__name__}.{name} is static, and cannot hold an array. To keep a "
                     "parameter from training, use nn.freeze."
                 )
-        if not isinstance(value, ModuleBase) and (level := one_level(value)):
+        if not isinstance(value, ModuleBase) and (level := flatten_one_level(value)):
             steps, items, structure = level
             nodes = [
                 self.visit(f"{name}.{step}", item, static)
@@ -119,7 +120,7 @@ class _Survey:
             container = Container(structure, tuple(nodes))
             if type(value) is not tuple or not all(isinstance(node, Static) for node in nodes):
                 return container
-            value = builder(container, iter(()))(())
+            value = rebuilder(container, iter(()))(())
         if _is_bound_to_parameters(value):
             raise ArgumentError(
                 f"{self._cls.__name__}.{name} wraps or is bound to a module. As a static value, "
@@ -137,31 +138,31 @@ class _Survey:
             ) from None
         return Static(value)
 
-    def _is_kept(self, name: str, value: Any) -> bool:
-        return name in self._earlier and self._before._leaves[self._earlier[name]] is value
+    def _was_leaf(self, name: str, value: Any) -> bool:
+        return name in self._earlier and leaves_of(self._before)[self._earlier[name]] is value
 
     def _leaf(self, name: str, value: Any) -> Leaf:
-        number = self._place(name, value, name)
+        number = self._slot(name, value, name)
         self._name(name, number)
-        if name in self._earlier and self._earlier[name] in self._before._layout.frozen_leaves:
+        if name in self._earlier and self._earlier[name] in layout_of(self._before).frozen_leaves:
             self.frozen.add(number)
         return Leaf()
 
     def _submodule(self, name: str, module: Any) -> Layout:
         layout = layout_of(module)
         numbers = [
-            self._place(f"{name}.{inner}", leaf, (id(module), inner))
-            for inner, leaf in zip(layout.names, module._leaves, strict=True)
+            self._slot(f"{name}.{inner}", leaf, (id(module), inner))
+            for inner, leaf in zip(layout.names, leaves_of(module), strict=True)
         ]
         for inner, i in layout.index.items():
             self._name(f"{name}.{inner}", numbers[i])
         self.frozen.update(numbers[i] for i in layout.frozen_leaves)
         return layout
 
-    def _place(self, name: str, value: Any, origin: Hashable) -> int:
-        """The number of the leaf `value`. Equal specs or numbers are one object, yet not tied."""
+    def _slot(self, name: str, value: Any, origin: Hashable) -> int:
+        """Add a slot for `value`, and give its leaf's number. Only arrays are tied by identity."""
         identity = origin
-        if self._is_kept(name, value):
+        if self._was_leaf(name, value):
             identity = (None, self._earlier[name])
         elif is_array(value):
             identity = self._earlier_arrays.get(id(value), id(value))

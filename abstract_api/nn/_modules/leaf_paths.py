@@ -11,7 +11,7 @@ from abstract_api.nn._modules.layout import layout_of
 from abstract_api.nn._modules.module import Module
 
 
-class Place(NamedTuple):
+class LeafPath(NamedTuple):
     """A dotted name, and the leaf that it leads to."""
 
     name: str
@@ -21,16 +21,16 @@ class Place(NamedTuple):
     """Its position in `ab.tree.leaves`."""
 
 
-def places(tree: Any) -> Iterator[Place]:
-    """Every place in `tree` that holds a leaf, depth first."""
-    parts, outline = pytrees.flatten_down_to(Module, tree)
+def leaf_paths(tree: Any) -> Iterator[LeafPath]:
+    """Every path to a leaf of `tree`, depth first."""
+    parts, structure = pytrees.flatten_down_to(Module, tree)
     count = 0
-    for steps, part in zip(pytrees.paths(outline), parts, strict=True):
+    for keys, part in zip(pytrees.paths(structure), parts, strict=True):
         if isinstance(part, Module):
             layout = layout_of(part)
             for name, number in layout.index.items():
                 first = layout.names[number]
-                yield Place(".".join([*steps, name]), ".".join([*steps, first]), count + number)
+                yield LeafPath(".".join([*keys, name]), ".".join([*keys, first]), count + number)
         else:
-            yield Place(".".join(steps), ".".join(steps), count)
+            yield LeafPath(".".join(keys), ".".join(keys), count)
         count += len(trees.leaves(part))

@@ -15,8 +15,8 @@ from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import PLACEMENT
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, Error
-from abstract_api.nn._modules.layout import Layout, ModuleBase, Text, layout_of
-from abstract_api.nn._modules.layout_builder import one_level, survey
+from abstract_api.nn._modules.layout import Layout, ModuleBase, Text, layout_of, leaves_of
+from abstract_api.nn._modules.layout_builder import build_layout, flatten_one_level
 
 _STATIC = "abstract_api.static"
 _LINE = 88
@@ -52,7 +52,7 @@ class Module(ModuleBase):
         cls.__init__ = _sealing(cls.__init__)  # type: ignore[method-assign]
         caller = next((base for base in cls.__mro__ if "__call__" in vars(base)), Module)
         if caller is cls or not issubclass(caller, Module):
-            cls.__call__ = _placing(cls.__call__)  # type: ignore[method-assign]
+            cls.__call__ = _on_device_of_arguments(cls.__call__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `module.bias += 1` has assigned into the tensor by now, and only hands it back.
@@ -109,11 +109,6 @@ class Module(ModuleBase):
         return _bracketed(f"{type(self).__name__}(", parts, ")")
 
 
-def leaves_of(module: Module) -> tuple[Any, ...]:
-    """The leaves of a module that has been built."""
-    return module.__dict__["_leaves"]  # type: ignore[no-any-return]
-
-
 def fields_of(module: Module) -> dict[str, Any]:
     """The values of its fields, declared or not."""
     return {name: vars(module)[name] for name in layout_of(module).fields}
@@ -121,12 +116,12 @@ def fields_of(module: Module) -> dict[str, Any]:
 
 def _built(cls: Any, fields: dict[str, Any], before: Module | None = None) -> Any:
     declared = [field.name for field in dataclasses.fields(cls) if field.metadata.get(_STATIC)]
-    return Layout.fill(*survey(cls, fields, declared, before))
+    return Layout.fill(*build_layout(cls, fields, declared, before))
 
 
 def _sealing(init: Callable[..., None]) -> Callable[..., None]:
     """`init`, after which the module is a tree and immutable."""
-    placed = _placing(init)
+    placed = _on_device_of_arguments(init)
 
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -155,7 +150,7 @@ def _value(module: Module, field: dataclasses.Field[Any]) -> Any:
     raise ArgumentError(f"{type(module).__name__}.__init__ did not assign self.{field.name}")
 
 
-def _placing(call: Callable[..., Any]) -> Callable[..., Any]:
+def _on_device_of_arguments(call: Callable[..., Any]) -> Callable[..., Any]:
     """`call`, on the device of its arguments, or else of the module."""
 
     @functools.wraps(call)
@@ -177,11 +172,11 @@ def _placing(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
-    """A module or a container, with new values at these dotted names. It stands at `prefix`."""
+    """A module or a container, with new values at these dotted names. Its own is `prefix`."""
     if isinstance(value, Module):
         items = fields_of(value)
     else:
-        level: Any = one_level(value) or ([], [], None)
+        level: Any = flatten_one_level(value) or ([], [], None)
         steps, children, structure = level
         items = dict(zip(steps, children, strict=True))
     deeper: dict[str, dict[str, Any]] = {}

@@ -9,8 +9,8 @@ from abstract_api._core.dtypes import as_dtype
 from abstract_api._core.shapes import format_shape
 from abstract_api._support.columns import in_columns
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.layout import layout_of
-from abstract_api.nn._modules.module import Module, leaves_of
+from abstract_api.nn._modules.layout import layout_of, leaves_of
+from abstract_api.nn._modules.module import Module
 
 
 def summary(module: Module, /) -> str:

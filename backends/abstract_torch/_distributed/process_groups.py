@@ -16,20 +16,20 @@ import torch.distributed as dist
 
 from abstract_api.errors import ArgumentError, BackendError, WaitError
 from abstract_torch._distributed.store import TimedStore
-from abstract_torch._distributed.wire import Wire, reason
+from abstract_torch._distributed.transport import Transport, reason
 
-_wires: weakref.WeakKeyDictionary[Any, Wire] = weakref.WeakKeyDictionary()
+_transports: weakref.WeakKeyDictionary[Any, Transport] = weakref.WeakKeyDictionary()
 _started: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """The default group if `start` made it, with the id of the process that did."""
 
 
-def world() -> Wire | None:
+def world() -> Transport | None:
     """torch's default group, if there is one."""
-    return wire(dist.group.WORLD) if dist.is_available() and dist.is_initialized() else None
+    return transport(dist.group.WORLD) if dist.is_available() and dist.is_initialized() else None
 
 
-def wire(group: object) -> Wire | None:
-    """The one wire of a ProcessGroup. None for anything else."""
+def transport(group: object) -> Transport | None:
+    """The one transport of a ProcessGroup. None for anything else."""
     if not dist.is_available():
         return None
     if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -39,12 +39,12 @@ def wire(group: object) -> Wire | None:
         )
     if not isinstance(group, dist.ProcessGroup):
         return None
-    if group not in _wires:
+    if group not in _transports:
         # The store of a group that `start` made is new already.
         ours = dist.group.WORLD is not None and dist.group.WORLD in _started
         attempt = "" if ours else os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        _wires.setdefault(group, Wire(group, f"abstract_api/{attempt}/"))
-    return _wires[group]
+        _transports.setdefault(group, Transport(group, f"abstract_api/{attempt}/"))
+    return _transports[group]
 
 
 def start(timeout: float) -> None:

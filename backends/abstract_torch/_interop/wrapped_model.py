@@ -125,18 +125,18 @@ class WrappedModel(torch.nn.Module):
         model: Any,
         apply: Callable[..., Any] | None,
         *,
-        places: Sequence[tuple[str, int]],
+        paths: Sequence[tuple[str, int]],
         trainable: Sequence[bool],
-        thawed: PyTreeSpec,
+        unfrozen: PyTreeSpec,
         linearize: _Linearize,
     ) -> None:
-        """`places` are names with the numbers of their leaves. Calls use the structure `thawed`."""
+        """`paths` are names with the numbers of their leaves. Calls use `unfrozen`."""
         super().__init__()
-        self._function, self._thawed, self._linearize = apply, thawed, linearize
+        self._function, self._thawed, self._linearize = apply, unfrozen, linearize
         leaves, self._structure = ab.tree.flatten(model)
         self._leaves = list(leaves)
         copies: dict[int, torch.Tensor] = {}
-        for name, i in places:
+        for name, i in paths:
             leaf = leaves[i]
             if isinstance(leaf, ab.Tensor | np.ndarray | torch.Tensor):
                 if id(leaf) not in copies:

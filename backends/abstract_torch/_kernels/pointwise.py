@@ -49,7 +49,7 @@ class Pointwise:
         self.name = formula.__name__.strip("_")
         self.has_failed = False
         """Whether CUDA could not compile it."""
-        self._formula = formula
+        self.formula = formula
         FORMULAS[self.name] = self
 
     def __call__(self, *tensors: Tensor) -> Any:
@@ -60,12 +60,12 @@ class Pointwise:
         """The results, from torch's own kernels."""
         dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
         wide = torch.promote_types(dtype, torch.float32)
-        found = self._formula(*torch.broadcast_tensors(*[x.to(wide) for x in tensors]))  # type: ignore[no-untyped-call]
+        found = self.formula(*torch.broadcast_tensors(*[x.to(wide) for x in tensors]))  # type: ignore[no-untyped-call]
         return [y.to(dtype) for y in (found if isinstance(found, tuple) else [found])]
 
     def source(self) -> tuple[str, int]:
         """The C++, and the number of results."""
-        *nodes, last = torch.fx.symbolic_trace(self._formula).graph.nodes
+        *nodes, last = torch.fx.symbolic_trace(self.formula).graph.nodes
         results = last.args[0] if isinstance(last.args[0], tuple) else last.args
         parameters = [f"T {_spelled(node)}" for node in nodes if node.op == "placeholder"]
         lines = [

@@ -1,4 +1,4 @@
-"""What each collective means, written for parts that are all at hand."""
+"""What each collective means, written for tensors that are all in this process."""
 
 from __future__ import annotations
 

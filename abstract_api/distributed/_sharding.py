@@ -21,7 +21,7 @@ from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import Array, as_array
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import RANK, size_of
-from abstract_api.distributed._world import standing
+from abstract_api.distributed._world import rank_info
 from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.rtti import isa
 
@@ -93,9 +93,9 @@ def _share(name: str, x: Array, axis: int, group: object) -> Array:
 
     if home(device) is device:
         if attribute is not None or not isa(device, ParallelContext):
-            return rows_of(standing(attribute).rank)  # type: ignore[no-any-return]
+            return rows_of(rank_info(attribute).rank)  # type: ignore[no-any-return]
         if not (isinstance(x, Tensor) and x.device is device):
-            members = enumerate(device._members)
+            members = enumerate(device.members)
             return pack_parts(device, [xp.asarray(rows_of(i), device=d) for i, d in members])
     # One graph serves every rank, so it asks for the rank when it runs.
     number = RANK(xp.asarray(False, device=device), size=count, group=attribute)

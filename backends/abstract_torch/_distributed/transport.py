@@ -18,29 +18,29 @@ import torch.distributed as dist
 import abstract_api as ab
 from abstract_api.backend import new_lock
 from abstract_api.errors import BackendError, WaitError
-from abstract_api.rtti import isa
+from abstract_api.rtti import cast, isa
 from abstract_torch._context import TorchContext, context_for
 from abstract_torch._distributed.store import TimedStore
 from abstract_torch._dtypes import FROM_TORCH
 
 
-class Wire:
-    """A ProcessGroup that carries bytes, and adds numbers. The core decides what that means.
+class Transport:
+    """A ProcessGroup that carries bytes, and adds numbers. The core builds collectives on it.
 
     The ranks must make the same calls on the same specs, or gloo aborts. No input is written, none
     may be empty, and each result is in new memory on the device of the input.
     """
 
     def __init__(self, group: dist.ProcessGroup, prefix: str) -> None:
-        # Caches keep a wire for long, and must not keep the sockets of a destroyed group.
+        # Caches keep a transport for long, and must not keep the sockets of a destroyed group.
         self._reference = weakref.ref(group)
         self._prefix = prefix
         self._lock = new_lock()
         self._process = os.getpid()
         self._failure: str | None = None
-        carriers = dist.get_backend_config(self._group()).split(",")
-        self._has_nccl = "cuda:nccl" in carriers
-        self._has_host = any(carrier.startswith("cpu:") for carrier in carriers)
+        backends = dist.get_backend_config(self._group()).split(",")
+        self._has_nccl = "cuda:nccl" in backends
+        self._has_host = any(backend.startswith("cpu:") for backend in backends)
         self.rank, self.size = group.rank(), group.size()
 
     def _group(self) -> dist.ProcessGroup:
@@ -69,7 +69,7 @@ class Wire:
 
     @contextlib.contextmanager
     def using(self, name: str) -> Iterator[None]:
-        """Hold the wire for the calls that make up one collective, and explain their failure."""
+        """Hold the transport for the calls of one collective, and explain their failure."""
         if os.getpid() != self._process:
             raise BackendError(
                 f"{name}: this process is a fork of a rank, and the group's threads stayed in the "
@@ -83,7 +83,7 @@ class Wire:
             began = time.monotonic()
             try:
                 yield
-            except _Lost as lost:
+            except _PeerLost as lost:
                 self._failure = name
                 raise WaitError(
                     f"{name}: rank {self.rank} of {self.size} gave up after "
@@ -94,53 +94,54 @@ class Wire:
                 self._failure = name  # The others may be a call ahead, with a message on its way.
                 raise
 
-    def _call(self, collective: Any, *tensors: Any, **options: Any) -> None:
+    def call(self, collective: Any, *tensors: Any, **options: Any) -> None:
+        """Run one of torch's collectives on the group, inside `using`."""
         try:
             collective(*tensors, group=self._group(), **options)
         except RuntimeError as error:
             if _is_about_another_rank(error):
-                raise _Lost(reason(error)) from error
+                raise _PeerLost(reason(error)) from error
             raise
 
-    def swap(self, message: bytes, length: int) -> list[memoryview]:
+    def exchange(self, message: bytes, length: int) -> list[memoryview]:
         """Every rank's message, padded to `length`."""
         frames = np.zeros((self.size, length), np.uint8)
         frames[:, : len(message)] = np.frombuffer(message, np.uint8)
         sent = torch.from_numpy(frames).to(self._default_route().torch_device)
         received = torch.empty_like(sent)
         # It takes one hop, where gloo's all_gather goes round a ring.
-        self._call(dist.all_to_all_single, received, sent)
+        self.call(dist.all_to_all_single, received, sent)
         return [frame.data for frame in received.cpu().numpy()]
 
-    def add(self, x: ab.Tensor, divisor: int) -> ab.Tensor:
+    def all_reduce(self, x: ab.Tensor, divisor: int) -> ab.Tensor:
         """The sum of all ranks' `x`, over `divisor`. Its dtype is one that gloo and NCCL add."""
         total = self._packed(x, copy=True)
-        self._call(dist.all_reduce, total)
+        self.call(dist.all_reduce, total)
         return self._unpacked(total if divisor == 1 else total.div_(divisor), x)
 
-    def stack(self, x: ab.Tensor) -> ab.Tensor:
+    def all_gather(self, x: ab.Tensor) -> ab.Tensor:
         """All ranks' `x`, along a new first axis."""
         sent = self._packed(x, copy=False)
         received = sent.new_empty((self.size, *sent.shape))
-        self._call(dist.all_gather, list(_bytes(received).view(self.size, -1)), _bytes(sent))
+        self.call(dist.all_gather, list(_bytes(received).view(self.size, -1)), _bytes(sent))
         return self._unpacked(received, x)
 
-    def deal(self, x: ab.Tensor) -> ab.Tensor:
+    def all_to_all(self, x: ab.Tensor) -> ab.Tensor:
         """All ranks' `x[self.rank]`, along a new first axis."""
         sent = self._packed(x, copy=False)
         received = sent.new_empty(sent.shape)
-        self._call(dist.all_to_all_single, _bytes(received), _bytes(sent))
+        self.call(dist.all_to_all_single, _bytes(received), _bytes(sent))
         return self._unpacked(received, x)
 
     def broadcast(self, x: ab.Tensor, root: int) -> ab.Tensor:
         """The `x` of the group's rank `root`."""
         result = self._packed(x, copy=True)
-        self._call(dist.broadcast, _bytes(result), group_src=root)
+        self.call(dist.broadcast, _bytes(result), group_src=root)
         return self._unpacked(result, x)
 
     def _packed(self, x: ab.Tensor, *, copy: bool) -> torch.Tensor:
         """`x` on its route, and contiguous: gloo ignores strides."""
-        handle, route = ab.rtti.cast(x.handle, ab.ImmediateTensorHandle), self.route(x.device)
+        handle, route = cast(x.handle, ab.ImmediateTensorHandle), self.route(x.device)
         if handle.context is not route:
             array = handle.context.to_numpy(handle.native)
             return route.from_numpy(np.array(array, order="C", copy=copy or None)).contiguous()
@@ -183,7 +184,7 @@ _SIGNS_OF_LOSS = re.compile(
 )
 
 
-class _Lost(Exception):
+class _PeerLost(Exception):
     """torch could not finish a collective."""
 
 
