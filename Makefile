@@ -15,7 +15,7 @@ NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
 # Every test, but for a sample of the conformance suite and none of the suite's own.
 SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_conformance_*"
 
-.PHONY: demo test test-oldest test-newest test-jax test-network lint format docs bench
+.PHONY: demo test test-oldest test-newest test-jax test-network lint format docs site bench
 .PHONY: gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 demo: $(INSTALLED)
@@ -51,6 +51,9 @@ format: $(INSTALLED)
 
 docs: $(INSTALLED)
 	text=$$($(BIN)/python docs/generators/primitives.py) && printf '%s\n' "$$text" > docs/reference/primitives.md
+
+site: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py
