@@ -1,4 +1,4 @@
-"""Damaged and hostile graph files. The documents here are written from docs/guide/graphs.md."""
+"""Damaged and hostile graph files, written from docs/reference/file-formats.md."""
 
 import contextlib
 import copy

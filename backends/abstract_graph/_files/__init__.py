@@ -1,1 +1,1 @@
-"""Graph files. docs/guide/graphs.md defines the format."""
+"""Graph files. docs/reference/file-formats.md defines the format."""
