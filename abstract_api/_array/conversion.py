@@ -11,11 +11,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._array.define.elementwise import unary
 from abstract_api._array.define.op import as_tensors, common_dtype, define, tensor_of, wrap
-from abstract_api._array.define.rules import (
-    broadcasting,
-    linear,
-    per_input,
-)
+from abstract_api._array.define.rules import broadcasting, linear, per_input
 from abstract_api._array.literals import flattened, is_literal, own_dtype
 from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Device, Operand, Tensor
@@ -145,9 +141,9 @@ def _astype_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DTyp
 
 
 def cotangent_as(g: Tensor, dtype: DType) -> Tensor:
-    """`g` for an input of `dtype`, which if it has 16 bits may yet get more to add to it.
+    """`g` as the cotangent of an input of `dtype`: its real part, if that input is real.
 
-    A real input has no use for the imaginary part.
+    For a 16-bit input it stays float32, since more cotangents may be added to it.
     """
     wide = dt.float32 if dtype in dt.HALF else dtype
     return astype(g if dtype in dt.COMPLEX else xp.real(g), wide, copy=False)
@@ -202,7 +198,7 @@ BITCAST = define(
 
 
 def by_way_of_host(x: Tensor | HostArray, upload: Callable[[HostArray], Any]) -> Tensor:
-    """A tensor for the handle that `upload` makes of the values of `x`. It counts as one move."""
+    """Copy `x` to the host and `upload` it from there. The counters see one move, not two."""
     token = IN_TRANSIT.set(True)
     try:
         handle = upload(array := np.asarray(x))

@@ -9,10 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    checked_count,
-    checked_int,
-)
+from abstract_api._array.define.arguments import checked_count, checked_int
 from abstract_api._array.define.op import define, tensor_of, tensors_of
 from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
@@ -168,7 +165,7 @@ def arange(
 
     if natural is not dt.int64:
         count = max(math.ceil((end - first) / stride), 0)
-        spec_of((count,), dt.float64)
+        spec_of((count,), dt.float64)  # Raises if that is too many elements.
         values = float(first) + np.arange(count) * float(stride)
         return xp.asarray(values, dtype=dtype, device=device)
 
@@ -217,7 +214,7 @@ def linspace(
     count = int(checked_count("linspace", "num", num))
     first, last = host_array(ends, promote_with_scalars([dt.float64], map(type, ends)))
     with np.errstate(all="ignore"):
-        # Halves keep the span from overflowing.
+        # Halving the ends keeps their difference from overflowing.
         scale = 1 if np.isfinite(last - first) else 2
         values = np.linspace(first / scale, last / scale, count, endpoint=endpoint) * scale
     values[:1] = first

@@ -22,7 +22,7 @@ _NUMBERS = frozenset([bool, int, float, complex])
 
 
 def is_literal(value: object) -> bool:
-    """Whether `value` is a Python number or a sequence. A NumPy float64 is a float, but not one."""
+    """Whether `value` is a Python number or a sequence. A NumPy float64 does not count."""
     return type(value) in _NUMBERS or isinstance(value, SEQUENCE_TYPES)
 
 

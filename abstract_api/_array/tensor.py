@@ -549,21 +549,9 @@ def as_view_of(base: Tensor, how: Any, part: Tensor) -> Tensor:
 from abstract_api._array.define.op import apply1, apply2  # noqa: E402
 
 # isort: split
-from abstract_api._array import (  # noqa: E402
-    conversion,
-    inspection,
-    ufuncs,
-    views,
-)
+from abstract_api._array import conversion, inspection, ufuncs, views  # noqa: E402
 from abstract_api._array.index import indexing  # noqa: E402
 from abstract_api._array.linalg import products  # noqa: E402
-from abstract_api._array.math import (  # noqa: E402
-    arithmetic,
-    bitwise,
-    comparisons,
-)
-from abstract_api._array.reduce import (  # noqa: E402
-    reductions,
-    statistics,
-)
+from abstract_api._array.math import arithmetic, bitwise, comparisons  # noqa: E402
+from abstract_api._array.reduce import reductions, statistics  # noqa: E402
 from abstract_api._array.shape import manipulation  # noqa: E402

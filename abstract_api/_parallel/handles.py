@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api._array.define.op import Op
-from abstract_api._array.define.rules import Lanes, Step, linear, or_zeros
+from abstract_api._array.define.rules import ForwardStep, Lanes, linear, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import INT
 from abstract_api._core.dims import per_part, ragged
@@ -68,7 +68,7 @@ def _pack_lanes(lanes: Lanes) -> Tensor:
     return PACK(lanes.inputs[0], *map(lanes.spread, range(1, len(lanes.inputs))))
 
 
-def _unpack_vjp(step: Step, *cotangents: Tensor | None) -> list[Tensor]:
+def _unpack_vjp(step: ForwardStep, *cotangents: Tensor | None) -> list[Tensor]:
     return [pack_parts(step.inputs[0].device, list(map(or_zeros, cotangents, step.outputs)))]
 
 

@@ -8,7 +8,13 @@ from typing import Any
 
 from abstract_api._array.define import elementwise as _elementwise, op as _op
 from abstract_api._array.define.op import Op, promoting
-from abstract_api._array.define.rules import Lanes, Step, broadcasting, per_input, summed
+from abstract_api._array.define.rules import (
+    ForwardStep as Step,
+    Lanes,
+    broadcasting,
+    per_input,
+    summed,
+)
 from abstract_api._core.attributes import (
     AXES,
     BOOL,

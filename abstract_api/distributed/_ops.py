@@ -11,7 +11,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import check_dtype, wrap
-from abstract_api._array.define.rules import Lanes, Step, next_axis
+from abstract_api._array.define.rules import ForwardStep, Lanes, next_axis
 from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING, AttrType
@@ -109,7 +109,7 @@ def _scattered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
     return (*x.shape[:axis], x.shape[axis] // size, *x.shape[axis + 1 :])
 
 
-def _inherited(step: Step, *names: str) -> dict[str, Any]:
+def _inherited(step: ForwardStep, *names: str) -> dict[str, Any]:
     """The attributes of a collective in a derivative: `names`, copied from the op, and a label.
 
     The label tells it from the next collective of a rank that does not differentiate.
@@ -118,35 +118,35 @@ def _inherited(step: Step, *names: str) -> dict[str, Any]:
     return {name: step.params[name] for name in (*names, "group")} | {"label": label}
 
 
-def _linear(step: Step, t: Tensor) -> Sequence[Tensor]:
+def _linear(step: ForwardStep, t: Tensor) -> Sequence[Tensor]:
     op: Any = step.signature.op
     return [op(t, **_inherited(step, *step.params))]
 
 
-def _reduced_locally(step: Step) -> Callable[[Tensor], Tensor]:
+def _reduced_locally(step: ForwardStep) -> Callable[[Tensor], Tensor]:
     """all_reduce by way of all_gather, so that zeros and ties fare as in `ab.prod` and `ab.max`."""
     reduce = _NONLINEAR[step.params["op"]]
     size = size_of(step.params["group"], step.inputs[0].device)
     return lambda x: reduce(ALL_GATHER(x[None], axis=0, size=size, **_inherited(step)), axis=0)
 
 
-def _all_reduce_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+def _all_reduce_vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         return vjp(_reduced_locally(step), *step.inputs)[1](g)  # type: ignore[no-any-return]
     return _linear(step, g)
 
 
-def _all_reduce_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
+def _all_reduce_jvp(step: ForwardStep, t: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         return [jvp(_reduced_locally(step), tuple(step.inputs), (t,))[1]]
     return _linear(step, t)
 
 
-def _all_gather_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+def _all_gather_vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor]:
     return [REDUCE_SCATTER(g, op="sum", **_inherited(step, "axis", "size"))]
 
 
-def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+def _reduce_scatter_vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor]:
     op, size = step.params["op"], step.params["size"]
     whole = ALL_GATHER(g, **_inherited(step, "axis", "size"))
     if op in _NONLINEAR:
@@ -154,7 +154,7 @@ def _reduce_scatter_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
     return [whole / size if op == "mean" else whole]
 
 
-def _reduce_scatter_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
+def _reduce_scatter_jvp(step: ForwardStep, t: Tensor) -> Sequence[Tensor]:
     if step.params["op"] in _NONLINEAR:
         # Every rank has the whole tangent, so their mean is that.
         return [
@@ -163,7 +163,7 @@ def _reduce_scatter_jvp(step: Step, t: Tensor) -> Sequence[Tensor]:
     return _linear(step, t)
 
 
-def _broadcast_vjp(step: Step, g: Tensor) -> Sequence[Tensor]:
+def _broadcast_vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor]:
     rank = RANK(xp.asarray(False, device=g.device), group=step.params["group"])
     return [xp.where(rank == step.params["root"], ALL_REDUCE(g, op="sum", **_inherited(step)), 0)]
 

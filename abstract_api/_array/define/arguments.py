@@ -26,7 +26,7 @@ def checked_axes(name: str, axes: object, ndim: int) -> tuple[int, ...]:
 
 
 def checked_axis(name: str, axis: object, ndim: int) -> int:
-    """Likewise, where there is exactly one."""
+    """`checked_axes`, for exactly one axis."""
     return checked_axes(name, [axis], ndim)[0]
 
 
@@ -41,7 +41,7 @@ def checked_int(name: str, argument: str, value: object) -> Any:
 
 
 def checked_count(name: str, argument: str, value: object) -> Any:
-    """Likewise, for one that may not be negative."""
+    """`checked_int`, for an argument that may not be negative."""
     count = checked_int(name, argument, value)
     if bounds(count)[1] < 0:
         raise ArgumentError(f"{name}: `{argument}` cannot be negative, but is {count}")
@@ -49,7 +49,7 @@ def checked_count(name: str, argument: str, value: object) -> Any:
 
 
 def sizes_agree(x: Tensor, first: Sequence[Size], second: Sequence[Size]) -> bool:
-    """Whether the sizes can be equal. Where the call must tell, the graph of `x` will check it."""
+    """Whether the sizes can be equal. For symbolic ones, the graph of `x` checks at each call."""
     with collect_equalities() as assumed:
         if len(first) != len(second) or None in map(unify, first, second):
             return False

@@ -49,7 +49,7 @@ def decompose(
         rule = op.by_parts if op.by_parts and signature.dtype in dt.COMPLEX else op.decomposition
         if rule is None:
             message = f"{op.name} on {signature.dtype}: {lacking}"
-            if isa(context, TransformContext):  # What it lacks is a rule, and no kernel.
+            if isa(context, TransformContext):  # A transform lacks a rule, not a kernel.
                 raise UnsupportedError(message)
             raise UnsupportedError(message, op=op.name, dtype=signature.dtype.name)
         results = rule(*map(wrap, inputs), **signature.params)
@@ -59,7 +59,7 @@ def decompose(
 
 
 def _check_results(signature: Signature, results: list[Any]) -> None:
-    """A graph goes by what the op declares, and an eager call by what it computes."""
+    """Raise if a plugin's decomposition contradicts its inference, which a graph relies on."""
 
     def fits(x: Any, spec: TensorSpec) -> bool:
         if not isinstance(x, Tensor) or x.dtype is not spec.dtype or x.ndim != len(spec.shape):

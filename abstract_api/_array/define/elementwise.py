@@ -7,11 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from abstract_api._array.define.op import DTypeRule, Op, apply1, define, promoting
-from abstract_api._array.define.rules import (
-    Step,
-    broadcasting,
-    summed,
-)
+from abstract_api._array.define.rules import ForwardStep, broadcasting, summed
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import same
@@ -30,7 +26,7 @@ def elementwise(
     The derivatives serve in both directions, unless `record` has a `jvp` for complex numbers.
     """
 
-    def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+    def vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
         _, inputs, (y,), wanted = step
         cotangents: list[Tensor | None] = [None] * len(inputs)
         for i, derivative in enumerate(derivatives):

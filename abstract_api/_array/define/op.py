@@ -29,7 +29,7 @@ from abstract_api._dispatch.scope import active, any_active, dispatch, home, pla
 from abstract_api.errors import DTypeError
 
 _new = object.__new__
-# The types whose values are equal only if they mean the same. Floats but zeros are, too.
+# The types that are safe as cache keys. So are floats other than zero, since 0.0 == -0.0.
 _PLAIN = frozenset([type(None), bool, int, str, DType])
 _INT = frozenset([int])
 _NUMBERS = frozenset([float, int])
@@ -45,7 +45,7 @@ class Op(OpRecord):
         self._bind_plain = functools.lru_cache(1024, typed=True)(lambda **values: self.bind(values))
 
     def bind_cached(self, attrs: dict[str, Any]) -> Attrs:
-        """`bind`, which costs more than a small kernel, and so checks plain values only once."""
+        """`bind`, cached for plain values, since it costs more than a small kernel."""
         if not _PLAIN.issuperset(map(type, attrs.values())):
             for value in attrs.values():
                 kind = type(value)
@@ -116,7 +116,7 @@ def wrap_all(handles: Iterable[AbstractTensorHandle]) -> list[Tensor]:
 
 
 def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
-    """`op(x, **attrs)` for checked attributes, spelled out because small ops live or die by it."""
+    """`op(x, **attrs)` for bound attributes. It is the eager hot path, so all is inlined."""
     if type(x) is not Tensor:
         return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
     result = _new(Tensor)
@@ -131,7 +131,7 @@ def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
 
 
 def apply2(op: Op, x: Any, y: Any) -> Tensor:
-    """`op(x, y)` for an op with no attributes, likewise."""
+    """`op(x, y)` for an op with no attributes, inlined as `apply1` is."""
     transform = any_active() and active()
     if type(x) is Tensor and type(y) is Tensor:
         if transform is None:
@@ -157,10 +157,10 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
 
 
 def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> AbstractTensorHandle:
-    """The handle for a Python number that meets `other`, kept because loops repeat the same few."""
+    """The handle for a number as an operand beside `other`. Loops repeat it, so it is cached."""
     transform = any_active() and active()
     context = other.context if transform is None else transform.home(other.device)
-    # Zeros go by their text, as 0.0 == -0.0. A dtype's name hashes sooner than the dtype.
+    # A zero is keyed by its text, as 0.0 == -0.0. A dtype's name hashes faster than the dtype.
     key = op, other.spec.dtype.name, type(value), value or str(value)
     handle = context.scalar_handles.get(key)
     if handle is None:
@@ -310,7 +310,7 @@ def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> 
 
 
 def promoting_each(accepted: DTypes, count: int) -> DTypeRule:
-    """Likewise, for an op with `count` outputs."""
+    """`promoting`, for an op with `count` outputs."""
     single = promoting(accepted)
 
     def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], list[DType]]:

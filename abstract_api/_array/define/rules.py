@@ -12,8 +12,8 @@ from abstract_api._core.dims import Size
 from abstract_api._core.op_record import OpRecord, Signature
 
 
-class Step(NamedTuple):
-    """One executed op, as its vjp or jvp rule sees it."""
+class ForwardStep(NamedTuple):
+    """One op of the forward pass, as its vjp or jvp rule sees it. It is `backend.ops.Step`."""
 
     signature: Signature
     inputs: Sequence[Tensor]
@@ -36,7 +36,7 @@ def again(signature: Signature, inputs: Sequence[Tensor], changed: Mapping[str, 
 def per_input(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list[Tensor | None]]:
     """A vjp made of one `rule(g, output, *inputs, **params)` per input. Only wanted ones run."""
 
-    def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+    def vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
         signature, inputs, outputs, wanted = step
         cotangents: list[Tensor | None] = [None] * len(inputs)
         for i, rule in enumerate(rules):
@@ -50,7 +50,7 @@ def per_input(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list
 def summed(*rules: Callable[..., Tensor | None] | None) -> Callable[..., list[Tensor | None]]:
     """A jvp that adds up one `rule(t, output, *inputs, **params)` per input with a tangent."""
 
-    def jvp(step: Step, *tangents: Tensor | None) -> list[Tensor | None]:
+    def jvp(step: ForwardStep, *tangents: Tensor | None) -> list[Tensor | None]:
         (y,) = step.outputs
         total = None
         for rule, t in zip(rules, tangents, strict=False):
@@ -73,7 +73,7 @@ def repeated_zero(x: Tensor) -> Tensor:
     return xp.broadcast_to(xp.zeros((), dtype=x.dtype, device=x.device), x.shape)
 
 
-def linear(step: Step, *tangents: Tensor | None) -> list[Tensor]:
+def linear(step: ForwardStep, *tangents: Tensor | None) -> list[Tensor]:
     """The jvp of an op that is linear in its floating inputs: the op itself."""
     pairs = zip(tangents, step.inputs, strict=True)
     operands = [or_zeros(t, x) if x.dtype in dt.FLOATING else x for t, x in pairs]
@@ -86,7 +86,7 @@ def is_linear(op: OpRecord) -> bool:
 
 
 class Lanes(NamedTuple):
-    """One op under `vmap`. `signature` is that of a single lane."""
+    """One op under `vmap`. A lane is an index of the mapped axis; `signature` is for one lane."""
 
     signature: Signature
     inputs: Sequence[Tensor]
@@ -94,7 +94,7 @@ class Lanes(NamedTuple):
     """Which inputs have an extra first axis, of length `size`. The others serve every lane."""
     size: Size
     active: Tensor | None
-    """Inside control flow, the lanes that are really here. The others repeat one of them."""
+    """In a branch or a loop, a mask of the lanes that run it. The others repeat one of those."""
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -106,7 +106,7 @@ class Lanes(NamedTuple):
         return again(self.signature, inputs, changed)
 
     def spread(self, i: int) -> Tensor:
-        """An input, with the first axis also if it is not batched."""
+        """An input, broadcast along a new first axis if it is not batched."""
         x = self.inputs[i]
         return x if self.batched[i] else xp.broadcast_to(x, (self.size, *x.shape))
 
@@ -129,6 +129,11 @@ def broadcasting(*own_axes: int) -> Callable[[Lanes], Any]:
     return batch
 
 
+def all_spread(lanes: Lanes, **changed: Any) -> Any:
+    """The batching rule of an op whose inputs must all have the same leading axes."""
+    return lanes.again(*map(lanes.spread, range(len(lanes.inputs))), **changed)
+
+
 def next_axis(lanes: Lanes) -> Any:
     """The batching rule of an op that works along one `axis` of all its inputs."""
-    return lanes.again(*map(lanes.spread, range(len(lanes.inputs))), axis=lanes.params["axis"] + 1)
+    return all_spread(lanes, axis=lanes.params["axis"] + 1)

@@ -13,11 +13,7 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import Op, define
-from abstract_api._array.define.rules import (
-    Lanes,
-    linear,
-    per_input,
-)
+from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._array.index.slicing import out_of_range
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt

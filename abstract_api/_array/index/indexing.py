@@ -11,9 +11,7 @@ import numpy as np
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import assignable
 from abstract_api._array.creation import IOTA
-from abstract_api._array.define.arguments import (
-    checked_axis,
-)
+from abstract_api._array.define.arguments import checked_axis
 from abstract_api._array.define.op import Op, apply1, as_tensors, device_of, fresh, wrap
 from abstract_api._array.index import masks
 from abstract_api._array.index.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
@@ -23,6 +21,7 @@ from abstract_api._array.index.slicing import (
     UPDATE_SLICE,
     Key,
     expand_ellipsis,
+    is_full,
     plain_key_attrs,
 )
 from abstract_api._array.shape.manipulation import along, inverse_permutation
@@ -78,7 +77,7 @@ class _Selection:
         axes = [i for i, entry in enumerate(full) if self._gathers(entry)]
         self.indices = [_index_tensor(full[axis], x.device) for axis in axes]
         self.key = tuple(slice(None) if i in axes else entry for i, entry in enumerate(full))
-        self.whole = all(map(_is_full, self.key))
+        self.whole = all(map(is_full, self.key))
         self.axes = axes
         self.order = axes + [axis for axis in range(len(full)) if axis not in axes]
         # As in NumPy, adjacent arrays put their dimensions in their place; others put them first.
@@ -115,7 +114,7 @@ class _Selection:
 
         A write by these is one scatter on `x` itself, which can be done in place.
         """
-        end = 1 + max(i for i, e in enumerate(self.key) if i in self.axes or not _is_full(e))
+        end = 1 + max(i for i, e in enumerate(self.key) if i in self.axes or not is_full(e))
         if end == len(self.axes):
             return self.indices
         axes = [i for i in range(end) if self.key[i] is not None]
@@ -123,12 +122,12 @@ class _Selection:
         partial = {}
         if not symbols((x.shape, self.key, *(index.shape for index in self.indices))):
             bounds = {i: self.key[i].indices(size) for i, size in sizes.items()}
-            partial = {i: each for i, each in bounds.items() if not _is_full(self.key[i])}
+            partial = {i: each for i, each in bounds.items() if not is_full(self.key[i])}
             count = math.prod(len(range(*each)) for each in bounds.values())
             count *= element_count(_selected(x, self.indices)[: self.rank])
             if count * _COPIES_PER_INDEX > x.size:
                 return None
-        elif not all(_is_full(self.key[i]) for i in sizes):
+        elif not all(is_full(self.key[i]) for i in sizes):
             return None
 
         # Each index gets a trailing axis for each later axis of the result that the grid spans.
@@ -144,10 +143,6 @@ class _Selection:
                 positions = IOTA.create(x.device, size=size)
             grid[i] = _padded(positions, spanned - place - 1)
         return [grid[i] for i in axes]
-
-
-def _is_full(entry: slice | None) -> bool:
-    return entry is not None and entry.start is entry.stop is entry.step is None
 
 
 def _padded(index: Tensor, count: int) -> Tensor:
@@ -187,18 +182,18 @@ def get(x: Tensor, key: Any) -> Tensor:
     widened, indices = masks.as_indices(x, entries)
     part = _Selection(widened, indices).get(widened)
     if all(map(_is_basic, entries)):
-        return as_view_of(x, tuple(map(_as_now, entries)), part)
+        return as_view_of(x, tuple(map(_snapshot, entries)), part)
     return part
 
 
 def _is_basic(entry: Any) -> bool:
-    """An int tensor with no dimensions counts, as under `jit` that is what an int may be."""
+    """Whether an entry makes a view. A 0-d int tensor does, as `jit` may pass one for an int."""
     if isinstance(entry, Tensor):
         return entry.dtype in dt.INTEGRAL and entry.spec.shape == ()
     return not isinstance(entry, _ARRAYS)
 
 
-def _as_now(entry: Any) -> Any:
+def _snapshot(entry: Any) -> Any:
     return fresh(entry) if isinstance(entry, Tensor) else KEY.convert((entry,))[0]
 
 

@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    sizes_agree,
-)
+from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._array.define.op import check_dtype, define
-from abstract_api._array.index.slicing import Key
+from abstract_api._array.index.slicing import Key, is_full
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT
@@ -37,8 +35,7 @@ def data_dependent(what: str, remedy: str) -> Iterator[None]:
     except TracingError as error:
         raise TracingError(
             f"{user_line()}: {what} has a shape that depends on the data, so it cannot be traced "
-            f"or batched. "
-            f"{remedy}, or do this outside the transform."
+            f"or batched. {remedy}, or do this outside the transform."
         ) from error
 
 
@@ -134,7 +131,7 @@ def aligned(x: Tensor, entries: Key, value: Tensor) -> Tensor | None:
     located = [
         (mask, axis)
         for entry, mask, axis in _locate(x, entries)
-        if entry is not Ellipsis and not (isinstance(entry, slice) and _is_full(entry))
+        if entry is not Ellipsis and not is_full(entry)
     ]
     if len(located) != 1 or located[0][0] is None or sum(e is Ellipsis for e in entries) > 1:
         return None
@@ -145,7 +142,3 @@ def aligned(x: Tensor, entries: Key, value: Tensor) -> Tensor | None:
         return None
     mask = mask if isinstance(mask, Tensor) else xp.asarray(mask, device=x.device)
     return mask[(..., *[None] * trailing)]
-
-
-def _is_full(entry: slice) -> bool:
-    return entry.start is entry.stop is entry.step is None

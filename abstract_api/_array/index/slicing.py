@@ -8,11 +8,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import Op, define, promoting
-from abstract_api._array.define.rules import (
-    Lanes,
-    linear,
-    per_input,
-)
+from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._core.attributes import SIZE, Attrs, AttrType
 from abstract_api._core.dims import Dim, Size, bounds, larger, smaller, symbols
 from abstract_api._core.shapes import Shape, check_broadcasts_to
@@ -68,6 +64,11 @@ def expand_ellipsis(key: Key, x: TensorSpec) -> list[Any]:
     return [*key[:at], *[slice(None)] * (len(x.shape) - used), *key[at + 1 :]]
 
 
+def is_full(entry: object) -> bool:
+    """Whether an entry of a key is the slice `:`."""
+    return isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
+
+
 def out_of_range(index: object, size: object) -> IndexingError:
     """The error for an index beyond its axis."""
     return IndexingError(f"index {index} is out of range for an axis of size {size}")
@@ -75,7 +76,7 @@ def out_of_range(index: object, size: object) -> IndexingError:
 
 def _normalize_entry(entry: Any, size: Size) -> Any:
     if isinstance(size, Dim) or symbols(entry):
-        return entry  # The call will tell.
+        return entry  # It is normalised at the call, when the sizes are known.
     if isinstance(entry, slice):
         taken = range(*entry.indices(size))
         if len(taken) <= 1:

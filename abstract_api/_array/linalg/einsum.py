@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    sizes_agree,
-)
+from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._array.define.op import as_tensors, common_dtype, device_of, fresh
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt

@@ -1,6 +1,6 @@
 """How the ops of the `linalg` capability are defined, and `solve`, `cholesky` and `qr`.
 
-Kernels get finite matrices, and may return vectors of any sign or phase; `ab.linalg` settles both.
+Kernels get finite matrices, and may return vectors of any sign or phase; `ab.linalg` sees to both.
 So the rules here may assume that what follows does not depend on that choice. Where an op has
 no forward rule, that is the transpose of its gradient.
 """
@@ -13,12 +13,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import Op, define, promoting
-from abstract_api._array.define.rules import (
-    Step,
-    broadcasting,
-    or_zeros,
-    summed,
-)
+from abstract_api._array.define.rules import ForwardStep, broadcasting, or_zeros, summed
 from abstract_api._array.linalg.spectral_gaps import magnitude, nan_where, tolerance
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -111,7 +106,7 @@ def _solve_shape(a: TensorSpec, b: TensorSpec) -> Shape:
     return (*broadcast(batch, b.shape[:-2]), *b.shape[-2:])
 
 
-def _solve_vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+def _solve_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     a, b = step.inputs
     db = SOLVE(a.mT, g)
     return [sum_to(-db @ step.outputs[0].mT, a) if step.wanted[0] else None, sum_to(db, b)]
@@ -143,7 +138,7 @@ CHOLESKY = factorization("cholesky", [same_dtype], lambda m, n: [(n, n)], _chole
 def leading_columns(q: Tensor, g: Tensor, k: Any) -> tuple[Tensor, Tensor]:
     """The first `k` columns of a unitary matrix, with their cotangent.
 
-    Of the rest only the span is decided, so a loss that tells them apart has no gradient.
+    The other columns are unique only as a span, so a loss that tells them apart gets NaN.
     """
     if same(q.shape[-1], k):
         return q, g

@@ -13,11 +13,7 @@ from abstract_api._array.define.arguments import (
 )
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import apply2, define, promoting, tensors_of
-from abstract_api._array.define.rules import (
-    Lanes,
-    Step,
-    summed,
-)
+from abstract_api._array.define.rules import ForwardStep, Lanes, summed
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.shapes import Shape, broadcast, element_count, unify
@@ -41,7 +37,7 @@ def _matmul_shape(a: TensorSpec, b: TensorSpec) -> Shape:
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
 
 
-def _matmul_vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+def _matmul_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     a, b = step.inputs
     left, right = a, b
     if b.ndim == 1:
@@ -108,10 +104,8 @@ def tensordot(
         axes = range(-count, 0), range(count)
     elif len(axes) != 2:
         raise ArgumentError(f"tensordot: `axes` is an int or a pair of lists, not {axes!r}")
-    ours, theirs = (
-        checked_axes("tensordot", axes[0], a.ndim),
-        checked_axes("tensordot", axes[1], b.ndim),
-    )
+    ours = checked_axes("tensordot", axes[0], a.ndim)
+    theirs = checked_axes("tensordot", axes[1], b.ndim)
     inner, other = [a.shape[i] for i in ours], [b.shape[i] for i in theirs]
     if not sizes_agree(a, inner, other):
         specs = f"{a.spec} and {b.spec}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import check_dtype, define
-from abstract_api._array.define.rules import Step, broadcasting
+from abstract_api._array.define.rules import ForwardStep, broadcasting
 from abstract_api._array.linalg.factorizations import adjoint, matrix_sizes
 from abstract_api._array.linalg.spectral import SVD, hermitian_and_skew
 from abstract_api._array.linalg.spectral_gaps import magnitude, rounding
@@ -56,7 +56,7 @@ def _through_dropped_values(x: Tensor, rtol: Tensor, p: Tensor, g: Tensor) -> Te
     return xp.where(drops, u @ middle @ vh, 0)
 
 
-def _pinv_vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+def _pinv_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     (x, rtol), (p,) = step.inputs, step.outputs
     left, right = adjoint(g) @ p @ adjoint(p), adjoint(p) @ p @ adjoint(g)
     total = left - x @ p @ left + right - right @ p @ x - adjoint(p) @ g @ adjoint(p)

@@ -1,7 +1,7 @@
 """Eigenvalues and singular values with their vectors, and the derivatives of both.
 
-The ops for the values alone are differentiated by way of those with vectors. A higher derivative
-then meets the cotangents of both in one rule, which needs them to judge the `Gaps`.
+The ops for the values alone decompose into those with vectors. So in a higher derivative one rule
+gets the cotangents of both values and vectors, and `GradientGaps` needs both to check its error.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import cotangent_as
 from abstract_api._array.define.op import Op
-from abstract_api._array.define.rules import Step, or_zeros
+from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.linalg.factorizations import (
     SOLVE,
     adjoint,
@@ -57,7 +57,7 @@ def _eigh_vjp(x: Tensor, w: Tensor, v: Tensor, gw: Tensor | None, gv: Tensor | N
     return gaps.judged(v @ middle @ adjoint(v))
 
 
-def _eigh_jvp(step: Step, t: Tensor) -> list[Tensor]:
+def _eigh_jvp(step: ForwardStep, t: Tensor) -> list[Tensor]:
     w, v = step.outputs
     gaps, change = Gaps(w), adjoint(v) @ t @ v
     turn = gaps.tangent(change, gaps.differences, gaps.off_diagonal)
@@ -101,7 +101,7 @@ def _eig_vjp(x: Tensor, w: Tensor, v: Tensor, gw: Tensor | None, gv: Tensor | No
     return cotangent_as(nan_where(defective, total), x.dtype)
 
 
-def _eig_jvp(step: Step, t: Tensor) -> list[Tensor]:
+def _eig_jvp(step: ForwardStep, t: Tensor) -> list[Tensor]:
     w, v = step.outputs
     condition, defective = _independence(v)
     gaps, change = Gaps(w, condition), nan_where(defective, SOLVE(v, t @ v))
@@ -154,7 +154,7 @@ def _svd_vjp(x: Tensor, u: Tensor, s: Tensor, vh: Tensor, *cotangents: Tensor | 
     return gaps.judged(total)
 
 
-def _svd_jvp(step: Step, t: Tensor) -> list[Tensor]:
+def _svd_jvp(step: ForwardStep, t: Tensor) -> list[Tensor]:
     left, s, vh = step.outputs
     right, k, gaps = adjoint(vh), s.shape[-1], Gaps(s)
     u, v = left[..., :k], right[..., :k]

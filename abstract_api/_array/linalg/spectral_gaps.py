@@ -15,7 +15,7 @@ from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 
-# How many roundings of the largest value can part two that should be equal.
+# Two values that should be equal may differ by this many roundings of the largest value.
 _ROUNDINGS = 16
 
 
@@ -71,7 +71,7 @@ class Gaps:
 
 
 class GradientGaps(Gaps):
-    """Divides for a gradient, and then judges it, by the cotangents of the values and vectors."""
+    """Divides by the gaps for a gradient, and estimates the rounding error that this magnifies."""
 
     def __init__(
         self, values: Tensor, g: Tensor, *g_vectors: Tensor, condition: Tensor | float = 1.0
@@ -89,7 +89,7 @@ class GradientGaps(Gaps):
         return self._quotient(top, gaps, counts, *map(_by_pair, rows))
 
     def from_zero(self, top: Tensor, gaps: Tensor, counts: Tensor) -> Tensor:
-        """Likewise, with a column for each value, whose gap is the one to zero."""
+        """`between`, with a column for each value, whose gap is its distance from zero."""
         return self._quotient(top, gaps, counts, self._by_value, self._by_vector, 0.0)
 
     def _quotient(
@@ -103,8 +103,8 @@ class GradientGaps(Gaps):
     ) -> Tensor:
         gaps = xp.where(counts, gaps, 1)
         width = abs(xp.stop_gradient(gaps))
-        # Rounding has chosen the vectors of values that repeat, so the loss must not tell them
-        # apart. Nor may it vanish at those values, where their slope is all that `top` would hold.
+        # The vectors of repeated values are arbitrary, so the quotient is lost if the loss tells
+        # them apart. It is also lost if their cotangents vanish while the values' do not.
         tells_apart = abs(top) > by_vector * self._tolerance
         vanishes = by_vector < by_value * self._resolution * _ROUNDINGS
         lost = (width == 0) | ((width <= self._resolution) & (tells_apart | vanishes))

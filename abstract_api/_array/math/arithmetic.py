@@ -18,9 +18,7 @@ from abstract_api._array.define.op import (
     promoting,
     tensor_of,
 )
-from abstract_api._array.define.rules import (
-    summed,
-)
+from abstract_api._array.define.rules import summed
 from abstract_api._array.math.complex_numbers import from_parts, on_each_part
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -146,13 +144,9 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
         return squared if x2 == 2 else squared * x1 if x2 == 3 else square(squared)
     if type(x2) is int and 0 < x2 <= 64 and isinstance(x1, Tensor) and x1.dtype in dt.COMPLEX:
         # Multiplying keeps 1j ** 3 exact, which the logarithm would not.
-        return (
-            positive(x1)
-            if x2 == 1
-            else pow(x1, x2 - 1) * x1
-            if x2 % 2
-            else square(pow(x1, x2 // 2))
-        )
+        if x2 == 1:
+            return positive(x1)
+        return pow(x1, x2 - 1) * x1 if x2 % 2 else square(pow(x1, x2 // 2))
     return apply2(POW, x1, x2)
 
 
@@ -215,7 +209,7 @@ def _sign(x: Tensor) -> Tensor:
 
 
 def _direction(z: Tensor) -> Tensor:
-    """Scaled first, as the modulus may overflow or underflow."""
+    """`z / abs(z)`, scaled first, as the modulus may overflow or underflow."""
     scale = maximum(abs(xp.real(z)), abs(xp.imag(z)))
     re, im = (part / xp.where(scale == 0, 1, scale) for part in (xp.real(z), xp.imag(z)))
     radius = xp.where(scale == 0, 1, xp.hypot(re, im))
@@ -223,7 +217,7 @@ def _direction(z: Tensor) -> Tensor:
 
 
 def _sign_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """It keeps the part of `g` across the direction `y`, and so is its own transpose."""
+    """The part of `g` perpendicular to `y`. A projection, so it serves as both jvp and vjp."""
     if x.dtype not in dt.COMPLEX:
         return xp.zeros_like(g)
     return 1j * y * xp.imag(xp.conj(y) * g) / xp.where(x == 0, 1, abs(x))

@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import elementwise, unary
 from abstract_api._array.define.op import Op, apply1, apply2, check_dtype, tensor_of
-from abstract_api._array.define.rules import (
-    linear,
-)
+from abstract_api._array.define.rules import linear
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType

@@ -202,9 +202,9 @@ def cosh(x: Operand, /) -> Tensor:
 
 
 def bell(name: str, rate: float) -> Op:
-    """Define `g` times the slope of `rate * sigmoid(rate * x)`, the shape of tanh and sigmoid.
+    """Define the backward op of sigmoid (rate 1) or tanh (rate 2): `g` times a bell-shaped slope.
 
-    It is computed from `x`: in their tails, the rounded results no longer tell their slopes.
+    It is computed from `x`, since in the tails the rounded result no longer gives the slope.
     """
 
     def decomposition(g: Tensor, x: Tensor) -> Tensor:

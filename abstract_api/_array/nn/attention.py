@@ -10,7 +10,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import common_dtype, tensors_of
-from abstract_api._array.define.rules import Step, or_zeros
+from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.nn.attention_masks import Visibility, causal_mask, finite_part
 from abstract_api._array.nn.finite_attention import (
     FINITE_ATTENTION,
@@ -58,7 +58,7 @@ def _unfused_vjp(
     return [xp.astype(sum_to(slope, x), x.dtype, copy=False) for slope, x in pairs]
 
 
-def _vjp(step: Step, g: Tensor) -> Sequence[Tensor | None]:
+def _vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor | None]:
     if any(step.wanted[3:]):
         return _unfused_vjp(g, step.inputs, None, step.params)
     return [*ATTENTION_BACKWARD.outputs(g, *step.inputs, **step.params), None][: len(step.inputs)]
@@ -70,19 +70,19 @@ def _tangent(
     kept: Tensor | None,
     params: Mapping[str, Any],
 ) -> Tensor:
-    """That of the result. Transposing the vjp would take a NaN in a tangent across the mask."""
+    """The jvp. Transposing the vjp would take a NaN in a tangent across the mask."""
     given = [widened(or_zeros(t, x)) for t, x in zip(tangents, inputs, strict=True)]
     (q, k, v, *mask), (tq, tk, tv, *of_mask) = map(widened, inputs), given
-    spoilt = Visibility(q, k, mask, params["causal"]).spoilt_queries([q, tq], [k, v, tk, tv])
+    tainted = Visibility(q, k, mask, params["causal"]).tainted_queries([q, tq], [k, v, tk, tv])
     q, k, v, tq, tk, tv = map(finite_part, (q, k, v, tq, tk, tv))
     weights, scale = weights_of(q, k, *mask, **params), params["scale"]
     of_scores = sum(of_mask, scaled(tq, scale) @ k.mT + scaled(q, scale) @ tk.mT)
     of_weights = SOFTMAX_BACKWARD(hidden(of_scores, 0, mask, params["causal"]), weights)
     found = dropped(of_weights, kept) @ v + dropped(weights, kept) @ tv
-    return xp.astype(xp.where(spoilt, math.nan, found), inputs[0].dtype, copy=False)
+    return xp.astype(xp.where(tainted, math.nan, found), inputs[0].dtype, copy=False)
 
 
-# These only select, so a kernel for the finite case gets 16-bit floats as they are.
+# Their decompositions only mask, so need no float32: the finite op's kernel gets 16-bit floats.
 ATTENTION_BACKWARD = define_backward("attention_backward", decomposition=_backward, widens=False)
 ATTENTION = define_forward(
     "attention",
@@ -111,13 +111,13 @@ def _with_dropout(
     return Visibility(q, k, mask, params["causal"]).marked(y, v)
 
 
-def _dropout_vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+def _dropout_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     q, k, v, kept, *mask = step.inputs
     found = _unfused_vjp(g, [q, k, v, *mask], kept, step.params)
     return [*found[:3], None, *found[3:]]
 
 
-def _dropout_jvp(step: Step, *tangents: Tensor | None) -> list[Tensor]:
+def _dropout_jvp(step: ForwardStep, *tangents: Tensor | None) -> list[Tensor]:
     q, k, v, kept, *mask = step.inputs
     return [_tangent(tangents[:3] + tangents[4:], [q, k, v, *mask], kept, step.params)]
 
@@ -202,7 +202,7 @@ def _bias(mask: Tensor | None, q: Tensor, k: Tensor, dtype: DType, causal: bool)
         return bias
     if bias.ndim:
         # Softmax ignores this shift. Without it, a row of -1e9 would swamp a fused kernel's sums.
-        # From so far away it is exact for the elements that count, and nearer rows need none.
+        # Beyond 32 the subtraction is exact for the elements that matter. Other rows need no shift.
         peak = finite_peak(bias, -1)
         bias = bias - xp.where(xp.abs(peak) > 32, peak, 0)
     return xp.astype(bias, dtype if bias.dtype is dtype else promote(dtype, dt.float32), copy=False)

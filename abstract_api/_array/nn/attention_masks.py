@@ -29,7 +29,7 @@ def finite_part(x: Tensor) -> Tensor:
     return xp.where(xp.isfinite(x), x, 0)
 
 
-def spoilt_rows(x: Tensor) -> Tensor:
+def nonfinite_rows(x: Tensor) -> Tensor:
     """Whether each row has a NaN or an infinity. The last axis is kept."""
     return ~xp.all(xp.isfinite(x), axis=-1, keepdims=True)
 
@@ -40,7 +40,7 @@ def used_rows(g: Tensor) -> Tensor:
 
 
 class Visibility:
-    """That of one use of an attention op. Its flags are bools of shape (..., length, columns)."""
+    """Which keys each query sees, in one call. Flags are bools of shape (..., length, columns)."""
 
     def __init__(self, q: Tensor, k: Tensor, mask: Sequence[Tensor], causal: bool) -> None:
         self._q, self._k, self._causal = q, k, causal
@@ -59,32 +59,32 @@ class Visibility:
             return xp.flip(self.from_keys(xp.flip(flags, axis=-2)), axis=-2)
         return _reached(self._visible.mT, flags)
 
-    def spoilt_queries(self, by_query: Sequence[Tensor], by_key: Sequence[Tensor]) -> Tensor:
-        """Whether each query meets a NaN or an infinity in these, which have rows for either."""
+    def tainted_queries(self, by_query: Sequence[Tensor], by_key: Sequence[Tensor]) -> Tensor:
+        """Whether each query meets a NaN or an infinity, in its own row or in a key it sees."""
         own, theirs = (
-            functools.reduce(operator.or_, map(spoilt_rows, xs)) for xs in (by_query, by_key)
+            functools.reduce(operator.or_, map(nonfinite_rows, xs)) for xs in (by_query, by_key)
         )
         return self.from_keys(theirs) | (own & self.from_keys(xp.ones_like(theirs)))
 
     def marked(self, y: Tensor, v: Tensor) -> Tensor:
-        """The result, from the `y` that the finite parts of the operands give."""
+        """`y`, computed from finite parts, with NaN and infinities put back where they belong."""
         nan = xp.isnan(v)
         above, below = (self.from_keys(nan | (v == end)) for end in (math.inf, -math.inf))
         y = xp.where(above, math.inf, xp.where(below, -math.inf, y))
-        return xp.where((above & below) | self.spoilt_queries([self._q], [self._k]), math.nan, y)
+        return xp.where((above & below) | self.tainted_queries([self._q], [self._k]), math.nan, y)
 
     def marked_gradients(self, g: Tensor, v: Tensor, found: Sequence[Tensor]) -> list[Tensor]:
-        """Likewise, those of the queries, the keys and the values, and of the scores if found.
+        """`marked`, for the gradients of the queries, keys and values, and perhaps the scores.
 
-        A query whose cotangent is zero, as that of padding is, spoils none of them.
+        A query whose cotangent is zero, as for padding, taints none of them.
         """
         used = used_rows(g)
-        by_weights = used & self.spoilt_queries([self._q, g], [self._k])
-        by_scores = by_weights | (used & self.from_keys(spoilt_rows(v)))
-        spoilt = [by_scores, self.from_queries(by_scores), self.from_queries(by_weights)]
+        by_weights = used & self.tainted_queries([self._q, g], [self._k])
+        by_scores = by_weights | (used & self.from_keys(nonfinite_rows(v)))
+        tainted = [by_scores, self.from_queries(by_scores), self.from_queries(by_weights)]
         if len(found) > 3:
-            spoilt.append(by_scores & self._visible)
-        return [xp.where(flags, math.nan, x) for flags, x in zip(spoilt, found, strict=True)]
+            tainted.append(by_scores & self._visible)
+        return [xp.where(flags, math.nan, x) for flags, x in zip(tainted, found, strict=True)]
 
 
 def _reached(visible: Tensor, flags: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import check_dtype, define, promoting
-from abstract_api._array.define.rules import Lanes, Step
+from abstract_api._array.define.rules import ForwardStep, all_spread
 from abstract_api._array.index.gathering import GATHER
 from abstract_api._array.nn.softmax import log_softmax, log_softmax_jvp, log_softmax_vjp
 from abstract_api._array.reduce.cumulative import same_shape
@@ -74,22 +74,18 @@ def _backward(g: Tensor, logs: Tensor, labels: Tensor) -> Tensor:
     return xp.where(is_label, at_label, xp.exp(logs)) * g[..., None]
 
 
-def _batch(lanes: Lanes) -> object:
-    return lanes.again(*map(lanes.spread, range(len(lanes.inputs))))
-
-
 CROSS_ENTROPY_BACKWARD = define(
     "cross_entropy_backward",
     "g logs labels",
     dtype=_floats_then_int64,
     shape=_backward_shape,
     effect=Effect.MAY_RAISE,
-    batch=_batch,
+    batch=all_spread,
     decomposition=_backward,
 )
 
 
-def _vjp(step: Step, g: Tensor | None, by_logs: Tensor | None) -> list[Tensor | None]:
+def _vjp(step: ForwardStep, g: Tensor | None, by_logs: Tensor | None) -> list[Tensor | None]:
     (_, labels, *counted), logs = step.inputs, step.outputs[1]
     found = None
     if g is not None:
@@ -100,7 +96,7 @@ def _vjp(step: Step, g: Tensor | None, by_logs: Tensor | None) -> list[Tensor | 
     return [found, None, *[None] * len(counted)]
 
 
-def _jvp(step: Step, t: Tensor, *_: None) -> list[Tensor]:
+def _jvp(step: ForwardStep, t: Tensor, *_: None) -> list[Tensor]:
     t = _counted_rows(t, step.inputs[2:])
     of_logs = log_softmax_jvp(t, step.outputs[1], -1)
     return [-_picked(of_logs, step.inputs[1]), of_logs]
@@ -115,7 +111,7 @@ CROSS_ENTROPY = define(
     effect=Effect.MAY_RAISE,
     vjp=_vjp,
     jvp=_jvp,
-    batch=_batch,
+    batch=all_spread,
     decomposition=_forward,
 )
 """Gives the loss for each label, and the `log_softmax` of the logits.

@@ -27,7 +27,7 @@ _ATTRS = {"causal": BOOL.optional(False), "scale": FLOAT.optional()}
 def attention_shape(
     q: TensorSpec, k: TensorSpec, v: TensorSpec, *mask: TensorSpec, **params: Any
 ) -> Shape:
-    """That of the result, for operands that must fit together."""
+    """The shape of the result. Raises unless the operands fit together."""
     fault = f"the query {q}, the key {k} and the value {v} do not fit together"
     if not 2 <= len(q.shape) == len(k.shape) == len(v.shape):
         raise ShapeError(fault)
@@ -119,7 +119,7 @@ def gradients_of(
     kept: Tensor | None = None,
     **params: Any,
 ) -> list[Tensor]:
-    """Those of the queries, the keys, the values and the scores."""
+    """The gradients of the queries, the keys, the values and the scores."""
     weights = weights_of(q, k, *mask, **params)
     by_weights = dropped(hidden(g @ v.mT, 0, mask, params["causal"]), kept)
     by_scores = SOFTMAX_BACKWARD(by_weights, weights)

@@ -1,11 +1,11 @@
-"""The op behind a linear layer, where a product and then a sum would not do."""
+"""The op behind a linear layer, for 16-bit floats and padded rows. See `LINEAR`."""
 
 from __future__ import annotations
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import define, promoting
-from abstract_api._array.define.rules import Step, or_zeros
+from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.nn.attention_masks import used_rows
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -37,7 +37,7 @@ def _rows(x: Tensor) -> Tensor:
     return xp.reshape(x, (element_count(x.shape[:-1]), x.shape[-1]))
 
 
-def _vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+def _vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     (x, weight, *bias), wanted = step.inputs, step.wanted
     if wanted[1] and step.params["padded"]:
         x = xp.where(xp.isfinite(x) | used_rows(g), x, 0)
@@ -49,7 +49,7 @@ def _vjp(step: Step, g: Tensor) -> list[Tensor | None]:
 
 
 def _jvp(
-    step: Step, by_x: Tensor | None, by_weight: Tensor | None, *by_bias: Tensor
+    step: ForwardStep, by_x: Tensor | None, by_weight: Tensor | None, *by_bias: Tensor
 ) -> list[Tensor]:
     x, weight, *bias = step.inputs
     found = LINEAR(or_zeros(by_x, x), weight, *map(or_zeros, by_bias, bias))

@@ -1,12 +1,9 @@
 """The functions of `ab.nn` that are ops, or close to them, gathered from their families."""
 
-from abstract_api._array.index import checked_index  # noqa: F401 - they define ops
-from abstract_api._array.math import add_product  # noqa: F401 - they define ops
-from abstract_api._array.nn import (
-    adam,  # noqa: F401 - they define ops
-    cross_entropy,  # noqa: F401 - they define ops
-    linear,  # noqa: F401 - they define ops
-)
+# ruff: noqa: F401 - the modules that are not used here are imported for the ops that they define.
+from abstract_api._array.index import checked_index
+from abstract_api._array.math import add_product
+from abstract_api._array.nn import adam, cross_entropy, linear
 from abstract_api._array.nn.activations import (
     elu,
     gelu,

@@ -9,7 +9,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_count, sizes_agree
 from abstract_api._array.define.op import Op, define, promoting, promoting_each, tensor_of
-from abstract_api._array.define.rules import Step
+from abstract_api._array.define.rules import ForwardStep
 from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
@@ -76,7 +76,7 @@ def _normalization(name: str, *, centred: bool, by_channel: bool) -> Op:
         x, _, scale = conditioned(x, normalized(x), centred=centred, eps=eps)
         if centred:
             x = x - mean(x)
-            x = x - mean(x)  # What rounding left of the mean
+            x = x - mean(x)  # Again, for the first mean's rounding error.
         factor = 1 / xp.sqrt(mean(x * x) + eps * scale * scale)
         return x * factor, factor, scale
 
@@ -107,7 +107,7 @@ def _normalization(name: str, *, centred: bool, by_channel: bool) -> Op:
         decomposition=backward,
     )
 
-    def vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+    def vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
         found = backward_op.outputs(g, *step.inputs[:2], **step.params)
         by_bias = xp.sum(g, axis=others(g)) if centred and step.wanted[2] else None
         return [*found, by_bias][: len(step.inputs)]

@@ -12,7 +12,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import Op, check_dtype, define, promoting, tensor_of
-from abstract_api._array.define.rules import Lanes, Step, linear, per_input
+from abstract_api._array.define.rules import ForwardStep, Lanes, linear, per_input
 from abstract_api._array.index.gathering import GATHER, SCATTER_ADD
 from abstract_api._array.nn.windows import (
     Ints,
@@ -39,7 +39,7 @@ from abstract_api.errors import ArgumentError, ShapeError
 
 _GEOMETRY = {"window": AXES, "stride": AXES, "before": SHAPE, "after": SHAPE}
 _MOST_PLAIN_OVERLAPS = 256
-"""A kernel of `max_pool_backward` adds in a row the gradients of all that one value wins."""
+"""Past this many windows on one element, the sequential sum in a backward kernel is too inexact."""
 
 
 def _shape(x: TensorSpec, *, window: Shape, stride: Shape, before: Shape, after: Shape) -> Shape:
@@ -144,7 +144,7 @@ MAX_POOL_BACKWARD = define(
 """The geometry, if it is given, is that of the pooling which found the positions."""
 
 
-def _max_pool_vjp(step: Step, g: Tensor, _: None) -> list[Tensor]:
+def _max_pool_vjp(step: ForwardStep, g: Tensor, _: None) -> list[Tensor]:
     shape, positions = step.inputs[0].shape, step.outputs[1]
     pairs = zip(step.params["window"], step.params["stride"], strict=True)
     if math.prod(-(-span // stride) for span, stride in pairs) <= _MOST_PLAIN_OVERLAPS:
@@ -152,7 +152,7 @@ def _max_pool_vjp(step: Step, g: Tensor, _: None) -> list[Tensor]:
     return [_to_positions(g, positions, shape=shape)]
 
 
-def _max_pool_jvp(step: Step, t: Tensor) -> list[Tensor | None]:
+def _max_pool_jvp(step: ForwardStep, t: Tensor) -> list[Tensor | None]:
     table, *indices = _in_all_channels(step.outputs[1], t.shape)
     return [None if same(table[1], 0) else GATHER(xp.reshape(t, table), *indices), None]
 

@@ -57,7 +57,7 @@ def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 def _balanced(slopes: Tensor, dominant: Tensor, axis: int) -> Tensor:
-    """Slopes that add up to 0. That of a dominant element has cancelled, so the others give it."""
+    """Slopes must sum to 0. A dominant element's is lost to cancellation, so take it from that."""
     others = xp.where(dominant, 0, slopes)
     return xp.where(dominant, -_total(others, axis), others)
 

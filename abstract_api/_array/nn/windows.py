@@ -122,10 +122,8 @@ def reduced_windows(
     It goes axis by axis and pairwise, so its cost and its error grow with the log of the window.
     """
     counts = counts_of(xs[0].shape[2:], window, stride)
-    for axis, (span, step, count) in reversed(
-        list(enumerate(zip(window, stride, counts, strict=True), 2))
-    ):
-        xs = _reduced_along(combine, xs, axis, span, step, count)
+    for i in reversed(range(len(window))):
+        xs = _reduced_along(combine, xs, i + 2, window[i], stride[i], counts[i])
     return xs
 
 

@@ -6,10 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    checked_axis,
-    checked_count,
-)
+from abstract_api._array.define.arguments import checked_axis, checked_count
 from abstract_api._array.define.op import (
     Op,
     as_tensors,
@@ -19,13 +16,7 @@ from abstract_api._array.define.op import (
     promoting,
     tensor_of,
 )
-from abstract_api._array.define.rules import (
-    Step,
-    linear,
-    next_axis,
-    per_input,
-    summed,
-)
+from abstract_api._array.define.rules import ForwardStep, linear, next_axis, per_input, summed
 from abstract_api._array.reduce.reductions import accumulating
 from abstract_api._array.shape.manipulation import along, reshape_symbolic
 from abstract_api._array.tensor import Operand, Tensor
@@ -62,7 +53,7 @@ def same_shape(a: TensorSpec, b: TensorSpec, **_: Any) -> Shape:
 
 
 def _recurrence(a: Tensor, b: Tensor, *, axis: int) -> Tensor:
-    """Doubles the distance that each element has looked back, so takes log2(n) steps."""
+    """A parallel prefix scan: each of its log2(n) steps doubles the distance covered."""
     distance = 1
     while distance < b.shape[axis]:
         early, late = along(axis, slice(-distance)), along(axis, slice(distance, None))
@@ -77,7 +68,7 @@ def _carry_back(a: Tensor, g: Tensor, axis: int) -> Tensor:
     return xp.flip(LINEAR_RECURRENCE(factors, xp.flip(g, axis=axis), axis=axis), axis=axis)
 
 
-def _recurrence_vjp(step: Step, g: Tensor) -> list[Tensor]:
+def _recurrence_vjp(step: ForwardStep, g: Tensor) -> list[Tensor]:
     axis = step.params["axis"]
     carried = _carry_back(step.inputs[0], g, axis)
     return [carried * _delay(step.outputs[0], 0, axis), carried]

@@ -8,12 +8,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import DTypeRule, Op, check_dtype, define, promoting
-from abstract_api._array.define.rules import (
-    Lanes,
-    linear,
-    per_input,
-    summed,
-)
+from abstract_api._array.define.rules import Lanes, linear, per_input, summed
 from abstract_api._array.shape.manipulation import inverse_permutation
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt

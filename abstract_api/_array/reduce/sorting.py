@@ -5,15 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    checked_axis,
-    checked_count,
-)
+from abstract_api._array.define.arguments import checked_axis, checked_count
 from abstract_api._array.define.op import as_tensors, define, promoting, tensor_of
-from abstract_api._array.define.rules import (
-    Lanes,
-    next_axis,
-)
+from abstract_api._array.define.rules import Lanes, next_axis
 from abstract_api._array.reduce.cumulative import axis_params
 from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Operand, Tensor

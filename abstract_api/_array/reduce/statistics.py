@@ -9,9 +9,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.op import promoting
-from abstract_api._array.define.rules import (
-    linear,
-)
+from abstract_api._array.define.rules import linear
 from abstract_api._array.reduce.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -42,7 +40,7 @@ def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def _spread(x: Tensor, *, axis: Axis, keepdims: bool, correction: float, rooted: bool) -> Tensor:
     """The variance, or its root. Deviations whose squares could leave the range are scaled."""
     centred = x - mean(x, axis=axis, keepdims=True)
-    # What rounding left in the mean would give equal elements a variance above zero.
+    # Centre twice, or the mean's rounding error would give equal elements a variance above zero.
     centred = centred - mean(centred, axis=axis, keepdims=True)
     freedom = xp.asarray(count_along(x, axis), dtype=dt.real_dtype(x.dtype)) - correction
     peak, safe = finite_peak(abs(centred), axis), float(xp.finfo(x.dtype).max) ** 0.25

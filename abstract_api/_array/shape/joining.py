@@ -7,27 +7,15 @@ import operator
 from collections.abc import Sequence
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    checked_axis,
-    sizes_agree,
-)
+from abstract_api._array.define.arguments import checked_axis, sizes_agree
 from abstract_api._array.define.op import Op, as_tensors, define, promoting, tensor_of
-from abstract_api._array.define.rules import (
-    Step,
-    linear,
-    next_axis,
-    or_zeros,
-)
+from abstract_api._array.define.rules import ForwardStep, linear, next_axis, or_zeros
 from abstract_api._array.shape.manipulation import along, reshape, reshape_symbolic
 from abstract_api._array.tensor import Operand, Tensor, as_view_of
 from abstract_api._core.attributes import INT
 from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType
-from abstract_api._core.shapes import (
-    Shape,
-    normalize_axis,
-    unify,
-)
+from abstract_api._core.shapes import Shape, normalize_axis, unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import active
 from abstract_api.errors import ArgumentError, ShapeError
@@ -47,7 +35,7 @@ def _concat_shape(first: TensorSpec, *rest: TensorSpec, axis: int) -> Shape:
     return tuple(shape)
 
 
-def _concat_vjp(step: Step, g: Tensor) -> list[Tensor | None]:
+def _concat_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     axis = step.params["axis"]
     edges = itertools.accumulate((x.shape[axis] for x in step.inputs), initial=0)
     return [

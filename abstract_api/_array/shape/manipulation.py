@@ -7,17 +7,10 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp, views
-from abstract_api._array.define.arguments import (
-    checked_axes,
-    sizes_agree,
-)
+from abstract_api._array.define.arguments import checked_axes, sizes_agree
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import apply1, define, fresh, promoting, tensor_of, tensors_of
-from abstract_api._array.define.rules import (
-    Lanes,
-    linear,
-    per_input,
-)
+from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._array.tensor import Axes, Operand, Tensor, as_view_of
 from abstract_api._core.attributes import AXES, SHAPE, Attrs
 from abstract_api._core.dims import Size, same
@@ -234,5 +227,5 @@ def along(axis: int, index: object) -> tuple[object, ...]:
 
 
 def reshape_symbolic(x: Tensor, shape: Shape) -> Tensor:
-    """`x`, whose sizes are known to equal `shape`, with them spelled as in `shape`."""
+    """`x` with the symbolic sizes of `shape`, which are known to equal its own."""
     return x if all(map(same, x.shape, shape)) else reshape(x, shape)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.decompose import decompose
 from abstract_api._array.define.op import wrap
-from abstract_api._array.define.rules import Step, or_zeros
+from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
@@ -83,13 +83,13 @@ class ForwardContext(DerivativeContext):
                 return tuple(map(self.pair, outputs, found))
             results = dispatch(op, tuple(map(self.unwrap, inputs)), signature.attrs)
             outputs = list(map(wrap, results))
-            step = Step(signature, primals, outputs, [t is not None for t in tangents])
+            step = ForwardStep(signature, primals, outputs, [t is not None for t in tangents])
             with on_behalf_of(user_line()._replace(gradient_of=op.name)):
                 found = through(op, tangents, _run_jvp(step, plain(tangents)))
             return tuple(map(self.pair, outputs, found))
 
 
-def _run_jvp(step: Step, tangents: Derivatives) -> Derivatives:
+def _run_jvp(step: ForwardStep, tangents: Derivatives) -> Derivatives:
     rule = step.signature.op.jvp or _transposed_vjp
     if step.signature.outputs[0].dtype in dt.HALF and step.signature.op.wide_rules:
         found = rule(in_float32(step), *all_widened(tangents))
@@ -98,7 +98,7 @@ def _run_jvp(step: Step, tangents: Derivatives) -> Derivatives:
     return rounded_like(found, step.outputs)
 
 
-def _transposed_vjp(step: Step, *tangents: Tensor | None) -> Derivatives:
+def _transposed_vjp(step: ForwardStep, *tangents: Tensor | None) -> Derivatives:
     """A vjp is linear in the cotangents, so its own vjp by them, taken anywhere, is the jvp."""
     floating = [y.dtype in dt.FLOATING for y in step.outputs]
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.rules import Step, again, is_linear
+from abstract_api._array.define.rules import ForwardStep, again, is_linear
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.specs import TensorSpec, spec_of
@@ -39,7 +39,7 @@ def rounded_like(derivatives: Derivatives, values: Tensors) -> list[Tensor | Non
     ]
 
 
-def in_float32(step: Step) -> Step:
+def in_float32(step: ForwardStep) -> ForwardStep:
     """A step as if it had run in float32, so that no slope is of a rounded result."""
     inputs = list(map(widened, step.inputs))
     if step.signature.op.bilinear:  # Its rules do not read the result.
@@ -48,7 +48,7 @@ def in_float32(step: Step) -> Step:
     return step._replace(inputs=inputs, outputs=[again(step.signature, inputs, changed)])
 
 
-def for_vjp(step: Step, cotangents: Derivatives) -> tuple[Step, Derivatives]:
+def for_vjp(step: ForwardStep, cotangents: Derivatives) -> tuple[ForwardStep, Derivatives]:
     """A step with 16-bit results and their cotangents, in the dtypes that its rule is to get."""
     op = step.signature.op
     if op.wide_rules:

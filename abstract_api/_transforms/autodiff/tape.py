@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.decompose import decompose
 from abstract_api._array.define.op import wrap, wrap_all
-from abstract_api._array.define.rules import Step, is_linear, repeated_zero
+from abstract_api._array.define.rules import ForwardStep, is_linear, repeated_zero
 from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
@@ -39,7 +39,7 @@ from abstract_api._transforms.base.wrapping import DerivativeContext, Derivative
 _new = tuple.__new__
 
 
-def run_vjp(step: Step, cotangents: Derivatives) -> Derivatives:
+def run_vjp(step: ForwardStep, cotangents: Derivatives) -> Derivatives:
     """An op's gradient rule. A holomorphic op multiplies by the conjugate of its derivative."""
     op: Any = step.signature.op
     if op.multiple or step.signature.outputs[0].dtype in dt.HALF:
@@ -219,7 +219,7 @@ class TapeContext(DerivativeContext):
                 if isinstance(rule, tuple):
                     signature, values, wanted = rule
                     tensors, count = wrap_all(values), len(inputs)
-                    step = _new(Step, (signature, tensors[:count], tensors[count:], wanted))
+                    step = _new(ForwardStep, (signature, tensors[:count], tensors[count:], wanted))
                     if Conditional in map(type, arrived):
                         found = run_vjp(step, plain(arrived))
                         accumulate(inputs, through(signature.op, arrived, found))

@@ -59,9 +59,8 @@ def overrides(walk: Walk, holder: Node, name: str) -> bool:
 def class_of(walk: Walk, holder: Node) -> Node:
     """`type(holder)`."""
     if isinstance(holder, Existing) and holder.kind in walk.followed:
-        walk.outside.reference(
-            holder, type, f"the class of {holder.name}", partial(type, holder.value)
-        )
+        read = partial(type, holder.value)
+        walk.outside.reference(holder, type, f"the class of {holder.name}", read)
     return walk.outside.node(holder.kind) if isinstance(holder, Existing | Created) else UNKNOWN
 
 
@@ -294,9 +293,7 @@ def store(walk: Walk, holder: Node, name: str, values: Nodes) -> None:
         field(walk, holder, name)
     elif hasattr(type(setter), "__set__") and not isinstance(setter, MemberDescriptorType):
         walk.escape({holder, walk.outside.node(setter)})
-    elif isinstance(defined(holder.kind, "__setattr__"), FunctionType) and isinstance(
-        holder, Existing
-    ):
+    elif isinstance(holder, Existing) and type(defined(holder.kind, "__setattr__")) is FunctionType:
         walk.escape({holder})  # There is no telling where it keeps the value.
     else:
         _own(walk, holder, name)

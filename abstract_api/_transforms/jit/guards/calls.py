@@ -173,13 +173,9 @@ def _cached(walk: Walk, callee: Existing, arguments: Entries, site: Hashable) ->
         return walk.call({walk.outside.node(function.__wrapped__)}, arguments, site)
 
     def guard() -> Nodes:
-        results = partial(cached_results, function)
-        guards.add_during_trace(
-            callee.name, results, lambda a, b: len(a) == len(b) and still_cached(a, b)
-        )
-        return walk.outside.nodes(
-            guards.add_snapshot(callee.name, results, still_cached), callee.name
-        )
+        name, results = callee.name, partial(cached_results, function)
+        guards.add_during_trace(name, results, lambda a, b: len(a) == len(b) and still_cached(a, b))
+        return walk.outside.nodes(guards.add_snapshot(name, results, still_cached), name)
 
     # The arguments are hashed, which reads nothing of an object that is hashed by its identity.
     walk.escape({x for x in union(arguments.values()) if x.kind.__hash__ is not object.__hash__})  # type: ignore[comparison-overlap]

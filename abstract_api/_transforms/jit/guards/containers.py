@@ -157,9 +157,8 @@ def _entry(walk: Walk, holder: Node, key: Any) -> Nodes:
             values(walk, holder)  # Guard it whole, as an append changes what an index finds.
         kind: Any = next(kind for kind in _SEQUENCES if issubclass(holder.kind, kind))
         read = partial(kind.__getitem__, holder.value, key)
-    return stored | {
-        walk.outside.reference(holder, exact_key(key), f"{holder.name}[{key!r}]", read)
-    }
+    label = f"{holder.name}[{key!r}]"
+    return stored | {walk.outside.reference(holder, exact_key(key), label, read)}
 
 
 def _known_keys(holder: Node, key: Nodes) -> list[Any] | None:

@@ -103,9 +103,8 @@ def held_by(walk: Walk, node: Node) -> Nodes:
     elif issubclass(kind, _ROUTINES) or issubclass(kind, Enum):
         return found
     elif kind.__module__ == "builtins" and hasattr(kind, "__len__"):  # A view of a dict.
-        return found | outside.nodes(
-            outside.snapshot(node, tuple, partial(tuple, value)), node.name
-        )
+        items = outside.snapshot(node, tuple, partial(tuple, value))
+        return found | outside.nodes(items, node.name)
     if kind.__dictoffset__ or attributes.namespace_of(value):
         own = outside.mapping(node, partial(attributes.namespace_of, value))
         hidden = _LAYOUT if is_module(value) else ()
@@ -173,9 +172,7 @@ def _method_names(walk: Walk, kind: type) -> Iterator[str]:
     for base in ours:
         for name, value in list(vars(base).items()):
             is_special = name.startswith("__") and name.endswith("__")
-            if is_special and not (
-                isinstance(value, FunctionType) and name not in _LIFECYCLE_METHODS
-            ):
+            if is_special and (type(value) is not FunctionType or name in _LIFECYCLE_METHODS):
                 continue
             # A base class that is not followed may call whatever is overridden.
             if is_special or name in walk.unknown_attrs or any(name in vars(x) for x in others):
@@ -203,14 +200,9 @@ def _code_of(method: Any) -> CodeType | None:
 
 def may_run_code(walk: Walk, node: Node) -> bool:
     """Whether a node that has escaped may run code."""
-    return (
-        isinstance(node, Routine)
-        or (
-            isinstance(node, Existing)
-            and (callable(node.value) or issubclass(node.kind, ModuleType))
-        )
-        or node.kind in walk.followed
-    )
+    if isinstance(node, Existing) and (callable(node.value) or issubclass(node.kind, ModuleType)):
+        return True
+    return isinstance(node, Routine) or node.kind in walk.followed
 
 
 def run_by_unknown_code(walk: Walk, node: Node) -> Nodes:

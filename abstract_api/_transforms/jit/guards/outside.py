@@ -74,12 +74,8 @@ class Outside:
 
     def reference(self, holder: Existing, key: Hashable, name: str, read: Read) -> Node:
         """Guard and return what `read` gives: the attribute or item `key` of `holder`."""
-        get = (
-            partial(attempt, read)
-            if holder.immutable
-            else partial(self.guards.add_reference, name, read)
-        )
-        return self.once((holder, key), lambda: self.node(get(), name))  # type: ignore[no-any-return]
+        get = attempt if holder.immutable else partial(self.guards.add_reference, name)
+        return self.once((holder, key), lambda: self.node(get(read), name))  # type: ignore[no-any-return]
 
     def snapshot(self, holder: Existing, key: Hashable, read: Read) -> Any:
         """Guard and return what `read` gives: a summary of `holder`, built anew each time."""
