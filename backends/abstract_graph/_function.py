@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api import Dim
+from abstract_api._compiler.pipeline import compile_function
 from abstract_api.backend import AbstractContext, Handles, ImmediateContext, TensorSpec
 from abstract_api.backend.tracing import (
     Consuming,
@@ -21,7 +22,6 @@ from abstract_api.backend.tracing import (
 )
 from abstract_api.errors import ShapeError, UnsupportedError
 from abstract_api.rtti import cast
-from abstract_graph._compiler import compile_function
 from abstract_graph._context import GraphContext
 from abstract_graph._cutting import subfunction
 from abstract_graph._display import notebook

@@ -92,11 +92,11 @@ def bits(values):
 def test_optimised_programs_agree_with_eager_ones(device, seed, monkeypatch):
     # These make small arrays count as large ones.
     monkeypatch.setattr(device.buffers, "block_bytes", lambda: (None, 16, 32)[seed % 3])
-    monkeypatch.setattr("abstract_graph._compiler.reuse._WORTH_CHECKING", 0)
-    monkeypatch.setattr("abstract_graph._compiler.folding._LARGEST", (8, 1 << 20)[seed % 2])
-    monkeypatch.setattr("abstract_graph._compiler.padded_sums._FEWEST_BYTES", 0)
+    monkeypatch.setattr("abstract_api._compiler.memory.reuse._WORTH_CHECKING", 0)
+    monkeypatch.setattr("abstract_api._compiler.kernels.folding._LARGEST", (8, 1 << 20)[seed % 2])
+    monkeypatch.setattr("abstract_api._compiler.passes.slice_gradients._FEWEST_BYTES", 0)
     if seed % 5 == 0:
-        monkeypatch.setattr("abstract_graph._compiler.codegen._STEPS_PER_FUNCTION", 3)
+        monkeypatch.setattr("abstract_api._compiler.emit.python._STEPS_PER_FUNCTION", 3)
     rng = np.random.default_rng(seed)
     arrays = rng.normal(size=(3, 6, 6)).astype(np.float32)
     arrays.flat[rng.choice(arrays.size, 12)] = [0, -0.0, -0.0, np.inf, -np.inf, np.nan] * 2

@@ -8,7 +8,7 @@ import pytest
 from optional_packages import torch
 
 import abstract_api as ab
-from abstract_graph._compiler import codegen
+from abstract_api._compiler.emit import python as codegen
 
 SPECIAL = np.array([0.0, -0.0, 1.5, -2.0, math.inf, -math.inf, math.nan, 1e-45], np.float32)
 
@@ -24,7 +24,7 @@ def steps(monkeypatch):
             found.extend("+" * (not s.single_op) + s.signature.op.name for s in code.steps)
             return codegen.generate(name, code)
 
-        monkeypatch.setattr("abstract_graph._compiler.generate", spy)
+        monkeypatch.setattr("abstract_api._compiler.pipeline.generate", spy)
         ab.jit(f)(*args)
         return found
 

@@ -145,7 +145,7 @@ def test_fused_steps_are_named_for_their_ops():
 
 
 def test_a_graph_of_several_functions_is_followed_to_its_end(monkeypatch):
-    monkeypatch.setattr("abstract_graph._compiler.codegen._STEPS_PER_FUNCTION", 2)
+    monkeypatch.setattr("abstract_api._compiler.emit.python._STEPS_PER_FUNCTION", 2)
     f, x = ab.jit(lambda x: ab.exp(ab.sin(ab.cos(ab.sin(ab.tan(x)))))), ab.ones(2)
     with ab.profile() as p:
         y = f(x)

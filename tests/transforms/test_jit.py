@@ -227,7 +227,7 @@ def test_a_graph_may_be_cut_into_functions_anywhere(nodes, monkeypatch):
         early = x + 1
         return x, early, ab.grad(lambda x: ab.sum(x**3 * w))(x), abs(v), early
 
-    monkeypatch.setattr("abstract_graph._compiler.codegen._STEPS_PER_FUNCTION", nodes)
+    monkeypatch.setattr("abstract_api._compiler.emit.python._STEPS_PER_FUNCTION", nodes)
     found = [y.tolist() for y in ab.jit(f)(ab.asarray([1.0, 2.0]), ab.ones(1))]
     assert found == [[1, 2], [2, 3], [3, 24], [[1, 0], [0, 1]], [2, 3]]
 

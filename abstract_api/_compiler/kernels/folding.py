@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abstract_api._compiler.kernels.schedule import Constant, Step, byte_size
 from abstract_api.backend import Effect, ImmediateContext
-from abstract_graph._compiler.code import Constant, Step, byte_size
 
 # A folded result stays in memory as long as the function does.
 _LARGEST = 1 << 20

@@ -13,8 +13,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from abstract_api._compiler.kernels.schedule import Value, byte_size
 from abstract_api.backend import Signature, dtypes as dt
-from abstract_graph._compiler.code import Value, byte_size
 
 # Below this, one sum of whole arrays is quicker than the three steps that replace it.
 _FEWEST_BYTES = 1 << 16

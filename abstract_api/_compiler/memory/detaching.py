@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abstract_graph._compiler.code import UPDATES, Code, Step, Value, byte_size
+from abstract_api._compiler.kernels.schedule import UPDATES, Code, Step, Value, byte_size
 
 
 def detach_views(code: Code) -> None:

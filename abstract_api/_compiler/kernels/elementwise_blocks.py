@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from abstract_api._compiler.emit.source import Source
+from abstract_api._compiler.kernels.schedule import Code, Step, Value
 from abstract_api.backend import Buffers, TensorSpec
-from abstract_graph._compiler.code import Code, Step, Value
-from abstract_graph._compiler.source import Source
 
 _Shape = tuple[int, ...]
 _Block = tuple[slice, ...]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abstract_graph._compiler.code import Code, Step, Value
+from abstract_api._compiler.kernels.schedule import Code, Step, Value
 
 
 def fuse(code: Code) -> None:

@@ -5,6 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from abstract_api._compiler.kernels.constants import Constants
+from abstract_api._compiler.kernels.folding import Folder
+from abstract_api._compiler.kernels.schedule import Code, Step, Value, byte_size
+from abstract_api._compiler.passes.cse import CommonSubexpressions
+from abstract_api._compiler.passes.simplify import simplify
+from abstract_api._compiler.passes.slice_gradients import PaddedSums
 from abstract_api.backend import (
     OPS,
     AbstractFunction,
@@ -15,12 +21,6 @@ from abstract_api.backend import (
     TensorSpec,
 )
 from abstract_api.backend.tracing import Scope, SourceLine, decompose_for, user_line
-from abstract_graph._compiler.code import Code, Step, Value, byte_size
-from abstract_graph._compiler.common_subexpressions import CommonSubexpressions
-from abstract_graph._compiler.constants import Constants
-from abstract_graph._compiler.folding import Folder
-from abstract_graph._compiler.padded_sums import PaddedSums
-from abstract_graph._compiler.simplification import simplify
 from abstract_graph._context import GraphContext
 
 _NOWHERE = SourceLine("<compiled>", 0)

@@ -7,10 +7,10 @@ count = sum(turned)                   count = sum(turned), which casts a block a
 
 from __future__ import annotations
 
+from abstract_api._compiler.kernels.schedule import Code, Step
+from abstract_api._compiler.passes.dead_code import remove_dead_code
 from abstract_api.backend import TensorSpec
 from abstract_api.backend.tracing import reduce_in_blocks
-from abstract_graph._compiler.code import Code, Step
-from abstract_graph._compiler.dead_code import remove_dead_code
 
 # Simplification moves a cast ahead of these.
 _REARRANGING = ("permute_dims", "broadcast_to", "copy")

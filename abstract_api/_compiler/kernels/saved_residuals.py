@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from abstract_api._compiler.kernels.schedule import Code, Step, Value
 from abstract_api.backend import TensorSpec, dtypes as dt
-from abstract_graph._compiler.code import Code, Step, Value
 
 # What a forward kernel saves is its own business. This spec keeps every pass away from it.
 _OPAQUE = TensorSpec((), dt.bool)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
+from abstract_api._compiler.kernels.schedule import UPDATES, Code, Step, Target, Value, byte_size
 from abstract_api.backend import Buffers, Kernel, Signature, count_references
 from abstract_api.backend.tracing import Consuming, consuming_update
-from abstract_graph._compiler.code import UPDATES, Code, Step, Target, Value, byte_size
 
 # Below this, asking whether an array is free costs more than making a new one.
 _WORTH_CHECKING = 1 << 15

@@ -1,6 +1,6 @@
 """Removing steps whose results nothing uses."""
 
-from abstract_graph._compiler.code import Code
+from abstract_api._compiler.kernels.schedule import Code
 
 
 def remove_dead_code(code: Code) -> None:

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from abstract_api._compiler.kernels.schedule import Value
 from abstract_api.backend import Signature, dtypes as dt
-from abstract_graph._compiler.code import Value
 
 Emit = Callable[..., Value]
 """`emit(name, *inputs, **attrs)` gives the result of an op, itself simplified."""

@@ -13,10 +13,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from abstract_api._compiler.kernels.schedule import Code, Step, Value
+from abstract_api._compiler.memory.reuse import owning
 from abstract_api.backend import Buffers, Effect, Kernel
 from abstract_api.backend.tracing import Loan
-from abstract_graph._compiler.code import Code, Step, Value
-from abstract_graph._compiler.reuse import owning
 
 
 def plan_donations(

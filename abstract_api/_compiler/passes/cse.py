@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from abstract_api._compiler.kernels.schedule import Value
 from abstract_api.backend import Effect, Kernel, Signature
-from abstract_graph._compiler.code import Value
 
 _Values = tuple[Value, ...]
 

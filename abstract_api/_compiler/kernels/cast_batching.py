@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
+from abstract_api._compiler.kernels.schedule import Code, Step, byte_size
 from abstract_api.backend import Buffers
-from abstract_graph._compiler.code import Code, Step, byte_size
 
 _MOST_BYTES = 1 << 28
 """Of the results of one batch, which all take memory at once."""

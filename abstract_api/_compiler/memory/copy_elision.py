@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from abstract_api._compiler.kernels.schedule import UPDATES, Code, Step, Value
 from abstract_api.backend import Effect
-from abstract_graph._compiler.code import UPDATES, Code, Step, Value
 
 
 def hoist_reads(code: Code) -> None:

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from abstract_api._compiler.emit.source import Source
+from abstract_api._compiler.kernels.schedule import UPDATES, Code, Step, Value
 from abstract_api.backend import count_references
 from abstract_api.backend.tracing import Consuming, Loan, Meter
-from abstract_graph._compiler.code import UPDATES, Code, Step, Value
-from abstract_graph._compiler.source import Source
 
 # Python's compiler takes 4 KB for each line of a function, and more than linear time.
 _STEPS_PER_FUNCTION = 2000

@@ -6,8 +6,8 @@ gradient of a linear layer's weight is of this form.
 
 from __future__ import annotations
 
-from abstract_graph._compiler.code import Code, Step, Value
-from abstract_graph._compiler.dead_code import remove_dead_code
+from abstract_api._compiler.kernels.schedule import Code, Step, Value
+from abstract_api._compiler.passes.dead_code import remove_dead_code
 
 
 def absorb_transposes(code: Code) -> None:

@@ -2,6 +2,21 @@
 
 from __future__ import annotations
 
+from abstract_api._compiler.emit.python import generate, generate_plain, meter_for
+from abstract_api._compiler.kernels.cast_batching import batch_casts
+from abstract_api._compiler.kernels.elementwise_chains import group_chains
+from abstract_api._compiler.kernels.fusion import fuse
+from abstract_api._compiler.kernels.reduction_casts import absorb_casts
+from abstract_api._compiler.kernels.saved_residuals import pair_with_backward
+from abstract_api._compiler.kernels.schedule import Code
+from abstract_api._compiler.lowering import lower
+from abstract_api._compiler.memory.copy_elision import hoist_reads
+from abstract_api._compiler.memory.detaching import detach_views
+from abstract_api._compiler.memory.donations import giving_donations, plan_donations
+from abstract_api._compiler.memory.reuse import reuse_buffers
+from abstract_api._compiler.passes.dead_code import remove_dead_code
+from abstract_api._compiler.passes.half_backward import narrow_slopes
+from abstract_api._compiler.passes.transposes import absorb_transposes
 from abstract_api.backend import (
     AbstractFunction,
     Executor,
@@ -11,21 +26,6 @@ from abstract_api.backend import (
     TensorSpec,
 )
 from abstract_api.backend.tracing import Consuming, restoring_scope
-from abstract_graph._compiler.cast_batching import batch_casts
-from abstract_graph._compiler.chains import group_chains
-from abstract_graph._compiler.code import Code
-from abstract_graph._compiler.codegen import generate, generate_plain, meter_for
-from abstract_graph._compiler.dead_code import remove_dead_code
-from abstract_graph._compiler.detaching import detach_views
-from abstract_graph._compiler.donations import giving_donations, plan_donations
-from abstract_graph._compiler.fusion import fuse
-from abstract_graph._compiler.hoisting import hoist_reads
-from abstract_graph._compiler.lowering import lower
-from abstract_graph._compiler.narrow_reductions import absorb_casts
-from abstract_graph._compiler.narrow_slopes import narrow_slopes
-from abstract_graph._compiler.pairing import pair_with_backward
-from abstract_graph._compiler.reuse import reuse_buffers
-from abstract_graph._compiler.transposes import absorb_transposes
 
 
 @restoring_scope

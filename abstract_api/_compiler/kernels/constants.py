@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
+from abstract_api._compiler.kernels.schedule import Constant, Value
 from abstract_api.backend import ImmediateContext, ImmediateTensorHandle, Signature, TensorSpec
 from abstract_api.rtti import cast
-from abstract_graph._compiler.code import Constant, Value
 
 _COMPARED_BYTES = 256
 # A constant holds its source, so that the id cannot be reused while the entry lasts.

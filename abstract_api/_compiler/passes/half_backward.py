@@ -6,9 +6,9 @@ slope = astype(wide, bfloat16)
 
 from __future__ import annotations
 
+from abstract_api._compiler.kernels.schedule import Code, Step, Value
+from abstract_api._compiler.passes.dead_code import remove_dead_code
 from abstract_api.backend import dtypes as dt
-from abstract_graph._compiler.code import Code, Step, Value
-from abstract_graph._compiler.dead_code import remove_dead_code
 
 
 def narrow_slopes(code: Code) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from abstract_api._compiler.kernels.elementwise_blocks import chain_step
+from abstract_api._compiler.kernels.schedule import Code, Step, Value, byte_size
 from abstract_api.backend import Buffers, Signature
-from abstract_graph._compiler.blocks import chain_step
-from abstract_graph._compiler.code import Code, Step, Value, byte_size
 
 _FEWEST_BLOCKS = 3
 # Beyond this, more steps save nothing, and their many arrays would crowd the cache.

@@ -1,0 +1,1 @@
+"""Planning which results are written over which inputs."""

@@ -1,0 +1,1 @@
+"""Rewrites of the IR. They know no backend, and serve every consumer."""
