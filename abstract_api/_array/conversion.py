@@ -115,7 +115,7 @@ def restore(array: HostArray, device: str) -> Tensor:
     return asarray(array, device=device, copy=True)
 
 
-define(
+CONSTANT = define(
     "constant",
     "",
     attrs={"value": TENSOR},
@@ -205,7 +205,7 @@ def by_way_of_host(x: Tensor | HostArray, upload: Callable[[HostArray], Any]) ->
     finally:
         IN_TRANSIT.reset(token)
     source = x.device.name if isinstance(x, Tensor) else HOST
-    for part in handle._parts() if isa(handle, ImmediateTensorHandle) else ():
+    for part in handle.part_handles() if isa(handle, ImmediateTensorHandle) else ():
         BYTES_MOVED.add(array.nbytes, source, part.context.name)
     return wrap(handle)
 
@@ -238,7 +238,7 @@ def move(x: Tensor, device: AbstractContext | str) -> Tensor:
     if transform is not None and transform.home(handle.device) is not handle.device:
         transform.home(target)  # A tracer refuses any device but its own.
         return wrap(handle)
-    return target._receive(x, TO_DEVICE)
+    return target.receive_tensor(x, TO_DEVICE)
 
 
 def to_device(x: Any, device: AbstractContext | str, /) -> Any:

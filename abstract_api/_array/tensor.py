@@ -265,7 +265,7 @@ class Tensor:
             handle = self.handle.value("repr")
         except (TracingError, DonatedError):
             return f"Tensor(<{self.handle.describe()}>)"
-        parts = cast(handle, ImmediateTensorHandle)._parts()
+        parts = cast(handle, ImmediateTensorHandle).part_handles()
         if parts[0] is handle:
             return _shown(handle)
         lines = "".join(f"{_shown(part)},\n" for part in parts)

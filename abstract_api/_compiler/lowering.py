@@ -1,131 +1,182 @@
-"""Replaying a function with exact shapes, into steps that a backend has kernels for."""
+"""Lowering: replaying a function into the IR, as steps that a target keeps."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
-from abstract_api._compiler.kernels.constants import Constants
-from abstract_api._compiler.kernels.folding import Folder
-from abstract_api._compiler.kernels.schedule import Code, Step, Value, byte_size
+from abstract_api._array.conversion import CONSTANT
+from abstract_api._array.creation import FULL
+from abstract_api._array.define.decompose import promote_inputs
+from abstract_api._compiler.ir import Region, Step, Value
 from abstract_api._compiler.passes.cse import CommonSubexpressions
-from abstract_api._compiler.passes.simplify import simplify
-from abstract_api._compiler.passes.slice_gradients import PaddedSums
-from abstract_api.backend import (
-    OPS,
-    AbstractFunction,
-    Handles,
-    ImmediateContext,
-    Kernel,
-    Signature,
-    TensorSpec,
-)
-from abstract_api.backend.tracing import Scope, SourceLine, decompose_for, user_line
-from abstract_graph._context import GraphContext
+from abstract_api._compiler.passes.dead_code import remove_dead_code
+from abstract_api._compiler.passes.half_backward import narrow_backward_ops
+from abstract_api._compiler.passes.simplify import Simplifier
+from abstract_api._compiler.passes.slice_gradients import SliceGradients
+from abstract_api._compiler.passes.transposes import absorb_transposes
+from abstract_api._compiler.target import Target
+from abstract_api._core.attributes import Attrs
+from abstract_api._core.dims import symbols
+from abstract_api._core.host import HostArray
+from abstract_api._core.interfaces import AbstractFunction, Handles, foreign_handle
+from abstract_api._core.op_record import OpRecord, Signature
+from abstract_api._core.shapes import Equality
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, restoring_scope
+from abstract_api._dispatch.tracing import TracingContext
+from abstract_api._support.call_site import SourceLine, user_line
+from abstract_api.errors import ArgumentError, Error
+from abstract_api.rtti import isa
+
+# The passes over a whole region, in order. Each is followed by the removal of dead code.
+PASSES = narrow_backward_ops, absorb_transposes
 
 _NOWHERE = SourceLine("<compiled>", 0)
 
 
 def lower(
-    function: AbstractFunction, specs: tuple[TensorSpec, ...], target: ImmediateContext
-) -> Code:
-    """Code with no symbols, calls or missing kernels.
+    function: AbstractFunction,
+    specs: Sequence[TensorSpec] | None = None,
+    target: Target | None = None,
+    *,
+    owned: Iterable[int] = (),
+) -> Region:
+    """`function` in the IR, for inputs of these specs: by default, those that it was traced with.
 
-    Every op is inferred again, so sizes that do not fit raise what they would raise eagerly.
+    Calls are inlined, and ops that `target` does not keep are decomposed. Every op is inferred
+    again, so sizes that do not fit raise what they would raise eagerly. `owned` numbers the
+    parameters that the region may write over.
     """
-    context = _Lowering(target)
-    code = context.code
-    for spec in specs:
-        code.parameters.append(context.new_value(spec))
-        code.parameters[-1].borrowed = True
+    if not isa(function, AbstractFunction):
+        raise ArgumentError(f"lower takes a function from ab.trace, not {function!r:.80}")
+    specs, target = tuple(function.input_specs if specs is None else specs), target or Target()
+    if not isinstance(target, Target):
+        raise ArgumentError(f"lower: `target` must be a Target, not {target!r:.80}")
+    if len(specs) != len(function.input_specs) or not all(type(s) is TensorSpec for s in specs):
+        count = len(function.input_specs)
+        raise ArgumentError(f"lower: {function.name} needs {count} TensorSpecs, not {specs!r:.200}")
+    if target.optimizes and any(s.shape is None or symbols(s.shape) for s in specs):
+        raise ArgumentError(
+            f"lower: the passes need exact sizes, not {', '.join(map(str, specs))}. Give `specs`, "
+            "or a target whose `optimizes` is False."
+        )
+    region = Region(function, owned=frozenset(owned))
+    if not region.owned <= set(range(len(specs))):
+        raise ArgumentError(f"lower: {function.name} has no parameters {sorted(region.owned)}")
+    _fill(region, specs, target)
+    return region
+
+
+@restoring_scope
+def _fill(region: Region, specs: Sequence[TensorSpec], target: Target) -> None:
+    context = _Lowering(region, target)
     with Scope(None, context):
-        code.outputs = function.inline(tuple(code.parameters))  # type: ignore[assignment]
-    code.outputs = tuple(_own(code, value) for value in code.outputs)
-    return code
+        outputs: Any = region.function.inline(tuple(map(context.add_parameter, specs)))
+    region.outputs = tuple(outputs)
+    if target.optimizes:
+        remove_dead_code(region)
+        for run in PASSES:
+            steps = region.steps
+            run(region, target)
+            if region.steps != steps:
+                remove_dead_code(region)
 
 
-def _own(code: Code, value: Value) -> Value:
-    """A constant is returned as a copy, so that the results of two calls share nothing."""
-    if (element := _repeated_constant(value)) is not None:
-        step = code.new_step("broadcast_to", _own(code, element), shape=value.shape)
-    else:
-        step = code.new_step("copy", value) if value.constant else None
-    if step is None:
-        return value
-    code.steps.append(step)
-    return step.outputs[0]
+def _regions(signature: Signature, target: Target) -> dict[str, Region]:
+    assert signature.op.regions is not None
+    regions = {}
+    for name, (specs, carries) in signature.op.regions(signature).items():
+        region = regions[name] = Region(signature.params[name], owned=frozenset(range(carries)))
+        try:
+            _fill(region, specs, target)
+        except Error as error:  # As in Python, a branch that is not taken does no harm.
+            region.steps, region.error = [], error
+    return regions
 
 
-def _repeated_constant(value: Value) -> Value | None:
-    """The scalar that `value` is a broadcast of, as a frozen parameter's gradient is, or None."""
-    spread = value.operands[0] if value.made_by("copy") else value
-    element = spread.operands[0] if spread.made_by("broadcast_to") else None
-    return element if element and element.constant and not element.shape else None
+class _Lowering(TracingContext):
+    """Appends to a region. An op is simplified, merged or decomposed before the next one arrives.
 
-
-class _Lowering(GraphContext):
-    """Each op is simplified, merged, decomposed or folded before the next one sees its result.
-
-    So what one of those passes finds, the others can use, in one sweep.
+    So what one of those rewrites finds, the others can use, in a single sweep.
     """
 
-    def __init__(self, target: ImmediateContext) -> None:
-        super().__init__()
-        self.code = Code(target)
-        self._kernels: dict[Signature, Kernel | None] = {}
-        self._overridden: set[Signature] = set()
-        self._constants = Constants(target, self.new_value)
-        self._folder = Folder(target)
-        self._sums = PaddedSums(self.emit)
+    def __init__(self, region: Region, target: Target) -> None:
+        super().__init__("graph")
+        self._region = region
+        self._target = target
+        self._composite: OpRecord | None = None
+        """The outermost one that is being decomposed."""
+        self._simplifier = Simplifier(self._emit)
+        self._slice_gradients = SliceGradients(self._emit)
         self._known = CommonSubexpressions()
 
-    def new_value(self, spec: TensorSpec) -> Value:
+    def add_parameter(self, spec: TensorSpec) -> Value:
         value = Value(spec)
-        value.context = self
-        value.source = _NOWHERE
+        value.context, value.source = self, _NOWHERE
+        self._region.parameters.append(value)
         return value
 
-    def emit(self, name: str, *inputs: Value, **attrs: Any) -> Value:
-        """The result of an op that has one."""
-        op = OPS[name]
+    def constant(self, array: HostArray) -> Value:
+        return self._emit(CONSTANT, value=array)
+
+    def assume(self, equalities: Iterable[Equality]) -> None:
+        for equality in equalities:
+            self._region.equalities.setdefault(equality, user_line())
+
+    def finalize(self, outputs: object, name: str = "function") -> NoReturn:
+        raise self._not_tracing("finalize")
+
+    def _emit(self, op: OpRecord, *inputs: Value, **attrs: Any) -> Value:
         return self.execute(op, inputs, op.bind(attrs))[0]  # type: ignore[return-value]
 
-    def add_node(self, signature: Signature, inputs: Any) -> Handles:
-        if signature.op.name == "constant":
-            return (self._constants.value_of(signature),)
-        if signature not in self._kernels:
-            # Asked first, so that an op which the backend refuses raises even if it could go.
-            self._kernels[signature] = self.code.target.kernel(signature)
-            if self.code.target.is_overridden(signature):
-                self._overridden.add(signature)
-        if (simpler := simplify(self.emit, signature, inputs)) is not None:
+    def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
+        for value in inputs:
+            if value.context is not self:
+                raise foreign_handle(op.name, self, value)
+        specs = tuple([value.spec for value in inputs])
+        signature = op.resolve(specs, attrs)
+        if signature.inputs != specs:
+            inputs = promote_inputs(self, signature, inputs)
+        self.assume(signature.equalities)
+        # Asked first, so that an op which the target refuses raises even if it could be dropped.
+        is_kept = op is CONSTANT or self._target.keeps(signature)
+        if not self._target.optimizes:
+            return (
+                self._append(signature, inputs) if is_kept else self._decompose(signature, inputs)
+            )
+        simpler = self._simplifier.rewrite(signature, inputs)
+        if simpler := simpler or self._slice_gradients.rewrite(signature, inputs):
             return (simpler,)
-        if signature.op.name == "add" and (update := self._sums.rewrite(signature, inputs)):
-            return (update,)
-        if (kernel := self._kernels[signature]) is None:
-            with self._known.scope_of(signature):
-                return decompose_for(self.code.target, self, signature, inputs)
-        return self._known.get_or_make(signature, inputs, kernel, self._add_step)
+        if is_kept:
+            return self._known.get_or_make(signature, inputs, self._append)
+        with self._known.scope_of(op):
+            return self._decompose(signature, inputs)
 
-    def _add_step(
-        self, signature: Signature, inputs: tuple[Value, ...], kernel: Kernel
-    ) -> tuple[Value, ...]:
-        outputs = tuple([self.new_value(spec) for spec in signature.outputs])
-        step = Step(signature, kernel, inputs, outputs, signature.op.multiple, source=user_line())
-        step.is_own = signature not in self._overridden
-        borrowed = step.may_alias and _borrows(signature, inputs)
-        for value in outputs:
-            value.signature, value.operands, value.borrowed = signature, inputs, borrowed
-        if signature.op.name == "full":
-            outputs[0].number = signature.params["fill_value"]
-        elif signature.op.name in ("broadcast_to", "reshape", "permute_dims", "slice"):
-            outputs[0].number = inputs[0].number
-        if not self._folder.fold(step):
-            self.code.steps.append(step)
-        return outputs
+    def _decompose(self, signature: Signature, inputs: Handles) -> Handles:
+        outer = self._composite
+        self._composite = outer or (None if signature.functions else signature.op)
+        results = self._target.decompose(self, signature, inputs)
+        self._composite = outer
+        return results
 
-
-def _borrows(signature: Signature, inputs: Sequence[Value]) -> bool:
-    if signature.functions or byte_size(signature.outputs[0]) != byte_size(inputs[0].spec):
-        return True
-    return any(value.borrowed or value.constant for value in inputs)
+    def _append(self, signature: Signature, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        op, step = signature.op, Step.new(signature, inputs)
+        step.source, step.part_of = user_line(), self._composite
+        for value in step.outputs:
+            value.context, value.source = self, step.source
+        if op.rearranges:
+            step.outputs[0].fill = inputs[0].fill
+        elif op is FULL:
+            step.outputs[0].fill = signature.params["fill_value"]
+        elif op is CONSTANT and signature.params["value"].size == 1:
+            step.outputs[0].fill = signature.params["value"].item()
+        elif op.regions:
+            step.lower_regions = functools.cache(
+                functools.partial(_regions, signature, self._target)
+            )
+        if op.may_alias and self._target.optimizes:
+            self._simplifier.note_view(step)
+        self._region.steps.append(step)
+        return step.outputs

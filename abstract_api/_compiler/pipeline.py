@@ -1,75 +1,90 @@
-"""Turning a function into quick code for one backend and for exact shapes."""
+"""The compiler's stages in order: lower, bind kernels, offer to an executor, plan memory, emit."""
 
 from __future__ import annotations
 
 from abstract_api._compiler.emit.python import generate, generate_plain, meter_for
+from abstract_api._compiler.ir import Region
+from abstract_api._compiler.kernels.binding import bind_kernels
 from abstract_api._compiler.kernels.cast_batching import batch_casts
 from abstract_api._compiler.kernels.elementwise_chains import group_chains
+from abstract_api._compiler.kernels.folding import fold_constants
 from abstract_api._compiler.kernels.fusion import fuse
 from abstract_api._compiler.kernels.reduction_casts import absorb_casts
 from abstract_api._compiler.kernels.saved_residuals import pair_with_backward
-from abstract_api._compiler.kernels.schedule import Code
+from abstract_api._compiler.kernels.schedule import KernelTarget, Schedule
 from abstract_api._compiler.lowering import lower
-from abstract_api._compiler.memory.copy_elision import hoist_reads
-from abstract_api._compiler.memory.detaching import detach_views
+from abstract_api._compiler.memory.copy_elision import copy_small_views, hoist_reads
 from abstract_api._compiler.memory.donations import giving_donations, plan_donations
 from abstract_api._compiler.memory.reuse import reuse_buffers
-from abstract_api._compiler.passes.dead_code import remove_dead_code
-from abstract_api._compiler.passes.half_backward import narrow_slopes
-from abstract_api._compiler.passes.transposes import absorb_transposes
-from abstract_api.backend import (
-    AbstractFunction,
-    Executor,
-    ImmediateContext,
-    Program,
-    Signature,
-    TensorSpec,
-)
-from abstract_api.backend.tracing import Consuming, restoring_scope
+from abstract_api._core.executable import Consuming
+from abstract_api._core.interfaces import AbstractFunction
+from abstract_api._core.op_record import Signature
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.executors import Executor, Program
+from abstract_api._dispatch.immediate import ImmediateContext
+from abstract_api._dispatch.scope import restoring_scope
+from abstract_api._support.counters import COMPILATIONS
+from abstract_api._support.spans import compiling
 
 
 @restoring_scope
 def compile_function(
     function: AbstractFunction,
-    target: ImmediateContext,
+    backend: ImmediateContext,
     specs: tuple[TensorSpec, ...],
-    executor: Executor | None,
-    donated: tuple[int, ...] = (),
+    executor_name: str | None,
+    donated: tuple[int, ...] | None,
 ) -> Consuming:
-    """`function` on native arrays of these specs."""
-    code = lower(function, specs, target)  # It folds, simplifies and merges as it goes.
-    remove_dead_code(code)
-    narrow_slopes(code)
-    absorb_transposes(code)
-    signatures = frozenset(step.signature for step in code.steps)
-    pair_with_backward(code)
-    fuse(code)
-    if target.buffers is not None:
-        batch_casts(code, target.buffers)
-        hoist_reads(code)
-        detach_views(code)
-    if executor and (whole := _by_executor(executor, function.name, code, signatures, donated)):
-        return whole
-    if target.buffers is not None:
-        absorb_casts(code)
-        group_chains(code, target.buffers)
-        reuse_buffers(code, target.buffers)
-    return Consuming(generate(function.name, code))
+    """`function` on native arrays of these specs. See `AbstractFunction.compile`."""
+    with compiling(function.name):
+        executor, target = backend.executor(executor_name), KernelTarget(backend)
+        region = lower(function, specs, target)
+        region.owned = _updated_parameters(region) if donated is None else frozenset(donated)
+
+        schedule = bind_kernels(region, target, executor_name)
+        fold_constants(schedule)
+        signatures = frozenset(call.signature for call in schedule.steps)
+        pair_with_backward(schedule)
+        fuse(schedule)
+        if backend.buffers is not None:
+            batch_casts(schedule, backend.buffers)
+            hoist_reads(schedule)
+            copy_small_views(schedule)
+
+        compiled = executor and _offer(executor, region, schedule, signatures)
+        if not compiled:
+            if backend.buffers is not None:
+                absorb_casts(schedule)
+                group_chains(schedule, backend.buffers)
+                reuse_buffers(schedule, backend.buffers)
+            compiled = Consuming(generate(schedule))
+    COMPILATIONS.add(1, backend.name, function.name)
+    return compiled
 
 
-def _by_executor(
-    executor: Executor,
-    name: str,
-    code: Code,
-    signatures: frozenset[Signature],
-    donated: tuple[int, ...],
+def _updated_parameters(region: Region) -> frozenset[int]:
+    """The parameters that a step updates, such as a cache that a loop carries."""
+    updated = {
+        step.inputs[i]
+        for step in region.steps
+        if step.op.updates
+        for i in step.op.updates(len(step.inputs))
+    }
+    return frozenset(i for i, value in enumerate(region.parameters) if value in updated)
+
+
+def _offer(
+    executor: Executor, region: Region, schedule: Schedule, signatures: frozenset[Signature]
 ) -> Consuming | None:
-    buffers, holders = code.target.buffers, dict[int, int]()
-    if buffers is not None and donated:
-        code, holders = plan_donations(code, buffers, donated)
-    inputs, outputs = (tuple(v.spec for v in values) for values in (code.parameters, code.outputs))
-    run = executor(Program(name, generate_plain(name, code), inputs, outputs, signatures, holders))
+    """The code that `executor` makes of the region, or None if it declines."""
+    schedule, holders = plan_donations(schedule)
+    region.owned = frozenset(holders)
+    inputs, outputs = (tuple(v.spec for v in vs) for vs in (region.parameters, region.outputs))
+    name = region.function.name
+    run = executor(
+        Program(name, generate_plain(schedule), inputs, outputs, signatures, holders, region)
+    )
     if run is None:
         return None
-    whole = meter_for(name, code).as_whole(run)
-    return Consuming(giving_donations(whole, code, [*holders]) if holders else whole)
+    whole = meter_for(schedule).as_whole(run)
+    return Consuming(giving_donations(whole, schedule, [*holders]) if holders else whole)

@@ -16,8 +16,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.op_record import OpRecord, find_op
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support.cache import BoundedCache
-from abstract_api._support.counters import COMPILATIONS
-from abstract_api._support.spans import compiling
+from abstract_api._support.locks import cached_property
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, BackendError, Error, TracingError
 from abstract_api.rtti import Kinded, cast, isa
@@ -71,11 +70,16 @@ class AbstractTensorHandle(Kinded):
 
 
 class AbstractFunction(Kinded, ABC):
-    """A finished graph. It belongs to no backend, and runs on any."""
+    """A finished graph. It belongs to no backend, and runs on any.
+
+    An implementer writes `inline`. All else has a default, which records that into a graph.
+    """
 
     name: str
     input_specs: tuple[TensorSpec, ...]
     output_specs: tuple[TensorSpec, ...]
+    derived: BoundedCache[Hashable, Any]
+    """What the library derives from the function, such as compiled code. It dies with it."""
 
     def __init__(
         self, name: str, input_specs: tuple[TensorSpec, ...], output_specs: tuple[TensorSpec, ...]
@@ -83,107 +87,108 @@ class AbstractFunction(Kinded, ABC):
         self.name = name
         self.input_specs = input_specs
         self.output_specs = output_specs
-        # What others derive from the function, such as compiled code, lives and dies with it.
-        self._derived: BoundedCache[Hashable, Any] = BoundedCache(1024)
+        self.derived = BoundedCache(1024)
+
+    @abstractmethod
+    def inline(self, inputs: Handles) -> Handles:
+        """Dispatch the operations one by one, for the benefit of a transform or another graph."""
+
+    @cached_property
+    def _recorded(self) -> AbstractFunction:
+        from abstract_api._dispatch.tracing import record  # It refines these interfaces.
+
+        return record(self)
+
+    def infer(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        """The specs of the outputs for these inputs. Raises if they contradict `input_specs`."""
+        return self._recorded.infer(specs)
+
+    def compile(
+        self,
+        context: AbstractContext,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None = None,
+        donated: tuple[int, ...] | None = (),
+    ) -> Consuming:
+        """A function from native arrays of these specs to a tuple of native arrays. It is cached.
+
+        `executor` names one of the context's, which is to run the graph and may write to the
+        `donated` inputs. None stands for the inputs that the graph updates.
+        """
+        # Without an executor, the code finds out as it runs what it may write to.
+        donated = donated if executor else ()
+        key = "compiled", context, specs, executor, donated
+        compiled: Consuming | None = self.derived.get(key)
+        return compiled or self.derived.put(
+            key, context.compile_function(self, specs, executor, donated)
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        """Run the function on tensors, where they live."""
+        return self._recorded(*args)
 
     @property
-    @abstractmethod
     def input_names(self) -> tuple[str, ...]:
         """A name for each of `input_specs`, such as `x` or `params.w`. No two are equal."""
+        return self._recorded.input_names
 
     @property
-    @abstractmethod
     def output_names(self) -> tuple[str, ...]:
         """A name for each of `output_specs`. No two are equal, and none is an input's."""
+        return self._recorded.output_names
 
     @property
-    @abstractmethod
     def inputs(self) -> Sequence[Any]:
         """The value that each input is, with a `name`, a `spec`, a `producer` and `consumers`."""
+        return self._recorded.inputs
 
     @property
-    @abstractmethod
     def outputs(self) -> Sequence[Any]:
         """The value that each output is."""
+        return self._recorded.outputs
 
     @property
-    @abstractmethod
     def operations(self) -> Sequence[Any]:
         """The operations, in the order in which they were traced.
 
         Each has a `type`, a `name`, `inputs`, `outputs`, `consumers`, `output_specs`, `attrs` and
         a `source`, all read-only.
         """
+        return self._recorded.operations
 
     @property
-    @abstractmethod
     def op_types(self) -> frozenset[str]:
         """The names of the ops that it uses, also inside its subgraphs."""
+        return self._recorded.op_types
 
-    @abstractmethod
-    def infer(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-        """The specs of the outputs for these inputs. Raises if they contradict `input_specs`."""
-
-    @abstractmethod
-    def inline(self, inputs: Handles) -> Handles:
-        """Dispatch the operations one by one, for the benefit of a transform or another graph."""
-
-    @abstractmethod
-    def compile(
-        self,
-        context: AbstractContext,
-        specs: tuple[TensorSpec, ...],
-        executor: str | None = None,
-        donated: tuple[int, ...] = (),
-    ) -> Consuming:
-        """A function from native arrays of these specs to a tuple of native arrays.
-
-        `executor` names one of the context's, which is to run the graph.
-        """
-
-    @abstractmethod
     def subfunction(self, feeds: Any, fetches: Any) -> AbstractFunction:
         """The function that takes a tensor for each of `feeds`, and computes only `fetches`.
 
         Each is a value, an operation (for all its outputs) or a name, or a list of those.
         """
+        return self._recorded.subfunction(feeds, fetches)
 
-    @abstractmethod
     def partial_run(self) -> Callable[[Mapping[Any, Any], Any], Any]:
         """Start a run in steps. `run(feeds, fetches)` takes one, and computes nothing twice.
 
         `feeds` maps values or their names to tensors. One fetch gives a tensor, a list a tuple.
         """
+        return self._recorded.partial_run()
 
-    @abstractmethod
     def save(self, path: str | os.PathLike[str], /) -> None:
         """Write the graph and its constants to one file, which `ab.load_function` reads.
 
         The file is replaced all at once, or not at all. What it cannot hold raises `FormatError`.
         """
+        self._recorded.save(path)
 
-    @abstractmethod
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language, with a cluster for each subgraph."""
+        return self._recorded.to_dot()
 
-    @abstractmethod
     def to_onnx(self) -> Any:
         """The function as an `onnx.ModelProto`. Raises `UnsupportedError` for what ONNX lacks."""
-
-    @abstractmethod
-    def __call__(self, *args: Any) -> Any:
-        """Run the function on tensors, where they live."""
-
-    def _compiled(
-        self,
-        context: AbstractContext,
-        specs: tuple[TensorSpec, ...],
-        executor: str | None = None,
-        donated: tuple[int, ...] = (),
-    ) -> Consuming:
-        key = "compiled", context, specs, executor, donated
-        compiled: Consuming | None = self._derived.get(key)
-        return compiled or self._derived.put(key, context._compile(self, specs, executor, donated))
+        return self._recorded.to_onnx()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It is immutable.
@@ -231,11 +236,11 @@ class AbstractOperation(Kinded, ABC):
 
     def set_attr(self, name: str, value: object) -> None:
         """Set an attribute, replacing any earlier value."""
-        self._attrs[name] = self._op._check_attr(name, value)
+        self._attrs[name] = self._op.check_attr(name, value)
 
     def get_attr(self, name: str) -> Any:
         """An attribute's value, or its default. Lists come back as tuples, tensors as arrays."""
-        default = self._op._attr_type(name).default
+        default = self._op.attr_type(name).default
         value = self._attrs.get(name, default)
         if value is REQUIRED:
             raise ArgumentError(f"the attribute `{name}` of {self.name} has not been set")
@@ -264,7 +269,7 @@ class AbstractContext(Kinded, ABC):
     Inside `with context:`, new tensors of the current thread go to this context.
     """
 
-    _is_shared = False
+    is_shared = False
     """Whether it is also the placement of a thread that starts with a copy of the variables."""
     name: str
     device: AbstractContext
@@ -288,26 +293,27 @@ class AbstractContext(Kinded, ABC):
         """A handle of this context that holds the value of a NumPy array."""
 
     @abstractmethod
-    def _new_operation(self, op: OpRecord, name: str) -> AbstractOperation: ...
+    def new_operation(self, op: OpRecord, name: str) -> AbstractOperation:
+        """An operation of this context's kind, for `create_operation`."""
 
     def create_operation(self, name: str | OpRecord) -> AbstractOperation:
         """Start an operation: a call of the function registered under `name`, or else that op."""
         self.check_open()
         if isinstance(name, OpRecord):
-            return self._new_operation(name, name.name)
+            return self.new_operation(name, name.name)
         if not isinstance(name, str):
             raise ArgumentError(f"the name of an operation is a str, not {name!r}")
         registered = self._functions.get(name)
         if registered is None:
-            return self._new_operation(find_op(name, *self._functions), name)
-        operation = self._new_operation(find_op("call"), name)
+            return self.new_operation(find_op(name, *self._functions), name)
+        operation = self.new_operation(find_op("call"), name)
         operation.set_attr("function", registered[0])
         return operation
 
     def register_function(self, function: AbstractFunction) -> None:
         """Make `function` callable by its name through `create_operation`."""
         self.check_open()
-        if not AbstractFunction.classof(function):
+        if not isa(function, AbstractFunction):
             raise ArgumentError(f"expected a function from finalize or ab.trace, not {function!r}")
         # A fresh tuple lets the atomic setdefault tell this registration from any other.
         entry = (function,)
@@ -338,24 +344,21 @@ class AbstractContext(Kinded, ABC):
 
     # A parallel context has its own way of doing these three.
 
-    def _compile(
+    def compile_function(
         self,
         function: AbstractFunction,
         specs: tuple[TensorSpec, ...],
         executor: str | None,
-        donated: tuple[int, ...],
+        donated: tuple[int, ...] | None,
     ) -> Consuming:
-        with compiling(function.name):
-            options = {"donated": donated} if donated else {}
-            compiled = function.compile(self, specs, executor, **options)
-        COMPILATIONS.add(1, self.name, function.name)
-        return compiled
+        """Do the work of `function.compile`. Only an immediate context can."""
+        raise ArgumentError(f'compiling needs an eager context such as "numpy", not {self.name}')
 
-    def _part_by_part(self, f: Callable[..., _T], *tensors: Any) -> _T:
+    def map_parts(self, f: Callable[..., _T], *tensors: Any) -> _T:
         """`f(*tensors)`, for a function that reads the values of this context's tensors."""
         return f(*tensors)
 
-    def _receive(self, tensor: Any, transfer: Callable[..., _T]) -> _T:
+    def receive_tensor(self, tensor: Any, transfer: Callable[..., _T]) -> _T:
         """Another context's tensor on this one, to which `transfer` can copy it."""
         return transfer(tensor, device=self)
 

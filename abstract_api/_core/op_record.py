@@ -6,10 +6,11 @@ import enum
 import importlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
 from abstract_api._core.dtypes import DType
+from abstract_api._core.executable import Consuming
 from abstract_api._core.shapes import Equality, collect_equalities
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._support.cache import BoundedCache
@@ -39,6 +40,14 @@ class Effect(enum.Enum):
     """Nothing."""
 
 
+class RegionInputs(NamedTuple):
+    """What a branch, a condition or the body of a loop is called with."""
+
+    specs: tuple[TensorSpec, ...]
+    carries: int = 0
+    """How many of the first are a loop's carry, which the function may write over."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Signature:
     """One use of an op, validated and inferred."""
@@ -53,6 +62,8 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     equalities: tuple[Equality, ...]
     """What had to be assumed about symbolic dimensions."""
+    executor: str | None = None
+    """For control flow in compiled code, the executor that its functions are offered to."""
 
     @property
     def dtype(self) -> DType:
@@ -67,20 +78,30 @@ class Signature:
         }
 
     @property
+    def all_ops(self) -> list[OpRecord]:
+        """The op, and every op inside its functions."""
+        if not self.attrs:
+            return [self.op]
+        names = {name for f in self.functions.values() for name in f.op_types}
+        return [self.op, *(OPS.get(name, _UNREGISTERED) for name in names)]
+
+    @property
     def has_collectives(self) -> bool:
         """Whether it is or holds a collective, which only its driver can run, in this thread."""
-        return self.op._is_collective or any(map(has_collectives, self.functions.values()))
+        return any(op.collective for op in self.all_ops)
 
     @property
     def is_pure(self) -> bool:
         """Whether the op, and every op in its functions, may be dropped if its result is unused."""
         if not self.attrs:
             return self.op.effect is Effect.PURE
-        return self.op.effect is Effect.PURE and all(
-            name in OPS and OPS[name].effect is Effect.PURE
-            for f in self.functions.values()
-            for name in f.op_types
-        )
+        return all(op.effect is Effect.PURE for op in self.all_ops)
+
+    def compile_region(self, name: str, context: Any) -> Consuming:
+        """For control flow, the function in the attribute `name`, compiled for `context`."""
+        assert self.op.regions is not None
+        specs = self.op.regions(self)[name].specs
+        return self.params[name].compile(context, specs, self.executor, None)  # type: ignore[no-any-return]
 
 
 _signatures: BoundedCache[Hashable, Signature] = BoundedCache(16384)
@@ -148,8 +169,22 @@ class OpRecord:
     """Whether it is a product, so that the cotangent of one factor needs only the other's value."""
     wide_rules: bool = False
     """Whether `vjp` and `jvp` see a use on 16-bit floats as if it had run in float32."""
-
-    _is_collective = False
+    reduction: bool = False
+    """Whether it reduces its one input over the axes `params["axis"]`."""
+    rearranges: bool = False
+    """Whether each element of the result is an element of its one input, and it may be a view."""
+    collective: bool = False
+    """Whether the ranks of a group run it together."""
+    calls: bool = False
+    """Whether it is a plain call of the attribute `function`."""
+    recomputes: bool = False
+    """Whether its function is computed again on purpose, and must not share earlier results."""
+    loops: bool = False
+    """Whether it runs a function many times."""
+    branches: bool = False
+    """Whether values decide which of its functions run, or how often."""
+    regions: Callable[[Signature], Mapping[str, RegionInputs]] | None = None
+    """For control flow, what each of its functions is called with, by the attribute's name."""
 
     def __post_init__(self) -> None:
         self._cacheable = all(kind.cacheable for kind in self.attrs.values())
@@ -167,10 +202,16 @@ class OpRecord:
         """The name of the plugin that it comes from, if it is not the library's."""
         return self.name.rpartition(".")[0] or None
 
+    @property
+    def backward_of(self) -> OpRecord | None:
+        """For an op `NAME_backward`, the op `NAME`, whose gradient it computes."""
+        name, found, rest = self.name.rpartition("_backward")
+        return _registry.get(name) if found and not rest else None
+
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def _attr_type(self, name: str) -> AttrType:
+    def attr_type(self, name: str) -> AttrType:
         """The type of the attribute `name`."""
         if not isinstance(name, str) or name not in self.attrs:
             raise ArgumentError(
@@ -178,9 +219,9 @@ class OpRecord:
             )
         return self.attrs[name]
 
-    def _check_attr(self, name: str, value: object) -> Any:
+    def check_attr(self, name: str, value: object) -> Any:
         """The canonical form of one attribute's value."""
-        kind = self._attr_type(name)
+        kind = self.attr_type(name)
         if value is None and kind.default is None:
             return None
         try:
@@ -202,14 +243,14 @@ class OpRecord:
             if name in values:
                 given += 1
                 if values[name] is not value:
-                    value = self._check_attr(name, values[name])
+                    value = self.check_attr(name, values[name])
             elif value is REQUIRED:
                 raise ArgumentError(f"{self.name} needs the attribute `{name}`, {kind.description}")
             attrs[name] = value
             key.append(value if kind.key is None or value is None else kind.key(value))
         if given != len(values):
             for name in values:
-                self._attr_type(name)
+                self.attr_type(name)
         attrs.key = tuple(key) if self._cacheable else None
         return attrs
 
@@ -230,7 +271,7 @@ class OpRecord:
 
     def _subject(self, attrs: Attrs) -> str:
         """What an error is said to be about: the op, or the function that it calls."""
-        return str(attrs["function"].name) if self.name == "call" else self.name
+        return str(attrs["function"].name) if self.calls else self.name
 
     def _check_arity(self, count: int) -> None:
         variadic = bool(self.inputs) and self.inputs[-1].startswith("*")
@@ -258,6 +299,8 @@ class OpRecord:
         return Signature(self, attrs, params, inputs, outputs, tuple(assumed))
 
 
+# Stands for an op that a function holds and that cannot be found by name, so may do anything.
+_UNREGISTERED = OpRecord("unregistered", (), dtype=tuple, shape=tuple, effect=Effect.MAY_RAISE)
 _registry: dict[str, OpRecord] = {}
 _deferred: list[str] = []
 _plugin_loaders: list[Callable[[str], str]] = []
@@ -295,7 +338,7 @@ OPS: Mapping[str, OpRecord] = _Ops()
 
 def has_collectives(function: Any) -> bool:
     """Whether the ranks that run this function will have to wait for each other."""
-    return any(name in OPS and OPS[name]._is_collective for name in function.op_types)
+    return any(name in OPS and OPS[name].collective for name in function.op_types)
 
 
 def defer_ops(modules: Iterable[str]) -> None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from abstract_api._compiler.ir import Region
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,12 @@ class Program:
 
     `run` may have put that result there already. An executor that raises leaves them as they were.
     """
+    region: Region = None  # type: ignore[assignment]
+    """The same program in the IR, for an executor that generates code itself."""
 
 
 Executor = Callable[[Program], Callable[..., tuple[Any, ...]] | None]
-"""Gives the function to call in place of `program.run`, or None to have it run as usual."""
+"""Gives the function to call in place of `program.run`, or None to have it run as usual.
+
+The functions of control flow are offered to it too, each when `run` first reaches it.
+"""

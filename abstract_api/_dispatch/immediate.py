@@ -12,9 +12,11 @@ from weakref import WeakSet
 import numpy as np
 
 from abstract_api._core.dtypes import DTypes
+from abstract_api._core.executable import Consuming
 from abstract_api._core.host import HostArray, read_only
 from abstract_api._core.interfaces import (
     AbstractContext,
+    AbstractFunction,
     AbstractOperation,
     AbstractTensorHandle,
     Handles,
@@ -26,10 +28,11 @@ from abstract_api._dispatch.executors import Executor
 from abstract_api._dispatch.fusions import Fusion, Pairing
 from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api._plugins import registry
+from abstract_api._plugins.additions import SKIP_VARIABLE, plugin_fault
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._support.spans import RECORDERS, span
 from abstract_api.errors import BackendError, UnsupportedError
-from abstract_api.rtti import cast
+from abstract_api.rtti import cast, isa
 
 Kernel = Callable[..., Any]
 CAPABILITIES = frozenset(["fft", "linalg"])
@@ -46,7 +49,7 @@ class ImmediateTensorHandle(AbstractTensorHandle):
     def value(self, purpose: str, *, export: bool = False) -> ImmediateTensorHandle:
         return self
 
-    def _parts(self) -> tuple[ImmediateTensorHandle, ...]:
+    def part_handles(self) -> tuple[ImmediateTensorHandle, ...]:
         """The handles that hold one array each: just this, unless it is a parallel context's."""
         return (self,)
 
@@ -69,7 +72,7 @@ class ImmediateOperation(AbstractOperation):
     def set_device(self, device: AbstractContext | str) -> None:
         """Run on another eager context. The inputs are copied there."""
         target = registry.context(device)
-        if not ImmediateContext.classof(target):
+        if not isa(target, ImmediateContext):
             raise BackendError(f"an operation of {self.context} cannot run on {target}")
         self._device = target
 
@@ -87,7 +90,7 @@ class ImmediateOperation(AbstractOperation):
 class ImmediateContext(AbstractContext):
     """A context that runs each op when it is given. Backends subclass `EagerContext`."""
 
-    _is_shared = True
+    is_shared = True
     handle_type: type[ImmediateTensorHandle] = ImmediateTensorHandle
     dtypes: DTypes
     """The dtypes that this context can hold."""
@@ -109,6 +112,10 @@ class ImmediateContext(AbstractContext):
     """Its kernels that hand something on to the backward pass, by the forward op's name."""
     executors: Mapping[str, Executor] = MappingProxyType({})
     """What `jit` can be asked to hand its graphs to, by name."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._added_executors: dict[str, Executor] = {}
 
     @abstractmethod
     def to_numpy(self, native: Any) -> HostArray:
@@ -150,12 +157,45 @@ class ImmediateContext(AbstractContext):
         """Whether `kernel` gives a plugin's, so that `buffers` and `fusions` must not be used."""
         return False
 
+    def executor_names(self) -> list[str]:
+        """The names of its own `executors`, and of those that plugins add to it."""
+        return [*self.executors, *(extra.name for _, extra in registry.executors_for(self.name))]
+
     def executor(self, name: str | None) -> Executor | None:
         """The executor that `jit` was asked for. For None, the default, if it has one."""
-        if name is not None and name not in self.executors:
-            known = ", ".join(map(repr, self.executors)) or "none"
+        if name is None:
+            return None
+        names = self.executor_names()
+        if name not in names:
+            known = ", ".join(map(repr, names)) or "none"
             raise UnsupportedError(f"{self.name} has no executor {name!r}. It has {known}.")
-        return None if name is None else self.executors[name]
+        offers = [offer for offer in registry.executors_for(self.name) if offer[1].name == name]
+        if name in self.executors:  # Installing a plugin cannot change what a name means.
+            return self.executors[name]
+        if len(offers) > 1:
+            raise BackendError(
+                f"the plugins {' and '.join(plugin for plugin, _ in offers)} each add an executor "
+                f"{name!r} to {self.name}. Name the one to do without in ${SKIP_VARIABLE}."
+            )
+        if name not in self._added_executors:
+            ((plugin, extra),) = offers
+            try:
+                self._added_executors.setdefault(name, extra.create(self))
+            except Exception as error:
+                raise plugin_fault(plugin, f"cannot make its executor {name!r}", error) from error
+        return self._added_executors[name]
+
+    def compile_function(
+        self,
+        function: AbstractFunction,
+        specs: tuple[TensorSpec, ...],
+        executor: str | None,
+        donated: tuple[int, ...] | None,
+    ) -> Consuming:
+        # The compiler is built on the ops, which are built on this module.
+        from abstract_api._compiler.pipeline import compile_function
+
+        return compile_function(function, self, specs, executor, donated)
 
     def unstack(self, native: Any, spec: TensorSpec) -> Sequence[Any]:
         """The slices of a native array along its first axis. A backend may know a quicker way."""
@@ -175,7 +215,7 @@ class ImmediateContext(AbstractContext):
         handle.native = native
         return handle
 
-    def _new_operation(self, op: OpRecord, name: str) -> ImmediateOperation:
+    def new_operation(self, op: OpRecord, name: str) -> ImmediateOperation:
         return ImmediateOperation(self, op, name)
 
     def __eq__(self, other: object) -> bool:

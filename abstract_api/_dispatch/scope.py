@@ -44,7 +44,7 @@ def placement() -> AbstractContext:
     innermost = PLACEMENT.get()
     while innermost is not None:
         device, innermost, thread = innermost
-        if thread == get_ident() or device._is_shared:
+        if thread == get_ident() or device.is_shared:
             return device
     name = os.environ.get(_ENVIRONMENT_VARIABLE) or "numpy"
     try:

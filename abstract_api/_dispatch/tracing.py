@@ -18,10 +18,10 @@ from abstract_api._core.interfaces import (
 from abstract_api._core.op_record import OpRecord
 from abstract_api._core.shapes import Equality
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import dispatch
+from abstract_api._dispatch.scope import Scope, dispatch, restoring_scope
 from abstract_api._plugins import registry
 from abstract_api._support.call_site import SourceLine, user_line
-from abstract_api.errors import TracingError, UnsupportedError
+from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
 
 
 class TracingTensorHandle(AbstractTensorHandle):
@@ -80,5 +80,20 @@ class TracingContext(AbstractContext):
     def assume(self, equalities: Iterable[Equality]) -> None:
         """Record equalities between sizes, which each call of the function must satisfy."""
 
-    def _new_operation(self, op: OpRecord, name: str) -> TracingOperation:
+    def new_operation(self, op: OpRecord, name: str) -> TracingOperation:
         return TracingOperation(self, op, name)
+
+
+@restoring_scope
+def record(function: AbstractFunction) -> AbstractFunction:
+    """A graph of the operations that `function.inline` dispatches."""
+    graph = registry.context("graph")
+    with Scope(None, graph):
+        outputs = function.inline(tuple(map(graph.add_parameter, function.input_specs)))
+    recorded = graph.finalize(outputs, function.name)
+    given, declared = (", ".join(map(str, f.output_specs)) for f in (recorded, function))
+    if given != declared:
+        raise ArgumentError(
+            f"{function.name}: inline gives {given}, but output_specs is {declared}"
+        )
+    return recorded

@@ -84,8 +84,8 @@ class TransformContext(AbstractContext):
     def constant(self, array: HostArray) -> AbstractTensorHandle:
         return self.home(self.device).constant(array)
 
-    def _new_operation(self, op: OpRecord, name: str) -> AbstractOperation:
-        return self.device._new_operation(op, name)
+    def new_operation(self, op: OpRecord, name: str) -> AbstractOperation:
+        return self.device.new_operation(op, name)
 
 
 class BystanderContext(TransformContext):

@@ -27,7 +27,7 @@ from abstract_api._eager.blockwise_reductions import reduce_in_blocks
 from abstract_api._eager.in_place import Overwrite, unpinning
 from abstract_api._eager.kernel_table import KernelTable
 from abstract_api._eager.repeated_elements import keeping_repeats
-from abstract_api._plugins.added_kernels import AddedKernels
+from abstract_api._plugins.additions import AddedKernels
 from abstract_api._plugins.registry import kernels_for
 from abstract_api._support.cache import BoundedCache
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT, OPS_RUN, Ticker
@@ -62,7 +62,7 @@ class EagerContext(ImmediateContext):
         super().__init__(name)
         self.dtypes = frozenset(dtypes)
         self.capabilities = frozenset(
-            CAPABILITIES & kernels._capabilities if capabilities is None else capabilities
+            CAPABILITIES & kernels.capabilities if capabilities is None else capabilities
         )
         live_contexts.add(self)
         self._kernels = kernels
@@ -166,7 +166,7 @@ class EagerContext(ImmediateContext):
         return (handle,)
 
     def _execute(self, op: OpRecord, inputs: Any, attrs: Attrs, timed: bool = False) -> Handles:
-        if RECORDERS and not timed and op.name != "call":
+        if RECORDERS and not timed and not op.calls:
             with span(op.name, "op", self):
                 return self._execute(op, inputs, attrs, timed=True)
         for handle in inputs:
@@ -190,13 +190,13 @@ class EagerContext(ImmediateContext):
         return (self.wrap(result, signature.outputs[0]),)
 
     def _plan(self, op: OpRecord, specs: tuple[TensorSpec, ...], attrs: Attrs) -> _Plan:
-        if op.name == "call":
+        if op.calls:
             function = attrs["function"]
-            plan: _Plan | None = function._derived.get((self, specs))
+            plan: _Plan | None = function.derived.get((self, specs))
             if plan is None:
                 signature = op.resolve(specs, attrs)
-                plan = _Plan(signature, followed(self.guard(function._compiled(self, specs))))
-                function._derived.put((self, specs), plan)
+                plan = _Plan(signature, followed(self.guard(function.compile(self, specs))))
+                function.derived.put((self, specs), plan)
             return plan
 
         key = (op, attrs.key, *specs)

@@ -42,7 +42,7 @@ class KernelTable:
 
     def __init__(self) -> None:
         self._specializers: dict[str, list[tuple[DTypes, Specializer]]] = {}
-        self._capabilities: set[str | None] = set()
+        self.capabilities: set[str | None] = set()
 
     def add(self, kernels: Mapping[str, Kernel], dtypes: DTypes = ALL_DTYPES) -> None:
         """Add kernels by the names of their ops."""
@@ -77,7 +77,7 @@ class KernelTable:
             for name in names:
                 op = find_op(name)
                 self._specializers.setdefault(op.name, []).insert(0, (dtypes, specializer))
-                self._capabilities.add(op.capability)
+                self.capabilities.add(op.capability)
             return specializer
 
         return decorate

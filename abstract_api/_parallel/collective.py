@@ -17,4 +17,4 @@ class Collective(Op):
     among_parts: Callable[..., Sequence[Tensor]]
     """`among_parts(parts, **params)` gives each part's result, in new memory on its device."""
 
-    _is_collective = True
+    collective: bool = True

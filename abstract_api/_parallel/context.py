@@ -172,14 +172,14 @@ class ParallelContext(ImmediateContext):
                 f"{method}. Do that outside it, or combine the parts with ab.distributed."
             )
 
-    def _part_by_part(self, f: Callable[..., _T], *tensors: Any) -> Any:
+    def map_parts(self, f: Callable[..., _T], *tensors: Any) -> Any:
         if home(self) is not self:
             return f(*tensors)  # It raises its own error about tracing.
         rows = zip(*map(unpack_parts, tensors), strict=True)
         results: list[Any] = [f(*row) for row in rows]
         return pack_parts(self, results)
 
-    def _receive(self, tensor: Any, transfer: Callable[..., _T]) -> Any:
+    def receive_tensor(self, tensor: Any, transfer: Callable[..., _T]) -> Any:
         return pack_parts(self, [tensor.to_device(member) for member in self.members])
 
     @property
@@ -296,19 +296,19 @@ class ParallelContext(ImmediateContext):
         with Scope(None, self.members[0]):
             return [y.handle for y in op.among_parts(wrap_all(parts), **signature.params)]
 
-    def _compile(
+    def compile_function(
         self,
         function: AbstractFunction,
         specs: tuple[TensorSpec, ...],
         executor: str | None,
-        donated: tuple[int, ...],
+        donated: tuple[int, ...] | None,
     ) -> Consuming:
         members, concurrently = self.members, has_collectives(function)
         shapes = [shapes_of_parts(spec, len(members)) for spec in specs]
 
         def compile_part(rank: int) -> tuple[Kernel, tuple[TensorSpec, ...]]:
             own = tuple(spec_of(s[rank], x.dtype) for s, x in zip(shapes, specs, strict=True))
-            compiled = function._compiled(members[rank], own, executor)
+            compiled = function.compile(members[rank], own, executor)
             return followed(members[rank].guard(compiled.consume)), function.infer(own)
 
         programs = self._on_each(compile_part, False)

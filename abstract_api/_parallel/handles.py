@@ -24,7 +24,7 @@ class PackedHandle(ImmediateTensorHandle):
 
     __slots__ = ()
 
-    def _parts(self) -> Parts:
+    def part_handles(self) -> Parts:
         return self.native  # type: ignore[no-any-return]
 
 

@@ -11,9 +11,10 @@ import pluggy
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.op_record import OpRecord
-from abstract_api._plugins.added_kernels import ExtraKernels
-from abstract_api._plugins.entry_points import GROUP
+from abstract_api._plugins.additions import ExtraExecutor, ExtraKernels
 
+GROUP = "abstract_api"
+"""The entry-point group of plugins."""
 API_VERSION = 1
 """What a plugin's module must give as `ABSTRACT_API_VERSION`."""
 
@@ -50,6 +51,10 @@ class _Hooks:
     @_hookspec
     def abstract_api_kernels(self) -> Iterable[ExtraKernels]:  # type: ignore[empty-body]
         """The kernels that this plugin adds to other backends."""
+
+    @_hookspec
+    def abstract_api_executors(self) -> Iterable[ExtraExecutor]:  # type: ignore[empty-body]
+        """The executors that this plugin adds to other backends."""
 
     @_hookspec(firstresult=True)
     def abstract_api_tracer(self, device: AbstractContext) -> AbstractContext:  # type: ignore[empty-body]

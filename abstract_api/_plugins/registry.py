@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.op_record import OPS, OpRecord, defer_plugins
-from abstract_api._plugins.added_kernels import SKIP_VARIABLE, AddedKernels, ExtraKernels
-from abstract_api._plugins.entry_points import Entry, all_entries, has_others, own_entries
-from abstract_api._plugins.hooks import API_VERSION, Backend, FilePath, new_manager
+from abstract_api._plugins.additions import SKIP_VARIABLE, AddedKernels, ExtraExecutor, ExtraKernels
+from abstract_api._plugins.hooks import API_VERSION, GROUP, Backend, FilePath, new_manager
 from abstract_api._support.locks import finish_before_fork, new_lock
 from abstract_api._support.public_paths import pickled
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import BackendError, Error
 from abstract_api.rtti import isa
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_OWN_DISTRIBUTION = "abstract-tensor-api"
 
 
 @pickled
@@ -47,40 +51,51 @@ class _Plugins:
         self.manager = new_manager()
         self.backends: dict[str, tuple[Backend, str]] = {}
         self.kernels: list[tuple[str, ExtraKernels]] = []
+        self.executors: list[tuple[str, ExtraExecutor]] = []
         self.loaded: set[str] = set()
         self.refused: list[BackendInfo] = []
         self._lock = new_lock()
         finish_before_fork(self._lock)  # A module that is half imported stays so in the child.
         self._searching = False
-        self._searched: set[object] = set()
         self._tried: set[tuple[str, str]] = set()
+        self.is_complete = False
+        """Whether every installed plugin has been loaded or refused."""
 
-    def search(self, find: Callable[[], list[Entry]]) -> None:
-        """Load what `find` finds, unless that has been done."""
-        if find in self._searched:
-            return
+    def search(self) -> None:
+        """Load the plugins that have not been tried."""
         with self._lock:
             # A plugin that asks for a context while it is imported sees those loaded before it.
-            if find in self._searched or self._searching:
+            if self.is_complete or self._searching:
                 return
             self._searching = True
             try:
-                entries = {(entry.provider, entry.name): entry for entry in find()}
-                for key, entry in entries.items():
+                entries = self._entry_points()
+                # Ours come first, so that no other plugin can take their names.
+                for key in sorted(entries, key=lambda key: (key[0] != _OWN_DISTRIBUTION, key)):
                     if key not in self._tried:
                         with contextlib.suppress(_HalfImported):
-                            self._load(entry, entry.provider)
+                            self._load(entries[key], key[0])
                             self._tried.add(key)
-                if self._tried.issuperset(entries):
-                    self._searched.add(find)
+                self.is_complete = self._tried.issuperset(entries)
             finally:
                 self._searching = False
 
-    def has_searched(self, find: Callable[[], list[Entry]]) -> bool:
-        """Whether all that `find` finds has been loaded or refused."""
-        return find in self._searched
+    def _entry_points(self) -> dict[tuple[str, str], EntryPoint]:
+        """Our group's, by distribution and name. One malformed list must not hide the others."""
+        from importlib.metadata import distributions  # It takes 30 ms to import.
 
-    def _load(self, entry: Entry, provider: str) -> None:
+        found: dict[tuple[str, str], EntryPoint] = {}
+        for distribution in distributions():
+            try:
+                for entry in distribution.entry_points.select(group=GROUP):
+                    found.setdefault((distribution.name, entry.name), entry)
+            except (TypeError, ValueError):
+                name = distribution.name
+                info = BackendInfo(name, False, "its entry_points.txt is malformed", name)
+                self.refused += [info] * (info not in self.refused)
+        return found
+
+    def _load(self, entry: EntryPoint, provider: str) -> None:
         # Entry points load one at a time: pluggy's own loader stops at the first broken one.
         try:
             offered = self._register(entry, provider)
@@ -93,7 +108,7 @@ class _Plugins:
         for backend in offered:
             self.backends[backend.name] = backend, provider
 
-    def _register(self, entry: Entry, provider: str) -> list[Backend]:
+    def _register(self, entry: EntryPoint, provider: str) -> list[Backend]:
         if entry.name in os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split():
             raise BackendError(f"it is named in ${SKIP_VARIABLE}")
         plugin = entry.load()
@@ -118,16 +133,25 @@ class _Plugins:
         for op in ops:
             if not isinstance(op, OpRecord) or op.plugin != entry.name:
                 raise BackendError(f"expected an op named {entry.name}.NAME, got {op!r}")
-        added = [kernels for group in trial.hook.abstract_api_kernels() for kernels in group]
-        for kernels in added:
-            if not isinstance(kernels, ExtraKernels):
-                raise BackendError(f"expected ExtraKernels, got {kernels!r}")
-        if not (offered or ops or added or trial.hook.abstract_api_tracer.get_hookimpls()):
+        kernels = _all_of(ExtraKernels, trial.hook.abstract_api_kernels())
+        executors = _all_of(ExtraExecutor, trial.hook.abstract_api_executors())
+        tracers = trial.hook.abstract_api_tracer.get_hookimpls()
+        if not (offered or ops or kernels or executors or tracers):
             raise BackendError("it provides nothing: mark its hooks with @hookimpl")
         self.manager.register(plugin, f"{provider}:{entry.name}")
-        self.kernels += [(entry.name, kernels) for kernels in added]
+        self.kernels += [(entry.name, extra) for extra in kernels]
+        self.executors += [(entry.name, extra) for extra in executors]
         self.loaded.add(entry.name)
         return offered
+
+
+def _all_of(kind: type, groups: Iterable[Iterable[Any]]) -> list[Any]:
+    """What a plugin's hook gave, checked to be of this class."""
+    offered = [item for group in groups for item in group]
+    for item in offered:
+        if not isinstance(item, kind):
+            raise BackendError(f"expected {kind.__name__}, got {item!r}")
+    return offered
 
 
 def _reason(error: BaseException) -> str:
@@ -137,28 +161,15 @@ def _reason(error: BaseException) -> str:
 _found = _Plugins()
 
 
-def _own_plugins() -> _Plugins:
-    """At least our own plugins. They come first, so what they answer no other could change."""
-    _found.search(own_entries)
-    return _found
-
-
 def _plugins() -> _Plugins:
-    _own_plugins().search(_installed)
+    if not _found.is_complete:
+        _found.search()
     return _found
-
-
-def _installed() -> list[Entry]:
-    entries, malformed = all_entries()
-    reason = "its entry_points.txt is malformed"
-    infos = (BackendInfo(provider, False, reason, provider) for provider in malformed)
-    _found.refused += [info for info in infos if info not in _found.refused]
-    return entries
 
 
 def _state_of(plugin: str) -> str:
     """Load the plugins, and say why an op of this one may be missing."""
-    plugins = _plugins() if has_others() else _found
+    plugins = _plugins()
     for info in plugins.refused:
         if info.name == plugin:
             return f"which is not available: {info.reason}"
@@ -172,27 +183,33 @@ defer_plugins(_state_of)
 
 def kernels_for(context: str) -> AddedKernels | None:
     """What plugins add to the context of this name. None while they are still being loaded."""
-    if has_others() and not _plugins().has_searched(_installed):
+    if not _plugins().is_complete:
         return None
-    return AddedKernels([offer for offer in _found.kernels if _is_for(offer[1], context)])
+    return AddedKernels([offer for offer in _found.kernels if _is_for(offer[1].device, context)])
 
 
-def _is_for(kernels: ExtraKernels, name: str) -> bool:
-    if kernels.device.partition(":")[0] == name:  # As "numpy:cpu" is another name of "numpy".
+def executors_for(context: str) -> list[tuple[str, ExtraExecutor]]:
+    """The executors that plugins add to the context of this name, each with its plugin's name."""
+    return [offer for offer in _plugins().executors if _is_for(offer[1].device, context)]
+
+
+def _is_for(device: str, name: str) -> bool:
+    """Whether `device`, which is a backend or some of its devices, includes the context `name`."""
+    if device.partition(":")[0] == name:  # As "numpy:cpu" is another name of "numpy".
         with contextlib.suppress(Error):
-            return context(kernels.device).name == name
-    return kernels._serves(name)
+            return context(device).name == name
+    return f"{name}:".startswith(f"{device}:")
 
 
 def additions() -> list[tuple[str, str]]:
     """What plugins add besides backends: for each, its name and the rest of a sentence."""
     plugins, installed = _plugins(), backend_names()
     found = [(op.plugin, f"the op {op.name}") for op in OPS.values() if op.plugin]
-    for plugin, kernels in plugins.kernels:
-        is_there = kernels.device.partition(":")[0] in installed
-        found.append(
-            (plugin, f"kernels to {kernels.device}{', which is not installed' * (not is_there)}")
-        )
+    extras = [(plugin, "kernels", extra.device) for plugin, extra in plugins.kernels]
+    extras += [(plugin, f"the executor {x.name}", x.device) for plugin, x in plugins.executors]
+    for plugin, what, device in extras:
+        absent = "" if device.partition(":")[0] in installed else ", which is not installed"
+        found.append((plugin, f"{what} to {device}{absent}"))
     return sorted(found)
 
 
@@ -203,7 +220,7 @@ def _create(backend: Backend, device: str | None) -> AbstractContext:
         raise
     except (Exception, SystemExit) as error:
         raise BackendError(f"the {backend.name} backend cannot start: {_reason(error)}") from error
-    if not AbstractContext.classof(created):
+    if not isa(created, AbstractContext):
         raise BackendError(f"the {backend.name} backend made {created!r}, which is not a context")
     return created
 
@@ -218,7 +235,7 @@ def context(name: str | AbstractContext) -> AbstractContext:
             return name
         raise BackendError(f'a device is a context or a name such as "torch:cpu", not {name!r}')
     backend, colon, device = name.partition(":")
-    plugins = _found if backend in _own_plugins().backends else _plugins()
+    plugins = _plugins()
     if backend in plugins.backends:
         return _create(plugins.backends[backend][0], device if colon else None)
     for info in plugins.refused:
@@ -278,9 +295,8 @@ def adopt(array: object) -> AbstractTensorHandle | None:
 
 def new_tracer(device: AbstractContext) -> Any:
     """A fresh tracing context that stands in for `device`."""
-    for plugins in (_own_plugins, _plugins):
-        if (tracer := plugins().manager.hook.abstract_api_tracer(device=device)) is not None:
-            return tracer
+    if (tracer := _plugins().manager.hook.abstract_api_tracer(device=device)) is not None:
+        return tracer
     raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
 
 

@@ -52,6 +52,6 @@ class ObserverContext(BystanderContext):
 
 def values_of(handle: AbstractTensorHandle) -> HostArray:
     """A handle's values, of all lanes and parts, in a dtype that NumPy can compute with."""
-    parts = cast(innermost(handle).value("observing"), ImmediateTensorHandle)._parts()
+    parts = cast(innermost(handle).value("observing"), ImmediateTensorHandle).part_handles()
     array = np.concatenate(list(map(np.ravel, parts))) if parts[1:] else np.asarray(parts[0])
     return array.astype(np.float32) if handle.dtype in dt.HALF else array

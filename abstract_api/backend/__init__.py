@@ -26,7 +26,7 @@ from abstract_api._dispatch.immediate import (
 from abstract_api._eager.context import EagerContext
 from abstract_api._eager.host_kernels import host_kernel
 from abstract_api._eager.kernel_table import LONGEST_PLAIN_SUM, KernelTable, product_piece
-from abstract_api._plugins.added_kernels import ExtraKernels
+from abstract_api._plugins.additions import ExtraExecutor, ExtraKernels
 from abstract_api._plugins.hooks import API_VERSION, Backend, hookimpl
 from abstract_api._support.locks import new_lock
 from abstract_api._support.references import count_references
@@ -48,6 +48,7 @@ __all__ = [
     "EagerContext",
     "Effect",
     "Executor",
+    "ExtraExecutor",
     "ExtraKernels",
     "Fusion",
     "Handles",

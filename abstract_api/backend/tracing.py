@@ -10,7 +10,12 @@ from abstract_api._core.op_record import why_missing
 from abstract_api._core.shapes import Equality, collect_equalities, unify
 from abstract_api._core.specs import bind_dimensions, with_fresh_symbols
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement, restoring_scope
-from abstract_api._dispatch.tracing import TracingContext, TracingOperation, TracingTensorHandle
+from abstract_api._dispatch.tracing import (
+    TracingContext,
+    TracingOperation,
+    TracingTensorHandle,
+    record,
+)
 from abstract_api._eager.blockwise_reductions import reduce_in_blocks
 from abstract_api._eager.compiled_updates import consuming_update
 from abstract_api._support.atomic import replacing
@@ -59,6 +64,7 @@ __all__ = [
     "placement",
     "printable",
     "promote_inputs",
+    "record",
     "reduce_in_blocks",
     "replacing",
     "restoring_scope",

@@ -1,4 +1,4 @@
-"""The graph backend: tracing, and turning graphs into straight-line Python."""
+"""The graph backend: recording functions as graphs, and showing, saving and exporting them."""
 
 import os
 
@@ -23,9 +23,10 @@ def abstract_api_tracer(device: AbstractContext) -> AbstractContext:
 
 @hookimpl(tryfirst=True)
 def abstract_api_load_function(path: str | os.PathLike[str]) -> tuple[AbstractFunction, int]:
+    from abstract_graph._context import GraphFunction
     from abstract_graph._files.saving import load
 
-    return load(path)
+    return load(path, GraphFunction)
 
 
 def _create(device: str | None) -> AbstractContext:

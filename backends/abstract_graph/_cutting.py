@@ -6,8 +6,7 @@ import contextlib
 import copy
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abstract_api import Dim
 from abstract_api.backend import Handles, OpRecord, TensorSpec
@@ -24,12 +23,9 @@ from abstract_api.backend.tracing import (
     unify,
 )
 from abstract_api.errors import ArgumentError, ShapeError
-from abstract_graph._context import GraphContext
-from abstract_graph._graph import Graph
-from abstract_graph._view import Operation, Value, View, values_of
-
-if TYPE_CHECKING:
-    from abstract_graph._function import GraphFunction
+from abstract_graph._graph import Graph, Node
+from abstract_graph._recorder import Recorder
+from abstract_graph._view import GraphValue, Operation, View, values_of
 
 _MOST_LISTED = 8
 
@@ -42,7 +38,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def needed_operations(
-    view: View, fetches: Sequence[Value | Operation], known: Container[Value]
+    view: View, fetches: Sequence[GraphValue | Operation], known: Container[GraphValue]
 ) -> list[Operation]:
     """The operations that lead from the `known` values to the fetches, in order."""
     needed = {item for item in fetches if isinstance(item, Operation) and not item.outputs}
@@ -61,7 +57,7 @@ def needed_operations(
         raise ArgumentError(
             f"fetching {listed(item.name for item in fetches)} needs a feed for {inputs}"
         )
-    return sorted(needed, key=lambda operation: operation._position)
+    return sorted(needed, key=lambda operation: operation.position)
 
 
 def solve(pairs: Sequence[Equality]) -> tuple[dict[Dim, Any], list[Equality]]:
@@ -114,9 +110,8 @@ def check_sizes_known(
                 )
 
 
-def subfunction(function: GraphFunction, feeds: object, fetches: object) -> GraphFunction:
-    """The function from the values `feeds` to the values `fetches`."""
-    view = function._view
+def cut(view: View, feeds: object, fetches: object) -> tuple[Graph, list[str]]:
+    """The graph from the values `feeds` to the values `fetches`, and the names of them all."""
     inputs, wanted = values_of(view.find_all(feeds)), view.find_all(fetches)
     outputs = values_of(wanted)
     if repeated := [value.name for value, count in Counter(inputs).items() if count > 1]:
@@ -126,20 +121,20 @@ def subfunction(function: GraphFunction, feeds: object, fetches: object) -> Grap
     # A call binds only symbols that stand alone, so a size made of others becomes a symbol itself.
     dims = dict.fromkeys(n for v in inputs for n in v.spec.shape or () if isinstance(n, Dim))
     # But a symbol never broadcasts, so a size that did, such as that of x[:1], becomes 1.
-    ones = {a for a, b in function._graph.equalities if same(b, 1)}
+    ones = {a for a, b in view.graph.equalities if same(b, 1)}
     given = {
         dim: dim if symbols(dim) <= dims.keys() else 1 if dim in ones else namesake(dim)
         for dim in dims
     }
     sizes, equalities = solve(list(given.items()))
-    context = GraphContext()
+    context = Recorder()
     parameters = [
         context.add_parameter(TensorSpec(substitute(value.spec.shape, given), value.spec.dtype))
         for value in inputs
     ]
     check_sizes_known(view, operations, sizes, context.dimensions)
     _assume(context, equalities)
-    for equality, source in function._graph.equalities.items():
+    for equality, source in view.graph.equalities.items():
         with on_behalf_of(source):
             _assume(context, [substitute(equality, sizes)])
 
@@ -151,12 +146,10 @@ def subfunction(function: GraphFunction, feeds: object, fetches: object) -> Grap
         return results
 
     results = part(inputs, operations, outputs).replay(parameters, sizes, execute)
-    cut: GraphFunction = context.finalize(results, f"{function.name}.part")  # type: ignore[assignment]
-    cut.set_names(value.name for value in (*inputs, *outputs))
-    return cut
+    return context.finish(results), [value.name for value in (*inputs, *outputs)]
 
 
-def _assume(context: GraphContext, equalities: Iterable[Equality]) -> None:
+def _assume(context: Recorder, equalities: Iterable[Equality]) -> None:
     with collect_equalities() as undecided:
         for a, b in equalities:
             unify(a, b)
@@ -164,15 +157,18 @@ def _assume(context: GraphContext, equalities: Iterable[Equality]) -> None:
 
 
 def part(
-    inputs: Sequence[Value], operations: Sequence[Operation], outputs: Sequence[Value]
+    inputs: Sequence[GraphValue], operations: Sequence[Operation], outputs: Sequence[GraphValue]
 ) -> Graph:
     """A graph of just these. An input wins over an operation that computes it among others."""
-    fed = {value._handle for value in inputs}
+    fed = {value.handle for value in inputs}
     nodes = [
-        node
-        if fed.isdisjoint(node.outputs)
-        else replace(node, outputs=tuple(copy.copy(h) if h in fed else h for h in node.outputs))
-        for node in (operation._node for operation in operations)
+        Node(
+            operation.signature,
+            tuple(value.handle for value in operation.inputs),
+            tuple(copy.copy(v.handle) if v.handle in fed else v.handle for v in operation.outputs),
+            operation.source,
+        )
+        for operation in operations
     ]
-    parameters: list[Any] = [value._handle for value in inputs]
-    return Graph(parameters, nodes, tuple(value._handle for value in outputs))
+    parameters: list[Any] = [value.handle for value in inputs]
+    return Graph(parameters, nodes, tuple(value.handle for value in outputs))

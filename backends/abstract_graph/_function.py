@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api._compiler.pipeline import compile_function
-from abstract_api.backend import AbstractContext, Handles, ImmediateContext, TensorSpec
+from abstract_api.backend import Handles, TensorSpec
 from abstract_api.backend.tracing import (
-    Consuming,
     TracedFunction,
     bind_dimensions,
     cached_property,
@@ -20,52 +17,47 @@ from abstract_api.backend.tracing import (
     symbols,
     unify,
 )
-from abstract_api.errors import ShapeError, UnsupportedError
-from abstract_api.rtti import cast
-from abstract_graph._context import GraphContext
-from abstract_graph._cutting import subfunction
-from abstract_graph._display import notebook
-from abstract_graph._display.dot import to_dot
-from abstract_graph._display.text import text_lines
+from abstract_api.errors import ShapeError
 from abstract_graph._graph import Graph
-from abstract_graph._partial_run import PartialRun
-from abstract_graph._view import Operation, Value, View
+from abstract_graph._recorder import Recorder
+from abstract_graph._view import GraphValue, Operation, View
 
 
-class GraphFunction(TracedFunction):
+class RecordedFunction(TracedFunction):
     """A graph with a name. It keeps its symbols, and is specialised for each shape it is run on."""
 
     def __init__(self, name: str, graph: Graph) -> None:
         inputs, outputs = (tuple(h.spec for h in hs) for hs in (graph.parameters, graph.outputs))
         super().__init__(name, inputs, outputs)
-        self._graph = graph
+        self.graph = graph
 
     @cached_property
-    def _view(self) -> View:
-        return View(self._graph, self.input_names, self.output_names)
+    def view(self) -> View:
+        """Its operations and values, by name."""
+        return View(self.graph, self.input_names, self.output_names)
 
     @property
-    def inputs(self) -> Sequence[Value]:
-        return self._view.inputs
+    def inputs(self) -> Sequence[GraphValue]:
+        return self.view.inputs
 
     @property
-    def outputs(self) -> Sequence[Value]:
-        return self._view.outputs
+    def outputs(self) -> Sequence[GraphValue]:
+        return self.view.outputs
 
     @property
     def operations(self) -> Sequence[Operation]:
-        return self._view.operations
+        return self.view.operations
 
     @cached_property
     def op_types(self) -> frozenset[str]:
-        signatures = {node.signature for node in self._graph.nodes}
+        signatures = {node.signature for node in self.graph.nodes}
         inner = [f.op_types for signature in signatures for f in signature.functions.values()]
         return frozenset(signature.op.name for signature in signatures).union(*inner)
 
     def _sizes(self, specs: Sequence[TensorSpec]) -> dict[Dim, Any]:
         """The size of each symbol for these inputs, which must satisfy what the nodes assume."""
         sizes = bind_dimensions(self.input_specs, specs)
-        for (a, b), source in self._graph.equalities.items():
+        for (a, b), source in self.graph.equalities.items():
             left, right = substitute((a, b), sizes)
             if unify(left, right) is None:
                 which = "two sizes" if "?" in f"{a}{b}" else f"the sizes {a} and {b}"
@@ -92,11 +84,9 @@ class GraphFunction(TracedFunction):
         return tuple(TensorSpec(shape, spec.dtype) for shape, spec in pairs)
 
     def _infer_again(self, specs: tuple[TensorSpec, ...], sizes: dict[Dim, Any]) -> list[Any]:
-        scratch = GraphContext()
+        scratch = Recorder()
         scratch.dimensions = symbols(tuple(spec.shape for spec in specs))
-        outputs = self._graph.replay(
-            list(map(scratch.add_parameter, specs)), sizes, scratch.execute
-        )
+        outputs = self.graph.replay(list(map(scratch.add_parameter, specs)), sizes, scratch.execute)
         for a, b in scratch.graph.equalities:
             unify(a, b)  # Passes the assumption on to the caller's graph.
         return [handle.shape for handle in outputs]
@@ -104,50 +94,4 @@ class GraphFunction(TracedFunction):
     def inline(self, inputs: Handles) -> Handles:
         with collect_equalities():  # Inferring the call has recorded them already.
             sizes = self._sizes([handle.spec for handle in inputs])
-        return self._graph.replay(inputs, sizes, dispatch)
-
-    def compile(
-        self,
-        context: AbstractContext,
-        specs: tuple[TensorSpec, ...],
-        executor: str | None = None,
-        donated: tuple[int, ...] = (),
-    ) -> Consuming:
-        target = cast(context, ImmediateContext)
-        return compile_function(self, target, specs, target.executor(executor), donated)
-
-    def subfunction(self, feeds: Any, fetches: Any) -> GraphFunction:
-        return subfunction(self, feeds, fetches)
-
-    def partial_run(self) -> PartialRun:
-        return PartialRun(self)
-
-    def save(self, path: str | os.PathLike[str], /) -> None:
-        # The reader builds functions, so its module imports this one.
-        from abstract_graph._files.saving import save
-
-        save(self, path)
-
-    def to_onnx(self) -> Any:
-        try:
-            import onnx  # noqa: F401
-        except ImportError as error:
-            raise UnsupportedError(
-                "to_onnx needs the package onnx: `pip install onnx`, or install this package "
-                "with its [onnx] extra"
-            ) from error
-        from abstract_graph._onnx.export.model import export
-
-        return export(self, self._graph.equalities)
-
-    def to_dot(self) -> str:
-        return to_dot(self)
-
-    def __str__(self) -> str:
-        return "\n".join(text_lines(self))
-
-    def _repr_svg_(self) -> str | None:
-        return notebook.picture(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(notebook.excerpt(self))
+        return self.graph.replay(inputs, sizes, dispatch)

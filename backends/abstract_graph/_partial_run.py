@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import abstract_api as ab
 from abstract_api.backend import AbstractContext, AbstractTensorHandle
@@ -23,20 +23,17 @@ from abstract_api.backend.tracing import (
 )
 from abstract_api.errors import ArgumentError, DTypeError, Error, ShapeError, TracingError
 from abstract_graph._cutting import check_sizes_known, needed_operations, part, solve
-from abstract_graph._view import Operation, Value, values_of
-
-if TYPE_CHECKING:
-    from abstract_graph._function import GraphFunction
+from abstract_graph._view import GraphValue, Operation, View, values_of
 
 
 class PartialRun:
     """One run of a function, taken in steps. It keeps every value that it is fed or computes."""
 
-    def __init__(self, function: GraphFunction) -> None:
-        self._function = function
+    def __init__(self, view: View) -> None:
+        self._view = view
         self._device: AbstractContext | None = None
-        self._fed: dict[Value, AbstractTensorHandle] = {}
-        self._known: dict[Value, AbstractTensorHandle] = {}
+        self._fed: dict[GraphValue, AbstractTensorHandle] = {}
+        self._known: dict[GraphValue, AbstractTensorHandle] = {}
         self._done: set[Operation] = set()
 
     def __call__(self, feeds: Mapping[Any, Any], fetches: Any) -> Any:
@@ -44,7 +41,7 @@ class PartialRun:
 
         One value gives a tensor, and a list of them a tuple. A step that raises changes nothing.
         """
-        view = self._function._view
+        view = self._view
         wanted = view.find_all(fetches)
         device, new = self._accept(feeds)
         sizes = self._sizes({**self._fed, **new})
@@ -66,7 +63,9 @@ class PartialRun:
         tensors = tuple(ab.Tensor(self._known[value]) for value in values_of(wanted))
         return tensors if isinstance(fetches, list | tuple) or len(tensors) != 1 else tensors[0]
 
-    def _accept(self, feeds: object) -> tuple[AbstractContext, dict[Value, AbstractTensorHandle]]:
+    def _accept(
+        self, feeds: object
+    ) -> tuple[AbstractContext, dict[GraphValue, AbstractTensorHandle]]:
         """The device of the run, and the handle of each feed there."""
         if not isinstance(feeds, Mapping):
             raise ArgumentError(f"the feeds are a dict from values or names, not {feeds!r:.80}")
@@ -92,14 +91,14 @@ class PartialRun:
             _check_feed(value, tensor.handle, device)
         return device, handles
 
-    def _feedable(self, reference: object) -> Value:
-        found = self._function._view.find(reference)
+    def _feedable(self, reference: object) -> GraphValue:
+        found = self._view.find(reference)
         values = values_of([found])
         if len(values) != 1:
             raise ArgumentError(f"{found.name!r} has {len(values)} outputs: feed them one by one")
         return values[0]
 
-    def _sizes(self, fed: Mapping[Value, AbstractTensorHandle]) -> dict[ab.Dim, Any]:
+    def _sizes(self, fed: Mapping[GraphValue, AbstractTensorHandle]) -> dict[ab.Dim, Any]:
         """The sizes that these feeds show, which must agree as far as they go."""
         shaped = [(value, handle) for value, handle in fed.items() if value.spec.shape]
         pairs = [p for v, handle in shaped for p in zip(v.spec.shape, handle.shape, strict=True)]
@@ -107,7 +106,7 @@ class PartialRun:
         if _contradict(equalities):
             fault = "the feeds contradict each other"
         else:
-            for equality, source in self._function._graph.equalities.items():
+            for equality, source in self._view.graph.equalities.items():
                 if _contradict([substitute(equality, sizes)]):
                     fault = f"the op at {source} needs {equality[0]} to equal {equality[1]}"
                     break
@@ -122,7 +121,7 @@ def _contradict(equalities: Sequence[Equality]) -> bool:
         return any(unify(a, b) is None for a, b in equalities)
 
 
-def _check_feed(value: Value, handle: AbstractTensorHandle, device: AbstractContext) -> None:
+def _check_feed(value: GraphValue, handle: AbstractTensorHandle, device: AbstractContext) -> None:
     subject = f"the feed {value.name!r}"
     if handle.device is not device or handle.context.closed:
         raise foreign_handle(subject, device, handle)

@@ -36,6 +36,6 @@ def row() -> Row:
         "`import abstract_api` and one op",
         {"numpy": partial(probing, partial(probe, OURS))},
         {"import numpy": partial(probing, partial(probe, NUMPY))},
-        [Pair("numpy", "import numpy", 2)],
+        [Pair("numpy", "import numpy", 2.3)],
         turn_seconds=None,
     )

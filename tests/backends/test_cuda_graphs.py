@@ -206,19 +206,21 @@ def _in_a_scan(f):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, _in_a_scan])
 @pytest.mark.parametrize(
-    ("f", "expected"),
+    ("f", "expected", "regions"),
     [
-        (lambda x: ab.cond(x[0, 0] > 0, lambda: x + 1, lambda: x), 5),
-        (lambda x: ab.while_loop(lambda x: x[0, 0] < 9, lambda x: x * 2, x), 16),
-        (_printing, 4),
-        (ab.linalg.cholesky, 2),
-        (ab.linalg.pinv, 0.25),
-        (lambda x: ab.linalg.eigvalsh(x)[None], 4),
+        (lambda x: ab.cond(x[0, 0] > 0, lambda: x + 1, lambda: x), 5, 1),
+        (lambda x: ab.while_loop(lambda x: x[0, 0] < 9, lambda x: x * 2, x), 16, 2),
+        (_printing, 4, 0),
+        (ab.linalg.cholesky, 2, 0),
+        (ab.linalg.pinv, 0.25, 0),
+        (lambda x: ab.linalg.eigvalsh(x)[None], 4, 0),
     ],
 )
-def test_a_program_that_reads_on_the_host_runs_plainly(f, expected, wrap, gpu, cuda):
+def test_a_program_that_reads_on_the_host_is_captured_only_in_its_regions(
+    f, expected, regions, wrap, gpu, cuda
+):
     assert replayed(wrap(f))(ab.asarray([[4.0]])).tolist() == [[expected]]
-    assert not cuda.graphs
+    assert len(cuda.graphs) == regions
 
 
 def test_a_scan_is_captured(gpu, cuda):
@@ -279,3 +281,15 @@ def test_a_profile_does_not_wait_for_the_device_during_a_capture(gpu, monkeypatc
         f(x), f(x)
     assert set(waits) == {False}
     assert [(row.kind, row.calls) for row in p.rows() if row.backend] == [("executor", 2)]
+
+
+def test_the_body_of_a_loop_that_cannot_be_captured_is(gpu, cuda):
+    f = replayed(lambda x: ab.while_loop(lambda x: x < 100, lambda x: x * 2, x))
+    assert f(ab.ones(())).item() == 128
+    assert [graph.replays for graph in cuda.graphs] == [8, 7]  # The condition, and the body.
+
+
+def test_the_body_of_a_captured_loop_has_no_graph_of_its_own(gpu, cuda):
+    f = replayed(lambda x: ab.scan(lambda x, _: (x * 2, None), x, ab.zeros(3))[0])
+    assert [f(ab.asarray(x)).item() for x in (1.0, 2.0)] == [8, 16]
+    assert len(cuda.graphs) == 1

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import abstract_api as ab
-from abstract_api.backend import ExtraKernels, KernelTable, dtypes, ops
+from abstract_api._plugins.registry import _is_for
+from abstract_api.backend import KernelTable, dtypes, ops
 from abstract_api.errors import ArgumentError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "swiglu_plugin"
@@ -206,7 +207,7 @@ def test_the_builder_names_a_missing_plugin():
 def test_kernels_are_for_a_backend_or_some_of_its_devices():
     names = ["torch:cpu", "torch:cuda:1", "torch:cuda:10", "torchlike"]
     served = {
-        device: [name for name in names if ExtraKernels(device, list)._serves(name)]
+        device: [name for name in names if _is_for(device, name)]
         for device in ("torch", "torch:cuda", "torch:cuda:1")
     }
     assert served == {"torch": names[:3], "torch:cuda": names[1:3], "torch:cuda:1": names[1:2]}

@@ -246,3 +246,20 @@ def test_norms_and_attention_are_right_for_hard_values():
     value, slopes = compiled(ab.value_and_grad(f, 1))(x, k)
     assert value.item() == pytest.approx(2)
     np.testing.assert_allclose(slopes, [[1, -1], [0, 0]], atol=1e-6)
+
+
+def test_the_body_of_a_loop_is_compiled_too(graphs):
+    f = compiled(lambda x: ab.scan(lambda x, _: (ab.sqrt(x), None), x, ab.zeros(2))[0])
+    assert [f(ab.asarray(x)).item() for x in (16.0, 81.0)] == [2, 3]
+    assert ["sqrt" in graph.code for graph in graphs] == [False, True]
+
+
+@either
+def test_a_compiled_body_fills_a_cache_and_a_bad_index_in_it_costs_nothing():
+    def fill(cache, places):
+        return ab.scan(lambda cache, i: (cache.at[i].add(1.0), None), cache, places)[0]
+
+    f, cache = ab.jit(fill, donate_argnums=0, executor="torch.compile"), ab.zeros(3)
+    with pytest.raises(ab.errors.IndexingError, match="7"):
+        f(cache, ab.asarray([0, 1, 7]))
+    assert f(cache, ab.asarray([0, 2, 2])).tolist() == [1, 0, 2]

@@ -8,7 +8,7 @@ import pytest
 from optional_packages import torch
 
 import abstract_api as ab
-from abstract_api._compiler.emit import python as codegen
+from abstract_api._compiler.emit.python import generate
 
 SPECIAL = np.array([0.0, -0.0, 1.5, -2.0, math.inf, -math.inf, math.nan, 1e-45], np.float32)
 
@@ -20,9 +20,9 @@ def steps(monkeypatch):
     def steps_of(f, *args):
         found = []
 
-        def spy(name, code):
-            found.extend("+" * (not s.single_op) + s.signature.op.name for s in code.steps)
-            return codegen.generate(name, code)
+        def spy(schedule):
+            found.extend("+" * call.is_fused + call.op.name for call in schedule.steps)
+            return generate(schedule)
 
         monkeypatch.setattr("abstract_api._compiler.pipeline.generate", spy)
         ab.jit(f)(*args)

@@ -1,11 +1,9 @@
 import ast
-import importlib.metadata
 from pathlib import Path
 
 import pytest
 
 import abstract_api as ab
-from abstract_api._plugins.entry_points import has_others, own_entries
 
 
 def test_one_op_loads_only_the_arrays_and_their_backend(python):
@@ -17,23 +15,9 @@ def test_one_op_loads_only_the_arrays_and_their_backend(python):
         print(*set(sys.modules) - before)"""
     loaded = set(python("-c", program).split())
     ours = {name.split(".")[1] for name in loaded if name.startswith("abstract_api.")}
-    assert ours == {
-        *[
-            "_array",
-            "_core",
-            "_dispatch",
-            "_eager",
-            "_plugins",
-            "_support",
-            "backend",
-            "errors",
-            "rtti",
-            "tree",
-        ]
-    }
+    layers = "_array _core _dispatch _eager _plugins _support backend errors rtti tree"
+    assert ours == set(layers.split())
     assert not loaded & {"abstract_graph._context", "jax"}
-    # Another distribution's plugin may add kernels, so the first op has to look it up.
-    assert has_others() or not loaded & {"importlib.metadata", "json", "hashlib"}
 
 
 def test_every_name_that_a_type_checker_sees_is_there_in_a_fresh_process(python):
@@ -77,18 +61,3 @@ def test_a_fresh_process_runs_a_file_whose_ops_it_has_not_imported(python, tmp_p
         import abstract_api as ab
         print(ab.load_function("f.graph")(ab.full((1, 1), 4.0)).item())"""
     assert python("-c", program) == "0.25\n"
-
-
-def test_our_entry_points_are_read_as_the_standard_library_reads_them():
-    listed = importlib.metadata.distribution("abstract-tensor-api").entry_points
-    expected = {entry.name: entry.load() for entry in listed.select(group="abstract_api")}
-    assert {entry.name: entry.load() for entry in own_entries()} == expected
-
-
-def test_without_a_plain_folder_our_plugins_are_found_like_any_other(python):
-    program = """if True:
-        from abstract_api._dispatch import plugins
-        plugins.own_entries = lambda: []
-        import abstract_api as ab
-        print(ab.jit(lambda x: x + 1)(ab.ones(())).item())"""
-    assert python("-c", program) == "2.0\n"

@@ -24,7 +24,7 @@ RESULTS = {
     "ab.compare(...)": "abstract_api._tools.compare.Comparison",
     "ab.prefetch(...)": "abstract_api._data.prefetch.Prefetcher",
     "function.operations[i]": "abstract_graph._view.Operation",
-    "function.inputs[i]": "abstract_graph._view.Value",
+    "function.inputs[i]": "abstract_graph._view.GraphValue",
 }
 
 

@@ -63,7 +63,7 @@ def _flat_positions(mask: Tensor) -> Tensor:
 def true_positions(mask: Tensor, what: str, remedy: str) -> tuple[Tensor, ...]:
     """The coordinates of the true elements, in row-major order. The texts are for errors."""
     with data_dependent(what, remedy):
-        flat = mask.device._part_by_part(_flat_positions, mask)
+        flat = mask.device.map_parts(_flat_positions, mask)
     coordinates = []
     for size in mask.shape[:0:-1]:
         coordinates.append(flat % size)

@@ -131,6 +131,7 @@ SLICE: Op = define(
     "slice",
     "x",
     may_alias=True,
+    rearranges=True,
     attrs={"key": KEY},
     dtype=promoting(),
     normalize=_slice_params,

@@ -79,6 +79,7 @@ def reduction(
         normalize=normalize,
         shape=lambda x, axis, keepdims, **_: _reduced(x.shape, axis, keepdims),
         rankless=lambda x, axis, keepdims, **_: () if axis is None and not keepdims else None,
+        reduction=True,
         **record,
     )
 

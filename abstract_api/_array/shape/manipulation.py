@@ -61,6 +61,7 @@ RESHAPE = define(
     "reshape",
     "x",
     may_alias=True,
+    rearranges=True,
     attrs={"shape": SHAPE},
     dtype=promoting(),
     normalize=_reshape_params,
@@ -100,6 +101,7 @@ PERMUTE_DIMS = define(
     "permute_dims",
     "x",
     may_alias=True,
+    rearranges=True,
     attrs={"axes": AXES},
     dtype=promoting(),
     normalize=_permute_params,
@@ -162,6 +164,7 @@ BROADCAST_TO = define(
     "broadcast_to",
     "x",
     may_alias=True,
+    rearranges=True,
     attrs={"shape": SHAPE},
     dtype=promoting(),
     shape=_broadcast_shape,
@@ -179,7 +182,7 @@ def broadcast_to(x: Operand, /, shape: ShapeLike) -> Tensor:
 
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape that these shapes broadcast to."""
-    checked = [BROADCAST_TO._check_attr("shape", shape) for shape in shapes]
+    checked = [BROADCAST_TO.check_attr("shape", shape) for shape in shapes]
     with collect_equalities():  # The op that uses the shape records them.
         return TensorSpec(broadcast(*checked)).shape  # type: ignore[no-any-return]
 

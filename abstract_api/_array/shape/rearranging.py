@@ -67,7 +67,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
     if not isinstance(repeats, (Tensor, np.ndarray, *SEQUENCE_TYPES)):
         return _repeat_evenly(x, axis, checked_count("repeat", "repeats", repeats), axis + 1)
     if isinstance(repeats, Tensor) and repeats.device is x.device:
-        return x.device._part_by_part(lambda x, n: _repeat_each(x, n, axis), x, repeats)
+        return x.device.map_parts(lambda x, n: _repeat_each(x, n, axis), x, repeats)
     return _repeat_each(x, repeats, axis)
 
 

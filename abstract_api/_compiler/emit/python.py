@@ -1,4 +1,8 @@
-"""Writing steps out as straight-line Python, which lets go of each array after its last use."""
+"""Writing a schedule out as straight-line Python, which frees each array after its last use.
+
+a = exp(x)      ->    def run(arrays): (p0,) = arrays; arrays.clear()
+y = sum(a)                v0 = g0(p0); del p0; v0 = g1(v0); return (v0,)
+"""
 
 from __future__ import annotations
 
@@ -8,99 +12,108 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from abstract_api._compiler.emit.source import Source
-from abstract_api._compiler.kernels.schedule import UPDATES, Code, Step, Value
-from abstract_api.backend import count_references
-from abstract_api.backend.tracing import Consuming, Loan, Meter
+from abstract_api._compiler.ir import Value
+from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
+from abstract_api._compiler.python_source import Source
+from abstract_api._core.executable import Consuming, Loan
+from abstract_api._support.meter import Meter
+from abstract_api._support.references import count_references
 
 # Python's compiler takes 4 KB for each line of a function, and more than linear time.
 _STEPS_PER_FUNCTION = 2000
 _first = operator.itemgetter(0)
 
 
-def generate(name: str, code: Code) -> Callable[[list[Any]], tuple[Any, ...]]:
+def generate(schedule: Schedule) -> Callable[[list[Any]], tuple[Any, ...]]:
     """A function of a list of arrays, for `Consuming`."""
-    return _Writer(code, consumes=True).function(name)
+    return _Writer(schedule, consumes=True).function()
 
 
-def meter_for(name: str, code: Code) -> Meter:
+def meter_for(schedule: Schedule) -> Meter:
     """What counts and times the runs of `code`."""
-    return Meter(name, code.target, [(step.ops, step.source) for step in code.steps])
+    steps = [(tuple([op.name for op in step.ops]), step.source) for step in schedule.steps]
+    return Meter(schedule.function.name, schedule.backend, steps)
 
 
-def generate_plain(name: str, code: Code) -> Callable[..., tuple[Any, ...]]:
+def generate_plain(schedule: Schedule) -> Callable[..., tuple[Any, ...]]:
     """A function of the arrays themselves, which does nothing but call kernels."""
-    return _Writer(code, consumes=False).function(name)
+    return _Writer(schedule, consumes=False).function()
 
 
-def _commit_point(code: Code) -> int | None:
+def _commit_point(schedule: Schedule) -> int | None:
     """The step before which donated tensors let go, if any later one has a use for their memory.
 
     Until then a failure costs them nothing, and from then on an interrupt has to wait.
     """
-    steps = code.steps
+    steps = schedule.steps
     start = next((i + 1 for i in reversed(range(len(steps))) if _may_not_finish(steps[i])), 0)
-    if code.target.buffers is None:
+    if schedule.backend.buffers is None:
         return start
     return next((i for i in range(start, len(steps)) if _may_overwrite_input(steps[i])), None)
 
 
-def _may_not_finish(step: Step) -> bool:
+def _may_not_finish(step: KernelCall) -> bool:
     return not step.signature.is_pure or step.loops
 
 
-def _may_overwrite_input(step: Step) -> bool:
-    return isinstance(step.kernel, Consuming) or any(target.checked for target in step.targets)
+def _may_overwrite_input(step: KernelCall) -> bool:
+    return isinstance(step.kernel, Consuming) or any(
+        candidate.checked for candidate in step.candidates
+    )
 
 
 class _Writer:
     """A long graph becomes several functions, which pass values on in the dict `s`."""
 
-    def __init__(self, code: Code, consumes: bool) -> None:
-        self._code = code
+    def __init__(self, schedule: Schedule, consumes: bool) -> None:
+        self._schedule = schedule
         self._consumes = consumes
         self._source = Source()
-        self._last = code.last_uses()
+        self._last = schedule.last_uses()
         self._parts: list[list[str]] = [
-            [] for _ in range(0, len(code.steps) or 1, _STEPS_PER_FUNCTION)
+            [] for _ in range(0, len(schedule.steps) or 1, _STEPS_PER_FUNCTION)
         ]
         self._is_long = len(self._parts) > 1
         self._names = {
             value: f"s[{i}]" if self._is_long else f"p{i}"
-            for i, value in enumerate(code.parameters)
+            for i, value in enumerate(schedule.parameters)
         }
         self._kernels: set[str] = set()
         """The globals of which each step calls exactly one."""
         self._free: list[str] = []
         self._fresh = (f"v{i}" for i in itertools.count())
 
-    def function(self, name: str) -> Callable[..., tuple[Any, ...]]:
-        code, parts, source = self._code, self._parts, self._source
-        parameters = self._listed(code.parameters)
-        commit = _commit_point(code) if self._consumes else None
-        for i, step in enumerate(code.steps):
+    def function(self) -> Callable[..., tuple[Any, ...]]:
+        schedule, parts, source = self._schedule, self._parts, self._source
+        name = schedule.function.name
+        parameters = self._listed(schedule.parameters)
+        commit = _commit_point(schedule) if self._consumes else None
+        for i, step in enumerate(schedule.steps):
             lines = parts[i // _STEPS_PER_FUNCTION]
             if i == commit:
                 lines.append(f"if isinstance(arrays, {source.name(Loan)}): arrays.commit()")
             self._write(lines, i, step)
-        parts[-1].append(f"return ({self._listed(code.outputs)})")
+        parts[-1].append(f"return ({self._listed(schedule.outputs)})")
         if self._is_long:
             functions = [source.name(source.function(name, "s, arrays", lines)) for lines in parts]
             *calls, final = [f"{function}(s, arrays)" for function in functions]
             body = ["s = dict(enumerate(arrays))", *calls, f"return {final}"]
             if self._consumes:
                 body.insert(1, "arrays.clear()")
-                return _metered(source, name, body, meter_for(name, code), self._kernels)
+                return _metered(source, name, body, meter_for(schedule), self._kernels)
             return source.function(name, "*arrays", body)
         if self._consumes:
             body = [f"({parameters}) = arrays", "arrays.clear()", *parts[0]]
-            return _metered(source, name, body, meter_for(name, code), self._kernels)
+            return _metered(source, name, body, meter_for(schedule), self._kernels)
         return source.function(name, parameters, parts[0])
 
-    def _write(self, lines: list[str], i: int, step: Step) -> None:
+    def _write(self, lines: list[str], i: int, step: KernelCall) -> None:
         names, last = self._names, self._last
         operands = self._listed(step.inputs)
-        dying = [names[x] for x in dict.fromkeys(step.inputs) if last[x] == i and not x.constant]
+        constants = self._schedule.constants
+        dying = [
+            names[x] for x in dict.fromkeys(step.inputs) if last[x] == i and x not in constants
+        ]
         dead = [name for name in dying if name[0] == "v"]
         deleted = [name for name in dying if name[0] != "v"]
         if self._consumes and isinstance(step.kernel, Consuming):
@@ -124,18 +137,18 @@ class _Writer:
         if dead or deleted:
             lines.append(f"del {', '.join(dead + deleted)}")
 
-    def _call(self, lines: list[str], step: Step, operands: str) -> str:
+    def _call(self, lines: list[str], step: KernelCall, operands: str) -> str:
         kernel = self._kernel(step.kernel)
-        if step.room is not None:
+        if step.reusable is not None:
             offered = {
-                target.value: self._either(lines, step, n, "{}", "None")
-                for n, target in enumerate(step.targets)
+                candidate.value: self._either(lines, step, n, "{}", "None")
+                for n, candidate in enumerate(step.candidates)
             }
-            free = ", ".join(offered.get(value, "None") for value in step.room)
+            free = ", ".join(offered.get(value, "None") for value in step.reusable)
             return f"{kernel}([{free}], {operands})"
         call = f"{kernel}({operands})"
-        for n in reversed(range(len(step.targets))):
-            out = "" if step.type in UPDATES else "out={}"
+        for n in reversed(range(len(step.candidates))):
+            out = "" if step.is_update else "out={}"
             overwrite = f"{self._kernel(step.overwriting)}({operands}{out})"
             call = self._either(lines, step, n, overwrite, call)
         return call
@@ -146,16 +159,16 @@ class _Writer:
         return name
 
     def _either(
-        self, lines: list[str], step: Step, number: int, if_free: str, otherwise: str
+        self, lines: list[str], step: KernelCall, number: int, if_free: str, otherwise: str
     ) -> str:
-        """An expression that chooses. `{}` in `if_free` stands for the target of this number."""
-        target = step.targets[number]
-        name = self._names[target.value]
-        if not target.checked:
+        """An expression that chooses. `{}` in `if_free` stands for the candidate of this number."""
+        candidate = step.candidates[number]
+        name = self._names[candidate.value]
+        if not candidate.checked:
             return if_free.format(name)
-        assert self._code.target.buffers is not None
+        assert self._schedule.backend.buffers is not None
         count, first = self._source.name(count_references), self._source.name(_first)
-        is_exclusive = self._source.name(self._code.target.buffers.is_exclusive)
+        is_exclusive = self._source.name(self._schedule.backend.buffers.is_exclusive)
         flag = f"free{number}"
         # References are counted while a list has the array, and no variable does.
         is_free = f"{count}({first}, box) == 1 and {is_exclusive}(box[0])"
@@ -165,9 +178,10 @@ class _Writer:
     def _listed(self, values: Iterable[Value]) -> str:
         names = self._names
         for value in values:
-            if value.constant and value not in names:
-                names[value] = self._source.name(value.constant.native)
-                self._source.name(value.constant)  # Other shapes of the function share it.
+            if value not in names:
+                constant = self._schedule.constants[value]
+                names[value] = self._source.name(constant.native)
+                self._source.name(constant)  # Other shapes of the function share it.
         return "".join([f"{names[value]}, " for value in values])
 
 

@@ -9,17 +9,23 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from abstract_api._compiler.emit.source import Source
-from abstract_api._compiler.kernels.schedule import Code, Step, Value
-from abstract_api.backend import Buffers, TensorSpec
+from abstract_api._compiler.ir import Value
+from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
+from abstract_api._compiler.python_source import Source
+from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.buffers import Buffers
 
 _Shape = tuple[int, ...]
 _Block = tuple[slice, ...]
 
 
 def chain_step(
-    code: Code, buffers: Buffers, chain: Sequence[Step], outputs: Sequence[Value], block_bytes: int
-) -> Step | None:
+    schedule: Schedule,
+    buffers: Buffers,
+    chain: Sequence[KernelCall],
+    outputs: Sequence[Value],
+    block_bytes: int,
+) -> KernelCall | None:
     """One step that gives `outputs`, or None if the backend lacks a kernel for the blocks."""
     made = {step.outputs[0]: i for i, step in enumerate(chain)}
     last_read = {value: i for i, step in enumerate(chain) for value in step.inputs}
@@ -27,7 +33,7 @@ def chain_step(
     width = max(value.dtype.numpy.itemsize for value in [*inputs, *made] if value.shape)
     parts = []
     for shape, blocks in _blocks(outputs[0].shape, max(block_bytes // width, 1)).items():
-        loop = _loop(code, buffers, chain, inputs, outputs, shape)
+        loop = _loop(schedule, buffers, chain, inputs, outputs, shape)
         if loop is None:
             return None
         parts.append((loop, blocks))
@@ -35,8 +41,8 @@ def chain_step(
     specs = [value.spec for value in outputs]
     # An output can take the place of an input that has been read for the last time.
     fits = [[x for x in inputs if x.spec is y.spec and last_read[x] <= made[y]] for y in outputs]
-    room = list(dict.fromkeys(itertools.chain(*fits)))
-    places = [[room.index(x) for x in found] for found in fits]
+    reusable = list(dict.fromkeys(itertools.chain(*fits)))
+    places = [[reusable.index(x) for x in found] for found in fits]
 
     def kernel(free: list[Any], *arrays: Any) -> list[Any]:
         results = []
@@ -49,10 +55,17 @@ def chain_step(
             buffers.run_blocks(functools.partial(loop, *arrays, *results), blocks)
         return results
 
-    whole = Step(chain[-1].signature, kernel, tuple(inputs), tuple(outputs), True, single_op=False)
-    whole.room, whole.source = room, chain[0].source
-    whole.merged = tuple(step.signature.op.name for step in chain[:-1])
-    return whole
+    return KernelCall(
+        chain[-1].signature,
+        tuple(inputs),
+        tuple(outputs),
+        chain[0].source,
+        kernel=kernel,
+        multiple=True,
+        is_fused=True,
+        merged=tuple(step.op for step in chain[:-1]),
+        reusable=reusable,
+    )
 
 
 def _blocks(shape: _Shape, limit: int) -> dict[_Shape, list[_Block]]:
@@ -68,9 +81,9 @@ def _blocks(shape: _Shape, limit: int) -> dict[_Shape, list[_Block]]:
 
 
 def _loop(
-    code: Code,
+    schedule: Schedule,
     buffers: Buffers,
-    chain: Sequence[Step],
+    chain: Sequence[KernelCall],
     inputs: Sequence[Value],
     outputs: Sequence[Value],
     shape: _Shape,
@@ -98,8 +111,10 @@ def _loop(
     last_read = {value: step for step in chain for value in step.inputs}
     free: defaultdict[TensorSpec, list[str]] = defaultdict(list)
     for i, step in enumerate(chain):
-        name, (result,) = step.signature.op.name, step.outputs
-        part = code.new_step(name, *map(parts.__getitem__, step.inputs), **step.signature.attrs)
+        (result,) = step.outputs
+        part = schedule.new_call(
+            step.op, *map(parts.__getitem__, step.inputs), **step.signature.attrs
+        )
         if part is None:
             return None
         spec, parts[result] = part.outputs[0].spec, part.outputs[0]

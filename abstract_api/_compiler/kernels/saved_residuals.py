@@ -1,50 +1,53 @@
-"""Letting an op's backward kernel use what its forward kernel found, such as a norm's mean."""
+"""Letting a backward kernel use what its forward kernel found, such as a norm's mean.
+
+y = layer_norm(x)                   ->    y, saved = layer_norm(x)
+dx = layer_norm_backward(g, x)            dx = layer_norm_backward(y, saved, g, x)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
-from abstract_api._compiler.kernels.schedule import Code, Step, Value
-from abstract_api.backend import TensorSpec, dtypes as dt
+from abstract_api._compiler.ir import Value
+from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
+from abstract_api._core import dtypes as dt
+from abstract_api._core.op_record import OpRecord
+from abstract_api._core.specs import TensorSpec
 
 # What a forward kernel saves is its own business. This spec keeps every pass away from it.
 _OPAQUE = TensorSpec((), dt.bool)
 
 
-def pair_with_backward(code: Code) -> None:
+def pair_with_backward(schedule: Schedule) -> None:
     """Pair each `NAME_backward(g, x, ...)` with the latest `NAME(x, ...)`, if the backend can."""
-    pairings = code.target.pairings
-    if not pairings:
-        return
-    forwards: dict[Hashable, Step] = {}
-    for step in filter(lambda step: step.is_own, code.steps):
-        name = step.signature.op.name
-        if name in pairings:
-            forwards[f"{name}_backward", step.inputs[0]] = step
-        elif len(step.inputs) > 1:
-            forward = forwards.get((name, step.inputs[1]))
-            if forward and _is_backward_of(forward, step):
-                _pair(code, forward, step)
+    pairings = schedule.backend.pairings
+    forwards: dict[tuple[OpRecord | None, Value], KernelCall] = {}
+    for call in schedule.steps if pairings else ():
+        if not call.is_own:
+            continue
+        if call.op.name in pairings:
+            forwards[call.op, call.inputs[0]] = call
+        elif forwards and len(call.inputs) > 1:
+            forward = forwards.get((call.op.backward_of, call.inputs[1]))
+            if forward and _same_operands(forward, call):
+                _pair(schedule, forward, call)
 
 
-def _is_backward_of(forward: Step, backward: Step) -> bool:
-    """It may do without an input that every use has, as a bias, but not without one like a mask."""
+def _same_operands(forward: KernelCall, backward: KernelCall) -> bool:
+    """The backward op may lack a required input, such as a bias, but no optional one, as a mask."""
     given = backward.inputs[1:]
-    optional = {len(step.inputs) - len(step.signature.op.inputs) for step in (forward, backward)}
+    optional = {len(call.inputs) - len(call.op.inputs) for call in (forward, backward)}
     return (
         len(optional) == 1
         and forward.inputs[: len(given)] == given
-        and forward.signature.params == backward.signature.params
+        and forward.params == backward.params
     )
 
 
-def _pair(code: Code, forward: Step, backward: Step) -> None:
-    signature = forward.signature
-    kernels = code.target.pairings[signature.op.name](signature, backward.signature)
+def _pair(schedule: Schedule, forward: KernelCall, backward: KernelCall) -> None:
+    kernels = schedule.backend.pairings[forward.op.name](forward.signature, backward.signature)
     if kernels is None:
         return
-    if forward.single_op:
-        forward.kernel, forward.single_op, forward.multiple = kernels[0], False, True
+    if not forward.is_fused:
+        forward.kernel, forward.is_fused, forward.multiple = kernels[0], True, True
         forward.outputs += (Value(_OPAQUE),)
-    backward.kernel, backward.single_op = kernels[1], False
+    backward.kernel, backward.is_fused = kernels[1], True
     backward.inputs = forward.outputs + backward.inputs

@@ -1,44 +1,51 @@
-"""What the passes work on: steps that call a backend's kernels, and the values between them."""
+"""The schedule: a region whose steps are bound to one backend's kernels."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
-from abstract_api.backend import OPS, ImmediateContext, Kernel, Signature, TensorSpec
-from abstract_api.backend.tracing import SourceLine
-from abstract_graph._graph import GraphTensorHandle
+from abstract_api._array.conversion import ASTYPE
+from abstract_api._array.define.decompose import decompose_for
+from abstract_api._compiler.ir import Region, Step, Value
+from abstract_api._compiler.target import Target
+from abstract_api._core.interfaces import AbstractContext, Handles
+from abstract_api._core.op_record import OpRecord, Signature
+from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 
-UPDATES = frozenset(["update_slice", "scatter", "scatter_add", "scatter_max"])
-"""The ops that give their first input with a part of it changed."""
-_LOOPS = frozenset(["scan", "while_loop"])
 
+class KernelTarget(Target):
+    """Keeps what `backend` has a kernel for."""
 
-class Value(GraphTensorHandle):
-    """A parameter, a constant or the result of a step. Its shape is exact."""
+    def __init__(self, backend: ImmediateContext) -> None:
+        self.backend = backend
+        self._found: dict[Signature, tuple[Kernel | None, bool]] = {}
 
-    __slots__ = ("borrowed", "constant", "number", "operands", "signature")
-    signature: Signature | None
-    """The op that gave it, from `operands`."""
-    operands: Sequence[Value]
-    constant: Constant | None
-    number: Any
-    """The number that every element is, if that is known. Otherwise None."""
-    borrowed: bool
-    """Whether it may view a parameter, or memory of another size. Then a copy of it matters."""
+    def keeps(self, signature: Signature) -> bool:
+        return self._find(signature)[0] is not None
 
-    def __init__(self, spec: TensorSpec) -> None:
-        self.spec = spec
-        self.signature = self.constant = self.number = None
-        self.operands = ()
-        self.borrowed = False
+    def decompose(self, context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:
+        return decompose_for(self.backend, context, signature, inputs)
 
-    def made_by(self, name: str) -> bool:
-        """Whether this is the result of the op of that name."""
-        return self.signature is not None and self.signature.op.name == name
+    def bind(self, step: Step, signature: Signature | None = None) -> KernelCall:
+        """The call for a step that is kept, perhaps with another signature."""
+        signature = signature or step.signature
+        kernel, is_own = self._find(signature)
+        assert kernel is not None
+        return KernelCall(
+            *(signature, step.inputs, step.outputs, step.source),
+            kernel=kernel,
+            multiple=signature.op.multiple,
+            is_own=is_own,
+        )
+
+    def _find(self, signature: Signature) -> tuple[Kernel | None, bool]:
+        found = self._found.get(signature)
+        if found is None:
+            found = self.backend.kernel(signature), not self.backend.is_overridden(signature)
+            self._found[signature] = found
+        return found
 
 
 @dataclass(eq=False)
@@ -49,102 +56,83 @@ class Constant:
     source: object = None
 
 
-class Target(NamedTuple):
-    """An input that is dead after its step."""
+class Candidate(NamedTuple):
+    """An input that is dead after its call, which may therefore write over it."""
 
     value: Value
     checked: bool
-    """Whether only the run can tell that nothing else sees that memory."""
+    """Whether only the run can tell that nothing else sees its memory."""
 
 
-@dataclass(eq=False, slots=True)
-class Step:
-    """One call of a kernel. If that stands for several ops, `signature` is the last one's."""
+@dataclass(eq=False, repr=False, slots=True)
+class KernelCall(Step):
+    """One call of a kernel. If it computes several ops, `signature` is the last one's."""
 
-    signature: Signature
+    _: KW_ONLY
     kernel: Kernel
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
     multiple: bool
     """Whether the kernel gives a sequence."""
-    single_op: bool = True
-    """Whether the kernel computes `signature` and nothing else."""
     is_own: bool = True
     """False if a plugin gave the kernel. Then none of the backend's may take its place."""
-    room: Sequence[Value] | None = None
+    is_fused: bool = False
+    """Whether the kernel does more than compute `signature`."""
+    merged: tuple[OpRecord, ...] = ()
+    """The ops that it computes before its last."""
+    reusable: Sequence[Value] | None = None
     """For a chain, the inputs that it could write over. Its kernel is first told which it may."""
-    targets: Sequence[Target] = ()
+    candidates: Sequence[Candidate] = ()
     """The inputs that may be written over, the best first."""
     overwriting: Kernel | None = None
-    """Unless it is a chain, the kernel that writes over a target."""
-    source: SourceLine | None = None
-    """The line that traced its first op. None if the compiler added it."""
-    merged: tuple[str, ...] = ()
-    """The names of the ops that it has taken in, before its last."""
+    """Unless it is a chain, the kernel that writes over a candidate."""
 
     @property
-    def ops(self) -> tuple[str, ...]:
-        """The names of all the ops that it computes."""
-        return *self.merged, self.signature.op.name
+    def ops(self) -> tuple[OpRecord, ...]:
+        """All the ops that it computes."""
+        return *self.merged, self.signature.op
 
     @property
-    def type(self) -> str | None:
-        """The name of the op, if it is just one, and the backend's."""
-        return self.signature.op.name if self.single_op and self.is_own else None
+    def plain_op(self) -> OpRecord | None:
+        """The op, if the kernel is the backend's own for just that. A pass may then replace it."""
+        return self.signature.op if self.is_own and not self.is_fused else None
 
     @property
     def updated(self) -> list[Value]:
-        """The input of which each result is a changed copy, if it is the backend's op for that."""
-        positions = self.signature.op.updates if self.type else None
+        """The input of which each result is a changed copy, for a plain op that `updates`."""
+        positions = self.signature.op.updates if self.plain_op else None
         return [self.inputs[i] for i in positions(len(self.inputs))] if positions else []
+
+    @property
+    def is_update(self) -> bool:
+        """Whether its one result is its first input with a part changed, as a scatter's is."""
+        return self.signature.op.updates is not None and not self.multiple and bool(self.plain_op)
 
     @property
     def loops(self) -> bool:
         """Whether it is a loop, or holds one."""
-        inner = (name for f in self.signature.functions.values() for name in f.op_types)
-        return not _LOOPS.isdisjoint([self.signature.op.name, *inner])
-
-    @property
-    def is_elementwise(self) -> bool:
-        """Whether it is one elementwise op, whose result is new memory."""
-        return self.type is not None and self.signature.op.elementwise and not self.may_alias
+        return any(op.loops for op in self.signature.all_ops)
 
     @property
     def may_alias(self) -> bool:
         """Whether a result may be a view of an input."""
-        if self.is_own and set(self.ops) == {"astype"}:
+        if self.signature.op is ASTYPE and self.is_own and set(self.ops) == {ASTYPE}:
             return self.inputs[0].dtype is self.outputs[0].dtype
-        return self.room is None and self.signature.op.may_alias
+        return self.reusable is None and self.signature.op.may_alias
 
 
-@dataclass
-class Code:
-    """Steps in an order in which they can run on `target`."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class Schedule(Region):
+    """Kernel calls in an order in which they can run. They read parameters and `constants`."""
 
-    target: ImmediateContext
-    parameters: list[Value] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-    outputs: tuple[Value, ...] = ()
+    target: KernelTarget
+    steps: list[KernelCall] = field(default_factory=list)  # type: ignore[assignment]
+    constants: dict[Value, Constant] = field(default_factory=dict)
 
-    def use_counts(self) -> Counter[Value]:
-        """How often each value is an input or an output."""
-        return Counter([*(value for step in self.steps for value in step.inputs), *self.outputs])
+    @property
+    def backend(self) -> ImmediateContext:
+        """The context whose kernels these are."""
+        return self.target.backend
 
-    def last_uses(self) -> dict[Value, int]:
-        """The last step that makes or reads each value. For an output it is one past the end."""
-        last = {v: i for i, step in enumerate(self.steps) for v in step.outputs + step.inputs}
-        last.update(dict.fromkeys(self.outputs, len(self.steps)))
-        return last
-
-    def new_step(self, name: str, *inputs: Value, **attrs: Any) -> Step | None:
-        """A step for an op with one result, not yet placed. None if the backend has no kernel."""
-        op = OPS[name]
-        signature = op.resolve(tuple(value.spec for value in inputs), op.bind(attrs))
-        kernel = self.target.kernel(signature)
-        outputs, is_own = (Value(signature.outputs[0]),), not self.target.is_overridden(signature)
-        return kernel and Step(signature, kernel, inputs, outputs, False, is_own=is_own)
-
-
-def byte_size(spec: TensorSpec) -> int:
-    """The memory that an array of this spec takes."""
-    return math.prod(spec.shape) * spec.dtype.numpy.itemsize
+    def new_call(self, op: OpRecord, *inputs: Value, **attrs: Any) -> KernelCall | None:
+        """A call that is not placed yet, or None if the backend has no kernel for it."""
+        step = self.target.new_step(op, *inputs, **attrs)
+        return self.target.bind(step) if step else None

@@ -1,7 +1,7 @@
 """Planning, for an executor, which donated input is to hold which result.
 
-cache2 = scatter(cache, v, i)     ->    scatter(cache, v, i), in place;  cache holds result 0
-w2 = w - g                              w2 = w - g;                      w holds result 1
+    cache2 = scatter(cache, v, i)     ->    scatter(cache, v, i), in place;  cache holds result 0
+    w2 = w - g                              w2 = w - g;                      w holds result 1
 
 An executor runs a program as a whole, so this is settled ahead, and not by counting references.
 """
@@ -10,45 +10,52 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from abstract_api._compiler.kernels.schedule import Code, Step, Value
+from abstract_api._compiler.ir import Value
+from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
 from abstract_api._compiler.memory.reuse import owning
-from abstract_api.backend import Buffers, Effect, Kernel
-from abstract_api.backend.tracing import Loan
+from abstract_api._core.executable import Loan
+from abstract_api._core.op_record import Effect
+from abstract_api._dispatch.buffers import Buffers
+from abstract_api._dispatch.immediate import Kernel
 
 
-def plan_donations(
-    code: Code, buffers: Buffers, donated: Collection[int]
-) -> tuple[Code, dict[int, int]]:
-    """`code` with updates of donated inputs made in place, and the result that each such holds."""
+def plan_donations(schedule: Schedule) -> tuple[Schedule, dict[int, int]]:
+    """A copy that updates its owned parameters in place, and the output that each of those holds.
+
+    A parameter that can hold no output is left out, and is not written to.
+    """
+    buffers, donated = schedule.backend.buffers, set(schedule.owned)
     # Ctrl-C has to wait for the executor, which must therefore be sure to finish.
-    if any(step.loops or step.signature.op.effect is Effect.ORDERED for step in code.steps):
-        return code, {}
-    steps, holders = _write_in_place(code, buffers, set(donated))
-    if unfit := set(donated) - holders.keys():
-        return plan_donations(code, buffers, set(donated) - unfit)
-    return dataclasses.replace(code, steps=steps), holders
+    if not donated or any(s.loops or s.op.effect is Effect.ORDERED for s in schedule.steps):
+        return schedule, {}
+    while buffers is not None and donated:
+        steps, holders = _write_in_place(schedule, buffers, donated)
+        if holders.keys() == donated:
+            return dataclasses.replace(schedule, steps=steps), holders
+        donated = set(holders)
+    return schedule, {}
 
 
 def _write_in_place(
-    code: Code, buffers: Buffers, donated: set[int]
-) -> tuple[list[Step], dict[int, int]]:
-    last = code.last_uses()
+    schedule: Schedule, buffers: Buffers, donated: set[int]
+) -> tuple[list[KernelCall], dict[int, int]]:
+    last = schedule.last_uses()
     # The values that are all of a donated array, and those that may share its memory.
-    whole = {code.parameters[i]: i for i in donated}
+    whole = {schedule.parameters[i]: i for i in donated}
     sharing = {i: [value] for value, i in whole.items()}
     viewed: dict[Value, set[int]] = defaultdict(set, {value: {i} for value, i in whole.items()})
 
-    def is_free(x: Value, at: int, step: Step) -> bool:
+    def is_free(x: Value, at: int, step: KernelCall) -> bool:
         others = sharing[whole[x]] if x in whole else None
         if others is None or max(last[value] for value in others) > at:
             return False
         return sum(whole[x] in viewed[value] for value in step.inputs) == 1
 
     steps = []
-    for at, step in enumerate(code.steps):
+    for at, step in enumerate(schedule.steps):
         written = step.updated
         if written and all(is_free(x, at, step) for x in written):
             if kernel := buffers.in_place(step.signature):
@@ -65,23 +72,23 @@ def _write_in_place(
 
     fresh: defaultdict[Any, list[int]] = defaultdict(list)
     returned: defaultdict[int, list[int]] = defaultdict(list)
-    for j, y in enumerate(code.outputs):
+    for j, y in enumerate(schedule.outputs):
         for i in viewed[y]:
             returned[i].append(j)
         if not viewed[y]:
             fresh[y.spec].append(j)
     holders = {}
     for i in sorted(donated):
-        if not returned[i] and (candidates := fresh[code.parameters[i].spec]):
+        if not returned[i] and (candidates := fresh[schedule.parameters[i].spec]):
             holders[i] = candidates.pop(0)
-        elif len(returned[i]) == 1 and code.outputs[returned[i][0]] in whole:
+        elif len(returned[i]) == 1 and schedule.outputs[returned[i][0]] in whole:
             holders[i] = returned[i][0]
     return steps, holders
 
 
-def giving_donations(run: Kernel, code: Code, donated: Sequence[int]) -> Kernel:
+def giving_donations(run: Kernel, schedule: Schedule, donated: Sequence[int]) -> Kernel:
     """`run(arrays)`, for an executor that writes to those at these positions."""
-    call = owning(code, code.parameters, donated, run)
+    call = owning(schedule, schedule.parameters, donated, run)
 
     def consume(arrays: list[Any]) -> Any:
         if not isinstance(arrays, Loan):

@@ -1,34 +1,38 @@
-"""Giving 16-bit floats straight to a backward kernel, which computes in float32 anyway.
+"""Giving 16-bit floats straight to an elementwise backward op, which computes in float32 anyway.
 
-wide = gelu_backward(astype(g), astype(x))     ->    slope = gelu_backward(g, x)
-slope = astype(wide, bfloat16)
+a, b = astype(g, float32), astype(x, float32)
+wide = gelu_backward(a, b)                       ->    y = gelu_backward(g, x)
+y = astype(wide, bfloat16)
 """
 
 from __future__ import annotations
 
-from abstract_api._compiler.kernels.schedule import Code, Step, Value
-from abstract_api._compiler.passes.dead_code import remove_dead_code
-from abstract_api.backend import dtypes as dt
+from collections.abc import Mapping
+
+from abstract_api._array.conversion import ASTYPE
+from abstract_api._compiler.ir import Region, Step, Value
+from abstract_api._compiler.target import Target
+from abstract_api._core import dtypes as dt
 
 
-def narrow_slopes(code: Code) -> None:
-    """Rewrite each elementwise backward op between casts, if the backend has it for 16 bits."""
-    uses, steps = code.use_counts(), code.steps
-    code.steps = [(step.type == "astype" and _narrowed(code, step, uses)) or step for step in steps]
-    if code.steps != steps:
-        remove_dead_code(code)
+def narrow_backward_ops(region: Region, target: Target) -> None:
+    """Rewrite each such op between casts, if the target keeps it for 16 bits."""
+    uses = region.use_counts()
+    region.steps = [
+        (step.op is ASTYPE and _narrowed(step, uses, target)) or step for step in region.steps
+    ]
 
 
-def _narrowed(code: Code, cast: Step, uses: dict[Value, int]) -> Step | None:
-    (wide,), (result,) = cast.inputs, cast.outputs
-    if result.dtype not in dt.HALF or wide.signature is None or uses[wide] != 1:
+def _narrowed(cast: Step, uses: Mapping[Value, int], target: Target) -> Step | None:
+    (wide,), dtype = cast.inputs, cast.outputs[0].dtype
+    backward = wide.producer
+    if dtype not in dt.HALF or backward is None or uses[wide] != 1:
         return None
-    op = wide.signature.op
-    inputs = [x.operands[0] for x in wide.operands if x.made_by("astype")]
-    if not (op.elementwise and op.name.endswith("_backward") and len(inputs) == len(wide.operands)):
+    if not (backward.op.elementwise and backward.op.backward_of):
         return None
-    if any(x.dtype is not result.dtype for x in inputs):
+    inputs = [widening.inputs[0] for x in backward.inputs if (widening := x.made_by(ASTYPE))]
+    if len(inputs) != len(backward.inputs) or any(x.dtype is not dtype for x in inputs):
         return None
-    if step := code.new_step(op.name, *inputs, **wide.signature.attrs):
-        step.outputs, step.source = cast.outputs, cast.source
+    if step := target.new_step(backward.op, *inputs, **backward.signature.attrs):
+        step.replace(cast)
     return step

@@ -1,7 +1,10 @@
 """Adding a slice that was padded with zeros, without the zeros.
 
-The gradient of `x[i]` is such an array, as large as `x`. With this rewrite, that of `n` slices
-takes time in proportion to their size, and not to `n` times that of `x`.
+    padded = update_slice(zeros, g, key)     ->    part = slice(total, key) + g
+    y = total + padded                             y = update_slice(total, part, key)
+
+The gradient of `x[i]` is such an array, as large as `x`. With this rewrite, the gradient of `n`
+slices takes time in proportion to their size, and not to `n` times the size of `x`.
 
 Adding 0.0 changes only -0.0, and a sum is -0.0 only if both terms are. So the zeros can be left out
 once the other term is known to hold no -0.0, which is so for a sum of slices that do not overlap.
@@ -10,61 +13,69 @@ once the other term is known to hold no -0.0, which is so for a sum of slices th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from abstract_api._compiler.kernels.schedule import Value, byte_size
-from abstract_api.backend import Signature, dtypes as dt
+from abstract_api._array.conversion import ASTYPE
+from abstract_api._array.creation import FULL
+from abstract_api._array.index.slicing import SLICE, UPDATE_SLICE
+from abstract_api._array.math.arithmetic import ADD
+from abstract_api._compiler.ir import Step, Value, byte_size
+from abstract_api._compiler.passes.simplify import Emit
+from abstract_api._core import dtypes as dt
+from abstract_api._core.op_record import Signature
 
 # Below this, one sum of whole arrays is quicker than the three steps that replace it.
 _FEWEST_BYTES = 1 << 16
 
 
-class PaddedSums:
-    """Rewrites the sums of one function. `emit(name, *inputs, **attrs)` gives an op's result."""
+class SliceGradients:
+    """Rewrites the sums of one region as they are lowered."""
 
-    def __init__(self, emit: Callable[..., Value]) -> None:
+    def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._without_negative_zero: set[Value] = set()
 
-    def rewrite(self, add: Signature, inputs: Sequence[Value]) -> Value | None:
-        """The sum of the two inputs as an update of one of them, or None."""
-        (spec,) = add.outputs
+    def rewrite(self, signature: Signature, inputs: Sequence[Value]) -> Value | None:
+        """A sum of the two inputs as an update of one of them, or None."""
+        if signature.op is not ADD:
+            return None
+        (spec,), emit = signature.outputs, self._emit
         if byte_size(spec) < _FEWEST_BYTES or any(x.spec is not spec for x in inputs):
             return None
         inputs = list(map(self._cast_before_padding, inputs))
         for total, term in inputs, inputs[::-1]:
-            if (key := _padded_key(term)) is None:
+            if (padding := _padding(term)) is None:
                 continue
+            key = padding.params["key"]
             if total not in self._without_negative_zero:
-                first = _padded_key(total)
-                if first is None or _overlap(first, key, spec.shape):
+                first = _padding(total)
+                if first is None or _overlap(first.params["key"], key, spec.shape):
                     continue
-                zero = self._emit("full", shape=(), fill_value=0, dtype=spec.dtype)
-                total = self._emit("add", total, zero)
-            part = self._emit("add", self._emit("slice", total, key=key), term.operands[1])
-            result = self._emit("update_slice", total, part, key=key)
+                total = emit(ADD, total, emit(FULL, shape=(), fill_value=0, dtype=spec.dtype))
+            part = emit(ADD, emit(SLICE, total, key=key), padding.inputs[1])
+            result = emit(UPDATE_SLICE, total, part, key=key)
             self._without_negative_zero.add(result)
             return result
         return None
 
     def _cast_before_padding(self, value: Value) -> Value:
         """The gradient of a 16-bit slice is cast to float32 for the sum, which hides its zeros."""
-        key = _padded_key(value.operands[0]) if value.made_by("astype") else None
-        if key is None:
+        cast = value.made_by(ASTYPE)
+        if cast is None or (padding := _padding(cast.inputs[0])) is None:
             return value
-        zeros = self._emit("full", shape=value.shape, fill_value=0, dtype=value.dtype)
-        part = self._emit("astype", value.operands[0].operands[1], dtype=value.dtype)
-        return self._emit("update_slice", zeros, part, key=key)
+        zeros = self._emit(FULL, shape=value.shape, fill_value=0, dtype=value.dtype)
+        part = self._emit(ASTYPE, padding.inputs[1], dtype=value.dtype)
+        return self._emit(UPDATE_SLICE, zeros, part, key=padding.params["key"])
 
 
-def _padded_key(value: Value) -> Any:
-    """The key of an array that is 0.0 outside it, or None."""
-    if value.signature is None or not value.made_by("update_slice"):
+def _padding(value: Value) -> Step | None:
+    """The step that gives `value`, if that writes a slice into an array of 0.0."""
+    step = value.made_by(UPDATE_SLICE)
+    if step is None or value.dtype not in dt.REAL_FLOATING:
         return None
-    fill = value.operands[0].number
-    is_zero = value.dtype in dt.REAL_FLOATING and fill == 0 and math.copysign(1, fill) > 0
-    return value.signature.params["key"] if is_zero else None
+    fill = step.inputs[0].fill
+    return step if fill == 0 and math.copysign(1, fill) > 0 else None
 
 
 def _overlap(first: Sequence[Any], second: Sequence[Any], shape: Sequence[int]) -> bool:

@@ -56,7 +56,7 @@ def added(a: Tensor | Conditional, b: Tensor | Conditional) -> Tensor | Conditio
 def through(op: OpRecord, incoming: AnyDerivatives, found: Derivatives) -> AnyDerivatives:
     """What a rule of `op` has `found`, given only if one of the `incoming` derivatives was."""
     # What a collective gives this rank may come from the derivatives of another.
-    given = None if op._is_collective else _any_given(incoming)
+    given = None if op.collective else _any_given(incoming)
     if given is None:
         return found
     return [

@@ -103,11 +103,11 @@ class _Tracker(TransformContext):
 def sources_of(by_gradient: bool, *, function: AbstractFunction) -> Sequence[int]:
     """For each output, the inputs that it depends on, or that a gradient can flow back to."""
     key = "sources", by_gradient
-    found: list[int] | None = function._derived.get(key)
+    found: list[int] | None = function.derived.get(key)
     if found is None:
         tracker = _Tracker(by_gradient)
         inputs = [tracker.value(spec, 1 << i) for i, spec in enumerate(function.input_specs)]
         with Scope(tracker, tracker):
             outputs: Any = function.inline(tuple(inputs))
-        found = function._derived.put(key, [handle.sources for handle in outputs])
+        found = function.derived.put(key, [handle.sources for handle in outputs])
     return found

@@ -110,7 +110,7 @@ def _linearize(
     has_gradient = reached_by(sources, wanted)
     specs = tuple(x.spec for x in inputs)
     key = "halves", specs, wanted
-    halves = function._derived.get(key) or function._derived.put(
+    halves = function.derived.get(key) or function.derived.put(
         key, _halves(function, specs, wanted, has_gradient, inputs[0].device)
     )
     results = CALL.outputs(*inputs, function=halves.forward)
@@ -143,6 +143,7 @@ CALL: HigherOrderOp = higher_order(
     decomposition=inline,
     unrolled=inline,
     transparent=True,
+    calls=True,
     push=_push,
     linearize=_linearize,
     batch=_batch,

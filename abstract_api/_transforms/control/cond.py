@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
-from abstract_api._core.op_record import Signature
+from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._dispatch.scope import restoring_scope
@@ -129,14 +130,11 @@ def _infer(
 
 
 def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
-    branches = signature.params["if_false"], signature.params["if_true"]
-    specs = signature.inputs[1:]
-
     def run(arrays: list[Any]) -> Any:
         # A branch is compiled only when it is taken, as the other may not fit these shapes.
-        branch = branches[bool(context.to_numpy(arrays.pop(0)))]
-        return branch._compiled(context, specs).consume(arrays)
+        return branch("if_true" if context.to_numpy(arrays.pop(0)) else "if_false")(arrays)
 
+    branch = functools.cache(lambda name: signature.compile_region(name, context).consume)
     return Consuming(run)
 
 
@@ -222,6 +220,8 @@ COND: HigherOrderOp = higher_order(
     lambda if_true, if_false: if_true.output_specs,
     _infer,
     driver=_drive,
+    branches=True,
+    regions=lambda use: dict.fromkeys(["if_true", "if_false"], RegionInputs(use.inputs[1:])),
     unrolled=_unrolled,
     push=_push,
     linearize=_linearize,

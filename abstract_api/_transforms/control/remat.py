@@ -85,6 +85,7 @@ REMAT: HigherOrderOp = higher_order(
     lambda function: function.output_specs,
     lambda *specs, function: results_of(function, specs),
     decomposition=inline,
+    recomputes=True,
     unrolled=inline,
     push=_push,
     linearize=_linearize,

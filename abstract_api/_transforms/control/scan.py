@@ -19,7 +19,7 @@ from abstract_api._core.attributes import BOOL, INT, SIZE
 from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
-from abstract_api._core.op_record import Signature
+from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
@@ -183,9 +183,14 @@ def _infer(*specs: TensorSpec, **attrs: Any) -> Sequence[TensorSpec]:
     return [*carry, *(spec_of((loop.length, *y.shape), y.dtype) for y in ys)]
 
 
+def _regions(signature: Signature) -> dict[str, RegionInputs]:
+    loop = _Loop(**signature.params)
+    return {"body": RegionInputs(loop.body_specs(signature.inputs), loop.carries)}
+
+
 def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     loop = _Loop(**signature.params)
-    specs, count, length = loop.body_specs(signature.inputs), loop.carries, int(loop.length)
+    count, length = loop.carries, int(loop.length)
     stackers = [_stacker(spec, context) for spec in signature.outputs[count:]]
     sequences, order = loop.split(signature.inputs)[1], -1 if loop.reverse else 1
 
@@ -193,7 +198,7 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
         _, xs, constants = loop.split(arrays)
         del _, arrays[count:]  # Nothing else here holds the carry, so the body may write to it.
         columns = [context.unstack(x, spec)[::order] for x, spec in zip(xs, sequences, strict=True)]
-        body: Any = length and loop.body._compiled(context, specs).consume
+        body: Any = length and signature.compile_region("body", context).consume
         rows = []
         for x in zip(*columns, strict=True) if columns else itertools.repeat((), length):
             arrays += *x, *constants
@@ -340,6 +345,8 @@ SCAN: HigherOrderOp = higher_order(
     lambda body, **_: body.output_specs,
     _infer,
     driver=_drive,
+    loops=True,
+    regions=_regions,
     unrolled=_unrolled,
     push=_push,
     linearize=_linearize,

@@ -98,7 +98,7 @@ def _groups(values: Iterable[object]) -> Iterator[object]:
     for function in values:
         if isinstance(function, AbstractFunction) and has_collectives(function):
             for operation in function.operations:
-                if OPS[operation.type]._is_collective and operation.type != "rank":
+                if OPS[operation.type].collective and operation.type != "rank":
                     yield operation.attrs["group"]
                 yield from _groups(operation.attrs.values())
 
@@ -120,7 +120,7 @@ def derive(
     They are kept with `function`, which with `key` must determine them.
     """
     key = key, tuple(specs)
-    found: tuple[AbstractFunction, Any] | None = function._derived.get(key)
+    found: tuple[AbstractFunction, Any] | None = function.derived.get(key)
     if found is None:
         device = placement()
         with (
@@ -131,7 +131,7 @@ def derive(
             parameters = [wrap(context.graph.add_parameter(spec)) for spec in specs]
             results, structure = tree.flatten(f(*parameters))
             found = context.graph.finalize([y.handle for y in results], function.name), structure
-        function._derived.put(key, found)
+        function.derived.put(key, found)
     return found
 
 

@@ -15,7 +15,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
-from abstract_api._core.op_record import Signature
+from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.scope import restoring_scope
@@ -98,7 +98,7 @@ def _in_python(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], c
 
 def _holds_anywhere(pred: Tensor) -> bool:
     handle = cast(innermost(pred.handle).value(_CONDITION), ImmediateTensorHandle)
-    return any(np.any(part) for part in handle._parts())
+    return any(np.any(part) for part in handle.part_handles())
 
 
 def _infer(
@@ -110,15 +110,20 @@ def _infer(
     return carry
 
 
+def _regions(signature: Signature) -> dict[str, RegionInputs]:
+    specs = signature.inputs
+    return {"condition": RegionInputs(specs), "body": RegionInputs(specs, len(signature.outputs))}
+
+
 def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
-    specs, count = signature.inputs, len(signature.outputs)
+    count = len(signature.outputs)
 
     def run(arrays: list[Any]) -> Any:
-        condition = signature.params["condition"]._compiled(context, specs).consume
+        condition = signature.compile_region("condition", context).consume
         # Nothing else here holds the carry, so the body may write to it.
         constants, body = arrays[count:], None
         while context.to_numpy(condition(arrays[:])[0]):
-            body = body or signature.params["body"]._compiled(context, specs).consume
+            body = body or signature.compile_region("body", context).consume
             arrays[:] = *body(arrays), *constants
         return tuple(arrays[:count])
 
@@ -210,6 +215,9 @@ WHILE_LOOP: HigherOrderOp = higher_order(
     lambda condition, body: body.output_specs,
     _infer,
     driver=_drive,
+    loops=True,
+    branches=True,
+    regions=_regions,
     unrolled=_unrolled,
     push=_push,
     linearize=_linearize,

@@ -40,8 +40,7 @@ class FastCall:
         self._function = function
         self._context = context
         self._specs = tuple(map(as_packed, CALL.resolve(specs, function.call_attrs).outputs))
-        # Without an executor, the code finds out as it runs what it may write to.
-        compiled = function._compiled(context, specs, executor, tuple(donated) if executor else ())
+        compiled = function.compile(context, specs, executor, tuple(donated))
         self._run = context.guard(compiled.consume)
         self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
         convention: Any = function.convention
@@ -93,8 +92,8 @@ def fast_call_for(
     specs = tuple([x.spec for x in inputs])
     key = FastCall, context, specs, executor, *donated
     kind = _AssigningCall if written_inputs(function, inputs) else FastCall
-    found: FastCall | None = function._derived.get(key)
-    return found or function._derived.put(key, kind(function, context, specs, donated, executor))
+    found: FastCall | None = function.derived.get(key)
+    return found or function.derived.put(key, kind(function, context, specs, donated, executor))
 
 
 def fast_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -8,7 +8,7 @@ import re
 from abstract_api.backend import AbstractFunction
 from abstract_api.backend.tracing import printable
 from abstract_graph._display.labels import Lines, indented, show_attrs, subgraphs
-from abstract_graph._view import Value
+from abstract_graph._view import GraphValue
 
 _WIDEST_LINE = 80
 _MOST_LINES = 12
@@ -52,13 +52,13 @@ class _Writer:
 
     def _contents(self, function: AbstractFunction, cluster: int | None) -> Lines:
         yield _label(function.name)
-        made_by: dict[Value, str] = {}
+        made_by: dict[GraphValue, str] = {}
         for value in function.inputs:
             made_by[value] = node = f"n{next(self._serials)}"
             label = _label(value.name, str(value.spec))
             yield f"{node} [{label}, style=filled, fillcolor=lightblue]"
 
-        def edge(value: Value, to: str, position: int | None = None) -> str:
+        def edge(value: GraphValue, to: str, position: int | None = None) -> str:
             several = value.producer is not None and len(value.producer.outputs) > 1
             notes = [f'taillabel="{value.name.rpartition(".")[2]}"'] if several else []
             notes += [] if position is None else [f'label=" {position}"']

@@ -50,7 +50,7 @@ def subgraphs(operation: Operation) -> dict[str, AbstractFunction]:
 
 def show_attrs(operation: Operation) -> list[str]:
     """`name=value` for each attribute that is neither a subgraph nor at its default."""
-    kinds = operation._node.signature.op.attrs
+    kinds = operation.signature.op.attrs
     nested = subgraphs(operation)
     shown = {name: _show(value) for name, value in operation.attrs.items() if name not in nested}
     return [f"{name}={text}" for name, text in shown.items() if text != _show(kinds[name].default)]

@@ -14,7 +14,7 @@ from abstract_graph._display.labels import (
     show_source,
     subgraphs,
 )
-from abstract_graph._view import Operation, Value
+from abstract_graph._view import GraphValue, Operation
 
 
 def text_lines(function: AbstractFunction) -> Iterator[str]:
@@ -50,5 +50,5 @@ def _operation(operation: Operation) -> str:
     return f"{results} = {operation.type}({', '.join(arguments)})  # {show_source(operation)}"
 
 
-def _declared(values: Iterable[Value]) -> str:
+def _declared(values: Iterable[GraphValue]) -> str:
     return ", ".join(f"{show_name(value.name)}: {value.spec}" for value in values)

@@ -11,14 +11,13 @@ import numpy as np
 from abstract_api.backend import OPS, AbstractTensorHandle, HostArray, OpRecord, TensorSpec, dtypes
 from abstract_api.backend.tracing import Attrs, SourceLine, collect_equalities, on_behalf_of, unify
 from abstract_api.errors import FormatError
-from abstract_api.rtti import cast
-from abstract_graph._context import GraphContext
 from abstract_graph._files import limits
 from abstract_graph._files.convention import decode_convention
 from abstract_graph._files.schema import brief, entry, fields, typed, within
 from abstract_graph._files.structure import FunctionEntry, OperationEntry, function_entries
 from abstract_graph._files.values import Decoder, checked_size
-from abstract_graph._function import GraphFunction
+from abstract_graph._function import RecordedFunction
+from abstract_graph._recorder import Recorder
 from abstract_graph._view import value_names
 
 
@@ -38,8 +37,10 @@ def version_of(document: Any) -> int:
 
 
 def read_document(
-    document: Any, read_arrays: Callable[[Sequence[TensorSpec]], Sequence[HostArray]]
-) -> GraphFunction:
+    document: Any,
+    read_arrays: Callable[[Sequence[TensorSpec]], Sequence[HostArray]],
+    kind: type[RecordedFunction],
+) -> RecordedFunction:
     """The function that a document describes. `read_arrays` gives the constants of these specs."""
     _, _, convention, functions, dims, arrays, sources = fields(
         document,
@@ -55,7 +56,7 @@ def read_document(
     entries = function_entries(functions)
     with within("the constants"):
         specs = list(map(_array_spec, arrays))
-    reader = _Reader(Decoder(read_arrays(specs), dims), list(map(_source, sources)))
+    reader = _Reader(Decoder(read_arrays(specs), dims), list(map(_source, sources)), kind)
     for item in entries:
         with within(f"function {brief(item.name)}"):
             function = reader.function(item)
@@ -88,13 +89,16 @@ def _source(raw: Any) -> SourceLine:
 
 
 class _Reader:
-    def __init__(self, values: Decoder, sources: Sequence[SourceLine]) -> None:
+    def __init__(
+        self, values: Decoder, sources: Sequence[SourceLine], kind: type[RecordedFunction]
+    ) -> None:
+        self._kind = kind
         self.values = values
         self._sources = sources
         self._checked: set[TensorSpec] = set()
 
-    def function(self, function: FunctionEntry) -> GraphFunction:
-        context = GraphContext()
+    def function(self, function: FunctionEntry) -> RecordedFunction:
+        context = Recorder()
         handles: dict[str, AbstractTensorHandle] = {}
         for name, dtype, shape in function.inputs:
             with within(f"input {brief(name)}"):
@@ -110,11 +114,11 @@ class _Reader:
             with within(f"operation {brief(operation.name)}"):
                 self._execute(context, operation, handles)
         outputs = [handles[value] for _, value in function.outputs]
-        built = cast(context.finalize(outputs, function.name), GraphFunction)
+        built = self._kind(function.name, context.finish(outputs))
         built.set_names(port[0] for port in [*function.inputs, *function.outputs])
         return built
 
-    def _assume(self, context: GraphContext, a: Any, b: Any) -> None:
+    def _assume(self, context: Recorder, a: Any, b: Any) -> None:
         context.check_dimensions(f"{a} == {b}", (a, b))
         with collect_equalities() as undecided:
             if unify(a, b) is None:
@@ -123,7 +127,7 @@ class _Reader:
 
     def _execute(
         self,
-        context: GraphContext,
+        context: Recorder,
         operation: OperationEntry,
         handles: dict[str, AbstractTensorHandle],
     ) -> None:

@@ -1,4 +1,4 @@
-"""Saving a function to a path, and loading one."""
+"""Saving a function to a path, and loading one as an instance of `kind`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from abstract_api.errors import ArgumentError, Error, FormatError
 from abstract_graph._files import container
 from abstract_graph._files.reader import read_document, version_of
 from abstract_graph._files.writer import write_document
-from abstract_graph._function import GraphFunction
+from abstract_graph._function import RecordedFunction
 
 
-def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
+def save(
+    function: RecordedFunction, path: str | os.PathLike[str], kind: type[RecordedFunction]
+) -> None:
     """Write `function` to `path`, or else leave what is there."""
     name = _file_name(path)
     try:
@@ -20,7 +22,7 @@ def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
         data = container.to_json(document)
         del document  # It is ten times the size of its text.
         # Reading it back is the one sure way to refuse what `load` would.
-        _check_alike(function, read_document(container.from_json(data), lambda specs: arrays))
+        _check_alike(function, read_document(container.from_json(data), lambda specs: arrays, kind))
     except Error as error:
         raise FormatError(
             printable(f"cannot save {function.name!r} to {name!r}: {error}")
@@ -29,7 +31,7 @@ def save(function: GraphFunction, path: str | os.PathLike[str]) -> None:
         container.write(file, data, arrays)
 
 
-def _check_alike(function: GraphFunction, stored: GraphFunction) -> None:
+def _check_alike(function: RecordedFunction, stored: RecordedFunction) -> None:
     """A file has no inferred specs, so a constant of a wrong dtype would change them silently."""
     for ours, theirs in zip(function.operations, stored.operations, strict=True):
         for spec, found in zip(ours.output_specs, theirs.output_specs, strict=True):
@@ -37,7 +39,9 @@ def _check_alike(function: GraphFunction, stored: GraphFunction) -> None:
                 raise FormatError(f"{ours.name} is {spec}, but would load as {found}")
 
 
-def load(path: str | os.PathLike[str]) -> tuple[GraphFunction, int]:
+def load(
+    path: str | os.PathLike[str], kind: type[RecordedFunction]
+) -> tuple[RecordedFunction, int]:
     """The function in a file, and the version of the file's format."""
     name = _file_name(path)
     with open(name, "rb") as file:
@@ -45,7 +49,7 @@ def load(path: str | os.PathLike[str]) -> tuple[GraphFunction, int]:
             archive = container.Archive(file)
             document = archive.document()
             version = version_of(document)
-            return read_document(document, archive.arrays), version
+            return read_document(document, archive.arrays, kind), version
         except FormatError as error:
             raise FormatError(printable(f"cannot load {name!r}: {error}")) from None
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from abstract_api.backend import OPS, HostArray, TensorSpec, dtypes
-from abstract_api.backend.tracing import SourceLine
+from abstract_api.backend import OPS, AbstractFunction, HostArray, TensorSpec, dtypes
+from abstract_api.backend.tracing import SourceLine, record
 from abstract_api.errors import FormatError
+from abstract_api.rtti import cast, dyn_cast
 from abstract_graph._files import limits
 from abstract_graph._files.convention import encode_convention
 from abstract_graph._files.values import Encoder
-from abstract_graph._function import GraphFunction
+from abstract_graph._function import RecordedFunction
 from abstract_graph._view import Operation
 
 
-def write_document(function: GraphFunction) -> tuple[dict[str, Any], list[HostArray]]:
+def write_document(function: RecordedFunction) -> tuple[dict[str, Any], list[HostArray]]:
     """The document for `function`, and the arrays that it refers to by number."""
     writer = _Writer()
     writer.function(function)
@@ -43,22 +44,21 @@ class _Writer:
         self.values = Encoder()
         self.functions: list[Any] = []
         self.sources: dict[SourceLine, int] = {}
-        self._numbers: dict[GraphFunction, int] = {}
+        self._numbers: dict[AbstractFunction, int] = {}
         self._depth = 0
 
-    def function(self, function: object) -> int:
+    def function(self, function: AbstractFunction) -> int:
         """The number of `function`, which is listed after those that it holds."""
-        if not isinstance(function, GraphFunction):
-            raise FormatError(f"{function!r} was made by another tracer")
         if function not in self._numbers:
             limits.check(self._depth, limits.FUNCTION_DEPTH, "the nesting of functions")
             self._depth += 1
-            self.functions.append(self._describe(function))
+            recorded = dyn_cast(function, RecordedFunction) or record(function)
+            self.functions.append(self._describe(cast(recorded, RecordedFunction)))
             self._depth -= 1
             self._numbers[function] = len(self._numbers)
         return self._numbers[function]
 
-    def _describe(self, function: GraphFunction) -> dict[str, Any]:
+    def _describe(self, function: RecordedFunction) -> dict[str, Any]:
         outputs = zip(function.output_names, function.outputs, strict=True)
         return {
             "name": function.name,
@@ -67,7 +67,7 @@ class _Writer:
             "outputs": [{"name": name, "value": value.name} for name, value in outputs],
             "equalities": [
                 {"sizes": self.values.encode(sizes), "source": self._source(source)}
-                for sizes, source in function._graph.equalities.items()
+                for sizes, source in function.graph.equalities.items()
             ],
         }
 
@@ -75,7 +75,7 @@ class _Writer:
         return {"name": name, "dtype": spec.dtype.name, "shape": self.values.encode(spec.shape)}
 
     def _operation(self, operation: Operation) -> dict[str, Any]:
-        if OPS.get(operation.type) is not operation._node.signature.op:
+        if OPS.get(operation.type) is not operation.signature.op:
             raise FormatError(f"the op {operation.type!r} is neither the library's nor a plugin's")
         encode = self.values.encode
         return {

@@ -21,21 +21,19 @@ _MOST_GRAPHS = 4
 _CALLS_BEFORE_ANOTHER = 8
 """Donated arrays at new addresses, such as the cache of a new text, first run without a graph."""
 _MOST_MISSES = 1024
-# The last four are built on linalg, which reads its status on the host.
-_READ_ON_HOST = frozenset(["cond", "while_loop", "cofactors", "eigvalsh", "pinv", "svdvals"])
+# They need no capability, as they can be decomposed, but torch's kernels for them are linalg's.
+_ALSO_LINALG = OPS["eigvalsh"], OPS["svdvals"]
 
 
 def can_capture(program: Program) -> bool:
     """Whether the program launches the same kernels whatever the data, and never waits for them."""
-    inner = [f.op_types for signature in program.signatures for f in signature.functions.values()]
-    ops = {signature.op for signature in program.signatures}
-    ops.update(OPS[name] for names in inner for name in names)
-    # torch may free the plan of an fft while a graph still uses it.
+    # linalg reads its status on the host, and torch may free an fft's plan while a graph uses it.
     return not any(
-        op.name in _READ_ON_HOST
-        or op.effect is Effect.ORDERED
-        or op.capability in ("linalg", "fft")
-        for op in ops
+        step.op.branches
+        or step.op.effect is Effect.ORDERED
+        or step.op.capability in ("linalg", "fft")
+        or step.op in _ALSO_LINALG
+        for step in program.region.walk()
     )
 
 
@@ -45,6 +43,8 @@ class CudaGraphs:
     def __init__(self, context: TorchDevice) -> None:
         self._context = context
         self._turn = new_lock()
+        self._is_busy = False
+        """Whether a program is running. Another that starts meanwhile is the body of its loop."""
         self._side_stream: Any = None
         self._last_stream: Any = None
 
@@ -57,27 +57,36 @@ class CudaGraphs:
         misses: Counter[Hashable] = Counter()
 
         def run(*arrays: Tensor) -> tuple[Tensor, ...]:
-            key = tuple([(arrays[i].data_ptr(), arrays[i].stride()) for i in program.donated])
             with self._turn:
-                stream = torch.cuda.current_stream(device)
-                # The lock orders only the launches, and streams would run them side by side.
-                if self._last_stream is not None and stream != self._last_stream:
-                    stream.wait_stream(self._last_stream)
-                self._last_stream = stream
-                if key not in graphs:
-                    misses[key] += 1
-                    if graphs and misses[key] < _CALLS_BEFORE_ANOTHER:
-                        if len(misses) > _MOST_MISSES:
-                            misses.clear()
-                        return _run_into_donated(program, arrays)
-                    del misses[key]
-                    if len(graphs) == _MOST_GRAPHS:
-                        stream.synchronize()  # Its last replay may still need its memory.
-                        del graphs[next(iter(graphs))]
-                    with compiling(program.name):
-                        graphs[key] = self._capture(program, arrays)
-                graphs[key] = graph = graphs.pop(key)
-                return graph.replay(arrays)
+                if self._is_busy:  # It becomes a part of the graph around it.
+                    return _run_into_donated(program, arrays)
+                try:
+                    self._is_busy = True
+                    return run_alone(arrays)
+                finally:
+                    self._is_busy = False
+
+        def run_alone(arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            key = tuple([(arrays[i].data_ptr(), arrays[i].stride()) for i in program.donated])
+            stream = torch.cuda.current_stream(device)
+            # The lock orders only the launches, and streams would run them side by side.
+            if self._last_stream is not None and stream != self._last_stream:
+                stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+            if key not in graphs:
+                misses[key] += 1
+                if graphs and misses[key] < _CALLS_BEFORE_ANOTHER:
+                    if len(misses) > _MOST_MISSES:
+                        misses.clear()
+                    return _run_into_donated(program, arrays)
+                del misses[key]
+                if len(graphs) == _MOST_GRAPHS:
+                    stream.synchronize()  # Its last replay may still need its memory.
+                    del graphs[next(iter(graphs))]
+                with compiling(program.name):
+                    graphs[key] = self._capture(program, arrays)
+            graphs[key] = graph = graphs.pop(key)
+            return graph.replay(arrays)
 
         return run
 

@@ -196,7 +196,7 @@ def _run_large(target: Target, op: str, dtype: DType) -> Result:
 
 def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[Check]:
     load_plugin_samples()
-    for op, executor in itertools.product(sorted(GENERATORS), target.host.executors):
+    for op, executor in itertools.product(sorted(GENERATORS), target.host.executor_names()):
         for dtype in dtypes_of(op):
             if wanted(f"{op}-{dtype}-{executor}"):
                 found = [s for s in samples_of(op, dtype) if s.traceable and not s.raises]

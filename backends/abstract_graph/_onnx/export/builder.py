@@ -16,7 +16,7 @@ from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_api.backend.tracing import printable
 from abstract_api.errors import UnsupportedError
 
-Operand: TypeAlias = "Value | float"
+Operand: TypeAlias = "Expr | float"
 
 # Protobuf parses 100 levels of messages. Each subgraph takes three, and its values take six more.
 _DEEPEST_NESTING = 30
@@ -38,7 +38,7 @@ def element_type(dtype: DType) -> int:
     return int(TensorProto.DataType.Value(names.get(dtype, dtype.name.upper())))
 
 
-class Value:
+class Expr:
     """A tensor of the model. Its operators are ONNX's: `/` truncates integers."""
 
     def __init__(
@@ -59,11 +59,11 @@ class Value:
         """The element of a constant that has just one, or else None."""
         return self.known.item() if self.known is not None and self.known.size == 1 else None
 
-    def like(self, other: Operand) -> Value:
+    def like(self, other: Operand) -> Expr:
         """`other`, where a Python number takes this dtype."""
-        return other if isinstance(other, Value) else self.builder.constant(other, self.dtype)
+        return other if isinstance(other, Expr) else self.builder.constant(other, self.dtype)
 
-    def op(self, kind: str, *others: Operand | list[int], **attrs: Any) -> Value:
+    def op(self, kind: str, *others: Operand | list[int], **attrs: Any) -> Expr:
         """The result, of this dtype, of a node. A list is an input such as `axes`."""
         rest = [
             self.builder.constant(x, dt.int64) if isinstance(x, list) else self.like(x)
@@ -71,76 +71,76 @@ class Value:
         ]
         return self.builder.node(kind, [self, *rest], [self.dtype], **attrs)[0]
 
-    def test(self, kind: str, *others: Operand) -> Value:
+    def test(self, kind: str, *others: Operand) -> Expr:
         """The result of a node that gives bools."""
         return self.builder.node(kind, [self, *map(self.like, others)], [dt.bool])[0]
 
-    def cast(self, dtype: DType) -> Value:
+    def cast(self, dtype: DType) -> Expr:
         if dtype is self.dtype:
             return self
         return self.builder.node("Cast", [self], [dtype], to=element_type(dtype))[0]
 
-    def shape(self) -> Value:
+    def shape(self) -> Expr:
         return self.builder.node("Shape", [self], [dt.int64])[0]
 
-    def reshape(self, shape: Value | list[int]) -> Value:
+    def reshape(self, shape: Expr | list[int]) -> Expr:
         return self.op("Reshape", shape, allowzero=1)
 
-    def equals(self, other: Operand) -> Value:
+    def equals(self, other: Operand) -> Expr:
         return self.test("Equal", other)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Operand) -> Expr:
         return self.test("Less", other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Operand) -> Expr:
         return self.test("LessOrEqual", other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Operand) -> Expr:
         return self.test("Greater", other)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Operand) -> Expr:
         return self.test("GreaterOrEqual", other)
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: Operand) -> Expr:
         return self.op("Add", other)
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: Operand) -> Expr:
         return self.op("Sub", other)
 
-    def __rsub__(self, other: float) -> Value:
+    def __rsub__(self, other: float) -> Expr:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: Operand) -> Expr:
         return self.op("Mul", other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: Operand) -> Expr:
         return self.op("Div", other)
 
-    def __rtruediv__(self, other: float) -> Value:
+    def __rtruediv__(self, other: float) -> Expr:
         return self.like(other) / self
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Expr:
         return self.op("Neg")
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Expr:
         return self.op("Abs")
 
-    def _bitwise(self, kind: str, *others: Operand) -> Value:
+    def _bitwise(self, kind: str, *others: Operand) -> Expr:
         return self.op(kind if self.dtype is dt.bool else f"Bitwise{kind}", *others)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: Operand) -> Expr:
         return self._bitwise("And", other)
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: Operand) -> Expr:
         return self._bitwise("Or", other)
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: Operand) -> Expr:
         return self._bitwise("Xor", other)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Expr:
         return self._bitwise("Not")
 
 
@@ -148,9 +148,9 @@ class Value:
 class _Scope:
     """The main graph, or a subgraph, while it is being written."""
 
-    sizes: ChainMap[Dim, Value]
+    sizes: ChainMap[Dim, Expr]
     nodes: list[NodeProto] = field(default_factory=list)
-    checks: list[Value] = field(default_factory=list)
+    checks: list[Expr] = field(default_factory=list)
 
 
 class Builder:
@@ -162,45 +162,45 @@ class Builder:
         self._serials = itertools.count()
         self._names = (name for i in itertools.count() if (name := f"v{i}") not in reserved)
         self._scopes = [_Scope(ChainMap())]
-        self._constants: dict[object, Value] = {}
+        self._constants: dict[object, Expr] = {}
         self._read: set[str] = set()
 
     @property
-    def sizes(self) -> ChainMap[Dim, Value]:
+    def sizes(self) -> ChainMap[Dim, Expr]:
         """The symbolic sizes that the open graphs have computed."""
         return self._scopes[-1].sizes
 
-    def constant(self, data: Any, dtype: DType) -> Value:
+    def constant(self, data: Any, dtype: DType) -> Expr:
         array = np.asarray(data, dtype.numpy)
         key = dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            self._constants[key] = Value(self, next(self._names), dtype, array)
+            self._constants[key] = Expr(self, next(self._names), dtype, array)
         return self._constants[key]
 
     def node(
         self,
         kind: str,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[Expr | None],
         dtypes: Sequence[DType],
         *,
         names: Sequence[str] = (),
         note: str = "",
         **attrs: Any,
-    ) -> list[Value]:
+    ) -> list[Expr]:
         """Append a node, with an output for each of `dtypes`. None is an input left out."""
         sources = [x.name if x else "" for x in inputs]
         self._read.update(sources)
         names = names or [next(self._names) for _ in dtypes]
         label = printable(f"{note or self.origin} #{next(self._serials)}")
         self._scopes[-1].nodes.append(helper.make_node(kind, sources, names, label, **attrs))
-        outputs = [Value(self, name, dtype) for name, dtype in zip(names, dtypes, strict=True)]
+        outputs = [Expr(self, name, dtype) for name, dtype in zip(names, dtypes, strict=True)]
         given = [x for x in inputs if x]
         for y in outputs:
             y.foldable = kind == "Shape" or all(x.foldable for x in given)
             y.computed_by = given[0].computed_by if kind in _REARRANGING else kind
         return outputs
 
-    def expect(self, holds: Value, message: str) -> Value:
+    def expect(self, holds: Expr, message: str) -> Expr:
         """Make the open graph fail unless the 0-d `holds` is true. Gives a zero that waits for it.
 
         ONNX has no assertion, but an index out of range is an error, and names its node.
@@ -210,7 +210,7 @@ class Builder:
         self._scopes[-1].checks.append(zero)
         return zero
 
-    def finish(self, results: Sequence[Value], names: Sequence[str] = ()) -> list[Value]:
+    def finish(self, results: Sequence[Expr], names: Sequence[str] = ()) -> list[Expr]:
         """The outputs of the open graph: each has a node of its own, and waits for the checks."""
         if checks := self._scopes[-1].checks:
             zero = sum(checks[1:], checks[0])
@@ -221,7 +221,7 @@ class Builder:
         ]
 
     def subgraph(
-        self, body: Callable[..., Sequence[Value]], *parameters: tuple[DType, int | None]
+        self, body: Callable[..., Sequence[Expr]], *parameters: tuple[DType, int | None]
     ) -> GraphProto:
         """The graph of what `body` does to parameters, each given by its dtype and its rank."""
         if len(self._scopes) > _DEEPEST_NESTING:
@@ -231,7 +231,7 @@ class Builder:
             )
         origin = self.origin
         self._scopes.append(_Scope(self.sizes.new_child()))
-        inputs = [Value(self, next(self._names), dtype) for dtype, _ in parameters]
+        inputs = [Expr(self, next(self._names), dtype) for dtype, _ in parameters]
         outputs = self.finish(body(*inputs))
         self.origin = origin
         return helper.make_graph(
@@ -243,24 +243,24 @@ class Builder:
 
     def branch(
         self,
-        condition: Value,
+        condition: Expr,
         dtypes: Sequence[DType],
-        if_true: Callable[[], Sequence[Value]],
-        if_false: Callable[[], Sequence[Value]],
-    ) -> list[Value]:
+        if_true: Callable[[], Sequence[Expr]],
+        if_false: Callable[[], Sequence[Expr]],
+    ) -> list[Expr]:
         """An If."""
         branches = {"then_branch": self.subgraph(if_true), "else_branch": self.subgraph(if_false)}
         return self.node("If", [condition], dtypes, **branches)
 
     def loop(
         self,
-        condition: Callable[..., Value],
-        step: Callable[..., Sequence[Value]],
-        *carry: Value,
-    ) -> list[Value]:
+        condition: Callable[..., Expr],
+        step: Callable[..., Sequence[Expr]],
+        *carry: Expr,
+    ) -> list[Expr]:
         """A Loop that replaces `carry` by `step(*carry)` while `condition(*carry)` holds."""
 
-        def body(trip: Value, going: Value, *current: Value) -> list[Value]:
+        def body(trip: Expr, going: Expr, *current: Expr) -> list[Expr]:
             following = step(*current)
             return [condition(*following), *following]
 
@@ -280,6 +280,6 @@ class Builder:
         return graph
 
 
-def _declare(x: Value, rank: int | None) -> ValueInfoProto:
+def _declare(x: Expr, rank: int | None) -> ValueInfoProto:
     shape = None if rank is None else [None] * rank
     return helper.make_tensor_value_info(x.name, element_type(x.dtype), shape)

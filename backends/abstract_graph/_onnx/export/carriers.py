@@ -7,7 +7,7 @@ as an int64, and each result is rounded or wrapped to its own dtype. A uint64 ke
 from __future__ import annotations
 
 from abstract_api.backend import DType, dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 
 LOWEST, HIGHEST = dt.integer_range(dt.int64)
 
@@ -17,13 +17,13 @@ def carrier(dtype: DType) -> DType:
     return dt.int64 if dtype in dt.INTEGRAL else dt.float32 if dtype in dt.HALF else dtype
 
 
-def rounded(x: Value, dtype: DType) -> Value:
+def rounded(x: Expr, dtype: DType) -> Expr:
     """The values of `dtype` that `x` rounds or wraps to, in their carrier."""
     wide = carrier(dtype)
     return x.cast(wide) if dtype is dt.uint64 else x.cast(wide).cast(dtype).cast(wide)
 
 
-def ordered(x: Value, dtype: DType) -> Value:
+def ordered(x: Expr, dtype: DType) -> Expr:
     """Numbers that compare as these values of `dtype` do. For integers it is its own inverse."""
     if dtype is dt.bool:
         return x.cast(dt.int64)

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from onnx import ModelProto, ValueInfoProto, helper
 
 from abstract_api import Dim, __version__
-from abstract_api.backend import AbstractFunction, TensorSpec, dtypes as dt
+from abstract_api.backend import AbstractFunction, TensorSpec, dtypes as dt, ir
 from abstract_api.backend.tracing import Equality, SourceLine, is_symbol
 from abstract_api.errors import UnsupportedError
 from abstract_graph._onnx.export import rules  # noqa: F401 - it fills the rule table
-from abstract_graph._onnx.export.builder import Builder, Value, element_type
+from abstract_graph._onnx.export.builder import Builder, Expr, element_type
 from abstract_graph._onnx.export.carriers import carrier
 from abstract_graph._onnx.export.sizes import size
+from abstract_graph._onnx.export.target import OnnxTarget
 from abstract_graph._onnx.export.translation import translate
 
 # The first with bitwise ops and a scatter that takes maxima. Runtimes refuse what is too new.
@@ -27,11 +28,13 @@ def export(function: AbstractFunction, assumed: Mapping[Equality, SourceLine]) -
     input_names, output_names = function.input_names, function.output_names
     builder = Builder({*input_names, *output_names})
     specs = function.input_specs
-    inputs = [Value(builder, n, spec.dtype) for n, spec in zip(input_names, specs, strict=True)]
+    inputs = [Expr(builder, n, spec.dtype) for n, spec in zip(input_names, specs, strict=True)]
     _bind_symbols(builder, inputs, specs)
 
     carried = [x.cast(carrier(x.dtype)) for x in inputs]
-    results = translate(builder, function, specs, carried, assumed)
+    region = ir.lower(function, specs, OnnxTarget())
+    region.equalities.update(assumed)
+    results = translate(builder, region, carried)
     builder.origin = "output"
     pairs = zip(results, function.output_specs, strict=True)
     builder.finish([x.cast(spec.dtype) for x, spec in pairs], output_names)
@@ -67,7 +70,7 @@ def _check_interface(function: AbstractFunction) -> None:
             )
 
 
-def _bind_symbols(builder: Builder, inputs: Sequence[Value], specs: Sequence[TensorSpec]) -> None:
+def _bind_symbols(builder: Builder, inputs: Sequence[Expr], specs: Sequence[TensorSpec]) -> None:
     """Read each symbol where it first occurs, and check the other places: runtimes do not."""
     others = []
     for x, spec in zip(inputs, specs, strict=True):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from abstract_api.backend import DType, Signature, dtypes as dt
-from abstract_graph._onnx.export.builder import Builder, Value
+from abstract_api.backend import DType, Signature, dtypes as dt, ir
+from abstract_graph._onnx.export.builder import Builder, Expr
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -17,6 +17,7 @@ class Use(NamedTuple):
 
     builder: Builder
     signature: Signature
+    regions: Mapping[str, ir.Region]
 
     @property
     def dtype(self) -> DType:
@@ -76,7 +77,7 @@ def lowers(
 
 
 def elementwise(
-    table: Mapping[str, Callable[..., Value]],
+    table: Mapping[str, Callable[..., Expr]],
     dtypes: frozenset[DType] | None = None,
     *,
     exact: bool = False,
@@ -86,12 +87,12 @@ def elementwise(
         lowers(name, dtypes=dtypes, exact=exact)(lambda use, *inputs, f=f: f(*inputs))
 
 
-def native(kind: str) -> Callable[..., Value]:
+def native(kind: str) -> Callable[..., Expr]:
     """The function that is this one ONNX op."""
     return lambda x, *others: x.op(kind, *others)
 
 
-def floating(name: str, double: Callable[..., Value], single: str | None = None) -> None:
+def floating(name: str, double: Callable[..., Expr], single: str | None = None) -> None:
     """Add a function given for float64. Narrower floats use it too, or else the op `single`."""
     elementwise({name: lambda *xs: double(*(x.cast(dt.float64) for x in xs))}, dt.REAL_FLOATING)
     if single:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Operand, Value
+from abstract_graph._onnx.export.builder import Expr, Operand
 
 
-def where(condition: Value, a: Operand, b: Operand) -> Value:
+def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     """`a` where `condition` holds, and `b` elsewhere. Two Python numbers give float64."""
-    typed = next((x for x in (a, b) if isinstance(x, Value)), None)
+    typed = next((x for x in (a, b) if isinstance(x, Expr)), None)
     a, b = map((typed or condition.builder.constant(0, dt.float64)).like, (a, b))
     if a.dtype is dt.bool:
         return (condition & a) | (~condition & b)
@@ -24,33 +24,33 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     return where(opposite, 1, a) * where(condition, 1, b)
 
 
-def _is_plain_scalar(x: Value) -> bool:
+def _is_plain_scalar(x: Expr) -> bool:
     if x.known is None or x.known.ndim:
         return False
     return bool(x.number != 0 or math.copysign(1, x.number) > 0)
 
 
-def some(mask: Value) -> Value:
+def some(mask: Expr) -> Expr:
     """Whether any element is true, as a 0-d bool."""
     return mask.cast(dt.float32).op("ReduceSum", keepdims=0) > 0
 
 
-def isnan(x: Value) -> Value:
+def isnan(x: Expr) -> Expr:
     return ~x.equals(x)
 
 
-def isinf(x: Value) -> Value:
+def isinf(x: Expr) -> Expr:
     return abs(x).equals(math.inf)
 
 
-def signbit(x: Value) -> Value:
+def signbit(x: Expr) -> Expr:
     """Whether `x` is negative or -0.0. The sign of a NaN cannot be read."""
     return (x < 0) | (x.op("Reciprocal") < 0)
 
 
-def negated_where(condition: Value, x: Value) -> Value:
+def negated_where(condition: Expr, x: Expr) -> Expr:
     return x * where(condition, x.like(-1), 1)
 
 
-def copysign(magnitude: Value, sign: Value) -> Value:
+def copysign(magnitude: Expr, sign: Expr) -> Expr:
     return negated_where(signbit(sign), abs(magnitude))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 
 
-def odd_series(x: Value, coefficient: Callable[[int], float], terms: int) -> Value:
+def odd_series(x: Expr, coefficient: Callable[[int], float], terms: int) -> Expr:
     """`x`, plus `coefficient(n) * x ** (2 * n + 1)` for each `n` from 1 to `terms`."""
     square = x * x
     total = square * coefficient(terms)

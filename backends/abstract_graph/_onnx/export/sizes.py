@@ -14,13 +14,13 @@ from onnx import numpy_helper
 from abstract_api import Dim
 from abstract_api.backend import DType, dtypes as dt
 from abstract_api.backend.tracing import Expression, bounds
-from abstract_graph._onnx.export.builder import Builder, Value
+from abstract_graph._onnx.export.builder import Builder, Expr
 from abstract_graph._onnx.export.selection import where
 
 Shape = Sequence[int | Dim]
 
 
-def _divisor(b: Value) -> Value:
+def _divisor(b: Expr) -> Expr:
     if b.known is not None:
         return b
     zero = b.equals(0)
@@ -28,12 +28,12 @@ def _divisor(b: Value) -> Value:
     return where(zero, 1, b)
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
+def _floor_divide(a: Expr, b: Expr) -> Expr:
     b = _divisor(b)
     return (a - a.op("Mod", b)) / b
 
 
-_OPERATORS: dict[str, Callable[[Value, Value], Value]] = {
+_OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "//": _floor_divide,
     "%": lambda a, b: a.op("Mod", _divisor(b)),
     "min": lambda a, b: where(a < b, a, b),
@@ -41,14 +41,14 @@ _OPERATORS: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def size(builder: Builder, wanted: int | Dim) -> Value:
+def size(builder: Builder, wanted: int | Dim) -> Expr:
     """A size as a 0-d int64."""
     known = builder.sizes
 
-    def value(part: int | Dim) -> Value:
+    def value(part: int | Dim) -> Expr:
         return known[part] if isinstance(part, Dim) else builder.constant(part, dt.int64)
 
-    def term(scale: int, factors: tuple[Dim, ...]) -> Value:
+    def term(scale: int, factors: tuple[Dim, ...]) -> Expr:
         parts: Shape = factors if factors and scale == 1 else (scale, *factors)
         return functools.reduce(operator.mul, map(value, parts))
 
@@ -69,7 +69,7 @@ def size(builder: Builder, wanted: int | Dim) -> Value:
     return value(wanted)
 
 
-def vector(builder: Builder, sizes: Sequence[int | Dim]) -> Value:
+def vector(builder: Builder, sizes: Sequence[int | Dim]) -> Expr:
     """Sizes as a vector of int64."""
     if not any(isinstance(n, Dim) for n in sizes):
         return builder.constant(sizes, dt.int64)
@@ -87,11 +87,11 @@ def expect_no_negative(builder: Builder, sizes: Sequence[int | Dim]) -> None:
             builder.expect(size(builder, n) >= 0, f"{builder.origin} needs {n} >= 0")
 
 
-def reshape(x: Value, shape: Shape) -> Value:
+def reshape(x: Expr, shape: Shape) -> Expr:
     return x.reshape(vector(x.builder, shape))
 
 
-def filled(builder: Builder, shape: Shape, number: Any, dtype: DType) -> Value:
+def filled(builder: Builder, shape: Shape, number: Any, dtype: DType) -> Expr:
     """A tensor of one number."""
     if all(isinstance(n, int) and n == 1 for n in shape):
         return builder.constant(np.full([1] * len(shape), number), dtype)
@@ -99,14 +99,14 @@ def filled(builder: Builder, shape: Shape, number: Any, dtype: DType) -> Value:
     return builder.node("ConstantOfShape", [vector(builder, shape)], [dtype], value=value)[0]
 
 
-def expand(x: Value, shape: Shape) -> Value:
+def expand(x: Expr, shape: Shape) -> Expr:
     # onnxruntime drops an Expand from size 1 to a constant size 0.
     if any(isinstance(n, int) and n == 0 for n in shape):
         return filled(x.builder, shape, 0, x.dtype)
     return x.op("Expand", vector(x.builder, shape))
 
 
-def iota(builder: Builder, count: int | Dim) -> Value:
+def iota(builder: Builder, count: int | Dim) -> Expr:
     return size(builder, 0).op("Range", size(builder, count), 1)
 
 

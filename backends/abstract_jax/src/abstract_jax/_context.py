@@ -79,7 +79,7 @@ class JaxContext(EagerContext):
         return self._hand_over if name is None else super().executor(name)
 
     def _hand_over(self, program: Program) -> Kernel | None:
-        if any(signature.has_collectives for signature in program.signatures):
+        if any(step.signature.has_collectives for step in program.region.steps):
             return None
         return Computation(program.name, program.run, program.inputs, self.jax_device).call
 

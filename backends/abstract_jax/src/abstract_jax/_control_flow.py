@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from abstract_api.backend import AbstractFunction, ImmediateContext, Kernel, Signature, TensorSpec
+from abstract_api.backend import ImmediateContext, Kernel, Signature, TensorSpec
 from abstract_api.errors import Error
 from abstract_jax._faults import Status, current
 from abstract_jax._kernels import KERNELS
@@ -20,22 +20,17 @@ from abstract_jax._kernels import KERNELS
 Arrays = tuple[Array, ...]
 
 
-def _subgraph(
-    function: AbstractFunction,
-    context: ImmediateContext,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-) -> Kernel:
-    """`function`, from a status and arrays to a status and a tuple of arrays.
+def _subgraph(signature: Signature, name: str, context: ImmediateContext) -> Kernel:
+    """The op's function `name`, from a status and arrays to a status and a tuple of arrays.
 
     It is lowered here, before any trace. If it does not fit these shapes, that is a fault only of
     the runs that reach it.
     """
     run: Kernel
     try:
-        run = function.compile(context, tuple(inputs))
+        run = signature.compile_region(name, context)
     except Error as error:
-        run = _failing(error, outputs)
+        run = _failing(error, _results_of(signature, name))
 
     def with_status(status: Status, *arrays: Array) -> tuple[Status, Arrays]:
         faults = current.get()
@@ -45,6 +40,14 @@ def _subgraph(
         return status, results
 
     return with_status
+
+
+def _results_of(signature: Signature, name: str) -> Sequence[TensorSpec]:
+    if name == "condition":
+        return signature.params[name].output_specs  # type: ignore[no-any-return]
+    count = signature.params.get("carries", len(signature.outputs))  # A scan stacks the others.
+    rows = [TensorSpec(spec.shape[1:], spec.dtype) for spec in signature.outputs[count:]]
+    return [*signature.outputs[:count], *rows]
 
 
 def _failing(error: Error, outputs: Sequence[TensorSpec]) -> Kernel:
@@ -60,10 +63,7 @@ def _failing(error: Error, outputs: Sequence[TensorSpec]) -> Kernel:
 
 @KERNELS.specialize("cond")
 def _cond(signature: Signature, context: ImmediateContext) -> Kernel:
-    branches = [
-        _subgraph(signature.params[name], context, signature.inputs[1:], signature.outputs)
-        for name in ("if_true", "if_false")
-    ]
+    branches = [_subgraph(signature, name, context) for name in ("if_true", "if_false")]
 
     def kernel(pred: Array, *operands: Array) -> Any:
         faults = current.get()
@@ -80,10 +80,8 @@ def _fresh(function: Kernel) -> Kernel:
 
 @KERNELS.specialize("while_loop")
 def _while_loop(signature: Signature, context: ImmediateContext) -> Kernel:
-    params, specs, count = signature.params, signature.inputs, len(signature.outputs)
-    test = params["condition"]
-    condition = _subgraph(test, context, specs, test.output_specs)
-    body = _subgraph(params["body"], context, specs, signature.outputs)
+    count = len(signature.outputs)
+    condition, body = (_subgraph(signature, name, context) for name in ("condition", "body"))
 
     def kernel(*arrays: Array) -> Any:
         # The condition may fail or print, so it runs where it can change the status.
@@ -104,18 +102,13 @@ def _while_loop(signature: Signature, context: ImmediateContext) -> Kernel:
 
 @KERNELS.specialize("scan")
 def _scan(signature: Signature, context: ImmediateContext) -> Kernel:
-    params, inputs, outputs = signature.params, signature.inputs, signature.outputs
+    params, outputs = signature.params, signature.outputs
     count, length = params["carries"], int(params["length"])
     end = count + params["sequences"]
     if not length:
         empty = [np.zeros(spec.shape, spec.dtype.numpy) for spec in outputs[count:]]
         return lambda *arrays: (*arrays[:count], *empty)
-    body = _subgraph(
-        params["body"],
-        context,
-        [*inputs[:count], *map(_row, inputs[count:end]), *inputs[end:]],
-        [*outputs[:count], *map(_row, outputs[count:])],
-    )
+    body = _subgraph(signature, "body", context)
 
     def kernel(*arrays: Array) -> Any:
         def step(state: tuple[Status, Arrays], xs: Arrays) -> tuple[Any, Arrays]:
@@ -129,10 +122,6 @@ def _scan(signature: Signature, context: ImmediateContext) -> Kernel:
         return *carry, *ys
 
     return kernel
-
-
-def _row(spec: TensorSpec) -> TensorSpec:
-    return TensorSpec(spec.shape[1:], spec.dtype)
 
 
 @KERNELS.specialize("debug_print")

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import ordered
 from abstract_graph._onnx.export.rule_table import Use, elementwise, lowers, native
 from abstract_graph._onnx.export.rules.bits import shift_right
@@ -29,7 +29,7 @@ elementwise({"abs": lambda x: x}, dt.UNSIGNED, exact=True)
 elementwise(dict.fromkeys(["floor", "ceil", "round"], lambda x: x), dt.INTEGRAL, exact=True)
 
 
-def _signed_quotient(a: Value, b: Value) -> Value:
+def _signed_quotient(a: Expr, b: Expr) -> Expr:
     # Dividing by 0, or the least int64 by -1, is a trap that ends the process.
     trap = b.equals(0) | b.equals(-1)
     divisor = where(trap, 1, b)
@@ -39,7 +39,7 @@ def _signed_quotient(a: Value, b: Value) -> Value:
     return where(trap, a * b, floored)
 
 
-def _unsigned_quotient(a: Value, b: Value) -> Value:
+def _unsigned_quotient(a: Expr, b: Expr) -> Expr:
     # Half of `a` fits an int64, and twice its quotient is short by at most one.
     estimate = where(b > 0, shift_right(a, a.like(1)) / where(b > 0, b, 1) * 2, 0)
     short = ordered(a - estimate * b, dt.uint64) >= ordered(b, dt.uint64)
@@ -47,20 +47,20 @@ def _unsigned_quotient(a: Value, b: Value) -> Value:
 
 
 @lowers("floor_divide", dtypes=dt.INTEGRAL)
-def _quotient(use: Use, a: Value, b: Value) -> Value:
+def _quotient(use: Use, a: Expr, b: Expr) -> Expr:
     return (_unsigned_quotient if use.dtype is dt.uint64 else _signed_quotient)(a, b)
 
 
 @lowers("remainder", dtypes=dt.INTEGRAL, exact=True)
-def _integer_remainder(use: Use, a: Value, b: Value) -> Value:
+def _integer_remainder(use: Use, a: Expr, b: Expr) -> Expr:
     return where(b.equals(0), 0, a - _quotient(use, a, b) * b)
 
 
 @lowers("pow", dtypes=dt.INTEGRAL)
-def _integer_power(use: Use, base: Value, exponent: Value) -> Value:
+def _integer_power(use: Use, base: Expr, exponent: Expr) -> Expr:
     """By repeated squaring, as onnxruntime's Pow goes through float64."""
 
-    def step(result: Value, square: Value, bits: Value) -> list[Value]:
+    def step(result: Expr, square: Expr, bits: Expr) -> list[Expr]:
         result = where((bits & 1).equals(1), result * square, result)
         return [result, square * square, shift_right(bits, bits.like(1))]
 
@@ -75,18 +75,18 @@ def _integer_power(use: Use, base: Value, exponent: Value) -> Value:
 # Floats
 
 
-def _truncated_remainder(a: Value, b: Value) -> tuple[Value, Value]:
+def _truncated_remainder(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """C's `fmod`, and whether it is on the wrong side of zero for a division that floors."""
     rest = a.op("Mod", b, fmod=1)
     return rest, ~rest.equals(0) & ((rest < 0) ^ (b < 0))
 
 
-def _float_remainder(a: Value, b: Value) -> Value:
+def _float_remainder(a: Expr, b: Expr) -> Expr:
     rest, wrong = _truncated_remainder(a, b)
     return copysign(where(wrong, rest + b, rest), b)
 
 
-def _float_quotient(a: Value, b: Value) -> Value:
+def _float_quotient(a: Expr, b: Expr) -> Expr:
     # Flooring a / b would be off by one where that rounds up to a whole number.
     rest, wrong = _truncated_remainder(a, b)
     whole = ((a - rest) / b).op("Round") - wrong.cast(a.dtype)
@@ -121,10 +121,10 @@ elementwise(
 
 # Comparisons
 
-elementwise({"equal": Value.equals, "where": where}, exact=True)
+elementwise({"equal": Expr.equals, "where": where}, exact=True)
 
 
-def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+def _comparison(compare: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     return lambda use, a, b: compare(ordered(a, use.dtype), ordered(b, use.dtype))
 
 

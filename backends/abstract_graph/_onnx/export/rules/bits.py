@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.rule_table import Use, elementwise, lowers
 from abstract_graph._onnx.export.selection import where
 
@@ -16,13 +16,13 @@ elementwise(
 elementwise({"bitwise_invert": operator.invert})
 
 
-def _shift(x: Value, count: Value, direction: str) -> Value:
+def _shift(x: Expr, count: Expr, direction: str) -> Expr:
     """ONNX shifts only unsigned integers, and leaves counts beyond the width undefined."""
     wide = x.cast(dt.uint64).op("BitShift", (count & 63).cast(dt.uint64), direction=direction)
     return where((count & ~63).equals(0), wide.cast(dt.int64), 0)
 
 
-def shift_right(x: Value, count: Value) -> Value:
+def shift_right(x: Expr, count: Expr) -> Expr:
     """The 64 bits of `x` moved right, with zeros coming in."""
     return _shift(x, count, "RIGHT")
 
@@ -31,7 +31,7 @@ elementwise({"bitwise_left_shift": lambda x, count: _shift(x, count, "LEFT")})
 
 
 @lowers("bitwise_right_shift", exact=True)
-def _right_shift(use: Use, x: Value, count: Value) -> Value:
+def _right_shift(use: Use, x: Expr, count: Expr) -> Expr:
     if use.dtype in dt.UNSIGNED:
         return shift_right(x, count)
     sign = -(x < 0).cast(dt.int64)

@@ -6,7 +6,7 @@ import math
 
 from abstract_api import finfo
 from abstract_api.backend import DType, dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import carrier, rounded
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.rules.bits import shift_right
@@ -14,7 +14,7 @@ from abstract_graph._onnx.export.selection import isinf, isnan, negated_where, s
 
 
 @lowers("astype", exact=True)
-def _astype(use: Use, x: Value, *, dtype: DType) -> Value:
+def _astype(use: Use, x: Expr, *, dtype: DType) -> Expr:
     if dtype is use.dtype:
         return x
     if dtype is dt.bool:
@@ -24,7 +24,7 @@ def _astype(use: Use, x: Value, *, dtype: DType) -> Value:
     return rounded(x.cast(dt.uint64) if use.dtype is dt.uint64 else x, dtype)
 
 
-def _saturate(x: Value, dtype: DType) -> Value:
+def _saturate(x: Expr, dtype: DType) -> Expr:
     """Cast leaves NaN and values out of range undefined, so it never sees one."""
     low, high = dt.integer_range(dtype)
     below, above = x < float(low), x >= float(high + 1)
@@ -35,7 +35,7 @@ def _saturate(x: Value, dtype: DType) -> Value:
 
 
 @lowers("bitcast", exact=True)
-def _bitcast(use: Use, x: Value, *, dtype: DType) -> Value:
+def _bitcast(use: Use, x: Expr, *, dtype: DType) -> Expr:
     """By arithmetic, as BitCast needs opset 26. A NaN loses its sign and its payload."""
     if dtype is use.dtype:
         return x
@@ -51,11 +51,11 @@ def _layout(dtype: DType) -> tuple[int, int]:
     return fraction, 2 ** (dtype.bits - fraction - 2) - 1
 
 
-def _two_to(exponent: Value) -> Value:
+def _two_to(exponent: Expr) -> Expr:
     return exponent.like(2).op("Pow", exponent)
 
 
-def _encode(x: Value, dtype: DType) -> Value:
+def _encode(x: Expr, dtype: DType) -> Expr:
     width, bias = _layout(dtype)
     special = isnan(x) | isinf(x)
     magnitude = where(special, 0, abs(x))
@@ -69,7 +69,7 @@ def _encode(x: Value, dtype: DType) -> Value:
     return where(signbit(x), bits | -(1 << (dtype.bits - 1)), bits)
 
 
-def _decode(bits: Value, dtype: DType) -> Value:
+def _decode(bits: Expr, dtype: DType) -> Expr:
     width, bias = _layout(dtype)
     fraction = bits & (2**width - 1)
     field = shift_right(bits, bits.like(width)) & (2 * bias + 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from abstract_api import Dim
-from abstract_api.backend import AbstractFunction, TensorSpec, dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_api.backend import AbstractFunction, dtypes as dt
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import carrier
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.rules.indexing import flip
@@ -15,56 +15,48 @@ from abstract_graph._onnx.export.translation import translate
 
 
 @lowers("cond", exact=True)
-def _cond(
-    use: Use, pred: Value, *inputs: Value, if_true: AbstractFunction, if_false: AbstractFunction
-) -> list[Value]:
-    builder, signature = use
+def _cond(use: Use, pred: Expr, *inputs: Expr, **_: object) -> list[Expr]:
+    builder, signature, regions = use
     branches = (
-        partial(translate, builder, function, signature.inputs[1:], inputs)
-        for function in (if_true, if_false)
+        partial(translate, builder, regions[name], inputs) for name in ("if_true", "if_false")
     )
     return builder.branch(pred, [carrier(spec.dtype) for spec in signature.outputs], *branches)
 
 
 @lowers("while_loop", exact=True)
-def _while_loop(
-    use: Use, *inputs: Value, condition: AbstractFunction, body: AbstractFunction
-) -> list[Value]:
-    builder, signature = use
-    count = len(signature.outputs)
+def _while_loop(use: Use, *inputs: Expr, **_: object) -> list[Expr]:
+    count = len(use.signature.outputs)
 
-    def apply(function: AbstractFunction, *carry: Value) -> list[Value]:
-        return translate(builder, function, signature.inputs, [*carry, *inputs[count:]])
+    def run(name: str, *carry: Expr) -> list[Expr]:
+        return translate(use.builder, use.regions[name], [*carry, *inputs[count:]])
 
-    return builder.loop(
-        lambda *carry: apply(condition, *carry)[0], partial(apply, body), *inputs[:count]
+    return use.builder.loop(
+        lambda *carry: run("condition", *carry)[0], partial(run, "body"), *inputs[:count]
     )
 
 
 @lowers("scan", exact=True)
 def _scan(
     use: Use,
-    *inputs: Value,
+    *inputs: Expr,
     body: AbstractFunction,
     carries: int,
     sequences: int,
     length: int | Dim,
     reverse: bool,
-) -> list[Value]:
+) -> list[Expr]:
     """A Loop, as Scan can neither run zero times nor do without a sequence."""
-    builder, signature = use
+    builder, signature, regions = use
     end = carries + sequences
-    specs = list(signature.inputs)
-    specs[carries:end] = [TensorSpec(spec.shape[1:], spec.dtype) for spec in specs[carries:end]]
     expect_no_negative(builder, [length])
     trips = size(builder, length)
 
-    def step(trip: Value, going: Value, *carry: Value) -> list[Value]:
+    def step(trip: Expr, going: Expr, *carry: Expr) -> list[Expr]:
         position = trips - 1 - trip if reverse else trip
         items = [xs.op("Gather", position) for xs in inputs[carries:end]]
-        return [going, *translate(builder, body, specs, [*carry, *items, *inputs[end:]])]
+        return [going, *translate(builder, regions["body"], [*carry, *items, *inputs[end:]])]
 
-    state = [(carrier(spec.dtype), len(spec.shape)) for spec in specs[:carries]]
+    state = [(carrier(spec.dtype), len(spec.shape)) for spec in signature.inputs[:carries]]
     graph = builder.subgraph(step, (dt.int64, 0), (dt.bool, 0), *state)
     results = builder.node(
         "Loop",

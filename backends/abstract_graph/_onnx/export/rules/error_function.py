@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.rule_table import floating
 from abstract_graph._onnx.export.selection import copysign, where
 from abstract_graph._onnx.export.series import odd_series
@@ -13,13 +13,13 @@ _SERIES_BELOW = 0.75
 _STEP = 0.5  # The trapezoidal rule is then off by exp(-(pi / step) ** 2), or 7e-18.
 
 
-def _series(x: Value) -> Value:
+def _series(x: Expr) -> Expr:
     """`erf(x)` by its Maclaurin series."""
     total = odd_series(x, lambda n: (-1) ** n / (math.factorial(n) * (2 * n + 1)), 15)
     return total * (2 / math.sqrt(math.pi))
 
 
-def _tail(x: Value) -> Value:
+def _tail(x: Expr) -> Expr:
     """`erfc(x)` for positive `x`, by the trapezoidal rule with a term for the integrand's pole.
 
     The integral is `x / pi * exp(-x * x)` times that of `exp(-t * t) / (t * t + x * x)` over all t.
@@ -36,12 +36,12 @@ def _tail(x: Value) -> Value:
     return scaled * (-head * head).op("Exp") + pole
 
 
-def _erf(x: Value) -> Value:
+def _erf(x: Expr) -> Expr:
     a = abs(x)
     return copysign(where(a < _SERIES_BELOW, _series(a), 1 - _tail(a)), x)
 
 
-def _erfc(x: Value) -> Value:
+def _erfc(x: Expr) -> Expr:
     a = abs(x)
     tail = _tail(a)
     return where(a < _SERIES_BELOW, 1 - _series(x), where(x < 0, 2 - tail, tail))

@@ -8,7 +8,7 @@ from typing import Any
 
 from abstract_api import Dim
 from abstract_api.backend import LONGEST_PLAIN_SUM, OPS, dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import HIGHEST, LOWEST, ordered
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.rules.cumulative import widened
@@ -18,7 +18,7 @@ from abstract_graph._onnx.export.sizes import Shape, expand, filled, iota, resha
 Key = tuple[Any, ...]
 
 
-def flip(x: Value, axes: list[int]) -> Value:
+def flip(x: Expr, axes: list[int]) -> Expr:
     count = len(axes)
     return x.op("Slice", [-1] * count, [LOWEST] * count, axes, [-1] * count)
 
@@ -43,7 +43,7 @@ def _is_whole(entry: Any, length: int | Dim) -> bool:
     return bool(start == 0 and stop >= (HIGHEST if isinstance(length, Dim) else length))
 
 
-def _select(x: Value, shape: Shape, key: Key) -> Value:
+def _select(x: Expr, shape: Shape, key: Key) -> Expr:
     """`x[key]` for a key that has an entry for each axis."""
     builder = x.builder
     entries = list(enumerate(entry for entry in key if entry is not None))
@@ -62,12 +62,12 @@ def _select(x: Value, shape: Shape, key: Key) -> Value:
 
 
 @lowers("slice", exact=True)
-def _slice(use: Use, x: Value, *, key: Key) -> Value:
+def _slice(use: Use, x: Expr, *, key: Key) -> Expr:
     return _select(x, use.shapes[0], key)
 
 
 @lowers("update_slice", exact=True)
-def _update_slice(use: Use, x: Value, updates: Value, *, key: Key) -> Value:
+def _update_slice(use: Use, x: Expr, updates: Expr, *, key: Key) -> Expr:
     """The axes up to the last that is cut become one, and the same key picks its positions."""
     builder, shape = use.builder, use.shapes[0]
     head, split = list(key), len(shape)
@@ -83,7 +83,7 @@ def _update_slice(use: Use, x: Value, updates: Value, *, key: Key) -> Value:
     return reshape(written, shape)
 
 
-def _flat_positions(shape: Shape, indices: Sequence[Value]) -> Value:
+def _flat_positions(shape: Shape, indices: Sequence[Expr]) -> Expr:
     """Where indices of the first axes fall, once those axes are made one."""
     builder = indices[0].builder
     total = None
@@ -98,7 +98,7 @@ def _flat_positions(shape: Shape, indices: Sequence[Value]) -> Value:
 
 
 @lowers("gather", exact=True)
-def _gather(use: Use, x: Value, *indices: Value) -> Value:
+def _gather(use: Use, x: Expr, *indices: Expr) -> Expr:
     shape, count = use.shapes[0], len(indices)
     if count == 1:
         return x.op("Gather", indices[0])
@@ -108,7 +108,7 @@ def _gather(use: Use, x: Value, *indices: Value) -> Value:
 
 @lowers("scatter", "scatter_max", exact=True)
 @lowers("scatter_add")
-def _scatter(use: Use, x: Value, updates: Value, *indices: Value) -> Value:
+def _scatter(use: Use, x: Expr, updates: Expr, *indices: Expr) -> Expr:
     """On matrices, by ScatterElements: the threads of ScatterND race at repeated indices."""
     builder, (shape, update_shape, *_) = use.builder, use.shapes
     rows, width = math.prod(shape[: len(indices)]), math.prod(shape[len(indices) :])
@@ -117,7 +117,7 @@ def _scatter(use: Use, x: Value, updates: Value, *indices: Value) -> Value:
     positions = reshape(_flat_positions(shape, indices), [count])
     targets = expand(positions.op("Unsqueeze", [1]), [count, width])
 
-    def write(into: Value, values: Value, reduction: str) -> Value:
+    def write(into: Expr, values: Expr, reduction: str) -> Expr:
         return into.op("ScatterElements", targets, values, reduction=reduction)
 
     if use.signature.op.name == "scatter":

@@ -13,42 +13,42 @@ import numpy as np
 
 from abstract_api.backend import dtypes as dt
 from abstract_api.backend.tracing import same
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.selection import negated_where, signbit
 
 
-def _scalars(use: Use, *operands: Value) -> list[bool]:
+def _scalars(use: Use, *operands: Expr) -> list[bool]:
     """Which operands the optimiser may know, and see as one number."""
     pairs = zip(operands, use.shapes, strict=True)
     return [x.foldable and all(same(n, 1) for n in shape) for x, shape in pairs]
 
 
-def _passes_for(x: Value, number: int) -> bool:
+def _passes_for(x: Expr, number: int) -> bool:
     with np.errstate(all="ignore"):
         return x.known is None or bool(x.known.astype(np.float32).item() == number)
 
 
 @lowers("add", "subtract", dtypes=dt.REAL_FLOATING)
-def _sum(use: Use, a: Value, b: Value) -> Value:
+def _sum(use: Use, a: Expr, b: Expr) -> Expr:
     adds = use.signature.op.name == "add"
     if any(flag and _passes_for(x, 0) for flag, x in zip(_scalars(use, a, b), (a, b), strict=True)):
         return a.op("Sum", b if adds else -b)
     return a + b if adds else a - b
 
 
-def apart(x: Value, shape: Any, *kinds: str) -> Value:
+def apart(x: Expr, shape: Any, *kinds: str) -> Expr:
     """`x`, behind a node that stops a fusion if one of these kinds of node computed it."""
     return x.op("Concat", axis=0) if shape and x.computed_by in kinds else x
 
 
-def _by_magnitude(f: Callable[[Value], Value], scalar: Value) -> Value:
+def _by_magnitude(f: Callable[[Expr], Expr], scalar: Expr) -> Expr:
     """`f(scalar)` for an odd `f`. A negative number does not pass for 1, and a sign is exact."""
     return negated_where(~signbit(scalar), f(-abs(scalar)))
 
 
 @lowers("multiply", "divide", dtypes=dt.REAL_FLOATING)
-def _product(use: Use, a: Value, b: Value) -> Value:
+def _product(use: Use, a: Expr, b: Expr) -> Expr:
     kind = "Mul" if use.signature.op.name == "multiply" else "Div"
     first, second = _scalars(use, a, b)
     if first or second:
@@ -61,7 +61,7 @@ def _product(use: Use, a: Value, b: Value) -> Value:
     return _first_hidden(kind, a, b, first)
 
 
-def _first_hidden(kind: str, a: Value, b: Value, is_scalar: bool) -> Value:
+def _first_hidden(kind: str, a: Expr, b: Expr, is_scalar: bool) -> Expr:
     at_risk = kind == "Div" or (a.dtype is dt.float64 and a.number != 1)
     if is_scalar and at_risk and _passes_for(a, 1):
         return _by_magnitude(lambda x: x.op(kind, b), a)

@@ -10,7 +10,7 @@ import numpy as np
 from abstract_api import Dim
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_api.backend.tracing import bounds, same
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import carrier, rounded
 from abstract_graph._onnx.export.rule_table import Use, elementwise, lowers
 from abstract_graph._onnx.export.rules.cumulative import widened
@@ -29,7 +29,7 @@ elementwise({"copy": lambda x: x}, exact=True)
 
 
 @lowers("constant", exact=True)
-def _constant(use: Use, *, value: HostArray) -> Value:
+def _constant(use: Use, *, value: HostArray) -> Expr:
     wide = carrier(use.dtype)
     if value.size == 1:
         return use.builder.constant(value.astype(wide.numpy), wide)
@@ -37,7 +37,7 @@ def _constant(use: Use, *, value: HostArray) -> Value:
 
 
 @lowers("full", exact=True)
-def _full(use: Use, *, shape: Shape, fill_value: Any, dtype: DType) -> Value:
+def _full(use: Use, *, shape: Shape, fill_value: Any, dtype: DType) -> Expr:
     builder = use.builder
     expect_no_negative(builder, shape)
     if not isinstance(fill_value, Dim):
@@ -51,34 +51,34 @@ def _full(use: Use, *, shape: Shape, fill_value: Any, dtype: DType) -> Value:
 
 
 @lowers("iota", exact=True)
-def _iota(use: Use, *, size: int | Dim) -> Value:
+def _iota(use: Use, *, size: int | Dim) -> Expr:
     expect_no_negative(use.builder, [size])
     return iota(use.builder, size)
 
 
 @lowers("reshape", exact=True)
-def _reshape(use: Use, x: Value, *, shape: Shape) -> Value:
+def _reshape(use: Use, x: Expr, *, shape: Shape) -> Expr:
     expect_no_negative(use.builder, shape)
     return reshape(x, shape)
 
 
 @lowers("broadcast_to", exact=True)
-def _broadcast_to(use: Use, x: Value, *, shape: Shape) -> Value:
+def _broadcast_to(use: Use, x: Expr, *, shape: Shape) -> Expr:
     expect_no_negative(use.builder, shape)
     return expand(x, shape)
 
 
-def transpose(x: Value, axes: Sequence[int]) -> Value:
+def transpose(x: Expr, axes: Sequence[int]) -> Expr:
     return x if list(axes) == sorted(axes) else x.op("Transpose", perm=axes)
 
 
 @lowers("permute_dims", exact=True)
-def _permute_dims(use: Use, x: Value, *, axes: Sequence[int]) -> Value:
+def _permute_dims(use: Use, x: Expr, *, axes: Sequence[int]) -> Expr:
     return transpose(x, axes)
 
 
 @lowers("concat", exact=True)
-def _concat(use: Use, first: Value, *rest: Value, axis: int) -> Value:
+def _concat(use: Use, first: Expr, *rest: Expr, axis: int) -> Expr:
     return first.op("Concat", *rest, axis=axis)
 
 
@@ -92,7 +92,7 @@ def _may_drift(a: Shape, b: Shape) -> bool:
 
 
 @lowers("matmul")
-def _matmul(use: Use, a: Value, b: Value) -> Value:
+def _matmul(use: Use, a: Expr, b: Expr) -> Expr:
     left, right = map(len, use.shapes)
     if _may_drift(*use.shapes):
         a, b = widened(a), widened(b)

@@ -6,14 +6,14 @@ import functools
 import math
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import HIGHEST, ordered
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.selection import isnan, where
 from abstract_graph._onnx.export.sizes import Shape, filled, may_be_zero, size, vector
 
 
-def _order(keys: Value, shape: Shape, axis: int) -> Value:
+def _order(keys: Expr, shape: Shape, axis: int) -> Expr:
     """The stable order of numbers: ONNX requires TopK to put equal ones in order of index."""
     builder, padded = keys.builder, list(shape)
     # TopK must not be given an empty tensor, so an axis that may be empty gets a last element.
@@ -29,7 +29,7 @@ def _order(keys: Value, shape: Shape, axis: int) -> Value:
 
 
 @lowers("argsort", exact=True)
-def _argsort(use: Use, x: Value, *, axis: int) -> Value:
+def _argsort(use: Use, x: Expr, *, axis: int) -> Expr:
     order_of = functools.partial(_order, shape=use.result_shape, axis=axis)
     if use.dtype not in dt.REAL_FLOATING:
         return order_of(ordered(x, use.dtype))
@@ -41,15 +41,15 @@ def _argsort(use: Use, x: Value, *, axis: int) -> Value:
 
 
 @lowers("searchsorted", exact=True)
-def _searchsorted(use: Use, haystack: Value, needles: Value, *, side: str) -> Value:
+def _searchsorted(use: Use, haystack: Expr, needles: Expr, *, side: str) -> Expr:
     """A binary search for all needles at once. Each answer lies from `low` to `low + width`."""
     builder = use.builder
     haystack, needles = ordered(haystack, use.dtype), ordered(needles, use.dtype)
 
-    def less(a: Value, b: Value) -> Value:
+    def less(a: Expr, b: Expr) -> Expr:
         return (a < b) | (isnan(b) & ~isnan(a)) if use.dtype in dt.REAL_FLOATING else a < b
 
-    def step(low: Value, width: Value) -> list[Value]:
+    def step(low: Expr, width: Expr) -> list[Expr]:
         half = (width + 1) / 2
         probe = haystack.op("Gather", low + (half - 1))
         beyond = less(probe, needles) if side == "left" else ~less(needles, probe)

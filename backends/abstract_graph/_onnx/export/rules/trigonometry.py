@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from abstract_graph._onnx.export.builder import Value
+from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.rule_table import floating
 from abstract_graph._onnx.export.selection import copysign, isinf, negated_where, signbit, where
 from abstract_graph._onnx.export.series import odd_series
@@ -16,7 +16,7 @@ _PI_PARTS = _PI_HEAD, math.pi - _PI_HEAD, 1.2246467991473532e-16
 _REDUCED_BELOW = 32
 
 
-def _shifted_sine(x: Value, shift: float) -> Value:
+def _shifted_sine(x: Expr, shift: float) -> Expr:
     """`sin(x + shift * pi)` for a small `x`, from the sine of an angle within pi / 2 of zero."""
     turns = (x / math.pi + shift).op("Round")
     for part in _PI_PARTS:
@@ -24,17 +24,17 @@ def _shifted_sine(x: Value, shift: float) -> Value:
     return negated_where(~turns.op("Mod", 2, fmod=1).equals(0), x.op("Sin"))
 
 
-def _sin(x: Value) -> Value:
+def _sin(x: Expr) -> Expr:
     a = abs(x)
     return where((a > 1) & (a < _REDUCED_BELOW), _shifted_sine(x, 0), x.op("Sin"))
 
 
-def _cos(x: Value) -> Value:
+def _cos(x: Expr) -> Expr:
     a = abs(x)
     return where((a > 1) & (a < _REDUCED_BELOW), _shifted_sine(x, 0.5), x.op("Cos"))
 
 
-def _atan_of_fraction(t: Value) -> Value:
+def _atan_of_fraction(t: Expr) -> Expr:
     """For `t` from 0 to 1: the angle of a slope near `t`, plus the small angle between the two."""
     steep, gentle = t > 0.72, t < 0.3
     slope = where(steep, 1, where(gentle, 0, 0.5))
@@ -43,7 +43,7 @@ def _atan_of_fraction(t: Value) -> Value:
     return angle + odd_series(between, lambda n: (-1) ** n / (2 * n + 1), 15)
 
 
-def _atan2(y: Value, x: Value) -> Value:
+def _atan2(y: Expr, x: Expr) -> Expr:
     a, b = abs(y), abs(x)
     steep = a > b
     ratio = where(steep, b / a, a / b)
@@ -53,7 +53,7 @@ def _atan2(y: Value, x: Value) -> Value:
     return copysign(where(signbit(x), math.pi - angle, angle), y)
 
 
-def _other_leg(x: Value) -> Value:
+def _other_leg(x: Expr) -> Expr:
     return ((1 - x) * (1 + x)).op("Sqrt")
 
 

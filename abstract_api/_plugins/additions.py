@@ -1,4 +1,4 @@
-"""Kernels that a plugin adds to a backend, and which of several serves."""
+"""The kernels and executors that a plugin adds to someone else's backend."""
 
 from __future__ import annotations
 
@@ -24,9 +24,16 @@ class ExtraKernels:
     priority: int = 0
     """Of two plugins that take the same use of an op, the higher serves. A tie is an error."""
 
-    def _serves(self, context: str) -> bool:
-        """Whether these are for the context of this name."""
-        return f"{context}:".startswith(f"{self.device}:")
+
+@dataclass(frozen=True)
+class ExtraExecutor:
+    """An executor for someone else's backend, which `jit(f, executor=name)` then finds."""
+
+    device: str
+    """A backend, as in "numpy", or some of its devices, as in "torch:cpu"."""
+    name: str
+    create: Callable[[Any], Callable[..., Any]]
+    """Gives the `Executor` for a context. It is called once, at the first use, so it may import."""
 
 
 class AddedKernels:
@@ -38,7 +45,7 @@ class AddedKernels:
             try:
                 find = kernels.table().find
             except Exception as error:
-                raise _fault(plugin, "cannot load its kernels", error) from error
+                raise plugin_fault(plugin, "cannot load its kernels", error) from error
             self._tables.append((kernels.priority, plugin, find))
 
     def find(self, signature: Signature, context: Any) -> Callable[..., Any] | None:
@@ -50,7 +57,7 @@ class AddedKernels:
             except Error:
                 raise
             except Exception as error:
-                raise _fault(plugin, f"failed on {signature.op.name}", error) from error
+                raise plugin_fault(plugin, f"failed on {signature.op.name}", error) from error
             if kernel is not None:
                 found[priority, plugin] = kernel
         if not found:
@@ -66,7 +73,8 @@ class AddedKernels:
         return found[best]
 
 
-def _fault(plugin: str, what: str, error: Exception) -> BackendError:
+def plugin_fault(plugin: str, what: str, error: Exception) -> BackendError:
+    """The error for a plugin whose code raised."""
     return BackendError(
         f"the plugin {plugin} {what} ({type(error).__name__}: {error}). To do without it, name it "
         f"in ${SKIP_VARIABLE}."

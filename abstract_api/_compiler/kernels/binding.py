@@ -1,0 +1,45 @@
+"""Binding: giving each step of a region its kernel, and putting its constants on the device."""
+
+from __future__ import annotations
+
+import dataclasses
+from weakref import WeakValueDictionary
+
+from abstract_api._array.conversion import CONSTANT
+from abstract_api._compiler.ir import Region
+from abstract_api._compiler.kernels.schedule import Constant, KernelTarget, Schedule
+from abstract_api._core.host import HostArray
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
+from abstract_api.rtti import cast
+
+# A constant holds its source, so that the id cannot be reused while the entry lasts.
+_resident: WeakValueDictionary[tuple[ImmediateContext, int], Constant] = WeakValueDictionary()
+
+
+def bind_kernels(region: Region, target: KernelTarget, executor: str | None) -> Schedule:
+    """A schedule of the region's steps. Control flow offers its functions to `executor`."""
+    schedule = Schedule(
+        region.function,
+        region.parameters,
+        outputs=region.outputs,
+        owned=region.owned,
+        target=target,
+    )
+    for step in region.steps:
+        if step.op is CONSTANT:
+            schedule.constants[step.outputs[0]] = _on_device(step.params["value"], target.backend)
+        elif executor and step.op.regions:
+            signature = dataclasses.replace(step.signature, executor=executor)
+            schedule.steps.append(target.bind(step, signature))
+        else:
+            schedule.steps.append(target.bind(step))
+    return schedule
+
+
+def _on_device(array: HostArray, backend: ImmediateContext) -> Constant:
+    """One copy serves all the shapes that a function is compiled for."""
+    constant = _resident.get((backend, id(array)))
+    if constant is None:
+        native = cast(backend.constant(array), ImmediateTensorHandle).native
+        constant = _resident[backend, id(array)] = Constant(native, array)
+    return constant
