@@ -12,7 +12,7 @@ from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_c
 from abstract_api._plugins.registry import additions, backends, read_function
 from abstract_api._scaffold import write_backend
 from abstract_api._support.printable import printable
-from abstract_api._tools.describe import describe_function
+from abstract_api._tools.describe_graph import describe_function
 from abstract_api.errors import Error, UnsupportedError
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction
@@ -42,9 +43,9 @@ def read(name: str, /, **labels: object) -> int:
 def breakdown(name: str, by: str, /, **labels: object) -> dict[str, int]:
     """What `read` gives, for each value that the label `by` has had. The largest comes first."""
     position = _position(name, by)
-    counts: dict[str, int] = {}
+    counts: Counter[str] = Counter()
     for values, count in _matching(name, labels).items():
-        counts[values[position]] = counts.get(values[position], 0) + count
+        counts[values[position]] += count
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 

@@ -15,10 +15,10 @@ from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
 from abstract_api._checkpoints.formats import extras, layout, safetensors_format
-from abstract_api._checkpoints.formats.entries import byte_count
 from abstract_api._checkpoints.formats.layout import DEFAULT_NAME, INDEX, SUFFIX
 from abstract_api._checkpoints.opening import open_checkpoint
 from abstract_api._checkpoints.storage.local import Storage
+from abstract_api._core.specs import byte_count
 from abstract_api._support.printable import without_secrets
 from abstract_api._transforms.base.leaves import Array, spec_of_array
 from abstract_api.errors import ArgumentError, FormatError
@@ -39,7 +39,7 @@ def commit(
     save = _Save(storage, folder, name)
     with storage.writing(folder):
         if interrupted:
-            # This is a signal handler. It sweeps nothing, as the other save may yet go on.
+            # A signal handler has interrupted another save, whose files must not be deleted.
             save.write(arrays, metadata, max_shard_bytes, interrupted.switching_to_shards)
             return
         try:
@@ -108,7 +108,7 @@ def holds_anything(storage: Storage, path: str) -> bool:
         except FileNotFoundError:
             return False
         except FormatError:
-            return True  # Part of it may still be of use.
+            return True  # A damaged checkpoint may still be partly recoverable.
     return bool(found.entries or found.unreadable or extras.KEY in found.metadata)
 
 

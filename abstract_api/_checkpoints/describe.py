@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from abstract_api._checkpoints.formats import layout, safetensors_format
-from abstract_api._checkpoints.formats.entries import byte_count
 from abstract_api._checkpoints.reader import OpenCheckpoint
+from abstract_api._core.specs import byte_count
 
 
 def looks_like_checkpoint(path: str) -> bool:

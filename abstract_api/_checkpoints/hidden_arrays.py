@@ -25,13 +25,13 @@ from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import Layout
 from abstract_api.rtti import isa
 
-# These belong to the program and not to the tree, and from some of them all else can be reached.
+# The search stops at these. They are not data, and some of them refer to the whole program.
 _SHARED = (type, ModuleType, CodeType, FrameType, logging.Logger, AbstractContext, OpRecord)
 
 
 def refuse_hidden_arrays(subject: str, tree: Any, leaves: Mapping[str, Any]) -> None:
     """Raise if a save would leave an array out, or a load would leave one as it was."""
-    # A save loses nothing by an array that is a leaf as well.
+    # A hidden array that is also a leaf does get saved.
     seen = {id(x): x for x in leaves.values() if subject == "save" and _is_array(x)}
     pending: list[tuple[str, bool, Any]] = [("a container", False, trees.structure(tree))]
     for name, leaf in leaves.items():
@@ -65,9 +65,7 @@ def _is_array(value: object) -> bool:
 
 def _held_by(value: Any, in_leaf: bool) -> list[Any]:
     if isinstance(value, pytrees.load_optree().PyTreeSpec):
-        statics: list[Any] = []
-        value.walk([None] * value.num_leaves, lambda _, static, __: statics.append(static))
-        return statics
+        return pytrees.static_data(value)
     if isa(value, AbstractFunction):
         # A graph keeps the numbers in its source as 0-d constants.
         attrs = [x for operation in value.operations for x in operation.attrs.values()]

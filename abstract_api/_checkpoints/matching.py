@@ -1,4 +1,4 @@
-"""Holding the leaves of `like=` against what a checkpoint has, before any data is read."""
+"""Comparing the leaves of `like=` with what a checkpoint has, before any data is read."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def save(
     arrays, rest = _sorted_leaves(tree)
     # transformers refuses a file that does not say whose layout its weights are in.
     notes = {"format": "pt", **_checked(metadata), **rest.as_metadata()}
-    notes.pop(checksums.KEY, None)  # It came along with the metadata of another file.
+    notes.pop(checksums.KEY, None)  # Metadata copied from another file has stale checksums.
     storage, inner = storage_of(text, storage_options)
     if not arrays and not rest.strings and holds_anything(storage, inner):
         raise ArgumentError(

@@ -22,7 +22,7 @@ from abstract_api.errors import ArgumentError
 Wanted = Callable[[Any], bool]
 
 _PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
-# These belong to the program and not to its data, and from some of them all else can be reached.
+# The search stops at these. They are not data, and some of them refer to the whole program.
 _SHARED = (type, ModuleType, logging.Logger, AbstractContext, AbstractFunction)
 
 

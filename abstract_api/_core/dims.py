@@ -50,9 +50,9 @@ class _Atom:
 _functions: WeakValueDictionary[tuple[str, str, str], _Atom] = WeakValueDictionary()
 _interning = new_lock()
 _DEEPEST_SHOWN = 4
-_MOST_SHOWN = 32
+_MAX_SHOWN = 32
 # Products and quotients of sums grow exponentially, and no model needs them to get this far.
-_MOST_TERMS = 1024
+_MAX_TERMS = 1024
 _LONGEST_DIVISION = 64
 
 
@@ -231,10 +231,10 @@ def _subtract(a: Size, b: Size) -> Size:
 
 def _multiply(a: Size, b: Size) -> Size:
     counts = len(terms_of(a)), len(terms_of(b))
-    if min(counts) > 1 and math.prod(counts) > _MOST_TERMS:
+    if min(counts) > 1 and math.prod(counts) > _MAX_TERMS:
         raise ShapeError(
             f"a product of symbolic sizes would have {math.prod(counts):,} terms, and the limit is "
-            f"{_MOST_TERMS:,}. Give some of the dimensions a fixed size."
+            f"{_MAX_TERMS:,}. Give some of the dimensions a fixed size."
         )
     pairs = itertools.product(terms_of(a).items(), terms_of(b).items())
     return collect_terms((x + y, m * n) for (x, m), (y, n) in pairs)
@@ -244,7 +244,7 @@ def _show(size: Size, depth: int, shown: Iterator[int]) -> str:
     def show(atom: _Atom) -> str:
         if atom.function is None:
             return atom.text
-        if depth == 0 or next(shown) >= _MOST_SHOWN:
+        if depth == 0 or next(shown) >= _MAX_SHOWN:
             return "..."
         texts = [_show(operand, depth - 1, shown) for operand in atom.operands]
         return atom.text.format(*(f"({t})" if "//" in atom.text and " " in t else t for t in texts))
@@ -286,7 +286,7 @@ def _exact_quotient(a: Size, b: Size) -> Size | None:
         rest = tuple((Counter(atoms) - Counter(lead)).elements())
         term = collect_terms([(rest, factor // lead_factor)])
         quotient, a = quotient + term, a - term * b
-        if len(terms_of(a)) > _MOST_TERMS:
+        if len(terms_of(a)) > _MAX_TERMS:
             break
     return None
 

@@ -95,7 +95,7 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
         return array
     result = cast_array(array, dtype)
     if dtype in dt.INTEGRAL and int in leaves and (np.abs(array) >= 2**53).any():
-        # Ints among floats were read as floats, which beyond this rounded them.
+        # NumPy read the ints among floats as float64, which rounds those from 2**53.
         given = np.asarray(data, dtype=object)
         whole = np.vectorize(lambda number: type(number) is int)(given)
         result[whole] = host_array(given[whole].tolist(), dtype)

@@ -1,4 +1,4 @@
-"""Type promotion: the dtype that operands of different dtypes meet in."""
+"""Type promotion: the common dtype of operands whose dtypes differ."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _promote_pair(a: DType, b: DType) -> DType:
 
 
 def promote(*dtypes: DType) -> DType:
-    """The dtype that tensors of these dtypes meet in, whatever their order."""
+    """The promoted dtype of tensors of these dtypes, whatever their order."""
     # Highest kind first, so that a float absorbs integers that have no common dtype of their own.
     return functools.reduce(_promote_pair, sorted(dtypes, key=kind_rank, reverse=True))
 
@@ -72,7 +72,7 @@ def default_dtype(scalar_type: type) -> DType:
 
 
 def promote_with_scalars(dtypes: Iterable[DType], scalar_types: Iterable[type]) -> DType:
-    """The dtype that tensors and scalars meet in. A scalar changes only the kind, if anything.
+    """The promoted dtype of tensors and scalars. A scalar changes only the kind, if anything.
 
     Where there is no tensor, a NumPy scalar in double precision keeps it.
     """

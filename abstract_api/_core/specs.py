@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -88,6 +89,11 @@ def _check_shape(shape: Shape, dtype: DType) -> None:
     sizes = [size for size in shape if isinstance(size, int) and size]
     if element_count(sizes) * (dtype.bits // 8) > _MAX_BYTES:
         raise ShapeError(f"{dtype}{format_shape(shape)} is too large to address")
+
+
+def byte_count(spec: TensorSpec) -> int:
+    """The size of the data of a tensor whose sizes are all known."""
+    return int(math.prod(spec.shape)) * spec.dtype.bits // 8
 
 
 def with_fresh_symbols(spec: TensorSpec) -> TensorSpec:

@@ -71,7 +71,7 @@ class Prefetcher(Iterator[Any]):
     def __init__(self, producer: _Producer, timeout: float | None) -> None:
         self._producer = producer
         self._timeout = timeout
-        self._stop = weakref.finalize(self, producer.stop)  # It also runs at exit.
+        self._stop = weakref.finalize(self, producer.stop)  # Finalizers also run at exit.
         producer.thread.start()
 
     def __next__(self) -> Any:
@@ -171,17 +171,17 @@ class _Producer:
             if self.stopped or isinstance(batch, _End):
                 return
             self.ready.put(self._moved(batch, upload))
-            del batch  # It would otherwise stay in memory while the thread waits.
+            del batch  # Free the host's copy before waiting for room in the queue.
 
     def _moved(self, batch: Any, upload: _Upload) -> Any:
-        with on_behalf_of(self._caller):  # This thread's stack does not show it.
+        with on_behalf_of(self._caller):  # The user's line is not on this thread's stack.
             refuse_hidden_arrays("prefetch", tree.leaves(batch))
             return tree.map(lambda leaf: _copied(leaf, self._target, upload), batch)
 
     def stop(self) -> None:
         self.stopped = True
         if self.process != os.getpid():
-            return  # The thread and the source are the parent's.
+            return  # In a forked child, the thread and the source are the parent's.
         self.room.put(None)
         if self.thread is not threading.current_thread() and self.thread.is_alive():
             self.thread.join(_SECONDS_TO_STOP)

@@ -105,7 +105,7 @@ class PartThreads:
             others = []
             errors: list[BaseException | None] = [None]
             try:
-                with on_behalf_of(user_line()):  # The workers' stacks do not show it.
+                with on_behalf_of(user_line()):  # That line is not on the workers' stacks.
                     for rank in range(1, self._size):
                         within = contextvars.copy_context().run
                         others.append(self._pool().submit(within, rendezvous.run_part, rank, task))

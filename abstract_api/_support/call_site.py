@@ -29,7 +29,7 @@ ORIGIN: ContextVar[on_behalf_of | None] = ContextVar("abstract_api.origin", defa
 
 
 class on_behalf_of:
-    """Inside `with on_behalf_of(source):`, ops are put down to that line.
+    """Inside `with on_behalf_of(source):`, ops are attributed to that line.
 
     A loop may enter one once, and assign to `source` and `gradient_of` as it goes.
     """

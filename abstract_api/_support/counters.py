@@ -27,7 +27,7 @@ IN_TRANSIT: ContextVar[bool] = ContextVar("abstract_api.in_transit", default=Fal
 
 COUNTERS: dict[str, Counter] = {}
 _MAX_SERIES = 10_000
-_FEWEST_TO_SWEEP = 256
+_MIN_TO_SWEEP = 256
 
 
 def _new_ticker() -> Ticker:
@@ -53,7 +53,7 @@ class Counter:
         self._totals: dict[Labels, int] = {}
         self._tickers: dict[Labels, Ticker] = {}
         self._bundles: list[_Bundle] = []
-        self._sweep_at = _FEWEST_TO_SWEEP
+        self._sweep_at = _MIN_TO_SWEEP
         COUNTERS[name] = self
 
     def add(self, amount: int, *labels: str) -> None:
@@ -105,7 +105,7 @@ class Counter:
                 continue
             for labels, amount in bundle.amounts.items():
                 self.add(amount * _ticks(bundle.ticker), *labels)
-        self._sweep_at = max(2 * len(self._bundles), _FEWEST_TO_SWEEP)
+        self._sweep_at = max(2 * len(self._bundles), _MIN_TO_SWEEP)
 
 
 OPS_RUN = Counter("ops", "backend", "op")

@@ -16,6 +16,12 @@ PICKLED: dict[str, Any] = {}
 """The contents of `abstract_api.pickling`."""
 
 
+def export_all(package: dict[str, Any]) -> None:
+    """Set `__all__` to a package's globals that have no underscore, and publish them."""
+    package["__all__"] = sorted(name for name in package if name[0] != "_")
+    publish(package["__name__"], package)
+
+
 def publish(module: str, names: Mapping[str, Any]) -> None:
     """Make `module` the home of those among `names` that a private module defines."""
     for name, value in names.items():

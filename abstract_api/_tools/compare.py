@@ -11,10 +11,19 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
+from abstract_api._array.index.gathering import SCATTER_ADD
+from abstract_api._array.linalg.factorizations import QR
+from abstract_api._array.linalg.products import MATMUL
+from abstract_api._array.linalg.spectral import EIG, EIGH, SVD
+from abstract_api._array.math.arithmetic import ADD, SUBTRACT
+from abstract_api._array.reduce.cumulative import CUMULATIVE_SUM
+from abstract_api._array.reduce.reductions import SUM
+from abstract_api._array.reduce.statistics import MEAN
 from abstract_api._array.tensor import Tensor, is_operand
 from abstract_api._core import dtypes as dt
 from abstract_api._core.host import HostArray, cast_array
 from abstract_api._core.interfaces import AbstractContext, Handles
+from abstract_api._core.op_record import OpRecord
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, restoring_scope
 from abstract_api._parallel.context import ParallelContext
@@ -24,9 +33,9 @@ from abstract_api._tools.observer import ObserverContext, values_of
 from abstract_api.errors import ArgumentError
 from abstract_api.rtti import isa
 
-_SUMS = {"add", "subtract", "sum", "mean", "cumulative_sum", "scatter_add", "matmul"}
-_UNIQUE_OUTPUT = {"eig": 0, "eigh": 0, "svd": 1, "qr": 1}
-"""For each op with outputs of arbitrary sign or order, the one whose sizes are not arbitrary."""
+_SUMS = {ADD, SUBTRACT, SUM, MEAN, CUMULATIVE_SUM, SCATTER_ADD, MATMUL}
+_UNIQUE_OUTPUT = {EIG: 0, EIGH: 0, SVD: 1, QR: 1}
+"""For each op with outputs of arbitrary sign or order, the output whose magnitudes are unique."""
 
 
 @dataclass(frozen=True)
@@ -83,18 +92,19 @@ def compare(
     return Comparison(f"{', '.join(map(str, devices))} agree on all {len(expected)} values")
 
 
-def _values(op: str, outputs: Handles) -> list[_Output]:
-    return [_Output(op, user_line(), h.spec, values_of(h).copy()) for h in outputs]
+def _values(op: OpRecord | None, outputs: Handles) -> list[_Output]:
+    name = op.name if op else "the result"
+    return [_Output(name, user_line(), h.spec, values_of(h).copy()) for h in outputs]
 
 
 def _run(
     f: Callable[..., Any],
     args: tuple[Any, ...],
     device: AbstractContext,
-    visit: Callable[[str, Handles, Handles], Handles | None],
+    visit: Callable[[OpRecord | None, Handles, Handles], Handles | None],
 ) -> None:
     moved = xp.to_device(args, device)
-    observer = ObserverContext("compare", device, lambda op, *handles: visit(op.name, *handles))
+    observer = ObserverContext("compare", device, visit)
     with Scope(observer, device):
         results = tree.leaves(f(*moved))
     arrays = [
@@ -102,11 +112,11 @@ def _run(
         for x in results
         if is_operand(x)
     ]
-    visit("the result", (), tuple(x.handle for x in arrays))
+    visit(None, (), tuple(x.handle for x in arrays))
 
 
 class _RunChecker:
-    """Holds one run against the values of another.
+    """Compares one run with the values of another.
 
     Some differences mean nothing: the sign of a singular vector, or the rounding that is left when
     terms cancel. There the run goes on with the other's values, so that nothing later is blamed.
@@ -118,7 +128,7 @@ class _RunChecker:
         self._rtol = rtol
         self._found: Comparison | None = None
 
-    def check(self, op: str, inputs: Handles, outputs: Handles) -> Handles | None:
+    def check(self, op: OpRecord | None, inputs: Handles, outputs: Handles) -> Handles | None:
         if self._found is not None:
             return None
         pairs = [(next(self._expected, None), value) for value in _values(op, outputs)]
@@ -135,7 +145,7 @@ class _RunChecker:
             if self._found is None or op not in _SUMS:
                 return None
             sizes = [_magnitude(values_of(h)) for h in inputs if h.dtype in dt.FLOATING]
-            scale = math.prod(sizes) if op == "matmul" else max(sizes, default=0)
+            scale = math.prod(sizes) if op is MATMUL else max(sizes, default=0)
             self._found = self._difference(*matched[0], scale)
         device = outputs[0].device
         return tuple(device.constant(cast_array(a.array, a.spec.dtype)) for a, _ in matched)

@@ -1,4 +1,4 @@
-"""`check_grads`: holding gradients against finite differences."""
+"""`check_grads`: comparing gradients with finite differences."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ class _Recording:
 class profile:
     """Inside `with ab.profile() as p:`, each op of this thread is timed. Then `print(p)`.
 
-    Compiled functions run as they always do, and each of their steps is put down to the line that
+    Compiled functions run as they always do, and each of their steps is attributed to the line that
     traced it. The device is waited for after each op. Entering `p` again adds to it.
 
     The tables cover the whole block. The trace file holds its first `max_events` events.

@@ -1,35 +1,18 @@
 """Collectives and data-parallel training, over a parallel context or a group of processes."""
 
-from abstract_api._support.public_paths import publish as _publish
+from abstract_api._support.public_paths import export_all as _export_all
 from abstract_api.distributed._collectives import (
-    all_gather,
-    all_reduce,
-    average_gradients,
-    barrier,
-    broadcast,
-    reduce_scatter,
+    all_gather as all_gather,
+    all_reduce as all_reduce,
+    average_gradients as average_gradients,
+    barrier as barrier,
+    broadcast as broadcast,
+    reduce_scatter as reduce_scatter,
 )
-from abstract_api.distributed._groups import rank, world_size
-from abstract_api.distributed._saving import save
-from abstract_api.distributed._sharding import rank_key, shard
-from abstract_api.distributed._state import get_state, set_state
-from abstract_api.distributed._world import init, shutdown
+from abstract_api.distributed._groups import rank as rank, world_size as world_size
+from abstract_api.distributed._saving import save as save
+from abstract_api.distributed._sharding import rank_key as rank_key, shard as shard
+from abstract_api.distributed._state import get_state as get_state, set_state as set_state
+from abstract_api.distributed._world import init as init, shutdown as shutdown
 
-__all__ = [
-    "all_gather",
-    "all_reduce",
-    "average_gradients",
-    "barrier",
-    "broadcast",
-    "get_state",
-    "init",
-    "rank",
-    "rank_key",
-    "reduce_scatter",
-    "save",
-    "set_state",
-    "shard",
-    "shutdown",
-    "world_size",
-]
-_publish(__name__, globals())
+_export_all(globals())

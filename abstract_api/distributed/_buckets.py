@@ -14,6 +14,7 @@ from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Dim
+from abstract_api._core.specs import byte_count
 from abstract_api._data.batch_leaves import is_number
 from abstract_api._transforms.base.leaves import as_array, on_device
 from abstract_api.distributed._groups import group_for
@@ -79,8 +80,7 @@ def _buckets(tensors: Mapping[int, Tensor], limit: int) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[object, tuple[list[int], int]] = {}
     for i, x in tensors.items():
-        shape = _fixed_shape(x)
-        size = limit if shape is None else math.prod(shape) * x.dtype.numpy.itemsize
+        size = limit if _fixed_shape(x) is None else byte_count(x.spec)
         if size >= limit:
             buckets.append([i])
             continue

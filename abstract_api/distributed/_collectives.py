@@ -21,13 +21,7 @@ from abstract_api._parallel.context import ParallelContext
 from abstract_api._support import pytrees
 from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, label_for, tensors_in
 from abstract_api.distributed._groups import group_for
-from abstract_api.distributed._ops import (
-    ALL_GATHER,
-    ALL_REDUCE,
-    BROADCAST,
-    REDUCE_SCATTER,
-    size_of,
-)
+from abstract_api.distributed._ops import ALL_GATHER, ALL_REDUCE, BROADCAST, REDUCE_SCATTER, size_of
 from abstract_api.distributed._processes import UnevenLengths
 from abstract_api.rtti import isa
 

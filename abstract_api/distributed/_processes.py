@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.op_record import Signature
+from abstract_api._core.specs import byte_count
 from abstract_api._support.counters import BYTES_MOVED, IN_TRANSIT, RANKS
 from abstract_api.distributed import _in_process
 from abstract_api.errors import BackendError, DTypeError, ShapeError
@@ -26,7 +26,7 @@ _OPENING_BYTES, _SMALLEST_FRAME = 1 << 16, 256
 _LENGTHS = struct.Struct("<II")
 # gloo refuses other dtypes, and its min and max lose NaN.
 _SUMMED_BY_TRANSPORT = dt.REAL_FLOATING | {dt.int32, dt.int64}
-_MOST_RANKS_SHOWN = 4
+_MAX_RANKS_SHOWN = 4
 
 
 class UnevenLengths(ShapeError):
@@ -64,15 +64,15 @@ class ProcessGroup:
             y = self._exchange(signature, x)
         finally:
             IN_TRANSIT.reset(token)
-        BYTES_MOVED.add(_byte_count(x), x.device.name, RANKS)
-        BYTES_MOVED.add(_byte_count(y), RANKS, x.device.name)
+        BYTES_MOVED.add(byte_count(x.spec), x.device.name, RANKS)
+        BYTES_MOVED.add(byte_count(y.spec), RANKS, x.device.name)
         return y
 
     def _exchange(self, signature: Signature, x: Tensor) -> Tensor:
         op: Any = signature.op
         params, on_host = signature.params, self.transport.route(x.device).on_host
         name, own = params["label"] or op.name, _header(signature, on_host)
-        count = _byte_count(x)
+        count = byte_count(x.spec)
         # A small tensor goes along with its header, which saves a second wait for the others.
         small = not count or (on_host and _LENGTHS.size + len(own) + count <= self._frame_bytes)
         inline = small or op.name not in _BULK_COLLECTIVES  # The rest read on the host.
@@ -120,10 +120,6 @@ class ProcessGroup:
         return [bytes(b[:m]) for b, m, _ in rows], [bytes(b[m : m + n]) for b, m, n in rows]
 
 
-def _byte_count(x: Tensor) -> int:
-    return int(math.prod(x.shape) * x.dtype.numpy.itemsize)
-
-
 @functools.lru_cache(1024)
 def _header(signature: Signature, on_host: bool) -> bytes:
     """All that the ranks must agree on."""
@@ -150,7 +146,7 @@ def _refuse(name: str, headers: Sequence[bytes]) -> NoReturn:
             first_ranks.setdefault(f"is in {header['call']}", rank)
         else:
             first_ranks.setdefault(f"has {header['dtype']}{header['shape']}", rank)
-    shown = list(first_ranks.items())[:_MOST_RANKS_SHOWN]
+    shown = list(first_ranks.items())[:_MAX_RANKS_SHOWN]
     facts = f"{name}: " + ", but ".join(f"rank {rank} {text}" for text, rank in shown)
     if differ("call"):
         raise BackendError(f"{facts}. Every rank must run the same collectives, in the same order.")
@@ -168,9 +164,8 @@ def _all_reduce(transport: Any, x: Tensor, *, op: str, **_: Any) -> Tensor:
     if op not in ("sum", "mean") or x.dtype not in _SUMMED_BY_TRANSPORT:
         return _in_process.combined(xp.unstack(transport.all_gather(x)), op)
     widened = xp.astype(x, dt.float32) if x.dtype in dt.HALF else x
-    return xp.astype(
-        transport.all_reduce(widened, transport.size if op == "mean" else 1), x.dtype, copy=False
-    )
+    total = transport.all_reduce(widened, transport.size if op == "mean" else 1)
+    return xp.astype(total, x.dtype, copy=False)
 
 
 def _all_gather(transport: Any, x: Tensor, *, axis: int, **_: Any) -> Tensor:

@@ -17,7 +17,7 @@ from abstract_api.errors import ArgumentError, TracingError, WaitError
 from abstract_api.rtti import isa
 
 # torch's store drops a connection that sends it 8 MiB.
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 _LONGEST_NAME = 256
 _RAW, _JSON = b"b", b"j"
 
@@ -56,9 +56,9 @@ def set_state(name: str, value: Any, *, group: Any = None) -> None:
             f"set_state: {name!r} must be bytes or fit in JSON: {error}. For a tensor, set "
             "x.tolist(), or use broadcast."
         ) from None
-    if len(data) - 1 > _MOST_BYTES:
+    if len(data) - 1 > _MAX_BYTES:
         raise ArgumentError(
-            f"set_state: {name!r} takes {len(data) - 1:,} bytes, and the limit is {_MOST_BYTES:,}. "
+            f"set_state: {name!r} takes {len(data) - 1:,} bytes, and the limit is {_MAX_BYTES:,}. "
             "Use broadcast, or a file."
         )
     (host_group("set_state", group).transport or _local_store).put(

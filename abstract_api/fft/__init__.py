@@ -4,38 +4,22 @@
 `norm` says which direction is divided by it, and "ortho" divides both by its root.
 """
 
-from abstract_api._support.public_paths import publish as _publish
+from abstract_api._support.public_paths import export_all as _export_all
 from abstract_api.fft._functions import (
-    fft,
-    fftfreq,
-    fftn,
-    fftshift,
-    hfft,
-    ifft,
-    ifftn,
-    ifftshift,
-    ihfft,
-    irfft,
-    irfftn,
-    rfft,
-    rfftfreq,
-    rfftn,
+    fft as fft,
+    fftfreq as fftfreq,
+    fftn as fftn,
+    fftshift as fftshift,
+    hfft as hfft,
+    ifft as ifft,
+    ifftn as ifftn,
+    ifftshift as ifftshift,
+    ihfft as ihfft,
+    irfft as irfft,
+    irfftn as irfftn,
+    rfft as rfft,
+    rfftfreq as rfftfreq,
+    rfftn as rfftn,
 )
 
-__all__ = [
-    "fft",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifft",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfft",
-    "irfftn",
-    "rfft",
-    "rfftfreq",
-    "rfftn",
-]
-_publish(__name__, globals())
+_export_all(globals())

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    checked_axes,
-    checked_axis,
-    checked_count,
-)
+from abstract_api._array.define.arguments import checked_axes, checked_axis, checked_count
 from abstract_api._array.define.op import Op, check_dtype, tensor_of
 from abstract_api._array.linalg.fourier import FFT, IFFT, IRFFT, OPPOSITE, RFFT, resized
 from abstract_api._array.tensor import Axes, Device, Operand, Tensor

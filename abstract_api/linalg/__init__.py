@@ -4,53 +4,36 @@ Results are the same on every backend. Where a matrix is singular, not positive 
 finite, its result is NaN, and the rest of the stack is unharmed.
 """
 
-from abstract_api._array.namespace import matmul, matrix_transpose, tensordot, vecdot
-from abstract_api._support.public_paths import publish as _publish
-from abstract_api.linalg._factors import (
-    cholesky,
-    det,
-    eig,
-    eigh,
-    eigvals,
-    eigvalsh,
-    inv,
-    matrix_power,
-    matrix_rank,
-    pinv,
-    qr,
-    slogdet,
-    solve,
-    svd,
-    svdvals,
+from abstract_api._array.namespace import (
+    matmul as matmul,
+    matrix_transpose as matrix_transpose,
+    tensordot as tensordot,
+    vecdot as vecdot,
 )
-from abstract_api.linalg._norms import matrix_norm, vector_norm
-from abstract_api.linalg._products import cross, diagonal, outer, trace
+from abstract_api._support.public_paths import export_all as _export_all
+from abstract_api.linalg._factors import (
+    cholesky as cholesky,
+    det as det,
+    eig as eig,
+    eigh as eigh,
+    eigvals as eigvals,
+    eigvalsh as eigvalsh,
+    inv as inv,
+    matrix_power as matrix_power,
+    matrix_rank as matrix_rank,
+    pinv as pinv,
+    qr as qr,
+    slogdet as slogdet,
+    solve as solve,
+    svd as svd,
+    svdvals as svdvals,
+)
+from abstract_api.linalg._norms import matrix_norm as matrix_norm, vector_norm as vector_norm
+from abstract_api.linalg._products import (
+    cross as cross,
+    diagonal as diagonal,
+    outer as outer,
+    trace as trace,
+)
 
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eig",
-    "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
-_publish(__name__, globals())
+_export_all(globals())

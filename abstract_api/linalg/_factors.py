@@ -1,4 +1,4 @@
-"""Factorisations and solutions, with the choices that LAPACK leaves open settled."""
+"""Factorisations and solutions, with the signs and orders that LAPACK leaves open fixed."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import math
 from typing import Literal, NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    check_matrices,
-    checked_int,
-)
+from abstract_api._array.define.arguments import check_matrices, checked_int
 from abstract_api._array.define.op import fresh, tensor_of, tensors_of
 from abstract_api._array.linalg import factorizations, spectral
 from abstract_api._array.linalg.determinants import DET, SLOGDET

@@ -6,9 +6,7 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    check_matrices,
-)
+from abstract_api._array.define.arguments import check_matrices
 from abstract_api._array.define.op import tensor_of
 from abstract_api._array.math.complex_numbers import on_each_part, squared_modulus
 from abstract_api._array.reduce.reductions import Axis, count_along, reduction

@@ -182,7 +182,7 @@ def _count(size: Size, like: Tensor) -> Tensor:
 
 
 def _times_log(share: Tensor, log: Tensor) -> Tensor:
-    """`share * log`, where what cannot happen and does not happen costs nothing."""
+    """`share * log`, where 0 * -inf is 0."""
     return share * xp.where((share == 0) & xp.isinf(log), 0, log)
 
 

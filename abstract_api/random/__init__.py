@@ -4,22 +4,18 @@ A key is a uint32[2] tensor, and a draw is a pure function of it: the same bits 
 eager, traced or batched. Use a key once, and `split` or `fold_in` to get more.
 """
 
-from abstract_api._support.public_paths import publish as _publish
-from abstract_api.random._continuous import normal, truncated_normal, uniform
-from abstract_api.random._discrete import bernoulli, categorical, permutation, randint
-from abstract_api.random._keys import bits, fold_in, key, split
+from abstract_api._support.public_paths import export_all as _export_all
+from abstract_api.random._continuous import (
+    normal as normal,
+    truncated_normal as truncated_normal,
+    uniform as uniform,
+)
+from abstract_api.random._discrete import (
+    bernoulli as bernoulli,
+    categorical as categorical,
+    permutation as permutation,
+    randint as randint,
+)
+from abstract_api.random._keys import bits as bits, fold_in as fold_in, key as key, split as split
 
-__all__ = [
-    "bernoulli",
-    "bits",
-    "categorical",
-    "fold_in",
-    "key",
-    "normal",
-    "permutation",
-    "randint",
-    "split",
-    "truncated_normal",
-    "uniform",
-]
-_publish(__name__, globals())
+_export_all(globals())

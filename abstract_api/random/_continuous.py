@@ -20,8 +20,8 @@ from abstract_api.random._arguments import (
     checked_shape,
     is_number,
 )
-from abstract_api.random._fused import multiply_add
 from abstract_api.random._keys import bits
+from abstract_api.random._multiply_add import multiply_add
 from abstract_api.random._quantiles import TAIL, central_quantile, inverse_erf, tail_quantile
 
 _MANTISSA_BITS = {dt.bfloat16: 7, dt.float16: 10, dt.float32: 23, dt.float64: 52}

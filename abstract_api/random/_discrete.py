@@ -122,7 +122,7 @@ def _below(upper: Tensor, lower: Tensor, span: Tensor) -> Tensor:
     """A 128-bit number in two words, reduced to below `span`, of which 0 stands for 2**64."""
     shift = (2**64 - 1) % span + 1
     remainder = (upper % span * shift + lower % span) % span
-    # That overflows for a span of over 32 bits, which instead scales the number as a fraction.
+    # `remainder` overflows for a span over 2**32. Then take the top word of number * span.
     middle = upper * span
     carry = xp.astype(middle + _high_product(lower, span) < middle, dt.uint64)
     scaled = _high_product(upper, span) + carry

@@ -17,17 +17,17 @@ from abstract_api.backend import (
 )
 from abstract_numpy._fused import checked, row_max, row_sum, scalar, through_softmax
 
-_FEWEST_KEYS_TO_CUT = 128
+_MIN_KEYS_TO_CUT = 128
 _LONGEST_PLAIN_PRODUCT = 4096
 
 
 def _is_finite(x: Array) -> bool:
-    """It may also be false where the sum overflows."""
+    """Whether all elements are finite. A sum that overflows gives a false negative."""
     return math.isfinite(np.add.reduce(x, None))
 
 
 def _product(a: Array, b: Array) -> Any:
-    """`a @ b`. BLAS may add all the terms in a row, so it gets the halves of a long one."""
+    """`a @ b`. BLAS may add all the terms sequentially, so it gets the halves of a long one."""
     if a.shape[-1] <= _LONGEST_PLAIN_PRODUCT:
         return a @ b
     half = a.shape[-1] // 2
@@ -39,8 +39,8 @@ def _scale(signature: Signature) -> Array:
     return scalar(1 / math.sqrt(size) if scale is None else scale, signature)
 
 
-def _weighing(signature: Signature, keys: int | None) -> Kernel:
-    """The function that gives the weights or None, for this many keys or for any number."""
+def _weights_kernel(signature: Signature, keys: int | None) -> Kernel:
+    """A kernel for the attention weights, which may decline. `keys` of None is any number."""
     scale, causal = _scale(signature), signature.params["causal"]
     lowest, one = scalar(np.finfo(scale.dtype).min, signature), scalar(1, signature)
     size = keys or LONGEST_PLAIN_SUM + 1
@@ -54,7 +54,7 @@ def _weighing(signature: Signature, keys: int | None) -> Kernel:
             np.copyto(scores, -np.inf, where=~np.tri(size, dtype=bool))
         elif mask:
             scores += mask[0]
-        # The bounds matter only to a row of -inf alone, which they turn into zeros.
+        # The two clamps turn a row that is all -inf into zeros, and change no other.
         scores -= np.maximum(peak(scores), lowest)
         np.exp(scores, scores)
         scores /= np.maximum(total(scores), one)
@@ -68,29 +68,29 @@ def _forward(signature: Signature) -> Kernel:
     keys = key.shape[-2]
     cuts = (
         masks
-        and keys >= _FEWEST_KEYS_TO_CUT
+        and keys >= _MIN_KEYS_TO_CUT
         and masks[0].shape[-1:] == (keys,)
         and 8 * math.prod(masks[0].shape) <= math.prod(key.shape)
     )
-    weigh = _weighing(signature, None if cuts else keys)
+    weigh = _weights_kernel(signature, None if cuts else keys)
 
     def kernel(q: Array, k: Array, v: Array, *mask: Array) -> Any:
         if (weights := weigh(q, k, *mask)) is None:
             return None
         return y if _is_finite(y := _product(weights, v)) else None
 
-    def up_to_the_last_seen(q: Array, k: Array, v: Array, mask: Array) -> Any:
-        # A glance at a small mask saves reading the empty part of a cache.
+    def without_masked_tail(q: Array, k: Array, v: Array, mask: Array) -> Any:
+        # Drop the trailing keys that no query sees, such as the empty part of a cache.
         seen = (mask != -np.inf).reshape(-1, keys).any(0)
         end = keys - seen[::-1].argmax()
         return kernel(q, k[..., :end, :], v[..., :end, :], mask[..., :end])
 
-    return up_to_the_last_seen if cuts else kernel
+    return without_masked_tail if cuts else kernel
 
 
 def _backward(signature: Signature) -> Kernel:
     keys, scale = signature.inputs[2].shape[-2], _scale(signature)
-    weigh, total = _weighing(signature, keys), row_sum(keys, signature)
+    weigh, total = _weights_kernel(signature, keys), row_sum(keys, signature)
 
     def kernel(g: Array, q: Array, k: Array, v: Array, *mask: Array) -> Any:
         if (weights := weigh(q, k, *mask)) is None:

@@ -95,7 +95,7 @@ def _row_numbers(x: Array, indices: tuple[Array, ...]) -> Array:
 
 
 def _add(x: Array, indices: tuple[Array, ...], updates: Array) -> None:
-    """Add in the dtype of `x`, unless one row gets more terms than that can take in a row."""
+    """Add in the dtype of `x`, unless one row gets more terms than that can take sequentially."""
     if updates.size > LONGEST_PLAIN_SUM:
         rows = np.sort(_row_numbers(x, indices))
         if (rows[LONGEST_PLAIN_SUM:] == rows[:-LONGEST_PLAIN_SUM]).any():

@@ -141,7 +141,7 @@ _DOUBLE = {dt.float32: np.float64, dt.complex64: np.complex128}
 
 
 def _sum_in_blocks(x: Array, axis: int) -> Any:
-    """The sum along one axis, which is kept. No more than a block's terms are added in a row."""
+    """The sum along one axis, which is kept. At most a block's terms are added sequentially."""
     x = np.moveaxis(x, axis, 0)
     while len(x) > _BLOCK:
         rows = len(x) // _BLOCK

@@ -44,7 +44,7 @@ def _relu_backward(signature: Signature) -> Kernel:
     bits = dt.integer_dtype(signature.dtype.bits, signed=True).numpy
 
     def kernel(g: Array, y: Array, out: Array | None = None) -> Array:
-        # np.where branches for each element. A product of the bits keeps NaN out, as it does.
+        # np.where branches for each element. Multiplying the bits as ints also masks a NaN.
         result = np.empty(shape, zero.dtype) if out is None else out
         np.multiply(g.view(bits), ~(y <= zero), result.view(bits))
         return result
@@ -92,7 +92,7 @@ def _log_softmax(signature: Signature) -> Kernel:
 
     def kernel(x: Array, out: Array | None = None) -> Any:
         y = np.subtract(x, peak(x), out)
-        # The greatest power is 1. It is left out of the sum, where it would swamp the small ones.
+        # The largest exponential is 1. Leaving it out for log1p keeps the small ones' digits.
         powers = np.exp(y, order="C")
         powers.ravel()[starts + y.argmax(-1)] -= one
         y -= np.log1p(total(powers))
@@ -125,24 +125,24 @@ def _log_softmax_backward(signature: Signature) -> Kernel:
 # Cross-entropy and pooling, which index by position in flat memory
 
 
-def _label_places(shape: tuple[int, ...]) -> Kernel:
+def _label_offsets(shape: tuple[int, ...]) -> Kernel:
     """The function that checks labels, and finds them in a flattened array of this shape."""
     table = math.prod(shape[:-1]), shape[-1]
     rows = np.arange(table[0]).reshape(shape[:-1])
 
-    def places(labels: Array) -> Any:
+    def offsets(labels: Array) -> Any:
         try:
             return np.ravel_multi_index((rows, labels), table)
         except ValueError:
             check_indices(table[1:], [labels], from_end=False)
             raise
 
-    return places
+    return offsets
 
 
 @fused("cross_entropy")
 def _cross_entropy(signature: Signature) -> Kernel:
-    log_softmax, places = _log_softmax(signature), _label_places(signature.inputs[0].shape)
+    log_softmax, offsets = _log_softmax(signature), _label_offsets(signature.inputs[0].shape)
 
     def kernel(
         logits: Array, labels: Array, counted: Array | None = None, out: Array | None = None
@@ -150,18 +150,18 @@ def _cross_entropy(signature: Signature) -> Kernel:
         logs = log_softmax(logits, out)
         if counted is not None:
             logs[~counted] = -math.log(logs.shape[-1])
-        return -logs.take(places(labels)), logs
+        return -logs.take(offsets(labels)), logs
 
     return kernel
 
 
 @fused("cross_entropy_backward")
 def _cross_entropy_backward(signature: Signature) -> Kernel:
-    places = _label_places(signature.inputs[1].shape)
+    offsets = _label_offsets(signature.inputs[1].shape)
 
     def kernel(g: Array, logs: Array, labels: Array, out: Array | None = None) -> Any:
         # Where the label's probability is near 1, exp(log) - 1 would cancel.
-        labelled = places(labels)
+        labelled = offsets(labels)
         at_labels = np.expm1(logs.take(labelled))
         result = np.exp(logs, out if out is logs and logs.flags.c_contiguous else None, order="C")
         result.ravel()[labelled] = at_labels

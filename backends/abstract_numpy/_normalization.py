@@ -12,10 +12,10 @@ from abstract_api.backend import OPS, HostArray as Array, Kernel, Signature
 from abstract_numpy._fused import checked, row_sum, scalar
 from abstract_numpy._kernels import KERNELS
 
-_GREATEST_OFFSET = 8
-"""In deviations. A mean that is further from 0 costs more than a few bits."""
-_LEAST_EPS = 2.0**-64
-"""One that outweighs the squares that underflow."""
+_MAX_OFFSET = 8
+"""In standard deviations. A mean that is further from 0 loses more than a few bits."""
+_MIN_EPS = 2.0**-64
+"""The smallest `eps` beside which squares that underflow do not matter."""
 
 
 def _sum(signature: Signature, axis: Iterable[int], *, keepdims: bool) -> Kernel:
@@ -48,12 +48,12 @@ class _Norm:
         return self._total(x) / self._count
 
     def _standardized(self, x: Array) -> tuple[Array, Array] | None:
-        """It and its deviations."""
+        """`x` standardized, and its standard deviations. None if the decomposition must do it."""
         y = x - (mean := self._mean(x)) if self._centred else x
         deviation = np.sqrt(self._mean(y * y) + self._eps)
         if not deviation.max() < math.inf:
             return None
-        if self._centred and (np.abs(mean) / deviation).max() > _GREATEST_OFFSET:
+        if self._centred and (np.abs(mean) / deviation).max() > _MAX_OFFSET:
             return None
         return np.divide(y, deviation, y if self._centred else None), deviation
 
@@ -84,7 +84,7 @@ class _Norm:
 
 @checked(*(f"{kind}_norm{end}" for kind in ("layer", "rms", "batch") for end in ("", "_backward")))
 def _norm(signature: Signature) -> Kernel | None:
-    if signature.params["eps"] < _LEAST_EPS:
+    if signature.params["eps"] < _MIN_EPS:
         return None
     norm = _Norm(signature)
     return norm.backward if signature.op.multiple else norm.forward

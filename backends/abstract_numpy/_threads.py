@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 # With fewer, waking a thread takes longer than the blocks do.
 _BLOCKS_PER_THREAD = 4
 # The threads take turns at the interpreter between ops, which more of them would only queue for.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 def share(run: Callable[[Iterable[Any]], None], blocks: Sequence[Any]) -> None:
     """Call `run` here and on other threads. Each takes the next block whenever it is free."""
-    count = min(len(blocks) // _BLOCKS_PER_THREAD, _MOST_THREADS)
+    count = min(len(blocks) // _BLOCKS_PER_THREAD, _MAX_THREADS)
     if count < 2 or (count := min(count, thread_limit())) < 2:
         run(blocks)
         return
@@ -61,7 +61,7 @@ def _blas_libraries() -> list[Any]:
 def _pool() -> ThreadPoolExecutor:
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(_MOST_THREADS - 1, thread_name_prefix="abstract_numpy")
+    return ThreadPoolExecutor(_MAX_THREADS - 1, thread_name_prefix="abstract_numpy")
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-_MOST_MASKS = 64
-_MOST_BYTES_A_MASK = 1 << 20
+_MAX_MASKS = 64
+_MAX_BYTES_A_MASK = 1 << 20
 _own: ContextVar[list[Tensor]] = ContextVar("own_masks")
 
 
@@ -23,8 +23,8 @@ class BadIndices:
     def add(self, mask: Tensor) -> None:
         """Keep the outcome of a check."""
         masks = _own.get(self._masks)
-        masks.append(mask if mask.numel() <= _MOST_BYTES_A_MASK else mask.any())
-        if len(masks) > _MOST_MASKS and (merged := self.take()) is not None:
+        masks.append(mask if mask.numel() <= _MAX_BYTES_A_MASK else mask.any())
+        if len(masks) > _MAX_MASKS and (merged := self.take()) is not None:
             masks.append(merged)
 
     def take(self) -> Tensor | None:

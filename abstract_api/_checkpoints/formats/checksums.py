@@ -43,7 +43,7 @@ def of_header(text: bytes) -> str | None:
     start = len(_OPENING)
     checksum = of([text[start + _DIGITS :]])
     matches = text[start : start + _DIGITS] == checksum.encode()
-    # Damage to the opening leaves the checksum right, and any other leaves the opening.
+    # Our header has both the opening and a matching checksum. Only damage leaves just one.
     if matches != text.startswith(_OPENING):
         raise FormatError(
             "its header does not match its checksum: the file is damaged. Restore it from a copy."

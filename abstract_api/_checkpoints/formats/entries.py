@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,9 +27,4 @@ class Contents(NamedTuple):
     widened: dict[str, Entry]
     """Those of `unreadable` that float32 holds exactly, read as float32."""
     checksum: str | None = None
-    """That of the header, which covers the whole file. Only a file that we wrote has one."""
-
-
-def byte_count(spec: TensorSpec) -> int:
-    """The size of a tensor's data."""
-    return int(math.prod(spec.shape)) * spec.dtype.bits // 8
+    """The header's checksum, which covers the whole file. Only a file that we wrote has one."""

@@ -15,7 +15,7 @@ class Extras(NamedTuple):
     """The leaves that have no bytes of their own in the file."""
 
     tied: dict[str, str]
-    """For each further name of a tensor, the name that it is stored under."""
+    """For each alias of a tensor, the name that it is stored under."""
     strings: dict[str, str]
 
     def as_metadata(self) -> dict[str, str]:

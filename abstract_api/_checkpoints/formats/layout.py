@@ -68,14 +68,14 @@ def write_index(
 
 
 def check_index(index: Index, headers: Mapping[str, str]) -> None:
-    """Hold an index against the shards that have checksums, which are in `headers`."""
+    """Compare an index with the shards that have checksums, which are in `headers`."""
     metadata = index.notes.get("metadata")
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
     if isinstance(total, float) and total.is_integer():  # JSON has one kind of number.
         total = int(total)
     found = _listings(index.homes, total, headers)
     listed = str(index.notes.get(checksums.KEY, "")).split()
-    # The checksums under any other key are damage too.
+    # Checksums under another key mean that the key itself was damaged.
     if not found or not (listed or any(_CHECKSUMS.fullmatch(str(x)) for x in index.notes.values())):
         return  # Another program wrote all the shards, or the index.
     strangers = [shard for shard, checksum in found.items() if checksum not in listed]
@@ -118,7 +118,7 @@ def read_index(file: File) -> Index:
         if not isinstance(shard, str) or not shard.isprintable() or not shard.strip("./"):
             raise FormatError(f"the shard of {name!r} should be a file's name, not {shard!r:.80}")
         # Links are not resolved: Hugging Face's cache is made of links that lead out of the folder.
-        path = PureWindowsPath(shard)  # It knows both kinds of slash, and drives.
+        path = PureWindowsPath(shard)  # This class parses both kinds of slash, and drives.
         if path.anchor or ".." in path.parts or "://" in shard:
             raise FormatError(f"the shard of {name!r}, {shard!r}, is outside the index's folder")
     return Index(shards, notes)

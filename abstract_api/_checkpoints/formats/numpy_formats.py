@@ -15,12 +15,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from abstract_api._checkpoints.formats.entries import Contents, Entry, byte_count
+from abstract_api._checkpoints.formats.entries import Contents, Entry
 from abstract_api._checkpoints.formats.layout import PICKLE
 from abstract_api._checkpoints.storage.files import CHUNK, Cursor, File
 from abstract_api._core.dtypes import as_dtype
 from abstract_api._core.host import HostArray
-from abstract_api._core.specs import TensorSpec
+from abstract_api._core.specs import TensorSpec, byte_count
 from abstract_api.errors import DTypeError, FormatError, UnsupportedError
 
 _LISTING, _END, _END_BYTES = b"PK\x01\x02", b"PK\x05\x06", 22
@@ -42,7 +42,7 @@ _DAMAGE = (
 
 def of_npy(file: File) -> Contents:
     """Read the header. The array has the empty name, as does a tensor that is saved on its own."""
-    stream = io.BufferedReader(Cursor(file), 128)  # That is the size of a usual header.
+    stream = io.BufferedReader(Cursor(file), 128)  # A usual header has 128 bytes.
     try:
         with _damage("it is cut short or corrupt"):
             spec, dtype, transposed = _header("its array", stream, file.size)
@@ -78,7 +78,7 @@ def of_npz(file: File) -> Contents:
                 entries[name] = Entry(spec, functools.partial(_read, archive, name))
             except UnsupportedError as error:
                 unreadable[name] = str(error)
-                # It may be skipped, so its CRC has to show that the odd dtype is not damage.
+                # Read to the end, so that the CRC shows whether the odd dtype is damage.
                 while stream.read(CHUNK):
                     pass
     return Contents(entries, {}, unreadable, {})
@@ -162,6 +162,6 @@ def _damage(fault: str) -> Iterator[None]:
     except _DAMAGE as error:
         raise FormatError(f"{fault} ({str(error) or 'it ends early'})") from None
     except OSError as error:
-        if error.errno != errno.EINVAL:  # That is a seek to where no file can be.
+        if error.errno != errno.EINVAL:  # EINVAL comes from a seek to an invalid offset.
             raise
         raise FormatError(f"{fault} (an offset is out of range)") from None

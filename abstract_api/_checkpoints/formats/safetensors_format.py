@@ -17,11 +17,11 @@ from typing import IO, Any
 import numpy as np
 
 from abstract_api._checkpoints.formats import checksums
-from abstract_api._checkpoints.formats.entries import Contents, Entry, byte_count
+from abstract_api._checkpoints.formats.entries import Contents, Entry
 from abstract_api._checkpoints.storage.files import CHUNK, File
 from abstract_api._core import dtypes as dt
 from abstract_api._core.host import HostArray
-from abstract_api._core.specs import TensorSpec
+from abstract_api._core.specs import TensorSpec, byte_count
 from abstract_api._transforms.base.leaves import Array, spec_of_array
 from abstract_api.errors import ArgumentError, BackendError, FormatError, ShapeError
 

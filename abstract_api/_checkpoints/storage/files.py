@@ -80,7 +80,7 @@ class DiskFile(File):
         if not self._held:
             self._opened_again().close()
         elif _identity(os.fstat(self._file.fileno())) != self._identity:
-            raise self.replaced()  # In place, as `cp` and `np.save` do it.
+            raise self.replaced()  # It was overwritten in place, as by `cp` or `np.save`.
 
     def close(self) -> None:
         self._file.close()

@@ -22,7 +22,7 @@ def locked(folder: str) -> Iterator[None]:
     key = threading.get_ident(), os.path.realpath(folder)
     # A lock is listed for as long as it may be held, so a thread never waits for itself.
     if (lock := _locks.get(key)) and lock.descriptor >= 0:
-        lock.flock(fcntl.LOCK_EX)  # The interrupted save may not have had its turn yet.
+        lock.flock(fcntl.LOCK_EX)  # The interrupted save may still be waiting for the lock.
         yield
         return
     with contextlib.closing(_Lock(folder)) as lock:

@@ -85,6 +85,6 @@ class Disk(Storage):
 
     def remove(self, path: str) -> None:
         if os.path.lexists(path):
-            with contextlib.suppress(FileNotFoundError):  # A signal handler's save came between.
+            with contextlib.suppress(FileNotFoundError):  # A signal handler's save removed it.
                 os.unlink(path)
             sync_folder(os.path.dirname(path) or ".")

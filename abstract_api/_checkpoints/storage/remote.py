@@ -82,7 +82,7 @@ class Remote(Storage):
 
     @contextlib.contextmanager
     def replacing(self, path: str, tag: str) -> Iterator[IO[bytes]]:
-        # Closing an fsspec file publishes it, even half written. The save sweeps up such a one.
+        # Closing an fsspec file publishes it, even half written, so write under a temporary name.
         temporary = self.join(self.split(path)[0], f".{tag}{os.urandom(8).hex()}.tmp")
         with self.system.open(temporary, "wb") as file:
             yield file
@@ -144,7 +144,7 @@ class _RemoteFile(File):
                 return file.read(end - start)
             except BaseException:
                 with contextlib.suppress(AttributeError):
-                    file.closed = True  # Else the block cache would note blocks that never came.
+                    file.closed = True  # Or the block cache would record blocks it never got.
                 raise
 
     def _request(self, send: Callable[..., Any], **options: Any) -> Any:
@@ -162,7 +162,7 @@ class _RemoteFile(File):
         while True:
             try:
                 return send(self._path, **options)
-            except Exception as error:  # It may show the URL, so it is never chained.
+            except Exception as error:  # Never chained: it may show a URL's secrets.
                 # fsspec also says "not found" when it cannot connect, or cannot fill a cache.
                 passing = self._remote.on_web and (error.__cause__ or self._version)
                 kind = ConnectionError if passing else _KINDS.get(type(error), OSError)
@@ -173,10 +173,11 @@ class _RemoteFile(File):
 
     def _fault(self, answer: Any) -> Exception | None:
         status, size = answer.status, self._version.get("size")
-        if status >= 400 and status != 416:  # That one is for a file that has shrunk.
+        if status >= 400 and status != 416:  # 416 means that the file has shrunk.
             kind = ConnectionError if status in (408, 429) or status >= 500 else OSError
             return self._error(_KINDS.get(status, kind), f"{status} {answer.reason}")
-        found = {} if "Content-Encoding" in answer.headers else answer.headers  # It alters ETags.
+        # Compression alters the ETag.
+        found = {} if "Content-Encoding" in answer.headers else answer.headers
         changed = any(found.get(key, value) != value for key, value in self._version.items())
         if size and (changed or not found.get("Content-Range", "/*").endswith(("*", f"/{size}"))):
             return self.replaced()

@@ -25,14 +25,14 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None, *, padded: bool = Fal
     """`x @ weight.T + bias`, rounded once. If `padded`, unused rows of `x` may hold NaN."""
     if padded or (bias is not None and (x.dtype in dt.HALF or weight.dtype in dt.HALF)):
         operands = tensors_of([x, weight] if bias is None else [x, weight, bias])
-        if _suit_the_op(*operands):
+        if _fit_linear_op(*operands):
             return LINEAR(*operands, padded=padded)
     y = x @ xp.matrix_transpose(weight)
     return y if bias is None else y + bias
 
 
-def _suit_the_op(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
-    """Whether they are real, and of a plain layer's shapes. A product and a sum broadcast more."""
+def _fit_linear_op(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+    """Whether the `linear` op takes these: it needs real floats, and does not broadcast."""
     return (
         xp.result_type(x, weight, *bias) in dt.REAL_FLOATING
         and weight.ndim == 2

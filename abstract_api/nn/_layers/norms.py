@@ -122,7 +122,7 @@ class BatchNorm(Module):
             )
         x = xp.astype(xp.stop_gradient(x), promote(x.dtype, mean.dtype, dt.float32), copy=False)
         axes = 0, *range(2, x.ndim)
-        # Only the batch's share of a statistic has to be in range, and not the sums behind it.
+        # Rescale, since the sums may overflow even where `momentum * statistic` does not.
         x, shift, scale = conditioned(x, axes, centred=True)
         shift, scale = (xp.reshape(part, mean.shape) for part in (shift, scale))
         of_mean = self.momentum * (shift + xp.mean(x, axis=axes) / scale)

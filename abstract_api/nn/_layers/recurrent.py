@@ -62,7 +62,7 @@ class _Recurrent(Module, ABC):
     @staticmethod
     @abstractmethod
     def _step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-        """The next state, whose first part is the output, from the two shares of the gates."""
+        """The next state, whose first part is the output, from the input and hidden terms."""
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
@@ -109,7 +109,7 @@ class _Recurrent(Module, ABC):
             kept = tuple(xp.where(active, *pair) for pair in zip(after, state, strict=True))
             return kept, xp.where(active, after[0], 0)
 
-        # The inputs' share needs no state, so one product serves all steps.
+        # The gates' input term needs no state, so one product serves all steps.
         steps = affine(x, *self._parameters(f"ih{suffix}")), running
         return scan(step, state, steps, reverse=suffix.endswith("reverse"))
 

@@ -20,8 +20,8 @@ from abstract_api.backend import Effect, Kernel, Signature, dtypes as dt
 from abstract_api.backend.tracing import Consuming
 from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED, as_signed
-from abstract_torch._kernels.indices import ascending, check_on_host
-from abstract_torch._kernels.nn.fused import is_untraceable
+from abstract_torch._kernels.index_checks import ascending, check_on_host
+from abstract_torch._kernels.nn.registration import is_untraceable
 from abstract_torch._tracing import TRACE, OpaqueCall, Trace
 
 # A custom op takes no Python objects, so it is given a number.

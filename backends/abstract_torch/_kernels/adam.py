@@ -11,8 +11,8 @@ from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
 from abstract_torch._kernels.in_place import IN_PLACE
 
-_MOST_ERROR = 2e-5
-"""Of the weight of a new gradient. The bias correction has the same error, and cancels it."""
+_MAX_ERROR = 2e-5
+"""The relative error allowed in `1 - beta`. The bias correction has it too, and cancels it."""
 
 
 @IN_PLACE.specialize("adam", dtypes=frozenset([dt.float32]))
@@ -22,7 +22,7 @@ def _in_place(signature: Signature, context: TorchDevice) -> Kernel | None:
     params = signature.params
     # The kernel rounds each beta to float32 before it takes it from 1.
     betas = params["beta1"], params["beta2"]
-    if any(abs(float(np.float32(beta)) - beta) > _MOST_ERROR * (1 - beta) for beta in betas):
+    if any(abs(float(np.float32(beta)) - beta) > _MAX_ERROR * (1 - beta) for beta in betas):
         return None
     step: Kernel = torch._fused_adamw_ if params["decoupled"] else torch._fused_adam_
     options = {name: params[name] for name in ("beta1", "beta2", "eps")}

@@ -85,7 +85,7 @@ def _clip(signature: Signature, context: TorchDevice) -> Kernel | None:
         return None
 
     def kernel(x: Tensor, low: Tensor, high: Tensor, out: Tensor | None = None) -> Tensor:
-        if type(x) is type(low) is type(high) is Tensor:  # Those of a trace have no values.
+        if type(x) is type(low) is type(high) is Tensor:  # A trace's fake tensors have no values.
             return torch.clamp(x, low.item(), high.item(), out=out)
         clamped = torch.clamp(x, low, high)  # Compiled, it may change the sign of a zero.
         return torch.where(clamped == x, x, clamped, out=out)

@@ -18,7 +18,7 @@ def _cumulative(signature: Signature, context: TorchDevice) -> Kernel:
     is_long = shape[axis] > LONGEST_PLAIN_SUM and 0 not in shape
     if context.on_host or signature.dtype not in dt.FLOATING or not is_long:
         return lambda x: scan(x, axis, dtype=x.dtype)
-    # CUDA goes down a long column in a row, and through one long row in an order that varies.
+    # CUDA scans a long column sequentially, which is inaccurate, and a long row in varying order.
     double = torch.complex128 if signature.dtype in dt.COMPLEX else torch.float64
 
     def in_blocks(x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from abstract_api.backend import (
 )
 from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
-from abstract_torch._kernels.indices import (
+from abstract_torch._kernels.index_checks import (
     ascending,
     check_on_host,
     clamped,
@@ -34,8 +34,8 @@ from abstract_torch._kernels.indices import (
 IN_PLACE = KernelTable()
 _NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 _FEW_BYTES = 4096
-_MOST_HALVES_IN_FLOAT32 = 8192
-"""So many can be added in a row, and still round to the right 16 bits."""
+_MAX_HALVES_IN_FLOAT32 = 8192
+"""How many 16-bit floats can be added sequentially in float32 and still round correctly."""
 _base_of = operator.attrgetter("_base")
 
 
@@ -194,7 +194,7 @@ def _accumulate(signature: Signature, context: TorchDevice) -> Kernel:
         # Off the CPU, looking for a row that gets many terms would stall the device.
         if may_drift and (not context.on_host or has_long_run(rows.numpy())):
             return double
-        if dtype in dt.HALF and not context.on_host and listed[0] <= _MOST_HALVES_IN_FLOAT32:
+        if dtype in dt.HALF and not context.on_host and listed[0] <= _MAX_HALVES_IN_FLOAT32:
             return torch.float32
         return double if dtype in dt.HALF else x.dtype
 

@@ -11,7 +11,7 @@ from abstract_api.backend import Kernel, Signature
 from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS, NATIVE
 from abstract_torch._kernels.in_place import IN_PLACE
-from abstract_torch._kernels.indices import ascending, check_on_host, clamped
+from abstract_torch._kernels.index_checks import ascending, check_on_host, clamped
 
 
 @KERNELS.specialize("slice", dtypes=NATIVE)

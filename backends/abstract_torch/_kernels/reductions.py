@@ -23,7 +23,7 @@ _REDUCERS: dict[str, Kernel] = {
 
 @KERNELS.specialize(*_REDUCERS, dtypes=NATIVE)
 def _reduction(signature: Signature, context: TorchDevice) -> Kernel | None:
-    if signature.dtype in dt.HALF and context.on_host:  # Only CUDA always adds them in float32.
+    if signature.dtype in dt.HALF and context.on_host:  # Only CUDA always sums these in float32.
         return None
     name, axis, keepdims = signature.op.name, signature.params["axis"], signature.params["keepdims"]
     reduce = _REDUCERS[name]

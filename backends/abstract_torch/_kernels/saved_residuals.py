@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, Pairing, Signature
 from abstract_torch._device import TorchDevice
-from abstract_torch._kernels.nn.fused import PAIRS, PairMaker, is_untraceable
+from abstract_torch._kernels.nn.registration import PAIRS, PairMaker, is_untraceable
 from abstract_torch._tracing import is_being_traced
 
 

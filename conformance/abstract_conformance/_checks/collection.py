@@ -24,7 +24,7 @@ from abstract_conformance._checks.executors import in_one_graph
 from abstract_conformance._checks.interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._checks.locations import defined_at
 from abstract_conformance._checks.modes import Target
-from abstract_conformance._checks.parts import readers_of
+from abstract_conformance._checks.parallel_parts import readers_of
 from abstract_conformance._checks.probe import REQUIRED_DTYPES, Need, Probe
 from abstract_conformance._checks.verdicts import Result, Status, blocked, judge, rehearse
 from abstract_conformance._samples import (
@@ -138,9 +138,9 @@ def _interface_checks(target: Target) -> Iterator[Check]:
                 )
 
 
-# What these add to the other modes happens above the backend.
+# These modes test code above the backend, so one dtype of each kind is enough.
 _ALIKE_WITHIN_A_KIND = modes.symbolic, modes.vmap
-# Size tries the kernels and the decompositions, and not the rules.
+# Large inputs test kernels and decompositions. Derivative and batching rules ignore size.
 _FOR_LARGE_SAMPLES = modes.eager, modes.traced, modes.decomposed
 
 
@@ -271,7 +271,7 @@ def _run_samples(
             and any(op in _probed(target, sample).usable for sample in chosen)
         )
         return Result(Status.PASSED) if tested else blocked(needs)
-    # To refuse bad input takes no kernel, so that alone is no pass for an op that is unsupported.
+    # Refusing bad input needs no kernel, so such samples alone cannot pass an unsupported op.
     valid = [result for sample, result in zip(chosen, results, strict=True) if not sample.raises]
     return min(valid or results, key=lambda result: result.status is not Status.PASSED)
 

@@ -1,4 +1,4 @@
-"""Holding a result against what was expected."""
+"""Comparing a result with what was expected."""
 
 from __future__ import annotations
 

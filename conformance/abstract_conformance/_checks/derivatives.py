@@ -1,4 +1,4 @@
-"""The modes that hold derivatives against differences of a sample's reference."""
+"""The modes that compare derivatives with finite differences of a sample's reference."""
 
 from __future__ import annotations
 

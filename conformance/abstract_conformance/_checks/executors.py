@@ -1,4 +1,4 @@
-"""Holding a backend's executors to the samples. They may compile, so this runs only on request."""
+"""Running the samples on a backend's executors. They may compile, so this runs only on request."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ class Hook:
 
     @contextmanager
     def watched(self, host: ab.ImmediateContext) -> Iterator[list[object]]:
-        """Gathers its answers, since a check that reached no kernel has shown nothing."""
+        """Record what the hook returns, since a check that reached no kernel has shown nothing."""
         answers: list[object] = []
 
         def watching(*arguments: object) -> object:

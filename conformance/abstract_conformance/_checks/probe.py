@@ -1,4 +1,4 @@
-"""A likeness of a backend on NumPy's kernels, to learn what a check needs and what fails it."""
+"""A copy of a backend on NumPy's kernels, to find which kernels a check needs and which fail it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Trying one thing on a backend, and saying what a stop or a failure is due to."""
+"""Running one trial on a backend, and finding the kernel that blocks it or fails it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a run comes to: a verdict on each kernel, the faults, and the primitives to write next."""
+"""The report of a run: a verdict on each kernel, the faults, and the primitives to write next."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def matcher(expression: str) -> Callable[[str], bool]:
 
 
 def sampled(checks: Sequence[Check], size: int | None, seed: int) -> list[Check]:
-    """`size` of the checks, in their order. Every subject is met before any is met again."""
+    """`size` of the checks, in their order. Every subject is chosen once before any twice."""
     if size is None:
         return list(checks)
     if type(size) is not int or size < 1:

@@ -13,7 +13,7 @@ from abstract_api.backend import OPS, DType, HostArray, dtypes as dt
 from abstract_conformance._samples.inputs import ordinary
 from abstract_conformance._samples.sample import Sample, traceable_samples
 
-_MOST_DRAWN, _MOST_SPOILED = 200, 100
+_MAX_DRAWN, _MAX_SPOILED = 200, 100
 _Inputs = Mapping[str, HostArray]
 _Shape = tuple[int, ...]
 
@@ -28,9 +28,9 @@ def chained(first: str, second: str, dtype: DType) -> list[Sample]:
     }
     shuffled = random.Random(0).sample(list(distinct.values()), len(distinct))
     valid = filter(None, itertools.starmap(_if_valid, shuffled))
-    drawn = sorted(itertools.islice(valid, _MOST_DRAWN), key=_size)
+    drawn = sorted(itertools.islice(valid, _MAX_DRAWN), key=_size)
     spoiled = filter(None, itertools.starmap(_spoiled, enumerate(drawn)))
-    return sorted([*drawn, *itertools.islice(spoiled, _MOST_SPOILED)], key=_size)
+    return sorted([*drawn, *itertools.islice(spoiled, _MAX_SPOILED)], key=_size)
 
 
 def _size(program: Sample) -> int:

@@ -16,7 +16,7 @@ from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._kernels.basic import INTO, KERNELS
 from abstract_torch._kernels.nn import gpu_activations
-from abstract_torch._kernels.nn.fused import Maker
+from abstract_torch._kernels.nn.registration import Maker
 
 aten = torch.ops.aten
 # In 16 bits, a kernel of several steps would round at each.
@@ -55,7 +55,7 @@ def _gated(signature: Signature, context: TorchDevice) -> Kernel | None:
 
     forms: dict[str, Kernel] = {"gelu": gelu, "gelu_tanh": gelu_tanh, "silu": aten.silu_.default}
     in_place = forms[signature.op.name]
-    # Each would give NaN at -inf. From here down they give -0.0.
+    # All three give NaN at -inf, and -0.0 from -1000 down, so clamp there.
     return lambda x, out=None: in_place(torch.clamp_min(x, -1000, out=out))
 
 
@@ -86,12 +86,12 @@ def _gated_backward(signature: Signature, context: TorchDevice) -> Kernel | None
         "silu_backward": aten.silu_backward.default,
     }
     backward = forms[signature.op.name]
-    # Each would give NaN where an input or its square is infinite. The slope is flat out there.
+    # These give NaN where x or its square is infinite. Beyond 1000 the derivative is constant.
     return lambda g, x: backward(g, x.clamp(-1000, 1000))
 
 
 def _sigmoid_backward(g: Tensor, x: Tensor) -> Tensor:
-    # The slope is even, and on the left a sigmoid keeps its digits.
+    # The derivative is even, and sigmoid is accurate for negative inputs, so use -|x|.
     return _by_sigmoid(g, x.abs().neg_().sigmoid_())
 
 

@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from abstract_api.backend import Signature
 from abstract_torch._device import TorchDevice
-from abstract_torch._kernels.nn.fused import Pair, paired, pulled, recorded
 from abstract_torch._kernels.nn.gpu_attention import gpu_pair
+from abstract_torch._kernels.nn.registration import Pair, paired, recorded, recorded_vjp
 
-_FEWEST_KEYS_TO_CUT = 128
-_MOST_KEYS_IN_FLOAT32 = 2048
-"""The kernel for the CPU may add the values in a row, so more are added in double precision."""
+_MIN_KEYS_TO_CUT = 128
+_MAX_KEYS_IN_FLOAT32 = 2048
+"""The kernel for the CPU may add the values sequentially, so more are added in double precision."""
 
 
 def _attention(
@@ -47,12 +47,12 @@ def _finite_pair(signature: Signature, context: TorchDevice) -> Pair | None:
     return None if context.on_host else gpu_pair(signature, context, is_finite=True)
 
 
-def _up_to_the_last_seen(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> tuple[Tensor, ...]:
-    """A glance at a small mask saves reading the empty part of a cache."""
+def _without_masked_tail(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> tuple[Tensor, ...]:
+    """Drop the trailing keys that no query sees, such as the empty part of a cache."""
     keys = k.shape[-2]
     if not (
         masks
-        and keys >= _FEWEST_KEYS_TO_CUT
+        and keys >= _MIN_KEYS_TO_CUT
         and masks[0].shape[-1:] == (keys,)
         and 8 * masks[0].numel() <= k.numel()
     ):
@@ -67,7 +67,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _is_finite(*arrays: Tensor) -> bool:
-    """It may also be false where a sum overflows."""
+    """Whether all elements are finite. A sum that overflows gives a false negative."""
     return math.isfinite(sum(_widened(x).sum().item() for x in arrays))
 
 
@@ -78,12 +78,12 @@ def _attention_pair(signature: Signature, context: TorchDevice) -> Pair | None:
     params = signature.params
 
     def attend(*arrays: Tensor) -> Tensor:
-        widen = Tensor.double if arrays[1].shape[-2] > _MOST_KEYS_IN_FLOAT32 else _widened
+        widen = Tensor.double if arrays[1].shape[-2] > _MAX_KEYS_IN_FLOAT32 else _widened
         return _attention(*map(widen, arrays), **params).to(arrays[0].dtype)
 
     # Whatever is not finite in the values shows in the result, and in `g` in the first gradient.
     def result(*arrays: Tensor) -> Tensor | None:
-        arrays = _up_to_the_last_seen(*arrays)
+        arrays = _without_masked_tail(*arrays)
         y = attend(*arrays)
         return y if _is_finite(y, *arrays[:2]) else None
 
@@ -92,7 +92,7 @@ def _attention_pair(signature: Signature, context: TorchDevice) -> Pair | None:
         return (y, graph) if _is_finite(y, *arrays[:2]) else None
 
     def backward(graph: Any, g: Tensor, *_: Tensor) -> Any:
-        gradients = pulled(graph, g)
+        gradients = recorded_vjp(graph, g)
         return gradients if _is_finite(gradients[0]) else None
 
     return Pair(result, saving, backward)

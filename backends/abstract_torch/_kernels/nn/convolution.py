@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
-from abstract_torch._kernels.nn.fused import fused
+from abstract_torch._kernels.nn.registration import fused
 from abstract_torch._settings import REPEATABLE_CUDNN, SUMS_IN_FLOAT32
 
-_MOST_TERMS = 8192
-"""The kernel for the CPU may add in a row all the terms of a weight's gradient."""
+_MAX_TERMS = 8192
+"""The kernel for the CPU may add sequentially all the terms of a weight's gradient."""
 
 
 def _conv(x: Tensor, w: Tensor, *, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:
@@ -32,22 +32,22 @@ def _backward(which: int, g: Tensor, x: Tensor, w: Tensor, **geometry: Any) -> A
     )[which]
 
 
-def _stand_in(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """An operand of which torch needs only the shape."""
+def _placeholder(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A tensor without memory, for an operand of which torch reads only the shape."""
     return like.new_empty(()).expand(shape)
 
 
 def _by_input(g: Tensor, w: Tensor, *, shape: tuple[int, ...], **geometry: Any) -> Any:
-    return _backward(0, g, _stand_in(g, shape), w, **geometry)
+    return _backward(0, g, _placeholder(g, shape), w, **geometry)
 
 
 def _by_weight(x: Tensor, g: Tensor, *, shape: tuple[int, ...], **geometry: Any) -> Any:
-    return _backward(1, g, x, _stand_in(g, shape), **geometry)
+    return _backward(1, g, x, _placeholder(g, shape), **geometry)
 
 
 def _by_weight_in_halves(x: Tensor, g: Tensor, **params: Any) -> Any:
     """The sum of the gradients from two halves of the batch, or else of the longest axis."""
-    if g.shape[0] * math.prod(g.shape[2:]) <= _MOST_TERMS:
+    if g.shape[0] * math.prod(g.shape[2:]) <= _MAX_TERMS:
         return _by_weight(x, g, **params)
     if len(g) > 1:
         parts = list(zip(x.chunk(2), g.chunk(2), strict=True))
@@ -102,6 +102,6 @@ def _convolution(signature: Signature, context: TorchDevice) -> Kernel | None:
     # Without cuDNN, torch's convolutions are products.
     if kernel is not _by_weight:
         return SUMS_IN_FLOAT32.around(functools.partial(_by_cudnn, **signature.params))
-    if signature.dtype is dt.float32:  # No form of this takes TF32 as an argument.
+    if signature.dtype is dt.float32:  # torch cannot be told per call to avoid TF32 here.
         return None
     return REPEATABLE_CUDNN.around(functools.partial(kernel, **signature.params))

@@ -12,7 +12,7 @@ from torch import Tensor
 from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
 from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import INTO, KERNELS
-from abstract_torch._kernels.indices import clamped_labels
+from abstract_torch._kernels.index_checks import clamped_labels
 from abstract_torch._kernels.nn.softmax import gpu_log_softmax, log_softmax
 from abstract_torch._kernels.pointwise import Pointwise
 
@@ -20,7 +20,7 @@ _BLOCK = 1 << 18
 
 
 def _logs(logits: Tensor, out: Tensor | None) -> Tensor:
-    """Their `log_softmax`, contiguous. Blocks of rows keep its temporary small and in the cache."""
+    """A contiguous `log_softmax`, in blocks of rows so that its temporary stays in the cache."""
     out = logits.new_empty(logits.shape) if out is None else out
     if logits.numel() <= _BLOCK:
         return log_softmax(logits, -1, out)

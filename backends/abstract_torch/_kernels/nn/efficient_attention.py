@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from abstract_api.backend import Signature, dtypes as dt
-from abstract_torch._kernels.nn.fused import Pair
+from abstract_torch._kernels.nn.registration import Pair
 
 aten = torch.ops.aten
 _ALIGNMENT = 8
 """Of each row, in elements."""
-_MOST_BLOCKS = 65535
+_MAX_BLOCKS = 65535
 """Along either of the axes of the grid that the batch and the heads take."""
 
 
@@ -45,7 +45,7 @@ def efficient_pair(signature: Signature, scale: float) -> Pair | None:
     """For operands of shape (batch, length, heads, size), and a mask with four axes."""
     shape = signature.inputs[0].shape
     heads, batch = math.prod(shape[-3:-2]), math.prod(shape[:-3])
-    if signature.dtype is dt.float64 or max(heads, batch) > _MOST_BLOCKS:
+    if signature.dtype is dt.float64 or max(heads, batch) > _MAX_BLOCKS:
         return None
     kind = int(signature.params["causal"])
 

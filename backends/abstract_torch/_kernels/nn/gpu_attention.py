@@ -18,12 +18,12 @@ from torch.nn import functional
 from abstract_api.backend import Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.nn.efficient_attention import efficient_pair
-from abstract_torch._kernels.nn.fused import Pair, pulled, recorded
+from abstract_torch._kernels.nn.registration import Pair, recorded, recorded_vjp
 from abstract_torch._kernels.pointwise import Pointwise
 
 # The bits of the positive numbers that are normal and finite in both 16-bit formats
-_LEAST_NORMAL_BITS = 0x0400
-_MOST_PLACES = 0x7C00 - _LEAST_NORMAL_BITS
+_MIN_NORMAL_BITS = 0x0400
+_MAX_POSITIONS = 0x7C00 - _MIN_NORMAL_BITS
 
 
 def _peaks(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -32,7 +32,7 @@ def _peaks(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _stacked_peaks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Those of three tensors of one shape. It takes one launch if one projection made them all."""
+    """`_peaks` of three tensors of one shape, in one launch if they are views of one buffer."""
     gap = k.storage_offset() - q.storage_offset()
     is_alike = all(
         x.untyped_storage() is q.untyped_storage() and x.stride() == q.stride() for x in (k, v)
@@ -50,7 +50,7 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def _mark(v: Tensor, key_peak: Tensor) -> Tensor:
-    """What a key and its value add to the result of a query that sees them, beyond the finite."""
+    """The NaN or infinity that a key and its value add to a query that sees them, or else 0."""
     return where(key_peak.isfinite(), where(v.isfinite(), 0.0, v), math.nan)
 
 
@@ -82,52 +82,56 @@ def _marked(y: Tensor, marks: Tensor, query_peak: Tensor, top_bias: Tensor) -> T
     return where(is_spoilt, math.nan, where(marks == 0, y, marks))
 
 
-def _harm_of(g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor) -> Tensor:
-    """For each query: 2 if its weights are spoilt, 1 if only their gradient is, and else 0."""
+def _taint_level(g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor) -> Tensor:
+    """For each query: 2 if its weights are not finite, 1 if only their gradient is not, or 0."""
     is_sound = g_peak.isfinite() & q_peak.isfinite() & k_peak.isfinite()
-    harm = where(is_sound, where(v_peak.isfinite(), 0.0, 1.0), 2.0)
-    return where(g_peak == 0, g_peak, harm)
+    taint = where(is_sound, where(v_peak.isfinite(), 0.0, 1.0), 2.0)
+    return where(g_peak == 0, g_peak, taint)
 
 
 @Pointwise
-def _harm(g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor, top: Tensor) -> Tensor:
-    return where(top == -math.inf, 0.0, _harm_of(g_peak, q_peak, k_peak, v_peak))
+def _taint(g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor, top: Tensor) -> Tensor:
+    return where(top == -math.inf, 0.0, _taint_level(g_peak, q_peak, k_peak, v_peak))
 
 
 @Pointwise
-def _places_of_harm(
-    g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor, place: Tensor, level: Tensor
+def _tainted_positions(
+    g_peak: Tensor, q_peak: Tensor, k_peak: Tensor, v_peak: Tensor, position: Tensor, level: Tensor
 ) -> Tensor:
-    return where(_harm_of(g_peak, q_peak, k_peak, v_peak) > level, place, 0.0)
+    return where(_taint_level(g_peak, q_peak, k_peak, v_peak) > level, position, 0.0)
 
 
 @Pointwise
-def _marked_gradient(x: Tensor, harm: Tensor) -> Tensor:
-    return where(harm > 0, math.nan, x)
+def _marked_gradient(x: Tensor, taint: Tensor) -> Tensor:
+    return where(taint > 0, math.nan, x)
 
 
 @Pointwise
-def _marked_by_key(x: Tensor, harm: Tensor, least: Tensor, bias: Tensor) -> Tensor:
-    return where((least <= harm) & (bias != -math.inf), math.nan, x)
+def _marked_by_key(x: Tensor, taint: Tensor, least: Tensor, bias: Tensor) -> Tensor:
+    return where((least <= taint) & (bias != -math.inf), math.nan, x)
 
 
 @Pointwise
 def _marked_gradients(
-    q: Tensor, k: Tensor, v: Tensor, own: Tensor, place: Tensor, last_k: Tensor, last_v: Tensor
+    q: Tensor, k: Tensor, v: Tensor, own: Tensor, position: Tensor, last_k: Tensor, last_v: Tensor
 ) -> Any:
     nan = math.nan
-    return where(own > 0, nan, q), where(place <= last_k, nan, k), where(place <= last_v, nan, v)
+    return (
+        where(own > 0, nan, q),
+        where(position <= last_k, nan, k),
+        where(position <= last_v, nan, v),
+    )
 
 
-def _places(length: int, like: Tensor) -> Tensor:
-    """A positive number for each token, in rising order. 16 bits cannot count, so their bits do."""
-    numbers = torch.arange(_LEAST_NORMAL_BITS, _LEAST_NORMAL_BITS + length, device=like.device)
-    places = numbers.short().view(like.dtype) if like.itemsize == 2 else numbers.to(like.dtype)
-    return places.view(-1, 1, 1)
+def _positions(length: int, like: Tensor) -> Tensor:
+    """A rising positive number for each token. 16-bit floats lack the integers, so use bits."""
+    numbers = torch.arange(_MIN_NORMAL_BITS, _MIN_NORMAL_BITS + length, device=like.device)
+    positions = numbers.short().view(like.dtype) if like.itemsize == 2 else numbers.to(like.dtype)
+    return positions.view(-1, 1, 1)
 
 
 def _causal(fused: Pair, zero: Tensor, length: int) -> Pair:
-    places, levels = _places(length, zero), torch.stack([zero, zero + 1])
+    positions, levels = _positions(length, zero), torch.stack([zero, zero + 1])
 
     def forward(attend: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
         peaks = _stacked_peaks(q, k, v)
@@ -138,11 +142,11 @@ def _causal(fused: Pair, zero: Tensor, length: int) -> Pair:
     def backward(kept: Any, g: Tensor, *operands: Tensor) -> Any:
         saved, peaks = kept
         seen = peaks[1:].cummax(2)[0]
-        harmed = _places_of_harm(_peaks(g), peaks[0], *seen, places, levels)
-        # A key is spoilt by any query from its own place on, and so by the last that is harmed.
-        last = harmed.amax(1, True).split(1, -1)
+        tainted = _tainted_positions(_peaks(g), peaks[0], *seen, positions, levels)
+        # A key's gradient is NaN if any query at or after it is tainted, so find the last one.
+        last = tainted.amax(1, True).split(1, -1)
         gradients = fused.backward(saved, _finite_part(g), *operands)
-        return _marked_gradients(*gradients, harmed[..., :1], places, *last)
+        return _marked_gradients(*gradients, tainted[..., :1], positions, *last)
 
     return _pair_of(fused, forward, backward)
 
@@ -161,7 +165,7 @@ def _by_key(fused: Pair, zero: Tensor) -> Pair:
     def backward(kept: Any, g: Tensor, *operands: Tensor) -> Any:
         saved, (q_peak, k_peak), marks, bias, top = kept
         seen = where(bias == -math.inf, 0.0, k_peak).amax(1, True)
-        own = _harm(_peaks(g), q_peak, seen, _peaks(marks), top)
+        own = _taint(_peaks(g), q_peak, seen, _peaks(marks), top)
         theirs = own.amax(1, True)
         q, k, v = fused.backward(saved, _finite_part(g), *operands)
         by_key = (_marked_by_key(x, theirs, least, bias) for x, least in ((k, one), (v, two)))
@@ -186,7 +190,7 @@ def _any_kernel(causal: bool, scale: float) -> Pair:
         y = functional.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
         return y.transpose(1, 2)
 
-    return Pair(result, lambda *arrays: recorded(result, 3, arrays), pulled)
+    return Pair(result, lambda *arrays: recorded(result, 3, arrays), recorded_vjp)
 
 
 def _in_layout(pair: Pair, shape: tuple[int, ...]) -> Pair:
@@ -225,7 +229,7 @@ def gpu_pair(signature: Signature, context: TorchDevice, *, is_finite: bool) -> 
         pair = None if context.is_cuda else _any_kernel(causal, scale)
     if pair is not None and not is_finite:
         length = k.shape[-2]
-        if causal and (k is not v or (signature.dtype in dt.HALF and length > _MOST_PLACES)):
+        if causal and (k is not v or (signature.dtype in dt.HALF and length > _MAX_POSITIONS)):
             return None
         if mask and mask[0].shape[-2:-1] not in ((), (1,)):
             return None

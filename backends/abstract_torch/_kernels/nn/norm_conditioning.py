@@ -14,7 +14,7 @@ from torch import Tensor
 
 from abstract_api.backend import Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
-from abstract_torch._kernels.nn.fused import Pair
+from abstract_torch._kernels.nn.registration import Pair
 from abstract_torch._kernels.pointwise import Pointwise
 
 RANGE = 32
@@ -97,7 +97,7 @@ def on_gpu(
     pair: Pair, axis: tuple[int, ...], signature: Signature, context: TorchDevice, centred: bool
 ) -> Pair:
     """`pair`, with its input scaled, and if `centred` also shifted."""
-    if signature.dtype is dt.float16:  # The kernels' float32 has the range and the digits for it.
+    if signature.dtype is dt.float16:  # The kernels compute it in float32, which is enough.
         return pair
     greatest = 8 * RANGE if signature.dtype is dt.float64 else RANGE
     return _conditioned_on_gpu(pair, axis, context.scalar(greatest, signature.dtype), centred)

@@ -11,15 +11,15 @@ from torch.nn import functional
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
-from abstract_torch._kernels.nn.fused import Pair, paired, pulled, recorded
 from abstract_torch._kernels.nn.norm_conditioning import RANGE, guarded, on_gpu
+from abstract_torch._kernels.nn.registration import Pair, paired, recorded, recorded_vjp
 
 aten = torch.ops.aten
 
-_GREATEST_OFFSET = 8
-"""In deviations. A mean that is further from 0 costs more than a few bits."""
-# The kernels for the CPU add in a row: across rows plainly, and along one in a vector's lanes.
-_MOST_ROWS = 4 * LONGEST_PLAIN_SUM
+_MAX_OFFSET = 8
+"""In standard deviations. A mean that is further from 0 loses more than a few bits."""
+# The kernels for the CPU add sequentially: across rows plainly, and along one in a vector's lanes.
+_MAX_ROWS = 4 * LONGEST_PLAIN_SUM
 _LONGEST_ROW = 64 * LONGEST_PLAIN_SUM
 
 
@@ -28,7 +28,7 @@ def _is_ordinary(mean: Tensor | None, factor: Tensor) -> bool:
     factors = factor.numpy()
     return bool(
         factors.min() > 2.0**-RANGE
-        and (mean is None or (abs(mean.numpy()) <= _GREATEST_OFFSET / factors).all())
+        and (mean is None or (abs(mean.numpy()) <= _MAX_OFFSET / factors).all())
     )
 
 
@@ -52,7 +52,7 @@ def _layer_norm(signature: Signature, context: TorchDevice) -> Pair | None:
     shape, eps = signature.inputs[0].shape, signature.params["eps"]
     if not _has_ordinary_eps(signature) or (context.on_host and shape[-1] > _LONGEST_ROW):
         return None
-    has_many_rows = context.on_host and math.prod(shape[:-1]) > _MOST_ROWS
+    has_many_rows = context.on_host and math.prod(shape[:-1]) > _MAX_ROWS
     kernel, wanted = aten.native_layer_norm_backward.default, (True, not has_many_rows, False)
 
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -75,7 +75,7 @@ def _batch_norm(signature: Signature, context: TorchDevice) -> Pair | None:
         return None
     # The kernel for the CPU adds up the rows of a contiguous tensor in double precision.
     row = math.prod(shape[2:])
-    has_many_rows = context.on_host and shape[0] * row > _MOST_ROWS
+    has_many_rows = context.on_host and shape[0] * row > _MAX_ROWS
     if has_many_rows and not 1 < row <= _LONGEST_ROW:
         return None
     kernel, wanted = aten.native_batch_norm_backward.default, (True, True, False)
@@ -106,7 +106,7 @@ def _rms_norm(signature: Signature, context: TorchDevice) -> Pair | None:
         def result(x: Tensor, weight: Tensor) -> Tensor:
             return functional.rms_norm(x, list(weight.shape), weight, eps)
 
-        pair = Pair(result, lambda *arrays: recorded(result, 2, arrays), pulled)
+        pair = Pair(result, lambda *arrays: recorded(result, 2, arrays), recorded_vjp)
         return on_gpu(pair, (-1,), signature, context, False)
 
     # For the CPU torch has no fused kernel, and these steps give the statistics.

@@ -25,7 +25,7 @@ def _arguments(signature: Signature, whole: Any, pooled: Any) -> tuple[Any, ...]
     axes = list(zip(whole[2:], window, stride, before, strict=True))
     if 0 in whole or any(2 * pad > span or n < span for n, span, _, pad in axes):
         return None
-    # torch visits each window's values in a row: slow if many overlap, and for a sum inaccurate.
+    # torch reads each window sequentially: slow if many overlap, and for a sum inaccurate.
     overlaps = math.prod(-(-span // step) for _, span, step, _ in axes)
     if (math.prod(window) if signature.op.name == "avg_pool" else overlaps) > LONGEST_PLAIN_SUM:
         return None

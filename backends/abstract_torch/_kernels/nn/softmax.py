@@ -10,18 +10,18 @@ from torch import Tensor
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Kernel, Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
-from abstract_torch._kernels.nn.fused import fused
+from abstract_torch._kernels.nn.registration import fused
 from abstract_torch._kernels.pointwise import Pointwise
 
-_FEWEST_LANES = 4
-_MOST_FOR_FEW_CALLS = 8192
-"""Finding where the maximum lies saves calls, but takes longer for each element."""
+_MIN_LANES = 4
+_MAX_FOR_FEW_CALLS = 8192
+"""Up to this size, use argmax: it saves calls, but takes longer for each element."""
 
 
 def _is_long(signature: Signature, context: TorchDevice) -> bool:
-    """Whether torch would lose digits. On the CPU each lane of a vector adds in a row."""
+    """Whether torch would lose digits. On the CPU each lane of a vector adds sequentially."""
     shape, axis = signature.inputs[0].shape, signature.params["axis"]
-    lanes = _FEWEST_LANES if axis == len(shape) - 1 else 1
+    lanes = _MIN_LANES if axis == len(shape) - 1 else 1
     return bool(context.on_host and shape[axis] > lanes * LONGEST_PLAIN_SUM)
 
 
@@ -38,14 +38,14 @@ def _softmax(signature: Signature, context: TorchDevice) -> Kernel:
 
 def log_softmax(x: Tensor, axis: int, out: Tensor | None = None) -> Tensor:
     """torch's own adds the small powers to the greatest, which is 1 and swamps them."""
-    if x.numel() <= _MOST_FOR_FEW_CALLS:
+    if x.numel() <= _MAX_FOR_FEW_CALLS:
         peak, top = x.max(axis, True)
         logs = torch.sub(x, peak, out=out)
         return logs.sub_(logs.exp().scatter_(axis, top, -1, reduce="add").sum(axis, True).log1p_())
     logs = torch.sub(x, x.amax(axis, True), out=out)
     powers = logs.exp()
     total = powers.sum(axis, True)
-    # What is left of the total without the fractions counts the greatest powers.
+    # The total less the fractional parts counts the exponentials that are exactly 1.
     fractions = powers.frac_().sum(axis, True)
     return logs.sub_(total.sub_(fractions).round_().sub_(1).add_(fractions).log1p_())
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
 from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
-from abstract_torch._kernels.indices import clamped_labels
+from abstract_torch._kernels.index_checks import clamped_labels
 from abstract_torch._kernels.nn import (
     activations,  # noqa: F401 - they add kernels
     attention,  # noqa: F401 - they add kernels
@@ -19,7 +19,7 @@ from abstract_torch._kernels.nn import (
     pooling,  # noqa: F401 - they add kernels
     softmax,  # noqa: F401 - they add kernels
 )
-from abstract_torch._kernels.nn.fused import FUSED, fused
+from abstract_torch._kernels.nn.registration import FUSED, fused
 from abstract_torch._settings import SUMS_IN_FLOAT32
 
 __all__ = ["FUSED"]
@@ -29,7 +29,7 @@ fused("sigmoid")(lambda signature, context: torch.sigmoid)
 
 @fused("linear")
 def _linear(signature: Signature, context: TorchDevice) -> Kernel | None:
-    """Only cuBLAS is needed to add a bias of 16 bits before it rounds. The rest are decomposed."""
+    """For 16-bit floats, cuBLAS adds the bias before rounding. Other dtypes are decomposed."""
     if signature.dtype not in dt.HALF:
         return None
     shape = signature.outputs[0].shape

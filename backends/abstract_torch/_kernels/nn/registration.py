@@ -12,7 +12,7 @@ from abstract_api.backend import Kernel, Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
 
-Maker = Callable[[Signature, "TorchDevice"], Kernel | None]
+Maker = Callable[[Signature, TorchDevice], Kernel | None]
 
 
 class Pair(NamedTuple):
@@ -25,7 +25,7 @@ class Pair(NamedTuple):
     """Takes what was saved, and then the inputs of the backward op."""
 
 
-PairMaker = Callable[[Signature, "TorchDevice"], Pair | None]
+PairMaker = Callable[[Signature, TorchDevice], Pair | None]
 
 FUSED: set[str] = set()
 """The names of the ops that have a fused kernel."""
@@ -61,14 +61,14 @@ def paired(name: str, *, halves_on_host: bool = False) -> Callable[[PairMaker], 
         def kernel_for(signature: Signature, context: TorchDevice) -> Kernel | None:
             if (pair := make(signature, context)) is None:
                 return None
-            careful = context.decomposition(signature)
+            decomposed = context.decomposition(signature)
 
             def forward(*arrays: Tensor) -> Any:
-                return careful(*arrays) if (y := pair.result(*arrays)) is None else y
+                return decomposed(*arrays) if (y := pair.result(*arrays)) is None else y
 
             def backward(g: Tensor, *arrays: Tensor) -> Any:
                 found = pair.saving(*arrays)
-                return (found and pair.backward(found[1], g, *arrays)) or careful(g, *arrays)
+                return (found and pair.backward(found[1], g, *arrays)) or decomposed(g, *arrays)
 
             return backward if signature.op.multiple else forward
 
@@ -96,7 +96,7 @@ def recorded(forward: Kernel, count: int, arrays: Sequence[Tensor]) -> tuple[Ten
     return y.detach(), (y, leaves)
 
 
-def pulled(graph: Any, g: Tensor, *_: Tensor) -> Any:
+def recorded_vjp(graph: Any, g: Tensor, *_: Tensor) -> Any:
     """The gradients of the inputs of a graph that `recorded` gave."""
     y, leaves = graph
     with torch.inference_mode(False):

@@ -77,7 +77,7 @@ def host_row_numbers(x: Tensor, indices: Sequence[Tensor]) -> np.ndarray[Any, An
 
 
 def has_long_run(rows: np.ndarray[Any, Any]) -> bool:
-    """Whether some row is named more often than floats should be added in a row."""
+    """Whether some row is named more often than floats should be added sequentially."""
     ranked = np.sort(rows)
     return bool((ranked[LONGEST_PLAIN_SUM:] == ranked[:-LONGEST_PLAIN_SUM]).any())
 
