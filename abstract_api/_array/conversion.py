@@ -122,6 +122,7 @@ CONSTANT = define(
     dtype=lambda value: ((), as_dtype(value.dtype)),
     shape=lambda value: value.shape,
     decomposition=lambda value: asarray(value),
+    needs_no_kernel=True,
     widens=False,
 )
 
@@ -224,6 +225,7 @@ TO_DEVICE = define(
     jvp=linear,
     batch=broadcasting(),
     decomposition=_transfer,
+    needs_no_kernel=True,
     widens=False,
 )
 

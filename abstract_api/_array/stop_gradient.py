@@ -12,7 +12,13 @@ from abstract_api._core.containers import map_arrays
 __all__ = ["stop_gradient"]
 
 STOP_GRADIENT = unary(
-    "stop_gradient", dt.ALL_DTYPES, None, may_alias=True, decomposition=lambda x: x, widens=False
+    "stop_gradient",
+    dt.ALL_DTYPES,
+    None,
+    may_alias=True,
+    decomposition=lambda x: x,
+    needs_no_kernel=True,
+    widens=False,
 )
 
 

@@ -169,6 +169,8 @@ class OpRecord:
     """Whether it is a product, so that the cotangent of one factor needs only the other's value."""
     wide_rules: bool = False
     """Whether `vjp` and `jvp` see a use on 16-bit floats as if it had run in float32."""
+    needs_no_kernel: bool = False
+    """Whether its decomposition is the usual way to run it, and so is not counted as a fallback."""
     reduction: bool = False
     """Whether it reduces its one input over the axes `params["axis"]`."""
     rearranges: bool = False

@@ -25,12 +25,12 @@ _ENVIRONMENT_VARIABLE = "ABSTRACT_API_BACKEND"
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# A thread may start with a copy of another's variables, so each says whose it is.
+# A thread may start with a copy of another's context variables, so this holds the thread's id too.
 ACTIVE: ContextVar[tuple[TransformContext, int] | None] = ContextVar(
     "abstract_api.active", default=None
 )
 any_active: Callable[[], Any] = ACTIVE.get
-"""None if there is no transform. `any_active() and active()` finds that out sooner."""
+"""None if there is no transform. Hot paths write `any_active() and active()` to save a call."""
 
 
 def active() -> TransformContext | None:
@@ -103,7 +103,7 @@ class Scope:
 
 
 def restoring_scope(f: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`f`, after which the scope is as it was, though an interrupt has cut a `with` short.
+    """`f`, after which the scope is restored even if an interrupt has cut a `with` short.
 
     Python may raise KeyboardInterrupt inside `__enter__` or `__exit__`. So whatever opens the
     outermost scope of a call has this around it.

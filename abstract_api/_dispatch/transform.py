@@ -29,7 +29,7 @@ class TransformContext(AbstractContext):
     """Sees every op while it is current, and hands ops on to `parent`.
 
     A parent of None means the context where the operands live. Assignments to tensors from outside
-    are kept in `assigned` and settled at the end, so no one else sees this transform's handles.
+    are held in `assigned` until the transform ends, so that its handles do not leak out.
     """
 
     def __init__(self, name: str, device: AbstractContext) -> None:
@@ -88,7 +88,7 @@ class TransformContext(AbstractContext):
         return self.device.new_operation(op, name)
 
 
-class BystanderContext(TransformContext):
+class PassThroughContext(TransformContext):
     """A transform with no handles of its own, which hands ops and assignments straight on."""
 
     def owns(self, handle: AbstractTensorHandle) -> bool:

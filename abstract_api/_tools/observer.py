@@ -15,7 +15,7 @@ from abstract_api._core.op_record import OpRecord
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import Scope, execute_in, home, placement
 from abstract_api._dispatch.tracing import TracingContext
-from abstract_api._dispatch.transform import BystanderContext
+from abstract_api._dispatch.transform import PassThroughContext
 from abstract_api._transforms.base.higher_order import HigherOrderOp
 from abstract_api._transforms.base.wrapping import innermost
 from abstract_api.errors import UnsupportedError
@@ -24,7 +24,7 @@ from abstract_api.rtti import cast, isa
 Callback = Callable[[OpRecord, Handles, Handles], "Handles | None"]
 
 
-class ObserverContext(BystanderContext):
+class ObserverContext(PassThroughContext):
     """Calls `callback(op, inputs, outputs)` after each op, also for those inside functions.
 
     The callback may return other outputs to go on with.

@@ -18,8 +18,6 @@ from abstract_api._support.counters import DECOMPOSITIONS
 from abstract_api.errors import BackendError, UnsupportedError
 from abstract_api.rtti import dyn_cast, isa
 
-_NEVER_KERNELS = frozenset(["constant", "stop_gradient", "to_device"])
-
 
 def promote_inputs(context: AbstractContext, signature: Signature, inputs: Handles) -> Handles:
     """`inputs` cast, by `context`, to the dtypes that the op works in."""
@@ -83,7 +81,7 @@ def decompose_for(
     """`decompose` an op that `backend` has no kernel for, and count that."""
     op = signature.op
     results = decompose(context, signature, inputs, f"{backend.name} has no kernel for it")
-    if not signature.functions and op.name not in _NEVER_KERNELS:
+    if not signature.functions and not op.needs_no_kernel:
         DECOMPOSITIONS.add(1, backend.name, op.name)
     return results
 

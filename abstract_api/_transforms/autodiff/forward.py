@@ -14,30 +14,31 @@ from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle,
 from abstract_api._core.op_record import Signature
 from abstract_api._dispatch.scope import Scope, dispatch
 from abstract_api._support.call_site import on_behalf_of, user_line
-from abstract_api._transforms.autodiff.conditional_derivatives import plain, through
 from abstract_api._transforms.autodiff.half_precision import all_widened, in_float32, rounded_like
+from abstract_api._transforms.autodiff.maybe_zero import plain, propagate_flags
 from abstract_api._transforms.autodiff.tape import Linearized, run_vjp
 from abstract_api._transforms.base.higher_order import (
     AnyDerivative,
     AnyDerivatives,
-    Conditional,
     Derivatives,
     HigherOrderOp,
+    MaybeZero,
     Tensors,
 )
 from abstract_api._transforms.base.wrapping import DerivativeContext, DerivativeHandle
+from abstract_api.rtti import isa
 
 
 class TangentHandle(DerivativeHandle):
-    """A value, its tangent, and the flag of a `Conditional` one, all handles of the parent."""
+    """A value, its tangent, and the flag of a `MaybeZero` tangent, all handles of the parent."""
 
-    __slots__ = ("given", "tangent")
+    __slots__ = ("present", "tangent")
     tangent: AbstractTensorHandle
-    given: AbstractTensorHandle | None
+    present: AbstractTensorHandle | None
 
     def derivative(self) -> AnyDerivative:
         tangent = wrap(self.tangent)
-        return tangent if self.given is None else Conditional(tangent, wrap(self.given))
+        return tangent if self.present is None else MaybeZero(tangent, wrap(self.present))
 
 
 class ForwardContext(DerivativeContext):
@@ -56,9 +57,9 @@ class ForwardContext(DerivativeContext):
         handle.spec = inner.spec
         handle.inner = inner
         handle.source = user_line()
-        handle.given = None
-        if isinstance(tangent, Conditional):
-            handle.given = tangent.given.handle
+        handle.present = None
+        if isinstance(tangent, MaybeZero):
+            handle.present = tangent.present.handle
             tangent = tangent.value
         fits = tangent.spec is inner.spec
         handle.tangent = (tangent if fits else xp.reshape(tangent, inner.shape)).handle
@@ -67,8 +68,7 @@ class ForwardContext(DerivativeContext):
     def split(self, handles: Handles) -> tuple[list[Tensor], AnyDerivatives]:
         """The values and the tangents."""
         tangents = [
-            h.derivative() if isinstance(h, TangentHandle) and h.context is self else None
-            for h in handles
+            h.derivative() if isa(h, TangentHandle) and h.context is self else None for h in handles
         ]
         return [wrap(self.unwrap(handle)) for handle in handles], tangents
 
@@ -79,13 +79,13 @@ class ForwardContext(DerivativeContext):
         with Scope(self.parent, inputs[0].device):
             primals, tangents = self.split(inputs)
             if isinstance(op, HigherOrderOp):
-                outputs, found = op.push(primals, tangents, **signature.params)
+                outputs, found = op.value_and_jvp(primals, tangents, **signature.params)
                 return tuple(map(self.pair, outputs, found))
             results = dispatch(op, tuple(map(self.unwrap, inputs)), signature.attrs)
             outputs = list(map(wrap, results))
             step = ForwardStep(signature, primals, outputs, [t is not None for t in tangents])
             with on_behalf_of(user_line()._replace(gradient_of=op.name)):
-                found = through(op, tangents, _run_jvp(step, plain(tangents)))
+                found = propagate_flags(op, tangents, _run_jvp(step, plain(tangents)))
             return tuple(map(self.pair, outputs, found))
 
 
@@ -99,7 +99,7 @@ def _run_jvp(step: ForwardStep, tangents: Derivatives) -> Derivatives:
 
 
 def _transposed_vjp(step: ForwardStep, *tangents: Tensor | None) -> Derivatives:
-    """A vjp is linear in the cotangents, so its own vjp by them, taken anywhere, is the jvp."""
+    """The jvp of an op that has only a vjp, which is linear: its own vjp transposes it."""
     floating = [y.dtype in dt.FLOATING for y in step.outputs]
 
     def vjp(*cotangents: Tensor) -> Tensors:
@@ -109,10 +109,10 @@ def _transposed_vjp(step: ForwardStep, *tangents: Tensor | None) -> Derivatives:
 
     zeros = list(map(xp.zeros_like, step.outputs))
     given = [t for t in tangents if t is not None]
-    return Linearized(vjp, zeros, floating, step.inputs[0].device).pull(given)
+    return Linearized(vjp, zeros, floating, step.inputs[0].device).vjp(given)
 
 
-def push_forward(
+def flat_jvp(
     f: Callable[..., Tensors], inputs: Tensors, tangents: AnyDerivatives, device: AbstractContext
 ) -> tuple[Tensors, AnyDerivatives]:
     """The list of tensors that `f(*inputs)` gives, and their tangents."""

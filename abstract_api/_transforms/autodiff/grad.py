@@ -18,11 +18,11 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import Scope, active, restoring_scope
 from abstract_api._support import pytrees
-from abstract_api._transforms.autodiff.conditional_derivatives import plain
-from abstract_api._transforms.autodiff.forward import push_forward
+from abstract_api._transforms.autodiff.forward import flat_jvp
+from abstract_api._transforms.autodiff.maybe_zero import plain
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.array_arguments import assignments
-from abstract_api._transforms.base.flat_tensors import Skeleton, shaped_like
+from abstract_api._transforms.base.flat_tensors import TreeTemplate, shaped_like
 from abstract_api._transforms.base.higher_order import Derivatives, Tensors
 from abstract_api._transforms.base.leaves import as_array, function_name, on_device, positions_of
 from abstract_api._transforms.batch.vmap import vmap
@@ -104,7 +104,7 @@ def jvp(
     given = shaped_like(
         subject, [t if v else None for t, v in zip(given, call.varied, strict=True)], call.inputs
     )
-    outputs, found = push_forward(call, call.inputs, given, call.device)
+    outputs, found = flat_jvp(call, call.inputs, given, call.device)
     derivatives = list(map(or_zeros, plain(found[: call.count]), outputs))
     results = call.results.filled(outputs), call.results.filled(derivatives)
     return (*results, call.aux(outputs)) if has_aux else results
@@ -185,7 +185,7 @@ class _Call:
             on_host = not any(isinstance(leaf, Tensor) for leaf in leaves)
             self.device = device_of(tree.leaves((args, kwargs)) if on_host else leaves)
             self.inputs = [_variable(leaf, self.device) for leaf in leaves]
-        self.arguments = Skeleton(structure, self.inputs)
+        self.arguments = TreeTemplate(structure, self.inputs)
         self._frozen = pytrees.frozen_flags(structure)
         pairs = zip(self.inputs, self._frozen, strict=True)
         self.varied = [x.dtype in dt.FLOATING and not frozen for x, frozen in pairs]
@@ -208,9 +208,9 @@ class _Call:
         value, aux = result if self._has_aux else (result, None)
         if self._scalar:
             _check_scalar(self.name, value)
-        self.results, outputs = Skeleton.of(value, self.device, numbers=True)
+        self.results, outputs = TreeTemplate.of(value, self.device, numbers=True)
         leaves, structure = tree.flatten(aux)
-        self._aux, self.count = Skeleton(structure, leaves), len(outputs)
+        self._aux, self.count = TreeTemplate(structure, leaves), len(outputs)
         return [*outputs, *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
 
     def aux(self, outputs: Tensors) -> Any:
@@ -221,7 +221,7 @@ class _Call:
 
     def gradients(self, run: Linearized, cotangents: Derivatives, keep: bool = True) -> Any:
         """What `grad` gives, for these cotangents of the first outputs."""
-        found = run.pull([*cotangents, *[None] * (len(run.outputs) - len(cotangents))], keep=keep)
+        found = run.vjp([*cotangents, *[None] * (len(run.outputs) - len(cotangents))], keep=keep)
         with Scope(active(), self.device):
             pairs = zip(found, self.inputs, strict=True)
             fresh = wrap_all([(repeated_zero(x) if g is None else g).handle for g, x in pairs])

@@ -21,15 +21,15 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, execute_in
 from abstract_api._support.cache import BoundedCache
 from abstract_api._support.call_site import SourceLine, on_behalf_of, user_line
-from abstract_api._transforms.autodiff.conditional_derivatives import added, plain, through
 from abstract_api._transforms.autodiff.half_precision import all_widened, for_vjp, rounded_like
+from abstract_api._transforms.autodiff.maybe_zero import added, plain, propagate_flags
 from abstract_api._transforms.base.dependencies import reached_by
 from abstract_api._transforms.base.higher_order import (
     AnyDerivative,
     AnyDerivatives,
-    Conditional,
     Derivatives,
     HigherOrderOp,
+    MaybeZero,
     Pullback,
     Tensors,
 )
@@ -53,8 +53,8 @@ def _conjugates(values: Derivatives) -> Derivatives:
     return [None if g is None else xp.conj(g) for g in values]
 
 
-class _Watched(DerivativeHandle):
-    """The tape knows it by its `number`, and so keeps its value only if a rule will read that."""
+class TapeHandle(DerivativeHandle):
+    """A watched value. The tape holds its `number`, and the value only if a rule will read it."""
 
     __slots__ = ("number",)
     number: int
@@ -63,13 +63,13 @@ class _Watched(DerivativeHandle):
 _Numbers: TypeAlias = "Sequence[int | None]"
 """The numbers of some handles, with None for those that are not watched."""
 _Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use, _Numbers, _Numbers]"
-"""An op's name, its line, its way back, its inputs and its outputs."""
+"""An op's name, its source line, what its vjp needs, its inputs and its outputs."""
 _Use: TypeAlias = "tuple[Signature, list[AbstractTensorHandle], list[bool]]"
 """An op's signature, the parent's handles for its inputs and outputs, and which are watched."""
 
-_routine: BoundedCache[Hashable, Signature] = BoundedCache(16384)
-"""The uses of ops that have been seen to need nothing but to be run and recorded."""
-# Below this many elements, to keep a value costs less than to find out that no rule reads it.
+_simple_uses: BoundedCache[Hashable, Signature] = BoundedCache(16384)
+"""The uses of ops that need no promotion or other care, and so can take the fast path."""
+# Below this many elements, keeping a value costs less than finding that no rule reads it.
 _WORTH_DROPPING = 1 << 16
 
 
@@ -96,9 +96,9 @@ class TapeContext(DerivativeContext):
         self._counter = itertools.count()
         self._stand_ins: dict[Hashable, AbstractTensorHandle] = {}
 
-    def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> _Watched:
+    def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> TapeHandle:
         """A handle for a value of the parent's, whose uses will be recorded."""
-        handle = _Watched()
+        handle = TapeHandle()
         handle.number = next(self._counter)
         handle.context = self
         handle.spec = inner.spec
@@ -107,7 +107,7 @@ class TapeContext(DerivativeContext):
         return handle
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
-        # Routine ops are spelled out: eager gradients of small models live or die by this.
+        # The fast path, inlined because it dominates the eager gradients of small models.
         key: list[Hashable] = [op, attrs.key]
         inner, wanted, numbers = [], [], []
         handle: Any
@@ -121,7 +121,7 @@ class TapeContext(DerivativeContext):
                 inner.append(handle)
                 wanted.append(False)
                 numbers.append(None)
-        signature = _routine.get(tuple(key))
+        signature = _simple_uses.get(tuple(key))
         if signature is None or True not in wanted or self.closed or op.vjp is None:
             return super().execute(op, inputs, attrs)
         (result,) = (self.parent or inner[0].context).execute(op, tuple(inner), attrs)
@@ -142,11 +142,11 @@ class TapeContext(DerivativeContext):
         attrs, wanted = signature.attrs, list(map(self.owns, inputs))
         may_drop = _unread(signature, [False, False])
         if not (op.multiple or signature.equalities or attrs.key is None or may_drop):
-            _routine.put((op, attrs.key, *signature.inputs), signature)
+            _simple_uses.put((op, attrs.key, *signature.inputs), signature)
         inner = tuple(map(self.unwrap, inputs))
         outputs = execute_in(self.parent, op, inner, attrs)
         values = [*inner, *outputs]
-        # A graph keeps only what is read anyway.
+        # A graph needs no stand-ins, as its compiler frees what is not read.
         if may_drop and not self.tracer(inputs):
             for i in _unread(signature, wanted):
                 values[i] = self._stand_in(values[i])
@@ -164,8 +164,8 @@ class TapeContext(DerivativeContext):
         self, op: HigherOrderOp, signature: Signature, inputs: Handles
     ) -> Handles:
         device = inputs[0].device
-        used = {op.name}.union(*(f.op_types for f in signature.functions.values()))
-        if "while_loop" in used and op.unrolled and not self.tracer(inputs):
+        has_while_loop = any(each.loops and each.branches for each in signature.all_ops)
+        if has_while_loop and op.unrolled and not self.tracer(inputs):
             # Only a tape can hold the steps of a loop whose length is not known beforehand.
             with Scope(self, device):
                 if (results := op.unrolled(*map(wrap, inputs), **signature.params)) is not None:
@@ -173,16 +173,16 @@ class TapeContext(DerivativeContext):
         wanted = tuple(map(self.owns, inputs))
         with Scope(self.parent, device):
             primals = [wrap(self.unwrap(handle)) for handle in inputs]
-            results, pullback = op.linearize(primals, wanted, **signature.params)
+            results, pullback = op.value_and_vjp(primals, wanted, **signature.params)
             outputs = tuple(x.handle for x in results)
         watched = self.record(op.name, pullback, inputs, outputs)
-        reached = reached_by(op.sources(True, **signature.params), wanted)
+        reached = reached_by(op.dependencies(True, **signature.params), wanted)
         return tuple(w if r else h for w, h, r in zip(watched, outputs, reached, strict=True))
 
     def record(
         self, name: str, rule: Pullback | _Use, inputs: Handles, outputs: Handles
     ) -> Handles:
-        """Note that `rule` leads from the parent's `outputs` to `inputs`. Returns them, watched."""
+        """Record `rule` as the vjp from `outputs` to `inputs`. Returns the outputs, watched."""
         source = user_line()
         outputs = tuple(
             [self.watch(h, source) if h.spec.dtype in dt.FLOATING else h for h in outputs]
@@ -198,9 +198,9 @@ class TapeContext(DerivativeContext):
         self._entries.clear()
 
     def backward(
-        self, outputs: Handles, cotangents: AnyDerivatives, sources: Handles, *, keep: bool = False
+        self, outputs: Handles, cotangents: AnyDerivatives, leaves: Handles, *, keep: bool = False
     ) -> AnyDerivatives:
-        """The cotangent of each source. Without `keep`, this frees the tape as it goes."""
+        """The cotangent of each of the `leaves`. Without `keep`, this frees the tape as it goes."""
         pending: dict[int | None, Any] = {}
 
         def accumulate(numbers: _Numbers, found: AnyDerivatives) -> None:
@@ -220,25 +220,25 @@ class TapeContext(DerivativeContext):
                     signature, values, wanted = rule
                     tensors, count = wrap_all(values), len(inputs)
                     step = _new(ForwardStep, (signature, tensors[:count], tensors[count:], wanted))
-                    if Conditional in map(type, arrived):
+                    if MaybeZero in map(type, arrived):
                         found = run_vjp(step, plain(arrived))
-                        accumulate(inputs, through(signature.op, arrived, found))
+                        accumulate(inputs, propagate_flags(signature.op, arrived, found))
                     else:
                         accumulate(inputs, run_vjp(step, arrived))
                 else:
                     accumulate(inputs, rule(arrived))
-        pairs = zip(self._numbers(sources), sources, strict=True)
-        return [_spelled_as(pending.get(number), handle.spec) for number, handle in pairs]
+        pairs = zip(self._numbers(leaves), leaves, strict=True)
+        return [_reshaped_to(pending.get(number), handle.spec) for number, handle in pairs]
 
 
-def _spelled_as(g: AnyDerivative, spec: TensorSpec) -> AnyDerivative:
-    if isinstance(g, Conditional):
+def _reshaped_to(g: AnyDerivative, spec: TensorSpec) -> AnyDerivative:
+    if isinstance(g, MaybeZero):
         return g._replace(value=reshape_symbolic(g.value, spec.shape))
     return g if g is None or g.spec is spec else reshape_symbolic(g, spec.shape)
 
 
 class Linearized:
-    """One run of `f(*inputs)`, which gives a list of tensors, recorded for the way back."""
+    """One run of `f(*inputs)`, which gives a list of tensors, recorded on a tape for its vjp."""
 
     def __init__(
         self,
@@ -250,26 +250,26 @@ class Linearized:
         self.tape = tape = TapeContext(device)
         source = user_line()
         pairs = zip(inputs, wanted, strict=True)
-        self._sources = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)
+        self._inputs = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)
         try:
             self.results = tape.run(
-                lambda *xs: tuple(y.handle for y in f(*xs)), inputs, self._sources
+                lambda *xs: tuple(y.handle for y in f(*xs)), inputs, self._inputs
             )
         except BaseException:
             tape.discard()
             raise
         self.outputs = [wrap(tape.unwrap(handle)) for handle in self.results]
 
-    def pull(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
+    def vjp(self, cotangents: Derivatives, *, keep: bool = False) -> Derivatives:
         """The cotangents of the inputs. Only after a call with `keep` can there be another."""
-        found = self.pull_part(all_widened(cotangents), keep=keep)
-        return rounded_like(plain(found), wrap_all(self._sources))
+        found = self.raw_vjp(all_widened(cotangents), keep=keep)
+        return rounded_like(plain(found), wrap_all(self._inputs))
 
-    def pull_part(self, cotangents: AnyDerivatives, *, keep: bool = False) -> AnyDerivatives:
-        """`pull`, for a part of a longer way back: it neither rounds to 16 bits nor drops flags."""
+    def raw_vjp(self, cotangents: AnyDerivatives, *, keep: bool = False) -> AnyDerivatives:
+        """`vjp`, inside a larger backward pass: it neither rounds to 16 bits nor drops flags."""
         try:
             with Scope(active(), self.tape.device):
-                return self.tape.backward(self.results, cotangents, self._sources, keep=keep)
+                return self.tape.backward(self.results, cotangents, self._inputs, keep=keep)
         finally:
             if not keep:
                 self.tape.discard()

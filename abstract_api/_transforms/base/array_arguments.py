@@ -22,7 +22,7 @@ from abstract_api.errors import TracingError
 def assignments(
     subject: str, leaves: Sequence[Any], tensors: Sequence[Any], *, write_back: bool = False
 ) -> AbstractContextManager[None]:
-    """Deal with what is assigned inside to `tensors`, which stand in for `leaves`."""
+    """After the block, refuse or `write_back` assignments to `tensors`, made from `leaves`."""
     pairs = [(a, x) for a, x in zip(leaves, tensors, strict=True) if a is not x and is_array(a)]
     return _watching(subject, pairs, leaves, write_back) if pairs else nullcontext()
 

@@ -1,6 +1,6 @@
 """Which inputs each output of a function depends on.
 
-The rules of control flow ask this, to leave out zero tangents and needless axes.
+The rules of control flow use this to leave out zero tangents and needless batch axes.
 A set of inputs is an int, with a bit for each.
 """
 
@@ -35,46 +35,48 @@ def _as_set(flags: Iterable[bool]) -> int:
     return union(1 << i for i, flag in enumerate(flags) if flag)
 
 
-def reached_by(sources: Sequence[int], inputs: Iterable[bool]) -> list[bool]:
+def reached_by(dependencies: Sequence[int], inputs: Iterable[bool]) -> list[bool]:
     """Which outputs depend on one of the flagged inputs."""
     flagged = _as_set(inputs)
-    return [bool(own & flagged) for own in sources]
+    return [bool(own & flagged) for own in dependencies]
 
 
 def leading_to(
-    sources: Sequence[int], outputs: Iterable[bool], among: Sequence[bool]
+    dependencies: Sequence[int], outputs: Iterable[bool], among: Sequence[bool]
 ) -> list[bool]:
     """Which of the inputs flagged in `among` one of the flagged outputs depends on."""
-    found = union(own for own, flag in zip(sources, outputs, strict=True) if flag)
+    found = union(own for own, flag in zip(dependencies, outputs, strict=True) if flag)
     return [flag and bool(found >> i & 1) for i, flag in enumerate(among)]
 
 
-def _through(sources: Sequence[int], inputs: Sequence[int]) -> list[int]:
-    """The sources of the outputs, if those of the inputs are these."""
-    return [union(theirs for i, theirs in enumerate(inputs) if own >> i & 1) for own in sources]
+def _composed(dependencies: Sequence[int], inputs: Sequence[int]) -> list[int]:
+    """What each output depends on, if each input in turn depends on its set in `inputs`."""
+    return [
+        union(theirs for i, theirs in enumerate(inputs) if own >> i & 1) for own in dependencies
+    ]
 
 
-def looped(sources: Sequence[int], carries: int, count: int) -> list[int]:
-    """The sources after any number of steps, if the first `carries` of `count` inputs go round."""
+def looped(dependencies: Sequence[int], carries: int, count: int) -> list[int]:
+    """A loop's dependencies, from its body's. The first `carries` of `count` inputs are carried."""
     inputs = [1 << i for i in range(count)]
     while True:
-        outputs = _through(sources, inputs)
+        outputs = _composed(dependencies, inputs)
         carried = [a | b for a, b in zip(inputs[:carries], outputs, strict=False)]
         if carried == inputs[:carries]:
             return carried + outputs[carries:]
         inputs[:carries] = carried
 
 
-class _Handle(AbstractTensorHandle):
-    __slots__ = ("sources",)
-    sources: int
+class _DependencyHandle(AbstractTensorHandle):
+    __slots__ = ("dependencies",)
+    dependencies: int
 
 
-class _Tracker(TransformContext):
-    """Runs nothing, and only passes the sources on."""
+class _DependencyContext(TransformContext):
+    """Runs no op, and only propagates dependencies from its inputs to its outputs."""
 
     def __init__(self, by_gradient: bool) -> None:
-        super().__init__("sources", placement())
+        super().__init__("dependencies", placement())
         self._by_gradient = by_gradient
 
     def owns(self, handle: AbstractTensorHandle) -> bool:
@@ -83,31 +85,33 @@ class _Tracker(TransformContext):
     def home(self, device: AbstractContext) -> AbstractContext:
         return self
 
-    def value(self, spec: TensorSpec, sources: int) -> _Handle:
-        handle = _Handle()
+    def value(self, spec: TensorSpec, dependencies: int) -> _DependencyHandle:
+        handle = _DependencyHandle()
         handle.context = self
         handle.spec = spec
-        handle.sources = 0 if self._by_gradient and spec.dtype not in dt.FLOATING else sources
+        handle.dependencies = (
+            0 if self._by_gradient and spec.dtype not in dt.FLOATING else dependencies
+        )
         return handle
 
     def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
         specs = op.resolve(tuple([handle.spec for handle in inputs]), attrs).outputs
-        given = [handle.sources for handle in inputs]
+        given = [handle.dependencies for handle in inputs]
         if isinstance(op, HigherOrderOp):
-            found = _through(op.sources(self._by_gradient, **attrs), given)
+            found = _composed(op.dependencies(self._by_gradient, **attrs), given)
         else:
             found = [union(given) if op.differentiable or not self._by_gradient else 0] * len(specs)
         return tuple(map(self.value, specs, found))
 
 
-def sources_of(by_gradient: bool, *, function: AbstractFunction) -> Sequence[int]:
+def dependencies_of(by_gradient: bool, *, function: AbstractFunction) -> Sequence[int]:
     """For each output, the inputs that it depends on, or that a gradient can flow back to."""
-    key = "sources", by_gradient
+    key = "dependencies", by_gradient
     found: list[int] | None = function.derived.get(key)
     if found is None:
-        tracker = _Tracker(by_gradient)
+        tracker = _DependencyContext(by_gradient)
         inputs = [tracker.value(spec, 1 << i) for i, spec in enumerate(function.input_specs)]
         with Scope(tracker, tracker):
             outputs: Any = function.inline(tuple(inputs))
-        found = function.derived.put(key, [handle.sources for handle in outputs])
+        found = function.derived.put(key, [handle.dependencies for handle in outputs])
     return found

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _HOLE: Any = object()
 
 
-class Skeleton:
-    """A tree with a hole for each tensor. It keeps the other leaves."""
+class TreeTemplate:
+    """A treedef and the static leaves of a tree, with a hole for each tensor."""
 
     def __init__(self, structure: PyTreeSpec, leaves: Sequence[Any]) -> None:
         self._structure = structure
@@ -33,7 +33,7 @@ class Skeleton:
     @classmethod
     def of(
         cls, value: Any, device: AbstractContext, *, numbers: bool = False
-    ) -> tuple[Skeleton, list[Tensor]]:
+    ) -> tuple[TreeTemplate, list[Tensor]]:
         """Take `value` apart. Its arrays, and its `numbers` if asked, go to `device` as tensors."""
         leaves, structure = tree.flatten(value)
         leaves = [

@@ -19,39 +19,39 @@ from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingEr
 
 Tensors: TypeAlias = "Sequence[Tensor]"
 Derivatives: TypeAlias = "Sequence[Tensor | None]"
-"""Tangents or cotangents. None is a zero that nothing is multiplied by, so it makes no NaN."""
+"""Tangents or cotangents. None is a symbolic zero, which is never multiplied, so makes no NaN."""
 
 
-class Conditional(NamedTuple):
-    """A derivative that only the run can tell from None. Unless it was `given`, it is zeros."""
+class MaybeZero(NamedTuple):
+    """A derivative that may be absent at run time, and is then zeros. See `autodiff.maybe_zero`."""
 
     value: Tensor
-    given: Tensor
+    present: Tensor
 
 
-AnyDerivative: TypeAlias = "Tensor | Conditional | None"
+AnyDerivative: TypeAlias = "Tensor | MaybeZero | None"
 AnyDerivatives: TypeAlias = "Sequence[AnyDerivative]"
 Pullback: TypeAlias = "Callable[[AnyDerivatives], AnyDerivatives]"
 
 
 @dataclass(eq=False, repr=False)
 class HigherOrderOp(Op):
-    """Its derivative rules compute the outputs too, as the two share most of their work.
+    """An op that holds functions. Its derivative rules also give its outputs, to share the work.
 
     Each rule is written by transforming the op's functions, and gets the attributes as keywords.
     """
 
     _: KW_ONLY
-    push: Callable[..., tuple[Tensors, AnyDerivatives]]
-    """`push(inputs, tangents)` gives the outputs and their tangents."""
-    linearize: Callable[..., tuple[Tensors, Pullback]]
-    """`linearize(inputs, wanted)` gives the outputs, and the way back to the wanted inputs."""
-    sources: Callable[..., Sequence[int]]
-    """`sources(by_gradient)` gives, for each output, a bit for each input that it depends on."""
+    value_and_jvp: Callable[..., tuple[Tensors, AnyDerivatives]]
+    """`value_and_jvp(inputs, tangents)` gives the outputs and their tangents."""
+    value_and_vjp: Callable[..., tuple[Tensors, Pullback]]
+    """`value_and_vjp(inputs, wanted)` gives the outputs, and a pullback to the wanted inputs."""
+    dependencies: Callable[..., Sequence[int]]
+    """`dependencies(by_gradient)` gives, for each output, a bit for each input that it needs."""
     unrolled: Callable[..., Tensors | None] | None = None
     """`unrolled(*inputs)` runs it op by op, or gives None if it cannot read the values it needs."""
     transparent: bool = False
-    """Whether it means no more than its function does, so that a trace can do without it."""
+    """Whether it only calls its function, so that a trace can inline it."""
 
     def run(self, device: AbstractContext, *inputs: Tensor, **attrs: Any) -> Tensors:
         """Call the op, which runs on `device` also if it has no inputs."""
@@ -67,7 +67,7 @@ def higher_order(
     infer: Callable[..., Sequence[TensorSpec]],
     **record: Any,
 ) -> HigherOrderOp:
-    """Define an op. `dtypes(**attrs)` gives specs of the outputs' dtypes; `infer`, their own."""
+    """Define an op. `infer` gives the outputs' specs; `dtypes(**attrs)`, any with their dtypes."""
 
     def dtype(*given: DType, **attrs: Any) -> tuple[Sequence[DType], list[DType]]:
         return given, [spec.dtype for spec in dtypes(**attrs)]

@@ -33,7 +33,7 @@ from abstract_api._dispatch.transform import TransformContext
 from abstract_api._support.call_site import SourceLine, user_line
 from abstract_api._transforms.base.higher_order import HigherOrderOp
 from abstract_api.errors import ArgumentError, TracingError
-from abstract_api.rtti import dyn_cast
+from abstract_api.rtti import dyn_cast, isa
 
 _T = TypeVar("_T")
 _shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
@@ -61,7 +61,7 @@ class WrappingHandle(AbstractTensorHandle):
 
 def innermost(handle: AbstractTensorHandle) -> AbstractTensorHandle:
     """The handle under all wrappings. It has an extra axis for each `vmap` among them."""
-    while isinstance(handle, WrappingHandle):
+    while isa(handle, WrappingHandle):
         handle = handle.inner
     return handle
 
@@ -107,7 +107,7 @@ class WrappingContext(TransformContext):
         return dyn_cast(self.home(inputs[0].device), TracingContext)
 
     def ignores(self, signature: Signature) -> bool:
-        """Whether the op's outputs are none of this transform's business."""
+        """Whether the op's outputs are constants to this transform, and so need no wrapping."""
         return False
 
     def promotes(self, op: OpRecord) -> bool:
@@ -151,7 +151,7 @@ class DerivativeContext(WrappingContext):
             map(_dtype_of, signature.outputs)
         )
 
-    # An argument may also be reached from outside. An assignment by either name shows in both.
+    # `f` may reach an argument through a closure too. An assignment by either name shows in both.
 
     def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
         if id(tensor) in self._arguments:

@@ -1,4 +1,7 @@
-"""The context under `vmap`: each of its handles looks like one lane, and holds them all."""
+"""The context under `vmap`. A lane is one index along the mapped axis.
+
+Each of its handles has the shape of one lane, and holds all the lanes.
+"""
 
 from __future__ import annotations
 

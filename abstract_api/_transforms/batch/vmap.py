@@ -64,8 +64,8 @@ def vmap(
 
         inputs = [reshape_symbolic(x, (size, *x.shape[1:])) for x in inputs]
         found = zip(*run_batched(flat, inputs, [True] * len(inputs), size, device), strict=True)
-        outputs, outline = tree.flatten(results)
-        return outline.unflatten(
+        outputs, treedef = tree.flatten(results)
+        return treedef.unflatten(
             _placed(subject, *next(found), axis, size) if _numeric(y) else y
             for y, axis in zip(outputs, _axes(subject, "out_axes", out_axes, results), strict=True)
         )

@@ -1,4 +1,4 @@
-"""The op that calls a function. Outside a trace, each transform of it is compiled and kept."""
+"""The op that calls a function. Outside a trace, its jvp, vjp and batched form are compiled too."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from abstract_api._core.op_record import Effect
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope
 from abstract_api._support.spans import span
-from abstract_api._transforms.autodiff.conditional_derivatives import certain
 from abstract_api._transforms.autodiff.half_precision import widened_spec
+from abstract_api._transforms.autodiff.maybe_zero import certain
 from abstract_api._transforms.autodiff.tape import Linearized
-from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
     HigherOrderOp,
@@ -32,13 +32,19 @@ from abstract_api._transforms.base.higher_order import (
     results_of,
 )
 from abstract_api._transforms.base.staging import StagingContext
-from abstract_api._transforms.control.subgraph_rules import derive, lift, present, pull, push
+from abstract_api._transforms.control.subgraph_rules import (
+    batch_of,
+    derive,
+    jvp_of,
+    present,
+    vjp_of,
+)
 
 
 def _call_derived(
     function: AbstractFunction, key: Hashable, f: Callable[..., Any], *args: Any
 ) -> Any:
-    """The tree `f(*args)`, by way of a compiled function."""
+    """The tree `f(*args)`, traced once and cached with `function` under `key`."""
     tensors, structure = tree.flatten(args)
     specs = [x.spec for x in tensors]
     derived, results = derive(
@@ -47,38 +53,40 @@ def _call_derived(
     return results.unflatten(CALL.outputs(*tensors, function=derived))
 
 
-def _push(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
-    return _call_derived(function, "jvp", lambda xs, ts: push(function, xs, ts), inputs, tangents)
+def _jvp(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
+    return _call_derived(function, "jvp", lambda xs, ts: jvp_of(function, xs, ts), inputs, tangents)
 
 
 def _batch(lanes: Lanes) -> Any:
     function = lanes.params["function"]
-    needed = reached_by(sources_of(False, function=function), lanes.batched)
+    needed = reached_by(dependencies_of(False, function=function), lanes.batched)
 
     def batched(inputs: Tensors, active: Tensor | None) -> Tensors:
-        return lift(function, lanes._replace(inputs=inputs, active=active), needed)
+        return batch_of(function, lanes._replace(inputs=inputs, active=active), needed)
 
     key = "vmap", tuple(lanes.batched)
     return _call_derived(function, key, batched, lanes.inputs, lanes.active)
 
 
-class _Halves(NamedTuple):
+class _Split(NamedTuple):
+    """A function split into a forward and a backward one, each compiled by itself."""
+
     forward: AbstractFunction
-    """Gives the outputs, and then what `backward` needs."""
+    """Gives the outputs, and then the residuals."""
     backward: AbstractFunction
-    """Takes the cotangents of the outputs that have a gradient, and then those values."""
+    """Takes the cotangents of the outputs that have a gradient, and then the residuals."""
     gradients: Any
-    """The structure that makes a cotangent, or None, for each input out of its results."""
+    """The treedef that turns the results of `backward` into a cotangent or None for each input."""
 
 
-def _halves(
+def _split(
     function: AbstractFunction,
     specs: tuple[TensorSpec, ...],
     wanted: Sequence[bool],
     has_gradient: Sequence[bool],
     device: AbstractContext,
-) -> _Halves:
-    """The backward half is traced inside the forward one, so it captures just what it needs."""
+) -> _Split:
+    """`backward` is traced inside `forward`, and the values that it captures are the residuals."""
     with (
         span(function.name, "trace"),
         Scope(None, device),
@@ -96,36 +104,40 @@ def _halves(
             ]
             for carrier in carriers:
                 inner.read(carrier)
-            gradients, structure = tree.flatten(run.pull_part(cotangents))
+            gradients, structure = tree.flatten(run.raw_vjp(cotangents))
             found = [g.handle for g in gradients]
             backward = inner.graph.finalize(found, f"{function.name}.backward")
-        kept = [x.handle for x in (*run.outputs, *inner.captured)]
-        return _Halves(outer.graph.finalize(kept, f"{function.name}.forward"), backward, structure)
+        residuals = [x.handle for x in (*run.outputs, *inner.captured)]
+        return _Split(
+            outer.graph.finalize(residuals, f"{function.name}.forward"), backward, structure
+        )
 
 
-def _linearize(
+def _vjp(
     inputs: Tensors, wanted: tuple[bool, ...], *, function: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
-    sources = sources_of(True, function=function)
-    has_gradient = reached_by(sources, wanted)
+    dependencies = dependencies_of(True, function=function)
+    has_gradient = reached_by(dependencies, wanted)
     specs = tuple(x.spec for x in inputs)
-    key = "halves", specs, wanted
-    halves = function.derived.get(key) or function.derived.put(
-        key, _halves(function, specs, wanted, has_gradient, inputs[0].device)
+    key = "split", specs, wanted
+    split = function.derived.get(key) or function.derived.put(
+        key, _split(function, specs, wanted, has_gradient, inputs[0].device)
     )
-    results = CALL.outputs(*inputs, function=halves.forward)
-    outputs, kept = results[: len(sources)], results[len(sources) :]
+    results = CALL.outputs(*inputs, function=split.forward)
+    outputs, residuals = results[: len(dependencies)], results[len(dependencies) :]
 
     def pullback(cotangents: AnyDerivatives) -> Any:
         if certain(cotangents) == has_gradient:
             given = [widened(g) for g in cotangents if isinstance(g, Tensor)]
-            return halves.gradients.unflatten(CALL.outputs(*given, *kept, function=halves.backward))
+            return split.gradients.unflatten(
+                CALL.outputs(*given, *residuals, function=split.backward)
+            )
         # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
-        needed = leading_to(sources, present(cotangents), wanted)
+        needed = leading_to(dependencies, present(cotangents), wanted)
         return _call_derived(
             function,
             ("vjp", wanted),
-            lambda xs, gs: pull(function, xs, gs, needed),
+            lambda xs, gs: vjp_of(function, xs, gs, needed),
             inputs,
             cotangents,
         )
@@ -144,8 +156,8 @@ CALL: HigherOrderOp = higher_order(
     unrolled=inline,
     transparent=True,
     calls=True,
-    push=_push,
-    linearize=_linearize,
+    value_and_jvp=_jvp,
+    value_and_vjp=_vjp,
     batch=_batch,
-    sources=sources_of,
+    dependencies=dependencies_of,
 )

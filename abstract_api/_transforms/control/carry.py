@@ -42,8 +42,8 @@ class Carry:
     def step(self, body: Callable[[Any], tuple[Any, Any]], values: Tensors, traced: bool) -> Any:
         """The leaves of the next carry and what else `body` gives, or None to start again.
 
-        That is when a number in the initial carry has just learnt its dtype. A step that was not
-        `traced` stands, unless the number had been rounded.
+        None means that a Python number in the initial carry has just taken its successor's dtype.
+        A step that was not `traced` is kept anyway, unless the old dtype had rounded the number.
         """
         result, rest = body(self.structure.unflatten(values))
         leaves, structure = numeric_leaves(f"{self._name}: the carry", result)
@@ -81,7 +81,7 @@ def _is_rounded(leaf: object) -> bool:
 
 
 def spread_carry(lanes: Lanes, needed: Sequence[bool]) -> Lanes:
-    """`lanes`, with those of the first inputs batched that a later step needs to be."""
+    """`lanes`, with a batch axis on each `needed` carry: those that the body makes batched."""
     count = len(needed)
     carry = [lanes.spread(i) if needed[i] else lanes.inputs[i] for i in range(count)]
     return lanes._replace(

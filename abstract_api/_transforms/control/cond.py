@@ -18,10 +18,10 @@ from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._dispatch.scope import restoring_scope
-from abstract_api._transforms.autodiff.conditional_derivatives import certain, filled, without_flags
 from abstract_api._transforms.autodiff.half_precision import all_widened
+from abstract_api._transforms.autodiff.maybe_zero import certain, filled, without_flags
 from abstract_api._transforms.base.array_arguments import call_on_tensors
-from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
@@ -35,12 +35,12 @@ from abstract_api._transforms.base.higher_order import (
 )
 from abstract_api._transforms.base.leaves import function_name, on_device
 from abstract_api._transforms.control.subgraph_rules import (
+    batch_of,
     by_lane,
-    confined,
-    lift,
+    jvp_of,
+    masked_lanes,
     present,
-    pull,
-    push,
+    vjp_of,
 )
 from abstract_api._transforms.control.subgraphs import (
     Subgraphs,
@@ -145,8 +145,8 @@ def _unrolled(pred: Tensor, *inputs: Tensor, **branches: AbstractFunction) -> Te
     return inline(*inputs, function=branches["if_true" if taken else "if_false"])
 
 
-def _sources(by_gradient: bool, **branches: AbstractFunction) -> list[int]:
-    first, second = (sources_of(by_gradient, function=f) for f in branches.values())
+def _dependencies(by_gradient: bool, **branches: AbstractFunction) -> list[int]:
+    first, second = (dependencies_of(by_gradient, function=f) for f in branches.values())
     return [(a | b) << 1 | (not by_gradient) for a, b in zip(first, second, strict=True)]
 
 
@@ -162,12 +162,12 @@ def _each_branch(
     return cond(pred, if_true, if_false)
 
 
-def _push(inputs: Tensors, tangents: AnyDerivatives, **branches: AbstractFunction) -> Any:
-    needed = reached_by(_sources(True, **branches), present(tangents))
+def _jvp(inputs: Tensors, tangents: AnyDerivatives, **branches: AbstractFunction) -> Any:
+    needed = reached_by(_dependencies(True, **branches), present(tangents))
     seen: list[list[bool]] = []
 
     def rule(branch: AbstractFunction) -> Any:
-        outputs, found = push(branch, inputs[1:], tangents[1:])
+        outputs, found = jvp_of(branch, inputs[1:], tangents[1:])
         seen.append(certain(found))
         return outputs, filled(found, outputs, needed, [False] * len(needed))
 
@@ -175,15 +175,15 @@ def _push(inputs: Tensors, tangents: AnyDerivatives, **branches: AbstractFunctio
     return outputs, without_flags(found, list(map(all, zip(*seen, strict=True))))
 
 
-def _linearize(
+def _vjp(
     inputs: Tensors, wanted: Sequence[bool], **branches: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
     def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
-        needed = leading_to(_sources(True, **branches), present(cotangents), wanted)[1:]
+        needed = leading_to(_dependencies(True, **branches), present(cotangents), wanted)[1:]
         seen: list[list[bool]] = []
 
         def rule(branch: AbstractFunction) -> Any:
-            found = pull(branch, inputs[1:], cotangents, needed)
+            found = vjp_of(branch, inputs[1:], cotangents, needed)
             seen.append(certain(found))
             return all_widened(filled(found, inputs[1:], needed, [False] * len(needed)))
 
@@ -195,17 +195,17 @@ def _linearize(
 
 def _batch(lanes: Lanes) -> Any:
     pred, specs = lanes.inputs[0], lanes.signature.outputs
-    needed = reached_by(_sources(False, **lanes.params), lanes.batched)
+    needed = reached_by(_dependencies(False, **lanes.params), lanes.batched)
     operands = lanes._replace(inputs=lanes.inputs[1:], batched=lanes.batched[1:])
     if not lanes.batched[0]:
-        return _each_branch(pred, lambda f: lift(f, operands, needed), **lanes.params)
+        return _each_branch(pred, lambda f: batch_of(f, operands, needed), **lanes.params)
 
     def skipped() -> Tensors:
         return [xp.zeros((lanes.size, *spec.shape), dtype=spec.dtype) for spec in specs]
 
     def side(branch: AbstractFunction, mask: Tensor) -> Any:
         def taken() -> Tensors:
-            return lift(branch, confined(operands, mask, branch), needed)
+            return batch_of(branch, masked_lanes(operands, mask, branch), needed)
 
         return cond(xp.any(mask), taken, skipped)
 
@@ -223,8 +223,8 @@ COND: HigherOrderOp = higher_order(
     branches=True,
     regions=lambda use: dict.fromkeys(["if_true", "if_false"], RegionInputs(use.inputs[1:])),
     unrolled=_unrolled,
-    push=_push,
-    linearize=_linearize,
+    value_and_jvp=_jvp,
+    value_and_vjp=_vjp,
     batch=_batch,
-    sources=_sources,
+    dependencies=_dependencies,
 )

@@ -19,14 +19,14 @@ from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, restoring_scope
-from abstract_api._dispatch.transform import BystanderContext, TransformContext
+from abstract_api._dispatch.transform import PassThroughContext, TransformContext
 from abstract_api._support.call_site import user_line
-from abstract_api._transforms.autodiff.conditional_derivatives import plain
 from abstract_api._transforms.autodiff.half_precision import rounded_like
+from abstract_api._transforms.autodiff.maybe_zero import plain
 from abstract_api._transforms.autodiff.tape import TapeContext
 from abstract_api._transforms.base.array_arguments import assignments
-from abstract_api._transforms.base.dependencies import reached_by, sources_of
-from abstract_api._transforms.base.flat_tensors import Skeleton, shaped_like
+from abstract_api._transforms.base.dependencies import dependencies_of, reached_by
+from abstract_api._transforms.base.flat_tensors import TreeTemplate, shaped_like
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
     Derivatives,
@@ -42,12 +42,13 @@ from abstract_api._transforms.base.leaves import function_name, positions_of
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.base.wrapping import DerivativeContext
 from abstract_api._transforms.batch.context import BatchContext
-from abstract_api._transforms.control.subgraph_rules import by_lane, lift
+from abstract_api._transforms.control.subgraph_rules import batch_of, by_lane
 from abstract_api._transforms.control.subgraphs import Subgraphs, check_agreement
 from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
+from abstract_api.rtti import isa
 
 _R = TypeVar("_R")
-# A rule usually calls the function again, whose rules a graph then needs too. This ends that.
+# A rule usually calls the function again, so tracing the rules recurses. This limits the depth.
 _MAX_ORDER = 3
 _orders_left: ContextVar[int] = ContextVar("abstract_api.orders_left", default=_MAX_ORDER)
 
@@ -82,12 +83,12 @@ class custom_vjp(Generic[_R]):
     def __call__(self, *args: Any, **kwargs: Any) -> _R:
         args = _positional(self._name, self._fun, args, kwargs)
         call = _Call(self._name, self._fun, self._fwd, self._bwd, self._nondiff, args)
-        owner, passed = _first_to_care(call.inputs)
+        owner, passed = _transform_for_rules(call.inputs)
         if owner is None:
             outputs = call.primal(*call.inputs)
-        elif isinstance(owner, TapeContext):
+        elif isa(owner, TapeContext):
             outputs = _record(call, owner, passed)
-        elif isinstance(owner, DerivativeContext):
+        elif isa(owner, DerivativeContext):
             _refuse_jvp(self._name)
         else:
             rules = (call.forward, call.backward) if self._fwd and _orders_left.get() else None
@@ -119,7 +120,7 @@ class _Call:
         fixed = positions_of(self.name, "nondiff_argnums", nondiff, len(args))
         self._fixed = {i: xp.stop_gradient(args[i]) for i in sorted(fixed)}
         self._varied = tuple(arg for i, arg in enumerate(args) if i not in fixed)
-        self._arguments, self.inputs = Skeleton.of(self._varied, self._device)
+        self._arguments, self.inputs = TreeTemplate.of(self._varied, self._device)
         self._outputs: Tensors | None = None
 
     def _apply(self, f: Callable[..., Any], inputs: Tensors) -> Any:
@@ -130,7 +131,7 @@ class _Call:
             return f(*args)
 
     def primal(self, *inputs: Tensor) -> Tensors:
-        self.results, self._outputs = Skeleton.of(
+        self.results, self._outputs = TreeTemplate.of(
             self._apply(self._fun, inputs), self._device, numbers=True
         )
         return self._outputs
@@ -141,7 +142,7 @@ class _Call:
         pair = self._apply(self._fwd, inputs)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ArgumentError(f"the fwd of {self.name} must return a pair (result, residuals)")
-        results, outputs = Skeleton.of(pair[0], self._device, numbers=True)
+        results, outputs = TreeTemplate.of(pair[0], self._device, numbers=True)
         if self._outputs is not None:
             check_agreement(
                 f"{self.name} and its fwd",
@@ -149,7 +150,7 @@ class _Call:
                 ("fwd returns", *tree.flatten(results.filled(outputs))),
             )
         self.results = results
-        self._residuals, residuals = Skeleton.of(pair[1], self._device)
+        self._residuals, residuals = TreeTemplate.of(pair[1], self._device)
         return outputs, residuals
 
     def backward(self, residuals: Tensors, cotangents: Tensors) -> Derivatives:
@@ -164,19 +165,19 @@ class _Call:
         return shaped_like(subject, self._arguments.tensors_in(subject, tuple(found)), self.inputs)
 
 
-def _first_to_care(inputs: Tensors) -> tuple[TransformContext | None, list[TransformContext]]:
+def _transform_for_rules(inputs: Tensors) -> tuple[TransformContext | None, list[TransformContext]]:
     """The innermost transform that needs the rules, and those inside it."""
     handles = [x.handle for x in inputs]
     transform, passed = active(), []
-    while transform is not None and not isinstance(transform, StagingContext | BatchContext):
-        if any(map(transform.owns, handles)):
+    while transform is not None and not isa(transform, StagingContext):
+        if isa(transform, BatchContext) or any(map(transform.owns, handles)):
             break
         passed.append(transform)
         transform = transform.parent
     return transform, passed
 
 
-class _Afterwards(BystanderContext):
+class _ClosedTapeReader(PassThroughContext):
     """Lets a backward rule use the values of a closed tape, which it may have closed over."""
 
     def __init__(self, tape: TapeContext) -> None:
@@ -200,7 +201,7 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
 
     def pullback(cotangents: AnyDerivatives) -> Derivatives:
         filled = _for_rule(cotangents, list(map(wrap, results)))
-        with Scope(_Afterwards(tape), tape.device):
+        with Scope(_ClosedTapeReader(tape), tape.device):
             found = call.backward(list(map(wrap, kept)), filled)
             return [None if g is None else wrap(g.handle) for g in found]
 
@@ -271,14 +272,16 @@ def _infer(
     return results
 
 
-def _sources(by_gradient: bool, *, function: AbstractFunction, arguments: int, **_: Any) -> Any:
+def _dependencies(
+    by_gradient: bool, *, function: AbstractFunction, arguments: int, **_: Any
+) -> Any:
     if not by_gradient:
         return [(1 << len(function.input_specs)) - 1] * len(function.output_specs)
     # The rules may give a gradient to any argument, whatever the function does with it.
-    return [own | (1 << arguments) - 1 for own in sources_of(True, function=function)]
+    return [own | (1 << arguments) - 1 for own in dependencies_of(True, function=function)]
 
 
-def _linearize(
+def _vjp(
     inputs: Tensors,
     wanted: Sequence[bool],
     *,
@@ -288,7 +291,7 @@ def _linearize(
     arguments: int,
 ) -> tuple[Tensors, Pullback]:
     outer = [*[False] * arguments, *wanted[arguments:]]
-    if any(reached_by(sources_of(True, function=function), outer)):
+    if any(reached_by(dependencies_of(True, function=function), outer)):
         _refuse_closure(function.name)
     count = len(function.output_specs)
     results = inline(*inputs, function=forward or function)
@@ -313,22 +316,22 @@ def _batch(lanes: Lanes) -> Tensors:
     outer, flags = lanes.inputs[arguments:], lanes.batched
     every = [True] * len(function.output_specs)
     varying = (
-        reached_by(sources_of(False, function=forward), flags)[len(every) :] if forward else []
+        reached_by(dependencies_of(False, function=forward), flags)[len(every) :] if forward else []
     )
 
     def primal(*inputs: Tensor) -> Tensors:
-        return lift(function, lanes._replace(inputs=[*inputs, *outer]), every)
+        return batch_of(function, lanes._replace(inputs=[*inputs, *outer]), every)
 
     def fwd(*inputs: Tensor) -> tuple[Tensors, Tensors]:
-        results = lift(forward, lanes._replace(inputs=[*inputs, *outer]), every + varying)
+        results = batch_of(forward, lanes._replace(inputs=[*inputs, *outer]), every + varying)
         return results[: len(every)], results[len(every) :]
 
     def bwd(residuals: Tensors, cotangents: Tensors) -> Tensors:
         given = lanes._replace(
             inputs=[*residuals, *cotangents, *outer], batched=[*varying, *every, *flags[arguments:]]
         )
-        found = lift(backward, given, [True] * arguments)
-        if lanes.active is not None:  # A rule may make something of a cotangent of zero.
+        found = batch_of(backward, given, [True] * arguments)
+        if lanes.active is not None:  # A rule may turn the zeros of a masked lane into more.
             found = [by_lane(lanes.active, g, xp.zeros_like(g)) for g in found]
         # An argument that all lanes share gets the sum of what they give it.
         pairs = zip(found, flags, strict=False)
@@ -351,8 +354,8 @@ CUSTOM_VJP: HigherOrderOp = higher_order(
     lambda function, **_: function.output_specs,
     _infer,
     decomposition=inline,
-    push=lambda inputs, tangents, function, **_: _refuse_jvp(function.name),
-    linearize=_linearize,
+    value_and_jvp=lambda inputs, tangents, function, **_: _refuse_jvp(function.name),
+    value_and_vjp=_vjp,
     batch=_batch,
-    sources=_sources,
+    dependencies=_dependencies,
 )

@@ -1,4 +1,4 @@
-"""`remat`: computing a function again on the way back, instead of keeping its values."""
+"""`remat`: computing a function again in the backward pass, instead of keeping its values."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from abstract_api._array.define.rules import Lanes
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._transforms.base.array_arguments import call_on_tensors
-from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
-from abstract_api._transforms.base.flat_tensors import Skeleton
+from abstract_api._transforms.base.flat_tensors import TreeTemplate
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
     HigherOrderOp,
@@ -25,7 +25,7 @@ from abstract_api._transforms.base.higher_order import (
     results_of,
 )
 from abstract_api._transforms.base.leaves import function_name
-from abstract_api._transforms.control.subgraph_rules import lift, present, pull, push
+from abstract_api._transforms.control.subgraph_rules import batch_of, jvp_of, present, vjp_of
 from abstract_api._transforms.control.subgraphs import Subgraphs
 
 _P = ParamSpec("_P")
@@ -50,31 +50,31 @@ def remat(f: Callable[_P, _R]) -> Callable[_P, _R]:
                 return call(device)
         with Subgraphs("remat", (args, kwargs)) as subgraphs:
             with subgraphs.trace() as (subgraph, _):
-                skeleton, results = Skeleton.of(call(subgraph.device), subgraph.device)
+                template, results = TreeTemplate.of(call(subgraph.device), subgraph.device)
             (function,), inputs = subgraphs.finish((subgraph, name, results))
-        return skeleton.filled(REMAT.run(subgraphs.device, *inputs, function=function))
+        return template.filled(REMAT.run(subgraphs.device, *inputs, function=function))
 
     return rematerialized
 
 
-def _push(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
-    return remat(push)(function, inputs, tangents)
+def _jvp(inputs: Tensors, tangents: AnyDerivatives, *, function: AbstractFunction) -> Any:
+    return remat(jvp_of)(function, inputs, tangents)
 
 
-def _linearize(
+def _vjp(
     inputs: Tensors, wanted: Sequence[bool], *, function: AbstractFunction
 ) -> tuple[Tensors, Pullback]:
     def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
-        needed = leading_to(sources_of(True, function=function), present(cotangents), wanted)
-        return pull(function, inputs, cotangents, needed)
+        needed = leading_to(dependencies_of(True, function=function), present(cotangents), wanted)
+        return vjp_of(function, inputs, cotangents, needed)
 
     return REMAT.outputs(*inputs, function=function), pullback
 
 
 def _batch(lanes: Lanes) -> Tensors:
     function = lanes.params["function"]
-    return remat(lift)(
-        function, lanes, reached_by(sources_of(False, function=function), lanes.batched)
+    return remat(batch_of)(
+        function, lanes, reached_by(dependencies_of(False, function=function), lanes.batched)
     )
 
 
@@ -87,8 +87,8 @@ REMAT: HigherOrderOp = higher_order(
     decomposition=inline,
     recomputes=True,
     unrolled=inline,
-    push=_push,
-    linearize=_linearize,
+    value_and_jvp=_jvp,
+    value_and_vjp=_vjp,
     batch=_batch,
-    sources=sources_of,
+    dependencies=dependencies_of,
 )

@@ -24,21 +24,26 @@ from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._dispatch.scope import restoring_scope
-from abstract_api._transforms.autodiff.conditional_derivatives import (
+from abstract_api._transforms.autodiff.half_precision import all_widened
+from abstract_api._transforms.autodiff.maybe_zero import (
     added,
-    at_every_step,
+    always_carried,
     certain,
     filled,
     plain,
     without_flags,
 )
-from abstract_api._transforms.autodiff.half_precision import all_widened
-from abstract_api._transforms.base.dependencies import leading_to, looped, reached_by, sources_of
+from abstract_api._transforms.base.dependencies import (
+    dependencies_of,
+    leading_to,
+    looped,
+    reached_by,
+)
 from abstract_api._transforms.base.disable import runs_in_python
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
-    Conditional,
     HigherOrderOp,
+    MaybeZero,
     Pullback,
     Tensors,
     check_alike,
@@ -49,22 +54,22 @@ from abstract_api._transforms.base.higher_order import (
 from abstract_api._transforms.base.leaves import function_name, on_device
 from abstract_api._transforms.control.carry import Carry, spread_carry
 from abstract_api._transforms.control.subgraph_rules import (
-    lift,
+    always_has_cotangent,
+    always_has_tangent,
+    batch_of,
+    jvp_of,
     present,
-    pull,
-    push,
-    surely_pulled,
-    surely_pushed,
+    vjp_of,
 )
 from abstract_api._transforms.control.subgraphs import Subgraphs, numeric_leaves, spec_of_leaf
 from abstract_api.errors import ArgumentError, ShapeError, UnsupportedError
 
-_Step = Callable[[Any, Any], tuple[Any, Any]]
+_Body = Callable[[Any, Any], tuple[Any, Any]]
 
 
 @restoring_scope
 def scan(
-    f: _Step, init: Any, xs: Any = None, length: Size | None = None, reverse: bool = False
+    f: _Body, init: Any, xs: Any = None, length: Size | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each `x` along the first axis of the tree `xs`.
 
@@ -73,11 +78,11 @@ def scan(
     """
     name = function_name(f)
     carry = Carry("scan", init)
-    sequences, outline = numeric_leaves("scan: `xs`", xs)
+    sequences, treedef = numeric_leaves("scan: `xs`", xs)
     length = _length(list(map(spec_of_leaf, sequences)), length)
 
     def step(value: Any, x: Tensors) -> tuple[Any, Any]:
-        result = f(value, outline.unflatten(x))
+        result = f(value, treedef.unflatten(x))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(f"scan: {name} must return a pair (carry, y), not {result!r:.80}")
         return result[0], numeric_leaves("scan: `y`", result[1])
@@ -126,7 +131,7 @@ def _listed(specs: Sequence[TensorSpec]) -> str:
 
 
 def _in_python(
-    step: _Step, carry: Carry, xs: Tensors, length: int, reverse: bool
+    step: _Body, carry: Carry, xs: Tensors, length: int, reverse: bool
 ) -> tuple[Any, Any]:
     device = device_of([*carry.leaves, *xs])
     values = carry.tensors(device)
@@ -163,8 +168,8 @@ class _Loop(NamedTuple):
         carry, xs, constants = self.split(specs)
         return (*carry, *(spec_of(x.shape[1:], x.dtype) for x in xs), *constants)
 
-    def sources(self, by_gradient: bool) -> list[int]:
-        each_step = sources_of(by_gradient, function=self.body)
+    def dependencies(self, by_gradient: bool) -> list[int]:
+        each_step = dependencies_of(by_gradient, function=self.body)
         return looped(each_step, self.carries, len(self.body.input_specs))
 
 
@@ -243,19 +248,17 @@ def _unrolled(*inputs: Tensor, **attrs: Any) -> Tensors | None:
     return tree.leaves(_in_python(step, Carry("scan", carry), xs, int(loop.length), loop.reverse))
 
 
-def _push(
-    inputs: Tensors, tangents: AnyDerivatives, **attrs: Any
-) -> tuple[Tensors, AnyDerivatives]:
+def _jvp(inputs: Tensors, tangents: AnyDerivatives, **attrs: Any) -> tuple[Tensors, AnyDerivatives]:
     loop = _Loop(**attrs)
-    needed = reached_by(loop.sources(True), present(tangents))
+    needed = reached_by(loop.dependencies(True), present(tangents))
     (carry, xs, constants), (carry_t, xs_t, constants_t) = loop.split(inputs), loop.split(tangents)
 
     others, carried = certain(tangents[loop.carries :]), needed[: loop.carries]
-    sure = at_every_step(carry_t, lambda sure: surely_pushed(loop.body, sure + others))
+    sure = always_carried(carry_t, lambda sure: always_has_tangent(loop.body, sure + others))
 
     def step(state: Any, x: Any) -> Any:
         given = [*state[0], *x[0], *constants], [*state[1], *_flagged(x[1], xs_t), *constants_t]
-        (carry, ys), (carry_t, ys_t) = map(loop.results, push(loop.body, *given))
+        (carry, ys), (carry_t, ys_t) = map(loop.results, jvp_of(loop.body, *given))
         ys_t = filled(ys_t, ys, needed[loop.carries :], [True] * len(ys))
         return (carry, filled(carry_t, carry, carried, sure)), (ys, ys_t)
 
@@ -267,11 +270,11 @@ def _push(
 def _flagged(rows: Sequence[Any], sequences: AnyDerivatives) -> AnyDerivatives:
     """One step's rows of these derivatives, each with the flag of its whole."""
     pairs = zip(rows, sequences, strict=True)
-    return [d._replace(value=row) if isinstance(d, Conditional) else row for row, d in pairs]
+    return [d._replace(value=row) if isinstance(d, MaybeZero) else row for row, d in pairs]
 
 
-def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
-    """It keeps the carry that each step starts from, and runs the step again on the way back."""
+def _vjp(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
+    """The residuals are the carry before each step. The backward pass runs each step again."""
     loop = _Loop(**attrs)
     init, xs, constants = loop.split(inputs)
 
@@ -282,19 +285,23 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
     final, (ys, history) = scan(forward, init, xs, loop.length, loop.reverse)
 
     def pullback(cotangents: AnyDerivatives) -> AnyDerivatives:
-        sources = loop.sources(True)
-        varies = [*reached_by(sources, wanted)[: loop.carries], *wanted[loop.carries :]]
-        needed = leading_to(sources, present(cotangents), varies)
+        dependencies = loop.dependencies(True)
+        varies = [*reached_by(dependencies, wanted)[: loop.carries], *wanted[loop.carries :]]
+        needed = leading_to(dependencies, present(cotangents), varies)
         carry_g, ys_g = loop.results(cotangents)
 
-        sure = at_every_step(carry_g, lambda sure: surely_pulled(loop.body, sure + certain(ys_g)))
+        sure = always_carried(
+            carry_g, lambda sure: always_has_cotangent(loop.body, sure + certain(ys_g))
+        )
         carried, by_row, shared = loop.split(needed)
-        handed_on, _, sure_totals = loop.split(surely_pulled(loop.body, sure + certain(ys_g)))
+        handed_on, _, sure_totals = loop.split(
+            always_has_cotangent(loop.body, sure + certain(ys_g))
+        )
 
         def backward(state: Any, saved: Any) -> Any:
             (carry_g, totals), (carry, x, y_g) = state, saved
             given = [*carry_g, *_flagged(y_g, ys_g)]
-            found = pull(loop.body, [*carry, *x, *constants], given, needed)
+            found = vjp_of(loop.body, [*carry, *x, *constants], given, needed)
             carry_g, x_g, constants_g = loop.split(found)
             pairs = zip(totals, filled(constants_g, constants, shared, sure_totals), strict=True)
             totals = [None if g is None else added(total, g) for total, g in pairs]
@@ -316,7 +323,7 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
 
 def _batch(lanes: Lanes) -> Tensors:
     loop = _Loop(**lanes.params)
-    needed = reached_by(loop.sources(False), lanes.batched)
+    needed = reached_by(loop.dependencies(False), lanes.batched)
     lanes = spread_carry(lanes, needed[: loop.carries])
     init, xs, constants = loop.split(lanes.inputs)
 
@@ -325,7 +332,7 @@ def _batch(lanes: Lanes) -> Tensors:
 
     def step(carry: Tensors, x: Tensors) -> Any:
         given = lanes._replace(inputs=[*carry, *x, *constants])
-        return loop.results(lift(loop.body, given, needed))
+        return loop.results(batch_of(loop.body, given, needed))
 
     by_step = swapped(xs, loop.split(lanes.batched)[1])
     carry, ys = scan(step, init, by_step, loop.length, loop.reverse)
@@ -348,8 +355,8 @@ SCAN: HigherOrderOp = higher_order(
     loops=True,
     regions=_regions,
     unrolled=_unrolled,
-    push=_push,
-    linearize=_linearize,
+    value_and_jvp=_jvp,
+    value_and_vjp=_vjp,
     batch=_batch,
-    sources=lambda by_gradient, **attrs: _Loop(**attrs).sources(by_gradient),
+    dependencies=lambda by_gradient, **attrs: _Loop(**attrs).dependencies(by_gradient),
 )

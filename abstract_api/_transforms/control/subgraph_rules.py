@@ -1,4 +1,4 @@
-"""Running a finished function under a transform, for the rules of the ops that hold one."""
+"""The jvp, vjp and batched form of a finished function, for the rules of the ops that hold one."""
 
 from __future__ import annotations
 
@@ -12,21 +12,19 @@ from abstract_api._array.define.op import Op, device_of, wrap
 from abstract_api._array.define.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
-from abstract_api._core.interfaces import (
-    AbstractContext,
-    AbstractFunction,
-    Handles,
-)
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, Handles
 from abstract_api._core.op_record import OPS, OpRecord, has_collectives
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._support.spans import span
-from abstract_api._transforms.autodiff.forward import push_forward
+from abstract_api._transforms.autodiff.forward import flat_jvp
 from abstract_api._transforms.autodiff.tape import Linearized
-from abstract_api._transforms.base.dependencies import leading_to, reached_by, sources_of
+from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
 from abstract_api._transforms.base.higher_order import AnyDerivatives, Tensors, inline
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.batch.context import run_batched
+from abstract_api._transforms.control.debug_print import DEBUG_PRINT
+from abstract_api.rtti import isa
 
 
 def present(values: AnyDerivatives) -> list[bool]:
@@ -34,38 +32,42 @@ def present(values: AnyDerivatives) -> list[bool]:
     return [value is not None for value in values]
 
 
-def push(
+def jvp_of(
     function: AbstractFunction, inputs: Tensors, tangents: AnyDerivatives
 ) -> tuple[Tensors, AnyDerivatives]:
     """The outputs, and their tangents."""
     f = functools.partial(inline, function=function)
-    return push_forward(f, inputs, tangents, device_of(inputs))
+    return flat_jvp(f, inputs, tangents, device_of(inputs))
 
 
-def pull(
+def vjp_of(
     function: AbstractFunction, inputs: Tensors, cotangents: AnyDerivatives, wanted: Sequence[bool]
 ) -> AnyDerivatives:
     """Run a function a second time, to find the cotangents of the `wanted` inputs.
 
-    That of a 16-bit input may be float32.
+    The cotangent of a 16-bit input may be float32.
     """
-    f = functools.partial(inline, function=_muted(function))
-    return Linearized(f, inputs, wanted, device_of(inputs)).pull_part(cotangents)
+    f = functools.partial(inline, function=_without_prints(function))
+    return Linearized(f, inputs, wanted, device_of(inputs)).raw_vjp(cotangents)
 
 
-def surely_pushed(function: AbstractFunction, tangents: Sequence[bool]) -> list[bool]:
+def always_has_tangent(function: AbstractFunction, tangents: Sequence[bool]) -> list[bool]:
     """Which outputs get a tangent at every run, if these inputs have one."""
-    reached = reached_by(sources_of(True, function=function), tangents)
-    return [flag and "cond" not in function.op_types for flag in reached]
+    is_sure = not _may_skip_ops(function)
+    return [is_sure and x for x in reached_by(dependencies_of(True, function=function), tangents)]
 
 
-def surely_pulled(function: AbstractFunction, cotangents: Sequence[bool]) -> list[bool]:
+def always_has_cotangent(function: AbstractFunction, cotangents: Sequence[bool]) -> list[bool]:
     """Which inputs get a cotangent at every run, if these outputs have one."""
-    among = ["cond" not in function.op_types] * len(function.input_specs)
-    return leading_to(sources_of(True, function=function), cotangents, among)
+    among = [not _may_skip_ops(function)] * len(function.input_specs)
+    return leading_to(dependencies_of(True, function=function), cotangents, among)
 
 
-def lift(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> list[Tensor]:
+def _may_skip_ops(function: AbstractFunction) -> bool:
+    return any(op and op.branches and not op.loops for op in map(OPS.get, function.op_types))
+
+
+def batch_of(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> list[Tensor]:
     """The outputs for all lanes. The `needed` ones, which include all that vary, are batched."""
     f = functools.partial(inline, function=function)
     device = device_of(lanes.inputs)
@@ -74,11 +76,11 @@ def lift(function: AbstractFunction, lanes: Lanes, needed: Sequence[bool]) -> li
     return [results.spread(i) if needed[i] else y for i, y in enumerate(outputs)]
 
 
-def confined(lanes: Lanes, mask: Tensor, *functions: AbstractFunction) -> Lanes:
+def masked_lanes(lanes: Lanes, mask: Tensor, *functions: AbstractFunction) -> Lanes:
     """`lanes`, with the inputs of the first lane in `mask` given to every lane outside it.
 
-    Those then raise, loop or overflow in `functions` only if that one does, and pass no gradient
-    back. Another rank must not take them for real, so the ranks that meet there compare masks.
+    A masked lane then raises, loops or overflows in `functions` only if a real lane does, and
+    gets no gradient. If `functions` hold collectives, all ranks are checked to have the same mask.
     """
     for group in dict.fromkeys(_groups(functions)):
         cast(Op, OPS["same_lanes"])(mask, group=group)
@@ -96,9 +98,9 @@ def confined(lanes: Lanes, mask: Tensor, *functions: AbstractFunction) -> Lanes:
 def _groups(values: Iterable[object]) -> Iterator[object]:
     """The group of each collective that exchanges tensors, in the functions among `values`."""
     for function in values:
-        if isinstance(function, AbstractFunction) and has_collectives(function):
+        if isa(function, AbstractFunction) and has_collectives(function):
             for operation in function.operations:
-                if OPS[operation.type].collective and operation.type != "rank":
+                if OPS[operation.type].collective and operation.inputs:
                     yield operation.attrs["group"]
                 yield from _groups(operation.attrs.values())
 
@@ -117,7 +119,7 @@ def derive(
 ) -> tuple[AbstractFunction, Any]:
     """`f` traced for `specs`, and the structure of its result.
 
-    They are kept with `function`, which with `key` must determine them.
+    Both are cached with `function`, so they must follow from it, `key` and `specs` alone.
     """
     key = key, tuple(specs)
     found: tuple[AbstractFunction, Any] | None = function.derived.get(key)
@@ -135,22 +137,22 @@ def derive(
     return found
 
 
-class _Muting(StagingContext):
+class _DroppingPrints(StagingContext):
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
-        if op.name == "debug_print":
+        if op is DEBUG_PRINT:
             return ()
         # A custom backward pass has not run yet, and so keeps its prints.
         held = {
-            name: _muted(value)
+            name: _without_prints(value)
             for name, value in attrs.items()
-            if isinstance(value, AbstractFunction) and name != "backward"
+            if isa(value, AbstractFunction) and name != "backward"
         }
         return super().execute(op, inputs, op.bind({**attrs, **held}) if held else attrs)
 
 
-def _muted(function: AbstractFunction) -> AbstractFunction:
+def _without_prints(function: AbstractFunction) -> AbstractFunction:
     """`function` without its prints, which were seen the first time that it ran."""
-    if "debug_print" not in function.op_types:
+    if DEBUG_PRINT.name not in function.op_types:
         return function
     f = functools.partial(inline, function=function)
-    return derive(function, "muted", function.input_specs, f, _Muting)[0]
+    return derive(function, "muted", function.input_specs, f, _DroppingPrints)[0]

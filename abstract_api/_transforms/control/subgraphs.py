@@ -42,7 +42,7 @@ class Subgraph(StagingContext):
         self.specs: list[TensorSpec] = []
 
     def read_outer(self, tensor: Tensor) -> AbstractTensorHandle:
-        # Nothing in here can assign to the tensor, so what it names now is what counts.
+        # A subgraph cannot assign to outer tensors, so it captures handles and not tensors.
         return self.capture(TransformContext.read_outer(self, tensor))
 
     def capture(self, outer: AbstractTensorHandle) -> AbstractTensorHandle:
@@ -113,7 +113,7 @@ class Subgraphs:
 def numeric_leaves(subject: str, value: Any) -> tuple[list[Any], Any]:
     """The leaves and the structure of a tree of tensors, arrays and numbers.
 
-    A tensor among the leaves names what the given one does at present.
+    Each tensor is a new one, so a later assignment to the original does not change it.
     """
     leaves, structure = tree.flatten(value)
     for i, leaf in enumerate(leaves):
@@ -141,11 +141,11 @@ def adapted(leaf: Any, other: Any) -> Any:
 
 def check_agreement(subject: str, *sides: tuple[str, Sequence[Any], Any]) -> None:
     """Raise unless two trees agree. Each side is what to call it, its leaves and its structure."""
-    (_, first, outline), (_, second, other_outline) = sides
+    (_, first, treedef), (_, second, other_treedef) = sides
     pairs = list(zip(map(spec_of_leaf, first), map(spec_of_leaf, second), strict=False))
     error: type[Exception]
     with collect_equalities():  # The op records them.
-        if outline != other_outline:
+        if treedef != other_treedef:
             error, what = ArgumentError, "structure"
         elif any(a.dtype is not b.dtype for a, b in pairs):
             error, what = DTypeError, "dtype"

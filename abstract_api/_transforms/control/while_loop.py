@@ -20,8 +20,8 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._support.call_site import user_line
-from abstract_api._transforms.autodiff.conditional_derivatives import at_every_step, certain, filled
-from abstract_api._transforms.base.dependencies import looped, reached_by, sources_of
+from abstract_api._transforms.autodiff.maybe_zero import always_carried, certain, filled
+from abstract_api._transforms.base.dependencies import dependencies_of, looped, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
@@ -38,12 +38,12 @@ from abstract_api._transforms.base.wrapping import innermost
 from abstract_api._transforms.control.carry import Carry, spread_carry
 from abstract_api._transforms.control.cond import PREDICATE, cond, predicate, readable
 from abstract_api._transforms.control.subgraph_rules import (
+    always_has_tangent,
+    batch_of,
     by_lane,
-    confined,
-    lift,
+    jvp_of,
+    masked_lanes,
     present,
-    push,
-    surely_pushed,
 )
 from abstract_api._transforms.control.subgraphs import Subgraphs
 from abstract_api.errors import UnsupportedError
@@ -139,39 +139,39 @@ def _unrolled(*inputs: Tensor, condition: AbstractFunction, body: AbstractFuncti
     )
 
 
-def _sources(
+def _dependencies(
     by_gradient: bool, *, condition: AbstractFunction, body: AbstractFunction
 ) -> list[int]:
     # The condition decides how often each carry changes.
-    (deciding,) = sources_of(by_gradient, function=condition)
-    each_step = [own | deciding for own in sources_of(by_gradient, function=body)]
+    (deciding,) = dependencies_of(by_gradient, function=condition)
+    each_step = [own | deciding for own in dependencies_of(by_gradient, function=body)]
     return looped(each_step, len(each_step), len(body.input_specs))
 
 
-def _push(
+def _jvp(
     inputs: Tensors,
     tangents: AnyDerivatives,
     *,
     condition: AbstractFunction,
     body: AbstractFunction,
 ) -> Any:
-    needed = reached_by(_sources(True, condition=condition, body=body), present(tangents))
+    needed = reached_by(_dependencies(True, condition=condition, body=body), present(tangents))
     count = len(needed)
     others = certain(tangents[count:])
-    sure = at_every_step(tangents[:count], lambda sure: surely_pushed(body, sure + others))
+    sure = always_carried(tangents[:count], lambda sure: always_has_tangent(body, sure + others))
 
     def going(carry: Any) -> Tensor:
         return inline(*carry[0], *inputs[count:], function=condition)[0]
 
     def step(carry: Any) -> Any:
-        outputs, found = push(body, [*carry[0], *inputs[count:]], [*carry[1], *tangents[count:]])
+        outputs, found = jvp_of(body, [*carry[0], *inputs[count:]], [*carry[1], *tangents[count:]])
         return outputs, filled(found, outputs, needed, sure)
 
     init = list(inputs[:count])
     return while_loop(going, step, (init, filled(tangents[:count], init, needed, sure)))
 
 
-def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
+def _vjp(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
     def refuse(cotangents: AnyDerivatives) -> AnyDerivatives:
         raise UnsupportedError(
             f"{user_line()}: a traced while_loop has no reverse gradient, as a graph cannot keep "
@@ -184,24 +184,24 @@ def _linearize(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[T
 
 def _batch(lanes: Lanes) -> Any:
     condition, body = lanes.params["condition"], lanes.params["body"]
-    needed = reached_by(_sources(False, **lanes.params), lanes.batched)
+    needed = reached_by(_dependencies(False, **lanes.params), lanes.batched)
     lanes = spread_carry(lanes, needed)
-    (diverges,) = reached_by(sources_of(False, function=condition), lanes.batched)
+    (diverges,) = reached_by(dependencies_of(False, function=condition), lanes.batched)
     init = list(lanes.inputs[: len(needed)])
 
     def at(carry: Tensors, others: Lanes = lanes) -> Lanes:
         return others._replace(inputs=[*carry, *others.inputs[len(needed) :]])
 
     def going(others: Lanes) -> Tensor:
-        return lift(condition, others, [diverges])[0]
+        return batch_of(condition, others, [diverges])[0]
 
     if not diverges:
-        return while_loop(lambda c: going(at(c)), lambda c: lift(body, at(c), needed), init)
+        return while_loop(lambda c: going(at(c)), lambda c: batch_of(body, at(c), needed), init)
 
     def step(state: tuple[Tensor, Tensors]) -> tuple[Tensor, Tensors]:
         mask, carry = state
-        running = confined(at(carry), mask, body, condition)
-        stepped = lift(body, running, needed)
+        running = masked_lanes(at(carry), mask, body, condition)
+        stepped = batch_of(body, running, needed)
         kept = [by_lane(mask, new, old) for new, old in zip(stepped, carry, strict=True)]
         return mask & going(at(stepped, running)), kept
 
@@ -219,8 +219,8 @@ WHILE_LOOP: HigherOrderOp = higher_order(
     branches=True,
     regions=_regions,
     unrolled=_unrolled,
-    push=_push,
-    linearize=_linearize,
+    value_and_jvp=_jvp,
+    value_and_vjp=_vjp,
     batch=_batch,
-    sources=_sources,
+    dependencies=_dependencies,
 )

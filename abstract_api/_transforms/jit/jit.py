@@ -33,11 +33,7 @@ from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.array_arguments import assignments
 from abstract_api._transforms.base.disable import DISABLED
-from abstract_api._transforms.base.leaves import (
-    function_name,
-    on_device,
-    spec_of_array,
-)
+from abstract_api._transforms.base.leaves import function_name, on_device, spec_of_array
 from abstract_api._transforms.jit.argument_mutation import (
     Mutated,
     call_noting_mutations,
@@ -47,10 +43,7 @@ from abstract_api._transforms.jit.cache_key import labels_of
 from abstract_api._transforms.jit.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.jit.fast_call import FastCall, fast_call_for, fast_key
 from abstract_api._transforms.jit.flat_call import FlatCall, declared_specs
-from abstract_api._transforms.jit.function import (
-    assigns_to_alias,
-    run_flat,
-)
+from abstract_api._transforms.jit.function import assigns_to_alias, run_flat
 from abstract_api._transforms.jit.side_effects import fill_in
 from abstract_api._transforms.jit.signals import hold_signals, releasing_signals
 from abstract_api._transforms.jit.trace_cache import Trace, TraceCache

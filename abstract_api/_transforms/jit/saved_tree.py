@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -78,10 +78,8 @@ class Outline:
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         """The tree of this outline that has these leaves."""
-        return self._build(iter(leaves))
-
-    def _build(self, leaves: Iterator[Any]) -> Any:
-        items = [child._build(leaves) for child in self.children]
+        leaves = iter(leaves)  # The children share it, and each takes its own leaves.
+        items = [child.unflatten(leaves) for child in self.children]
         match self.kind:
             case "leaf":
                 return next(leaves)

@@ -18,7 +18,7 @@ from abstract_torch._context import adopt, context_for, to_torch
 _Flat = Callable[..., Sequence[ab.Tensor]]
 _Linearize = Callable[[_Flat, Sequence[ab.Tensor], Sequence[bool], ab.AbstractContext], Any]
 """Runs a function, recording what depends on the flagged inputs. It gives a tape, which has
-`outputs` and `pull`, and flags the outputs that have a derivative."""
+`outputs` and `vjp`, and flags the outputs that have a derivative."""
 
 
 def _borrowed(tensor: torch.Tensor) -> ab.Tensor:
@@ -74,7 +74,7 @@ class _Node(torch.autograd.Function):
         tape = None if torch.is_grad_enabled() else ctx.tape()
 
         def gradients(primals: Sequence[ab.Tensor], given: Sequence[ab.Tensor | None]) -> Any:
-            return (tape or run.record(primals)[0]).pull(given, keep=True)
+            return (tape or run.record(primals)[0]).vjp(given, keep=True)
 
         return None, *_call(gradients, (inputs, cotangents), run.linearize, run.device)
 

@@ -1,8 +1,8 @@
-"""Derivatives that a branch or a step may not have given.
+"""Derivatives that may be absent at run time, such as one from a branch that was not taken.
 
-Python's control flow gives no derivative along a path that was not taken. A graph has to fill in
-zeros, and a zero times an infinite slope is NaN. So such zeros carry a flag, by which each rule
-that gets nothing else throws its result away.
+Eagerly, an absent derivative is None, and no rule runs on it. A graph has to fill in zeros, and a
+zero times an infinite slope is NaN. So such a derivative is a `MaybeZero`, with a flag that says
+whether it is present. A rule whose incoming derivatives are all absent has its result masked out.
 """
 
 from __future__ import annotations
@@ -19,50 +19,50 @@ from abstract_api._core.op_record import OpRecord
 from abstract_api._transforms.base.higher_order import (
     AnyDerivative,
     AnyDerivatives,
-    Conditional,
     Derivatives,
+    MaybeZero,
     Tensors,
 )
 
 
 def plain(derivatives: AnyDerivatives) -> list[Tensor | None]:
     """These derivatives without their flags."""
-    return [d.value if isinstance(d, Conditional) else d for d in derivatives]
+    return [d.value if isinstance(d, MaybeZero) else d for d in derivatives]
 
 
 def certain(derivatives: AnyDerivatives) -> list[bool]:
-    """Which of these are known to be there."""
+    """Which of these are sure to be present: neither None nor a `MaybeZero`."""
     return [isinstance(d, Tensor) for d in derivatives]
 
 
-def _any_given(derivatives: AnyDerivatives) -> Tensor | None:
-    """Whether any of these was given, or None if that is known already."""
-    flags = [d.given for d in derivatives if isinstance(d, Conditional)]
-    # Between devices, a flag would have to be moved.
+def _any_present(derivatives: AnyDerivatives) -> Tensor | None:
+    """A flag for whether any of these is present, or None if no flag is needed."""
+    flags = [d.present for d in derivatives if isinstance(d, MaybeZero)]
+    # Flags on different devices cannot be combined without moving one.
     if any(certain(derivatives)) or len({flag.device for flag in flags}) != 1:
         return None
     return functools.reduce(xp.logical_or, flags)
 
 
-def added(a: Tensor | Conditional, b: Tensor | Conditional) -> Tensor | Conditional:
+def added(a: Tensor | MaybeZero, b: Tensor | MaybeZero) -> Tensor | MaybeZero:
     """The sum of two cotangents of one value, in float32 or wider."""
-    if not isinstance(a, Conditional):
-        return widened(a) + (b.value if isinstance(b, Conditional) else b)
-    if not isinstance(b, Conditional):
+    if not isinstance(a, MaybeZero):
+        return widened(a) + (b.value if isinstance(b, MaybeZero) else b)
+    if not isinstance(b, MaybeZero):
         return widened(a.value) + b
-    return Conditional(widened(a.value) + b.value, a.given | b.given)
+    return MaybeZero(widened(a.value) + b.value, a.present | b.present)
 
 
-def through(op: OpRecord, incoming: AnyDerivatives, found: Derivatives) -> AnyDerivatives:
-    """What a rule of `op` has `found`, given only if one of the `incoming` derivatives was."""
+def propagate_flags(op: OpRecord, incoming: AnyDerivatives, found: Derivatives) -> AnyDerivatives:
+    """What a rule of `op` has `found`, present only if one of the `incoming` derivatives is."""
     # What a collective gives this rank may come from the derivatives of another.
-    given = None if op.collective else _any_given(incoming)
-    if given is None:
+    flag = None if op.collective else _any_present(incoming)
+    if flag is None:
         return found
     return [
         d
-        if d is None or d.device is not given.device
-        else Conditional(d if is_linear(op) else xp.where(given, d, 0), given)
+        if d is None or d.device is not flag.device
+        else MaybeZero(d if is_linear(op) else xp.where(flag, d, 0), flag)
         for d in found
     ]
 
@@ -70,15 +70,15 @@ def through(op: OpRecord, incoming: AnyDerivatives, found: Derivatives) -> AnyDe
 def filled(
     derivatives: AnyDerivatives, like: Tensors, needed: Sequence[bool], sure: Sequence[bool]
 ) -> list[AnyDerivative]:
-    """The `needed` derivatives in a form that branches or steps share: flagged unless `sure`."""
+    """The `needed` derivatives with zeros for None, so branches agree. Flagged unless `sure`."""
 
     def fill(d: AnyDerivative, x: Tensor, is_sure: bool) -> AnyDerivative:
-        if isinstance(d, Conditional):
+        if isinstance(d, MaybeZero):
             return d.value if is_sure else d
         value = or_zeros(d, x)
         if is_sure:
             return value
-        return Conditional(value, xp.full((), d is not None, dtype=dt.bool, device=x.device))
+        return MaybeZero(value, xp.full((), d is not None, dtype=dt.bool, device=x.device))
 
     rows = zip(derivatives, like, needed, sure, strict=True)
     return [fill(d, x, is_sure) if is_needed else None for d, x, is_needed, is_sure in rows]
@@ -90,8 +90,8 @@ def without_flags(derivatives: AnyDerivatives, sure: Sequence[bool]) -> list[Any
     return [value if is_sure else d for value, d, is_sure in rows]
 
 
-def at_every_step(first: AnyDerivatives, step: Callable[[list[bool]], list[bool]]) -> list[bool]:
-    """Which carried derivatives are always there, if `step` says which it is sure to hand on."""
+def always_carried(first: AnyDerivatives, step: Callable[[list[bool]], list[bool]]) -> list[bool]:
+    """Which carried derivatives are present at every step. `step` gives the next such list."""
     sure = certain(first)
     while (kept := [a and b for a, b in zip(sure, step(sure), strict=False)]) != sure:
         sure = kept
