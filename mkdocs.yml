@@ -47,14 +47,15 @@ plugins:
           paths: [., backends, conformance]
           options:
             docstring_style: null
+            extensions: [docs/generators/signatures.py]
             filters: ["!^_", "^__call__$"]
             group_by_category: false
             heading_level: 2
-            inherited_members: true
             line_length: 88
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_labels: false

@@ -87,7 +87,11 @@ def _directives(request: re.Match[str]) -> str:
         is_wanted = not packages or _sources()[path].canonical_path.startswith(packages)
         if is_wanted and not inspect.ismodule(value):
             members = [n.removeprefix(f"{path}.") for n in PUBLIC if n.startswith(f"{path}.")]
-            options = {"heading_level": len(headings[-1]) + 1, "members": members}
+            options = {
+                "heading_level": len(headings[-1]) + 1,
+                "members": members or False,
+                "inherited_members": members,
+            }
             entries.append(f"::: {path}\n    options: {options}\n")
     return "\n".join(entries)
 
