@@ -81,7 +81,7 @@ def _directives(request: re.Match[str]) -> str:
     module = importlib.import_module(request[1])
     packages = tuple(f"abstract_api.{name}" for name in (request[2] or "").split())
     headings = re.findall(r"^#+(?= )", request.string[: request.start()], re.M)
-    entries = []
+    entries = [] if packages else [f"{inspect.getdoc(module)}\n"]
     for name in sorted(module.__all__, key=str.casefold):
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         is_wanted = not packages or _sources()[path].canonical_path.startswith(packages)

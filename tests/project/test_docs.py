@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from optional_packages import torch
+from public_surface import RESULTS
 
 import abstract_api as ab
 
@@ -60,6 +61,11 @@ def test_the_pages_that_the_source_names_exist():
     named = {page for text in texts for page in re.findall(r"docs/[\w/-]+\.md", text)}
     assert named
     assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_reference_shows_the_classes_that_only_functions_give():
+    pages = "".join(p.read_text(encoding="utf-8") for p in ROOT.glob("docs/reference/api/*.md"))
+    assert [path for path in RESULTS.values() if f"::: {path}\n" not in pages] == []
 
 
 def test_the_table_of_primitives_is_current():
