@@ -15,10 +15,13 @@ PINNED = Path(__file__).resolve().parents[2] / "tests/project/public_names.txt"
 
 class Signatures(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **kwargs: Any) -> None:
-        for path in re.findall(rf"^({pkg.name}\.[\w.]+)\(", PINNED.read_text("utf-8"), re.M):
+        pinned = PINNED.read_text("utf-8")
+        for path, is_called in re.findall(rf"^({pkg.name}\.[\w.]+)(\(?)", pinned, re.M):
             found = pkg.modules_collection[path]
             found = found.final_target if found.is_alias else found
-            if found.is_class:
+            if found.is_attribute:
+                found.annotation = _written_out(found.annotation, found.module)
+            if found.is_class and is_called:
                 found = _constructor(found, pkgutil.resolve_name(path))
             if found.is_function:
                 found.returns = _written_out(found.returns, found.module)
@@ -57,4 +60,5 @@ def _written_out(expression: Any, module: griffe.Module) -> Any:
         return name[0] if is_opaque else str(_written_out(value, module))
 
     text = re.sub(r"(?<![\w.])_[A-Z]\w+", value_of, str(expression))
-    return expression if text == str(expression) else text
+    # Text has no links, and Griffe would link Python's `bool` to the dtype.
+    return expression if text == str(expression) and "bool" not in text else text
