@@ -16,5 +16,7 @@ class Collective(Op):
     _: KW_ONLY
     among_parts: Callable[..., Sequence[Tensor]]
     """`among_parts(parts, **params)` gives each part's result, in new memory on its device."""
+    exchanges: bool = True
+    """Whether tensors pass between the ranks. If not, the ranks need not run it in step."""
 
     collective: bool = True

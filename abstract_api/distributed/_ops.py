@@ -232,4 +232,5 @@ RANK: Collective = _collective(
     differentiable=False,
     batch=_rank_of_lanes,
     among_parts=_in_process.rank,
+    exchanges=False,
 )

@@ -100,7 +100,7 @@ def _groups(values: Iterable[object]) -> Iterator[object]:
     for function in values:
         if isa(function, AbstractFunction) and has_collectives(function):
             for operation in function.operations:
-                if OPS[operation.type].collective and operation.inputs:
+                if getattr(OPS[operation.type], "exchanges", False):  # A trait of `Collective`.
                     yield operation.attrs["group"]
                 yield from _groups(operation.attrs.values())
 
