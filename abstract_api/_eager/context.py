@@ -130,7 +130,7 @@ class EagerContext(ImmediateContext):
         EagerContext.__init__(
             twin, f"{self.name} (decomposing)", self._kernels, self.dtypes, self.capabilities
         )
-        twin._composite_kernels, twin._plugin_name = False, self._plugin_name
+        twin._composite_kernels, twin._plugin_name = False, self._plugin_name  # noqa: SLF001
         return twin
 
     def __copy__(self) -> Self:

@@ -51,7 +51,7 @@ def shapes_of_parts(x: TensorSpec, count: int) -> list[Shape]:
 
 def pack_parts(device: Any, parts: Sequence[Tensor]) -> Tensor:
     """One tensor on the parallel context `device`, from parts that are where they belong."""
-    return PACK(Tensor(device._anchor), *parts)
+    return PACK(Tensor(device._anchor), *parts)  # noqa: SLF001 - kept out of the public class
 
 
 def unpack_parts(x: Tensor) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ code, and are unaffected. `getsource` finds a class by its module, so ask it for
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Mapping
 from types import FunctionType
 from typing import Any, TypeVar, get_type_hints
@@ -43,11 +44,13 @@ def pickled(value: _T) -> _T:
 def _set_module(value: Any, module: str) -> None:
     if isinstance(value, type):
         # Afterwards, annotations would be looked up in a module that lacks their names.
-        if annotated := vars(value).get("__annotations__"):
-            with contextlib.suppress(NameError, TypeError):  # Some are for type checkers alone.
+        with contextlib.suppress(NameError, TypeError):  # Some are for type checkers alone.
+            if annotated := inspect.get_annotations(value):
                 hints = get_type_hints(value)
                 value.__annotations__ = {name: hints[name] for name in annotated}
         for member in vars(value).values():
             if type(member) is FunctionType and member.__module__ == value.__module__:
                 member.__module__ = module
+    elif annotate := getattr(value, "__annotate__", None):
+        annotate.__module__ = module  # From Python 3.14, `functools.wraps` hands it to wrappers.
     value.__module__ = module
