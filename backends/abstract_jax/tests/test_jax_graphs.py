@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("device")
 @pytest.fixture
 def compiled(monkeypatch):
     """The text of each computation that XLA is given from here on."""
-    ab.ones(1).item()
+    ab.jit(ab.negative)(ab.ones(1)).item()  # The first compilations also try out XLA's options.
     texts, compile = [], jax.stages.Lowered.compile
 
     def recording(lowered, *args):
