@@ -80,7 +80,7 @@ def gpu_paths() -> TorchContext:
 
 
 def counted(step: Callable[[], object], verbose: bool = False) -> Traffic:
-    """That of a call after the first."""
+    """The counts of a call after the first."""
     step()
     with Counting() as counting:
         step()

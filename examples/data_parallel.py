@@ -19,7 +19,7 @@ from abstract_api import distributed
 from digits import Params, initial_params, load_data, loss, predict
 
 BATCH = 48
-"""Of all ranks together. It divides among 1, 2, 3, 4, 6 or 8."""
+"""The batch size of all ranks together. It divides among 1, 2, 3, 4, 6 or 8."""
 OPTIMIZER = ab.optim.sgd(0.05, momentum=0.9)
 
 

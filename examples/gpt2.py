@@ -139,7 +139,9 @@ def generate(
 def load(name: str) -> tuple[GPT2, Tokenizer, list[int]]:
     """The model in float32, its tokenizer, and the tokens that end a text."""
     settings = read_config(name)
-    kind = settings.get("model_type", "gpt2" if "n_embd" in settings else None)  # Old ones lack it.
+    kind = settings.get(
+        "model_type", "gpt2" if "n_embd" in settings else None
+    )  # Old checkpoints lack it.
     if kind != "gpt2":
         raise FormatError(f"the model_type of {name!r} is {kind!r}, not 'gpt2'")
     config = Config(**{k: v for k, v in settings.items() if k in Config.__annotations__})

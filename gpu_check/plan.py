@@ -23,7 +23,7 @@ class Stage:
 SECONDS = {"cuda": 465, "cpu": 900}
 """A GPU has a little under eight minutes. A rehearsal may share its cores with other work."""
 SHARE_FOR_BENCHMARKS = 0.35
-"""Of the time, which they get even if the other stages have not finished."""
+"""The benchmarks' share of the time, even if the other stages have not finished."""
 
 MACHINE = Stage("machine", "gpu_check.stages.machine:checks")
 # Of 16 cores the suite starts with 5, and takes the others as they come free.

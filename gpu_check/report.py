@@ -18,7 +18,7 @@ _MOST_SHOWN, _MOST_CHARACTERS = 5, 6000
 
 @dataclass
 class Progress:
-    """That of one stage."""
+    """The progress of one stage."""
 
     began: float | None = None
     ended: float | None = None

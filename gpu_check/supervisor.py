@@ -53,7 +53,7 @@ class Worker:
         )
 
     def names(self, seconds: float) -> list[str]:
-        """Those of its checks, once it has started."""
+        """The names of its checks, once it has started."""
         return list(self._answer(seconds))
 
     def run(self, name: str, seconds: float) -> Outcome:

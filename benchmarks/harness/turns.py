@@ -34,7 +34,7 @@ def run(row: Row) -> list[Figure]:
 
 
 def checked_contestants(row: Row) -> dict[tuple[str, str], Contestant]:
-    """Those that the pairs name, by side and name, once each pair has been seen to agree."""
+    """The contestants by side and name, after checking that each pair agrees."""
     entries = {("ours", pair.ours): row.ours[pair.ours] for pair in row.pairs}
     entries |= {("peer", pair.peer): row.peers[pair.peer] for pair in row.pairs}
     contestants = {name: entry() for name, entry in entries.items()}

@@ -21,7 +21,7 @@ class Size(NamedTuple):
     batch: int
     side: int
     channels: int
-    """Of the first convolution. The second has twice as many."""
+    """The first convolution's output channels. The second has twice as many."""
 
     @property
     def features(self) -> int:

@@ -13,7 +13,7 @@ import abstract_api as ab
 from harness.rows import Results
 
 TOLERANCE = 1e-2
-"""Of a parameter's change. Rounding can flip a relu, and Adam magnifies a gradient near zero."""
+"""Relative to a parameter's change. Rounding can flip a relu, and Adam magnifies tiny gradients."""
 
 
 def initial(name: str, shape: tuple[int, ...]) -> Any:

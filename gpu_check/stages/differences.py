@@ -1,4 +1,4 @@
-"""Our meaning holds at each place where torch on CUDA is known to differ from torch on the CPU."""
+"""Checks of our semantics wherever torch on CUDA is known to differ from torch on the CPU."""
 
 from __future__ import annotations
 

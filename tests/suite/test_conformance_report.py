@@ -225,8 +225,9 @@ def test_the_command_fails_on_blocked_checks_and_says_what_to_write(install, pyt
 def test_under_pytest_the_report_is_short(install, python, tmp_path):
     install("acme", PLUGIN)
     (tmp_path / "test_acme.py").write_text(
-        "from abstract_conformance import BackendSuite, _samples\n"
-        "for op in set(_samples.GENERATORS) - {'exp', 'sin'}: del _samples.GENERATORS[op]\n"
+        "from abstract_conformance import BackendSuite\n"
+        "from abstract_conformance._samples.sample import GENERATORS\n"
+        "for op in set(GENERATORS) - {'exp', 'sin'}: del GENERATORS[op]\n"
         "class TestAcme(BackendSuite): backend = 'acme'\n"
     )
     arguments = "-m", "pytest", "-q", "-k", "float32", "test_acme.py"

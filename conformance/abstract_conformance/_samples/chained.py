@@ -19,7 +19,7 @@ _Shape = tuple[int, ...]
 
 
 def chained(first: str, second: str, dtype: DType) -> list[Sample]:
-    """A seeded draw of them. The smallest lead, so that a failure is short to read."""
+    """A seeded sample of chains, smallest first, so that a failure is short to read."""
     distinct = {
         (program.code, *((x.shape, x.tobytes()) for x in program.inputs.values())): (program, shape)
         for inner in traceable_samples(first, dtype)
@@ -92,7 +92,7 @@ def _if_valid(program: Sample, between: _Shape) -> Sample | None:
 
 
 def _spoiled(turn: int, program: Sample) -> Sample | None:
-    """With a NaN or an infinity in one input. The inputs and the values take turns."""
+    """A copy with a NaN or an infinity in one input, cycling through inputs and values."""
     inputs = program.inputs
     names = [n for n, x in inputs.items() if x.size and dt.as_dtype(x.dtype) in dt.REAL_FLOATING]
     if not names:

@@ -1,4 +1,4 @@
-"""The dtype in which each pair of dtypes meets, written out."""
+"""The promoted dtype of each pair of dtypes, written out."""
 
 from abstract_api.backend import DType, dtypes as dt
 

@@ -132,13 +132,13 @@ def samples_of(op: str, dtype: DType) -> list[Sample]:
 
 
 def traceable_samples(op: str, dtype: DType) -> list[Sample]:
-    """The small ones that give a result under `jit`. An op may have none."""
+    """The small samples that give a result under `jit`. An op may have none."""
     found = samples_of(op, dtype) if op in GENERATORS else []
     return [s for s in found if s.traceable and not s.raises and not s.large]
 
 
 def floating_inputs(sample: Sample) -> list[str]:
-    """The names of those that can have a gradient."""
+    """The names of the inputs that can have a gradient."""
     return [name for name, x in sample.inputs.items() if dt.as_dtype(x.dtype) in dt.FLOATING]
 
 

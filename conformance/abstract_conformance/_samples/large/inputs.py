@@ -22,7 +22,7 @@ _MORE_LANES: list[tuple[Index, int]] = [
     ((15, 131, 35), 1),
     ((2, LONG), 1),
     ((LONG, 2), 0),
-    # More lanes than one dimension of a CUDA grid can number.
+    # More lanes than fit in one dimension of a CUDA grid.
     ((LONG, 2), 1),
     ((2, LONG), 0),
 ]

@@ -45,7 +45,7 @@ def _factors(shape: Index, axis: int, dtype: DType) -> HostArray:
 
 
 def _rare(shape: Index, axis: int, dtype: DType) -> HostArray:
-    """About one true value in a lane. The last lane has only its last."""
+    """About one true value in a lane. In the last lane, only the last is true."""
     x: HostArray = np.moveaxis(integers(shape, shape[axis]) == 0, axis, -1).copy()
     x.reshape(-1, shape[axis])[-1] = [False] * (shape[axis] - 1) + [True]
     return np.moveaxis(x, -1, axis).astype(dtype.numpy)

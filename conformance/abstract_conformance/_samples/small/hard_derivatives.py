@@ -52,7 +52,7 @@ _slopes("expm1", "ab.expm1(x)", mpmath.expm1, [-20, -7, 3])
 _slopes("tan", "ab.tan(x)", mpmath.tan, [1.3, 1.55, -4.7])
 _slopes("erf", "ab.erf(x)", mpmath.erf, [2.3, -2.9], ulps=16)
 _slopes("atan", "ab.atan(x)", mpmath.atan, [0.3, 300, -1000])
-# An exponential magnifies the rounding of its argument by the size of that.
+# The relative error of exp(x) is |x| times that of x.
 _slopes("gelu", "ab.nn.gelu(x)", lambda x: x * mpmath.ncdf(x), [-7, -5.5, -3, 3], ulps=64)
 _slopes(
     "gelu_tanh",

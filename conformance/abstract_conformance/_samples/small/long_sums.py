@@ -1,4 +1,4 @@
-"""Samples with too many terms to add in a row, or with terms of extreme size."""
+"""Samples with too many terms to add sequentially, or with terms of extreme size."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ _large = partial(_sample, dtype=dt.float32, ulps=256, large=True)
 
 
 def _held(values: Sequence[float], dtype: DType) -> list[float]:
-    """These numbers as a tensor of `dtype` holds them."""
+    """These numbers, rounded to `dtype`."""
     return elements(exact(typed(values, dtype)))
 
 
@@ -121,7 +121,7 @@ def _confident(name: str) -> None:
         return [first, first - gap] if is_log else [math.exp(first), math.exp(first - gap)]
 
     def slopes(gap: float, others: int) -> list[float]:
-        """Of the first result."""
+        """The derivatives of the first result."""
         first = 1 / (1 + others * math.exp(-gap))
         second = first * math.exp(-gap) * (1 if is_log else first)
         return [others * second, -second]
@@ -183,7 +183,7 @@ def _tokens(dtype: DType) -> Iterator[Sample]:
 def _biased(name: str, code: str) -> None:
     @samples(name, dt.HALF)
     def generate(dtype: DType) -> Iterator[Sample]:
-        # The product is one more than a number beyond which the dtype has no odd ones.
+        # The product is an odd integer just too large for the dtype to hold.
         even = 2.0 ** FORMATS[dtype][0]
         yield _sample(
             f"{code}.reshape(())", {"x": [even, 1], "w": [1, 1], "c": [-even]}, 1, dtype, 0
