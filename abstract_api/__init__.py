@@ -82,11 +82,11 @@ _DEFINED_IN = {
     "value_and_grad": "_transforms.autodiff.grad",
     "vjp": "_transforms.autodiff.grad",
     "jit": "_transforms.jit.jit",
-    "load_function": "_transforms.jit.load_function",
+    "load_function": "_transforms.jit.function",
     "debug_print": "_transforms.control.debug_print",
     "remat": "_transforms.control.remat",
     "scan": "_transforms.control.scan",
-    "infer_shapes": "_transforms.jit.infer_shapes",
+    "infer_shapes": "_transforms.jit.trace",
     "trace": "_transforms.jit.trace",
     "vmap": "_transforms.batch.vmap",
     "while_loop": "_transforms.control.while_loop",
@@ -136,10 +136,9 @@ if _typing.TYPE_CHECKING:
     from abstract_api._transforms.control.remat import remat as remat
     from abstract_api._transforms.control.scan import scan as scan
     from abstract_api._transforms.control.while_loop import while_loop as while_loop
-    from abstract_api._transforms.jit.infer_shapes import infer_shapes as infer_shapes
+    from abstract_api._transforms.jit.function import load_function as load_function
     from abstract_api._transforms.jit.jit import jit as jit
-    from abstract_api._transforms.jit.load_function import load_function as load_function
-    from abstract_api._transforms.jit.trace import trace as trace
+    from abstract_api._transforms.jit.trace import infer_shapes as infer_shapes, trace as trace
 else:
     __all__ = [name for name in (*globals(), *_SUBMODULES, *_DEFINED_IN) if name[0] != "_"]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from abstract_api._support.locks import finish_before_fork, new_lock
 
 if TYPE_CHECKING:
-    from optree import PyTreeSpec
+    from optree import PyTreeSpec as PyTreeSpec
 
 # Two namespaces of optree, which differ only in the order of a dict's children.
 SORTED = "abstract_api"

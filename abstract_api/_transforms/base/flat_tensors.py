@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abstract_api import tree
 from abstract_api._array.define.arguments import sizes_agree
@@ -17,16 +17,13 @@ from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import array_for, on_device, with_tensors
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
-if TYPE_CHECKING:
-    from optree import PyTreeSpec
-
 _HOLE: Any = object()
 
 
 class TreeTemplate:
     """A treedef and the static leaves of a tree, with a hole for each tensor."""
 
-    def __init__(self, structure: PyTreeSpec, leaves: Sequence[Any]) -> None:
+    def __init__(self, structure: pytrees.PyTreeSpec, leaves: Sequence[Any]) -> None:
         self._structure = structure
         self._leaves = [_HOLE if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 

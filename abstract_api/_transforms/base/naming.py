@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abstract_api._support import pytrees
-
-if TYPE_CHECKING:
-    from optree import PyTreeSpec
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:
@@ -23,7 +20,7 @@ def argument_names(f: Callable[..., Any], count: int) -> list[str]:
     return (names + [f"{rest}.{i}" for i in range(count - len(names))])[:count]
 
 
-def leaf_names(root: str, structure: PyTreeSpec) -> list[str]:
+def leaf_names(root: str, structure: pytrees.PyTreeSpec) -> list[str]:
     """The path from `root` to each leaf, as in `params.layers.0.w`."""
     return [".".join([root, *steps]) for steps in pytrees.paths(structure)]
 

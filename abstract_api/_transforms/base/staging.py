@@ -19,7 +19,7 @@ from abstract_api._core.interfaces import (
     escaped_handle,
 )
 from abstract_api._core.op_record import OpRecord
-from abstract_api._dispatch.scope import Scope
+from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._dispatch.tracing import TracingContext, TracingTensorHandle
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api._plugins.registry import new_tracer
@@ -31,17 +31,15 @@ class StagingContext(TransformContext):
     """Records into `graph`, which stands in for `device`.
 
     An outer tensor becomes a hidden parameter, listed in `captured`, or with `snapshot` a constant.
-    Unless `device_is_fixed`, `device` is only a default, and the first outer tensor chooses.
+    With no `device`, it starts on the current placement, and the first outer tensor may choose.
     """
 
-    def __init__(
-        self, device: AbstractContext, *, device_is_fixed: bool = True, snapshot: bool = False
-    ) -> None:
+    def __init__(self, device: AbstractContext | None, *, snapshot: bool = False) -> None:
+        self._device_is_fixed = device is not None
+        self._placement = device = device or placement()
         super().__init__("trace", device)
         self.graph = cast(new_tracer(device), TracingContext)
         self.captured: list[Tensor] = []
-        self._placement = device
-        self._device_is_fixed = device_is_fixed
         self._snapshot = snapshot
         # Each entry holds the object whose id is its key, so that the id cannot be reused.
         self._seen: dict[int, tuple[object, AbstractTensorHandle]] = {}

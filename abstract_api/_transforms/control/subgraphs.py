@@ -35,8 +35,8 @@ class Subgraph(StagingContext):
 
     write = TransformContext.write_local
 
-    def __init__(self, name: str, device: AbstractContext, device_is_fixed: bool) -> None:
-        super().__init__(device, device_is_fixed=device_is_fixed)
+    def __init__(self, name: str, device: AbstractContext | None) -> None:
+        super().__init__(device)
         self.name = name
         self.graph.borrowed = set()
         self.specs: list[TensorSpec] = []
@@ -64,9 +64,8 @@ class Subgraphs:
     def __init__(self, name: str, given: Any) -> None:
         """`given` is a tree of the op's arguments, whose tensors say where it runs."""
         self.name = name
-        device = common_device(name, tree.leaves(given))
-        self.device = device or placement()
-        self._device_is_fixed = device is not None
+        self._fixed_device = common_device(name, tree.leaves(given))
+        self.device = self._fixed_device or placement()
         self._opened: list[Subgraph] = []
 
     def __enter__(self) -> Self:
@@ -79,7 +78,7 @@ class Subgraphs:
     @contextmanager
     def trace(self, specs: Sequence[TensorSpec] = ()) -> Iterator[tuple[Subgraph, list[Tensor]]]:
         """Inside, ops go to a new subgraph, which is given along with its parameters."""
-        subgraph = Subgraph(self.name, self.device, self._device_is_fixed)
+        subgraph = Subgraph(self.name, self._fixed_device)
         subgraph.specs += specs
         parameters = [wrap(subgraph.graph.add_parameter(spec)) for spec in specs]
         # Every subgraph must list the outer tensors in the same order.
@@ -89,7 +88,7 @@ class Subgraphs:
         with span(self.name, "trace"), Scope(subgraph, self.device):
             yield subgraph, parameters
         if subgraph.captured:
-            self.device, self._device_is_fixed = subgraph.device, True
+            self.device = self._fixed_device = subgraph.device
 
     def finish(
         self, *parts: tuple[Subgraph, str, Sequence[Any]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
@@ -12,12 +12,9 @@ from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
 from abstract_api._transforms.jit.flat_call import FlatCall
 
-if TYPE_CHECKING:
-    from optree import PyTreeSpec
-
 
 class CacheKey(NamedTuple):
-    structure: PyTreeSpec
+    structure: pytrees.PyTreeSpec
     """The treedef of `(args, kwargs)`."""
     labels: Hashable
     """See `labels_of`."""
@@ -36,7 +33,7 @@ def cache_key(call: FlatCall) -> CacheKey:
     return CacheKey(call.structure, labels, leaves, call.device, call.device_is_default)
 
 
-def labels_of(structure: PyTreeSpec) -> Hashable:
+def labels_of(structure: pytrees.PyTreeSpec) -> Hashable:
     """An exact key for the dict keys and the classes' static data in a tree, or None if needless.
 
     Treedefs compare those by `==`, which is enough for strings, but takes `{1: x}` for `{1.0: x}`.
@@ -44,7 +41,7 @@ def labels_of(structure: PyTreeSpec) -> Hashable:
     return exact_key(_labels(structure)) if _has_inexact_labels(structure) else None
 
 
-def _labels(structure: PyTreeSpec) -> tuple[Any, ...]:
+def _labels(structure: pytrees.PyTreeSpec) -> tuple[Any, ...]:
     found: list[Any] = []
     structure.walk([None] * structure.num_leaves, lambda kind, data, children: found.append(data))
     return _frozen(found)  # type: ignore[no-any-return]
@@ -59,7 +56,7 @@ def _frozen(label: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _has_inexact_labels(structure: PyTreeSpec) -> bool:
+def _has_inexact_labels(structure: pytrees.PyTreeSpec) -> bool:
     def inexact(label: object) -> bool:
         if isinstance(label, tuple):
             return any(map(inexact, label))
@@ -92,7 +89,9 @@ def difference(old: CacheKey, new: CacheKey, names: Sequence[str]) -> str:
     return f"the device changed from {old.device} to {new.device}"
 
 
-def _by_argument(key: CacheKey, names: Sequence[str]) -> dict[str, tuple[PyTreeSpec, list[Any]]]:
+def _by_argument(
+    key: CacheKey, names: Sequence[str]
+) -> dict[str, tuple[pytrees.PyTreeSpec, list[Any]]]:
     positional, named = key.structure.children()
     leaves = iter(key.leaves)
     trees = zip(

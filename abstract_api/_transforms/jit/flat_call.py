@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abstract_api import tree
 from abstract_api._core.specs import TensorSpec
@@ -17,9 +17,6 @@ from abstract_api._transforms.base.leaves import (
     spec_of_array,
 )
 from abstract_api.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from optree import PyTreeSpec
 
 DeclaredSpecs = dict[tuple[Any, ...], TensorSpec]
 """The `specs` that were given to `jit`, by the path of their leaf in `(args, kwargs)`."""
@@ -55,7 +52,9 @@ def declared_specs(specs: Sequence[Any] | None) -> DeclaredSpecs:
     return dict(zip(structure.paths(), leaves, strict=True))
 
 
-def _at_leaves(name: str, specs: DeclaredSpecs, structure: PyTreeSpec) -> list[TensorSpec | None]:
+def _at_leaves(
+    name: str, specs: DeclaredSpecs, structure: pytrees.PyTreeSpec
+) -> list[TensorSpec | None]:
     if not specs:
         return [None] * structure.num_leaves
     paths = structure.paths()

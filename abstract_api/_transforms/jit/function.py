@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,9 @@ from abstract_api._core.interfaces import AbstractContext, AbstractFunction, Abs
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import TensorSpec, bind_dimensions
 from abstract_api._dispatch.scope import Scope, active, dispatch, placement, restoring_scope
+from abstract_api._plugins.registry import read_function
 from abstract_api._support.cache import exact_key
+from abstract_api._support.locks import cached_property
 from abstract_api._transforms.base.array_arguments import assignments
 from abstract_api._transforms.base.leaves import Array, array_for, common_device, on_device
 from abstract_api._transforms.base.naming import distinct
@@ -57,25 +60,21 @@ class TracedFunction(AbstractFunction):
     ) -> None:
         super().__init__(name, input_specs, output_specs)
         self.convention: Convention | None = None
-        self._names: tuple[str, ...] | None = None
         self.call_attrs = CALL.bind({"function": self})
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return self._all_names()[: len(self.input_specs)]
+        return self._names[: len(self.input_specs)]
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return self._all_names()[len(self.input_specs) :]
+        return self._names[len(self.input_specs) :]
 
-    def _all_names(self) -> tuple[str, ...]:
-        if self._names is None:
-            count = len(self.output_specs)
-            self._names = (
-                *(f"input.{i}" for i in range(len(self.input_specs))),
-                *(["output"] if count == 1 else (f"output.{i}" for i in range(count))),
-            )
-        return self._names
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        count = len(self.output_specs)
+        outputs = ["output"] if count == 1 else [f"output.{i}" for i in range(count)]
+        return *(f"input.{i}" for i in range(len(self.input_specs))), *outputs
 
     def set_names(self, names: Iterable[str]) -> None:
         """Name the inputs, and then the outputs. A repeated name gets a number."""
@@ -118,6 +117,15 @@ class TracedFunction(AbstractFunction):
                     f"{leaf!r:.80}. Trace with a TensorSpec in its place to let it vary."
                 )
         return [leaf for leaf, traced in pairs if traced is TENSOR]
+
+
+def load_function(path: str | os.PathLike[str], /) -> AbstractFunction:
+    """The function that `fn.save(path)` wrote. It runs on any backend.
+
+    Nothing in the file is run or imported. A file that is damaged, of a newer version or past the
+    limits of the format raises `FormatError`.
+    """
+    return read_function(path)[0]
 
 
 def run_flat(function: TracedFunction, tensors: Sequence[Tensor], device: AbstractContext) -> Any:

@@ -1,16 +1,17 @@
-"""`trace`: running a Python function once, to record it as a graph."""
+"""`trace` and `infer_shapes`: running a Python function once, on tensors that have no values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from abstract_api._array.define.op import wrap_all
+from abstract_api import tree
+from abstract_api._array.define.op import wrap, wrap_all
 from abstract_api._array.tensor import Tensor, has_set_items, stored_handle
 from abstract_api._core.dims import Dim, namesake, per_part, substitute, symbols
-from abstract_api._core.interfaces import AbstractFunction, AbstractTensorHandle
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import placement, restoring_scope
+from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._support import pytrees
 from abstract_api._support.call_site import user_line
 from abstract_api._support.counters import TRACES
@@ -27,9 +28,6 @@ from abstract_api._transforms.jit.function import TENSOR, Convention, TracedFunc
 from abstract_api.errors import TracingError
 from abstract_api.rtti import cast
 
-if TYPE_CHECKING:
-    from optree import PyTreeSpec
-
 
 @restoring_scope
 def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction:
@@ -39,20 +37,51 @@ def trace(f: Callable[..., Any], /, *specs_or_examples: Any) -> AbstractFunction
     leaf is fixed. Tensors that `f` finds elsewhere are stored as constants.
     """
     leaves, structure = pytrees.flatten_as_written(specs_or_examples)
+    specs, device = _specs_and_device("trace", leaves)
+    # An example's size may differ between the parts of a parallel context. Trace for any size.
+    specs = _with_symbols_replaced(specs, lambda size: Dim() if per_part(size) else size)
+    staging = StagingContext(device, snapshot=True)
+    function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
+    function.set_names(_names(f, function.convention))
+    return function
+
+
+@restoring_scope
+def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
+    """What `f` returns, with a `TensorSpec` for each tensor. No kernel runs, and nothing changes.
+
+    The arguments are as for `trace`. A size that depends on an unnamed one is None.
+    """
+    function_name(f)
+    leaves, structure = pytrees.flatten_as_written(specs)
+    declared, device = _specs_and_device("infer_shapes", leaves)
+    unnamed: set[Dim] = set()
+    with StagingContext(device).running() as staging:
+        staging.graph.borrowed = set() if staging.parent else None
+        for i, spec in enumerate(declared):
+            if spec is not None:
+                leaves[i] = wrap(staging.graph.add_parameter(spec))
+                pairs = zip(spec.shape or (), leaves[i].spec.shape or (), strict=True)
+                unnamed.update(actual for size, actual in pairs if size is None)
+        result = f(*structure.unflatten(leaves))
+
+    def known(x: Tensor) -> TensorSpec:
+        shape = x.spec.shape
+        return TensorSpec(shape and [None if symbols(n) & unnamed else n for n in shape], x.dtype)
+
+    return tree.map(lambda leaf: known(leaf) if isinstance(leaf, Tensor) else leaf, result)
+
+
+def _specs_and_device(
+    subject: str, leaves: Sequence[Any]
+) -> tuple[list[TensorSpec | None], AbstractContext | None]:
+    """A spec for each leaf that is an array or a spec, and the device of any tensors."""
     arrays = list(map(as_array, leaves))
     specs = [
         leaf if isinstance(leaf, TensorSpec) else None if array is None else spec_of_array(array)
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
-    # An example's size may differ between the parts of a parallel context. Trace for any size.
-    specs = _with_symbols_replaced(specs, lambda size: Dim() if per_part(size) else size)
-    device = common_device("trace", arrays)
-    staging = StagingContext(
-        device or placement(), device_is_fixed=device is not None, snapshot=True
-    )
-    function = record(staging, function_name(f), lambda args: f(*args), structure, leaves, specs)
-    function.set_names(_names(f, function.convention))
-    return function
+    return specs, common_device(subject, arrays)
 
 
 def _with_symbols_replaced(
@@ -77,7 +106,7 @@ def record(
     staging: StagingContext,
     name: str,
     call: Callable[[Any], Any],
-    structure: PyTreeSpec,
+    structure: pytrees.PyTreeSpec,
     leaves: Sequence[Any],
     specs: Sequence[TensorSpec | None],
 ) -> TracedFunction:

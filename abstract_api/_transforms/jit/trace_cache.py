@@ -104,7 +104,7 @@ class TraceCache:
 
     def _record(self, call: FlatCall) -> Trace:
         """Find the guards of `f`, run it on traced arguments, and look for its side effects."""
-        staging = StagingContext(call.device, device_is_fixed=not call.device_is_default)
+        staging = StagingContext(None if call.device_is_default else call.device)
         guards, effect, stored = Guards(), None, list[Tensor]()
 
         def run(arguments: Any) -> Any:
