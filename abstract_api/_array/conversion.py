@@ -1,4 +1,4 @@
-"""Making tensors from data, and changing their dtype or device."""
+"""Making tensors from data, changing their dtype or device, and waiting for devices."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from abstract_api._core.host import (
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
 from abstract_api._core.shapes import format_shape
-from abstract_api._dispatch.immediate import ImmediateTensorHandle
+from abstract_api._dispatch.immediate import ImmediateTensorHandle, live_contexts
 from abstract_api._dispatch.scope import active, as_device, home, placement
 from abstract_api._plugins.registry import adopt, context
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
@@ -39,7 +39,9 @@ from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 from abstract_api.rtti import isa
 
-__all__ = ["asarray", "astype", "to_device"]
+__all__ = ["asarray", "astype", "from_dlpack", "synchronize", "to_device"]
+
+_DLPACK_CPU = 1
 
 
 def asarray(
@@ -296,3 +298,21 @@ def for_assignment(result: Tensor, target: Tensor) -> Tensor:
             f"an in-place operator keeps the shape {before}, but the result is {after}"
         )
     return reshape_symbolic(assignable(result, target), shape)
+
+
+def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:
+    """A tensor from any array that speaks DLPack, borrowing its memory where possible.
+
+    An array on a device, of a library that is not a backend, is copied by way of the host.
+    """
+    if not isinstance(x, Tensor | np.ndarray) and adopt(x) is None:
+        # NumPy reads any strides safely, which torch does not.
+        on_host = x.__dlpack_device__()[0] == _DLPACK_CPU
+        x = np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu", copy=copy)
+    return asarray(x, device=device, copy=copy)
+
+
+def synchronize() -> None:
+    """Wait until every device has finished its work, and raise any error that one is holding."""
+    for device in list(live_contexts):
+        device.synchronize()

@@ -230,10 +230,6 @@ def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Te
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    lines = zip(tensors_of(arrays), axes, strict=True)
-    return xp.broadcast_arrays(
-        *(
-            xp.reshape(x, -1)[tuple(slice(None) if i == a else None for i in sorted(axes))]
-            for x, a in lines
-        )
-    )
+    keys = [tuple(slice(None) if i == a else None for i in sorted(axes)) for a in axes]
+    lines = zip(tensors_of(arrays), keys, strict=True)
+    return xp.broadcast_arrays(*(xp.reshape(x, -1)[key] for x, key in lines))

@@ -11,7 +11,6 @@ from abstract_api._array.conversion import *
 from abstract_api._array.creation import *
 from abstract_api._array.reduce.cumulative import *
 from abstract_api._array.linalg.einsum import *
-from abstract_api._array.exchange import *
 from abstract_api._array.math.float_bits import *
 from abstract_api._array.index.indexing import *
 from abstract_api._array.inspection import *

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from abstract_api._core.attributes import Attrs
@@ -39,9 +38,9 @@ class TransformContext(AbstractContext):
         self.serial = next(_serials)
         self.assigned: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
 
-    @abstractmethod
     def owns(self, handle: AbstractTensorHandle) -> bool:
         """Whether this very context made `handle`."""
+        return handle.context is self
 
     def home(self, device: AbstractContext) -> AbstractContext:
         """The context that makes new tensors for `device`."""
@@ -90,9 +89,6 @@ class TransformContext(AbstractContext):
 
 class PassThroughContext(TransformContext):
     """A transform with no handles of its own, which hands ops and assignments straight on."""
-
-    def owns(self, handle: AbstractTensorHandle) -> bool:
-        return False
 
     def write(self, tensor: Tensor, handle: AbstractTensorHandle) -> None:
         if self.parent is None:

@@ -15,8 +15,8 @@ _MOVED = {
     "abstract_api._": "prefetch",
     "abstract_api._array.": (
         "activations arithmetic attention bitwise comparisons complex_numbers convolution "
-        "cumulative einstein float_bits indexing joining linear_algebra manipulation normalization "
-        "pooling rearranging reductions sets softmax sorting statistics transcendental"
+        "cumulative einstein exchange float_bits indexing joining linear_algebra manipulation "
+        "normalization pooling rearranging reductions sets softmax sorting statistics transcendental"
     ),
     "abstract_api._dispatch.": "plugins",
     "abstract_api._transforms.": (

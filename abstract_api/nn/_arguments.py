@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_int, sizes_agree
 from abstract_api._array.define.op import tensor_of
-from abstract_api._array.index.checked_index import CHECKED_INDEX
+from abstract_api._array.index.gathering import CHECKED_INDEX
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, bounds

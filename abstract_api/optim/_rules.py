@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from abstract_api._array.math.add_product import ADD_PRODUCT
+from abstract_api._array.math.arithmetic import ADD_PRODUCT
 from abstract_api._array.nn.adam import ADAM
 from abstract_api._array.tensor import Tensor
 from abstract_api._support.public_paths import pickled

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, define
+from abstract_api._array.define.op import Op, check_dtype, define
 from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._array.index.slicing import out_of_range
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.attributes import SIZE
+from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType, DTypes
 from abstract_api._core.host import HostArray
 from abstract_api._core.op_record import Effect
@@ -147,3 +149,21 @@ SCATTER_MAX = _scatter(
     lambda *args: _shares(*args)[1],
     jvp=None,
 )
+
+
+def _checked_index(index: Tensor, *, size: Size) -> Tensor:
+    # Indexing checks its range in a graph too, but would count a negative index from the end.
+    return GATHER(xp.arange(size, device=index.device), xp.where(index < 0, index - size, index))
+
+
+CHECKED_INDEX = define(
+    "checked_index",
+    "index",
+    attrs={"size": SIZE},
+    dtype=lambda index, size: ([check_dtype(index, frozenset([dt.int64]))], index),
+    shape=lambda index, size: index.shape,
+    effect=Effect.MAY_RAISE,
+    batch=lambda lanes: lanes.again(*lanes.inputs),
+    decomposition=_checked_index,
+)
+"""A copy of `index`, for tokens and labels. One that is negative, or `size` or more, raises."""

@@ -318,3 +318,15 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
     if result.dtype is not x.dtype and x.dtype in dt.INTEGRAL:
         result = clip(result, *dt.integer_range(x.dtype))
     return xp.astype(result, x.dtype)
+
+
+ADD_PRODUCT = elementwise(
+    "add_product",
+    "x a b",
+    promoting(dt.REAL_FLOATING),
+    lambda g, y, x, a, b: g,
+    lambda g, y, x, a, b: g * b,
+    lambda g, y, x, a, b: g * a,
+    decomposition=lambda x, a, b: x + a * b,
+)
+"""`x + a * b`, the bulk of an optimiser's step. A kernel may round the product, or only the sum."""

@@ -19,11 +19,8 @@ def _shape(x: TensorSpec, weight: TensorSpec, *bias: TensorSpec, padded: bool) -
     if not x.shape or len(weight.shape) != 2 or unify(x.shape[-1], weight.shape[1]) is None:
         raise ShapeError(f"the input {x} and the weight {weight} do not fit")
     for vector in bias:
-        if (
-            len(bias) > 1
-            or len(vector.shape) != 1
-            or unify(vector.shape[0], weight.shape[0]) is None
-        ):
+        is_one_vector = len(bias) == len(vector.shape) == 1
+        if not is_one_vector or unify(vector.shape[0], weight.shape[0]) is None:
             raise ShapeError(f"a weight {weight} takes one bias of shape [{weight.shape[0]}]")
     return *x.shape[:-1], weight.shape[0]
 

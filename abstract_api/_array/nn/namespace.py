@@ -1,8 +1,6 @@
 """The functions of `ab.nn` that are ops, or close to them, gathered from their families."""
 
 # ruff: noqa: F401 - the modules that are not used here are imported for the ops that they define.
-from abstract_api._array.index import checked_index
-from abstract_api._array.math import add_product
 from abstract_api._array.nn import adam, cross_entropy, linear
 from abstract_api._array.nn.activations import (
     elu,

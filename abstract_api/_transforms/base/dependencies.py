@@ -31,13 +31,9 @@ def union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
-def _as_set(flags: Iterable[bool]) -> int:
-    return union(1 << i for i, flag in enumerate(flags) if flag)
-
-
 def reached_by(dependencies: Sequence[int], inputs: Iterable[bool]) -> list[bool]:
     """Which outputs depend on one of the flagged inputs."""
-    flagged = _as_set(inputs)
+    flagged = union(1 << i for i, flag in enumerate(inputs) if flag)
     return [bool(own & flagged) for own in dependencies]
 
 
@@ -78,9 +74,6 @@ class _DependencyContext(TransformContext):
     def __init__(self, by_gradient: bool) -> None:
         super().__init__("dependencies", placement())
         self._by_gradient = by_gradient
-
-    def owns(self, handle: AbstractTensorHandle) -> bool:
-        return handle.context is self
 
     def home(self, device: AbstractContext) -> AbstractContext:
         return self

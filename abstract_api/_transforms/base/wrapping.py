@@ -69,9 +69,6 @@ def innermost(handle: AbstractTensorHandle) -> AbstractTensorHandle:
 class WrappingContext(TransformContext):
     """Applies its rules to the ops that have one of its handles as an input."""
 
-    def owns(self, handle: AbstractTensorHandle) -> bool:
-        return handle.context is self
-
     def unwrap(self, handle: Any) -> AbstractTensorHandle:
         """The parent's handle for this value."""
         return handle.inner if handle.context is self else handle  # type: ignore[no-any-return]

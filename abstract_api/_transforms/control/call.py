@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,16 +23,9 @@ from abstract_api._transforms.autodiff.half_precision import widened_spec
 from abstract_api._transforms.autodiff.maybe_zero import certain
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
-from abstract_api._transforms.base.higher_order import (
-    AnyDerivatives,
-    HigherOrderOp,
-    Pullback,
-    Tensors,
-    higher_order,
-    inline,
-    results_of,
-)
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.staging import StagingContext
+from abstract_api._transforms.control.define import higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import (
     batch_of,
     derive,
@@ -134,18 +128,13 @@ def _vjp(
             )
         # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
         needed = leading_to(dependencies, present(cotangents), wanted)
-        return _call_derived(
-            function,
-            ("vjp", wanted),
-            lambda xs, gs: vjp_of(function, xs, gs, needed),
-            inputs,
-            cotangents,
-        )
+        vjp = functools.partial(vjp_of, function, wanted=needed)
+        return _call_derived(function, ("vjp", wanted), vjp, inputs, cotangents)
 
     return outputs, pullback
 
 
-CALL: HigherOrderOp = higher_order(
+CALL = higher_order(
     "call",
     "*inputs",
     {"function": FUNCTION},

@@ -23,17 +23,9 @@ from abstract_api._transforms.autodiff.maybe_zero import certain, filled, withou
 from abstract_api._transforms.base.array_arguments import call_on_tensors
 from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
-from abstract_api._transforms.base.higher_order import (
-    AnyDerivatives,
-    HigherOrderOp,
-    Pullback,
-    Tensors,
-    check_alike,
-    higher_order,
-    inline,
-    results_of,
-)
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name, on_device
+from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import (
     batch_of,
     by_lane,
@@ -68,7 +60,8 @@ def cond(
     if runs_in_python(device) and (taken := readable(pred)) is not None:
         with device:
             result = call_on_tensors("cond", device, true_fun if taken else false_fun, *operands)
-            return as_results("the result of a branch", result)
+            leaves, structure = numeric_leaves("the result of a branch", result)
+            return structure.unflatten(map(xp.asarray, leaves))  # Tensors, as the op would give.
 
     with Subgraphs("cond", (pred, operands)) as subgraphs:
         sides = []
@@ -112,12 +105,6 @@ def readable(pred: Any) -> bool | None:
         return bool(pred)
     except TracingError:
         return None
-
-
-def as_results(subject: str, result: Any) -> Any:
-    """A tree of fresh tensors, such as the op would have given for `result`."""
-    leaves, structure = numeric_leaves(subject, result)
-    return structure.unflatten(map(xp.asarray, leaves))
 
 
 def _infer(
@@ -213,7 +200,7 @@ def _batch(lanes: Lanes) -> Any:
     return [by_lane(pred, a, b) for a, b in zip(*results, strict=True)]
 
 
-COND: HigherOrderOp = higher_order(
+COND = higher_order(
     "cond",
     "pred *inputs",
     {"if_true": FUNCTION, "if_false": FUNCTION},

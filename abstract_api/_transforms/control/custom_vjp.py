@@ -30,18 +30,14 @@ from abstract_api._transforms.base.flat_tensors import TreeTemplate, shaped_like
 from abstract_api._transforms.base.higher_order import (
     AnyDerivatives,
     Derivatives,
-    HigherOrderOp,
     Pullback,
     Tensors,
-    check_alike,
-    higher_order,
-    inline,
-    results_of,
 )
 from abstract_api._transforms.base.leaves import function_name, positions_of
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.base.wrapping import DerivativeContext
 from abstract_api._transforms.batch.context import BatchContext
+from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import batch_of, by_lane
 from abstract_api._transforms.control.subgraphs import Subgraphs, check_agreement
 from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
@@ -342,7 +338,7 @@ def _batch(lanes: Lanes) -> Tensors:
 
 # `function` and `forward` take all inputs, of which the first `arguments` get cotangents. `forward`
 # gives the outputs and residuals; `backward` takes residuals, cotangents and the other inputs.
-CUSTOM_VJP: HigherOrderOp = higher_order(
+CUSTOM_VJP = higher_order(
     "custom_vjp",
     "*inputs",
     {

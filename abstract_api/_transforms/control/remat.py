@@ -15,16 +15,9 @@ from abstract_api._transforms.base.array_arguments import call_on_tensors
 from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
 from abstract_api._transforms.base.flat_tensors import TreeTemplate
-from abstract_api._transforms.base.higher_order import (
-    AnyDerivatives,
-    HigherOrderOp,
-    Pullback,
-    Tensors,
-    higher_order,
-    inline,
-    results_of,
-)
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name
+from abstract_api._transforms.control.define import higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import batch_of, jvp_of, present, vjp_of
 from abstract_api._transforms.control.subgraphs import Subgraphs
 
@@ -73,12 +66,11 @@ def _vjp(
 
 def _batch(lanes: Lanes) -> Tensors:
     function = lanes.params["function"]
-    return remat(batch_of)(
-        function, lanes, reached_by(dependencies_of(False, function=function), lanes.batched)
-    )
+    needed = reached_by(dependencies_of(False, function=function), lanes.batched)
+    return remat(batch_of)(function, lanes, needed)
 
 
-REMAT: HigherOrderOp = higher_order(
+REMAT = higher_order(
     "remat",
     "*inputs",
     {"function": FUNCTION},

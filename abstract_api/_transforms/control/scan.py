@@ -40,19 +40,10 @@ from abstract_api._transforms.base.dependencies import (
     reached_by,
 )
 from abstract_api._transforms.base.disable import runs_in_python
-from abstract_api._transforms.base.higher_order import (
-    AnyDerivatives,
-    HigherOrderOp,
-    MaybeZero,
-    Pullback,
-    Tensors,
-    check_alike,
-    higher_order,
-    inline,
-    results_of,
-)
+from abstract_api._transforms.base.higher_order import AnyDerivatives, MaybeZero, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name, on_device
 from abstract_api._transforms.control.carry import Carry, spread_carry
+from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import (
     always_has_cotangent,
     always_has_tangent,
@@ -339,7 +330,7 @@ def _batch(lanes: Lanes) -> Tensors:
     return [*carry, *swapped(ys, needed[loop.carries :])]
 
 
-SCAN: HigherOrderOp = higher_order(
+SCAN = higher_order(
     "scan",
     "*inputs",
     {

@@ -20,10 +20,11 @@ from abstract_api._support.spans import span
 from abstract_api._transforms.autodiff.forward import flat_jvp
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
-from abstract_api._transforms.base.higher_order import AnyDerivatives, Tensors, inline
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Tensors
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.batch.context import run_batched
 from abstract_api._transforms.control.debug_print import DEBUG_PRINT
+from abstract_api._transforms.control.define import inline
 from abstract_api.rtti import isa
 
 

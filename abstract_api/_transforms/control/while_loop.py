@@ -23,20 +23,12 @@ from abstract_api._support.call_site import user_line
 from abstract_api._transforms.autodiff.maybe_zero import always_carried, certain, filled
 from abstract_api._transforms.base.dependencies import dependencies_of, looped, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
-from abstract_api._transforms.base.higher_order import (
-    AnyDerivatives,
-    HigherOrderOp,
-    Pullback,
-    Tensors,
-    check_alike,
-    higher_order,
-    inline,
-    results_of,
-)
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name
 from abstract_api._transforms.base.wrapping import innermost
 from abstract_api._transforms.control.carry import Carry, spread_carry
 from abstract_api._transforms.control.cond import PREDICATE, cond, predicate, readable
+from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import (
     always_has_tangent,
     batch_of,
@@ -208,7 +200,7 @@ def _batch(lanes: Lanes) -> Any:
     return while_loop(lambda state: xp.any(state[0]), step, (going(lanes), init))[1]
 
 
-WHILE_LOOP: HigherOrderOp = higher_order(
+WHILE_LOOP = higher_order(
     "while_loop",
     "*inputs",
     {"condition": FUNCTION, "body": FUNCTION},

@@ -89,9 +89,7 @@ def difference(old: CacheKey, new: CacheKey, names: Sequence[str]) -> str:
     return f"the device changed from {old.device} to {new.device}"
 
 
-def _by_argument(
-    key: CacheKey, names: Sequence[str]
-) -> dict[str, tuple[pytrees.PyTreeSpec, list[Any]]]:
+def _by_argument(key: CacheKey, names: Sequence[str]) -> dict[str, tuple[Any, list[Any]]]:
     positional, named = key.structure.children()
     leaves = iter(key.leaves)
     trees = zip(

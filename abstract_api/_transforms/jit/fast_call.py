@@ -46,9 +46,8 @@ class FastCall:
         convention: Any = function.convention
         self._structure = convention.results
         # A plain result is a tree of output tensors, with no static leaf and no assignment.
-        self._is_plain = not convention.written and all(
-            leaf is TENSOR for leaf in convention.result_leaves
-        )
+        all_tensors = all(leaf is TENSOR for leaf in convention.result_leaves)
+        self._is_plain = all_tensors and not convention.written
         self._is_single = self._is_plain and self._structure.is_leaf() and len(self._specs) == 1
 
     def __call__(self, inputs: Sequence[Any]) -> Any:

@@ -66,8 +66,7 @@ def class_of(walk: Walk, holder: Node) -> Node:
 
 def special(walk: Walk, holder: Node, name: str, *arguments: Nodes) -> Nodes:
     """Call a method that Python looks for in the class alone."""
-    entries = _in_class(walk, holder.kind, name)
-    methods = union(_bind(walk, entry, holder, name) for entry in entries)
+    methods = _bind_all(walk, _in_class(walk, holder.kind, name), holder, name)
     return walk.call(methods - {MISSING}, dict(enumerate(arguments)), (holder, name))
 
 
@@ -82,8 +81,7 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
     if isinstance(holder, Super):
         instance = holder.instance
         kind = instance.value if _is_class(instance) else instance.kind  # type: ignore[attr-defined]
-        entries = _in_class(walk, kind, name, holder.after)
-        return union(_bind(walk, entry, instance, name) for entry in entries)
+        return _bind_all(walk, _in_class(walk, kind, name, holder.after), instance, name)
     if issubclass(holder.kind, INERT) and holder.kind not in walk.followed:
         if issubclass(holder.kind, IOBase | PurePath) and name.startswith(FILE_READS):
             walk.cannot_guard(holder.name)

@@ -40,7 +40,7 @@ from abstract_api._transforms.jit.guards.nodes import (
     Nodes,
     union,
 )
-from abstract_api._transforms.jit.guards.origins import LOGGING_FUNCTIONS, full_name, is_clock
+from abstract_api._transforms.jit.guards.origins import CLOCKS, LOGGING_FUNCTIONS, full_name
 
 if TYPE_CHECKING:
     from abstract_api._transforms.jit.guards.walk import Walk
@@ -164,7 +164,7 @@ class Frame:
         return (
             stmt.action == "call"
             and all(
-                isinstance(x, Existing) and is_clock(full_name(x.value))
+                isinstance(x, Existing) and CLOCKS.fullmatch(full_name(x.value))
                 for x in self.variables[stmt.operands[0]]
             )
             and self._is_only_shown(stmt.result)

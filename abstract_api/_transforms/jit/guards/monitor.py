@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from abstract_api._support import pytrees
 from abstract_api._transforms.jit.guards import escapes
 from abstract_api._transforms.jit.guards.checks import ABSENT, attempt
-from abstract_api._transforms.jit.guards.origins import INTERFACES, is_file_read, package_of
+from abstract_api._transforms.jit.guards.origins import FILE_FUNCTIONS, INTERFACES, package_of
 
 if TYPE_CHECKING:
     from abstract_api._transforms.jit.guards.walk import Walk
@@ -108,7 +108,7 @@ class Monitor:
             if code in _LEVEL_QUERIES:
                 if self._is_called_by_user(frame):
                     self._guard_level(frame.f_locals["self"])
-            elif not is_file_read(f"{module}.{code.co_qualname}"):
+            elif not FILE_FUNCTIONS.fullmatch(f"{module}.{code.co_qualname}"):
                 self._handled[id(code)] = code
             elif self._is_called_by_user(frame):
                 walk.cannot_guard(f"{code.co_name}()")

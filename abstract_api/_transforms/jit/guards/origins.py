@@ -41,8 +41,9 @@ FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glo
 _IMMUTABLE_TYPE = 1 << 8
 _GENERATORS = ("_random", "Random"), ("torch", "Generator")
 _BACKENDS = "abstract_numpy", "abstract_torch", "abstract_jax"
-_CLOCKS = re.compile(r"time\.(?!sleep).*|.*\.date(time)?\.(now|utcnow|today)")
-_FILES = re.compile(
+# These patterns are for the `full_name` of a function.
+CLOCKS = re.compile(r"time\.(?!sleep).*|.*\.date(time)?\.(now|utcnow|today)")
+FILE_FUNCTIONS = re.compile(
     r"""(posix|nt)\.(listdir|scandir|[lf]?stat|access|readlink|open|read|_path_(is|exists).*)
     | _?io\.(open|FileIO) | os\.f?walk | glob\.i?glob | linecache\.getlines? | filecmp\.cmp
     | (generic|posix|nt)path\.(l?exists|is(file|dir|link)|get(size|[acm]time)|samefile|realpath)
@@ -155,20 +156,8 @@ def full_name(routine: Any) -> str:
 
 def is_unrepeatable(name: str, has_seed: bool) -> bool:
     """Whether the function of this full name reads a clock, a file or entropy, or sets a seed."""
-    is_unseeded = not has_seed and _SEEDED.fullmatch(name)
-    return (
-        is_clock(name) or is_file_read(name) or bool(_UNREPEATABLE.fullmatch(name) or is_unseeded)
-    )
-
-
-def is_clock(name: str) -> bool:
-    """Whether the function of this full name tells the time."""
-    return bool(_CLOCKS.fullmatch(name))
-
-
-def is_file_read(name: str) -> bool:
-    """Whether the function of this full name looks at the file system."""
-    return bool(_FILES.fullmatch(name))
+    patterns = CLOCKS, FILE_FUNCTIONS, _UNREPEATABLE, *([] if has_seed else [_SEEDED])
+    return any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def is_generator(kind: type) -> bool:

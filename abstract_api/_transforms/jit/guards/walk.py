@@ -47,7 +47,8 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     arguments: Entries = {i: {node(value, name)} for i, (name, value) in enumerate(named)}
     arguments.update({name: {node(value, name)} for name, value in kwargs.items()})
     with walk.giving_up_on_errors():
-        walk.run(node(f, getattr(f, "__name__", "self")), arguments)
+        walk.root = node(f, getattr(f, "__name__", "self")), arguments
+        walk.run_to_fixed_point()
     guards, monitor = walk.outside.guards, Monitor(walk)
     guards.complete = monitor.stop
     monitor.start()
@@ -74,17 +75,13 @@ class Walk:
         """The statements that call a clock or the like. Each counts only if the trace runs it."""
         self.escaped_code: list[Node] = []
         """The escaped functions, classes and objects, whose code anything may now call."""
-        self._root: tuple[Node, Entries] = UNKNOWN, {}
+        self.root: tuple[Node, Entries] = UNKNOWN, {}
+        """The jitted function and its arguments."""
         self._frames: list[Frame] = []
         self._escaping: list[Node] = []
         self._calling: set[Node] = set()
         self._depth = 0
         self._grew = True
-
-    def run(self, function: Node, arguments: Entries) -> None:
-        """Find all that this call may read."""
-        self._root = function, arguments
-        self.run_to_fixed_point()
 
     @contextmanager
     def giving_up_on_errors(self) -> Iterator[None]:
@@ -97,7 +94,7 @@ class Walk:
 
     def run_to_fixed_point(self) -> None:
         """Interpret every frame again, until a round adds nothing to any set."""
-        function, arguments = self._root
+        function, arguments = self.root
         while self._grew:
             self._grew = False
             # Arguments flow to the frames that started later, and results to the earlier ones.
