@@ -16,7 +16,8 @@ _MOVED = {
     "abstract_api._array.": (
         "activations arithmetic attention bitwise comparisons complex_numbers convolution "
         "cumulative einstein exchange float_bits indexing joining linear_algebra manipulation "
-        "normalization pooling rearranging reductions sets softmax sorting statistics transcendental"
+        "normalization pooling rearranging reductions sets softmax sorting statistics "
+        "transcendental"
     ),
     "abstract_api._dispatch.": "plugins",
     "abstract_api._transforms.": (

@@ -132,6 +132,7 @@ class _Jitted:
                     leaves = [on_device(leaves[i], device) for i in positions]
                 if captured:
                     leaves = [*leaves, *captured]
+                # Only a subclass of FastCall assigns to its inputs, and so minds aliases.
                 if type(run) is FastCall or not assigns_to_alias(function, leaves):
                     next(self._cache.hits)
                     return run(leaves)
