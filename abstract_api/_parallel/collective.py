@@ -18,5 +18,7 @@ class Collective(Op):
     """`among_parts(parts, **params)` gives each part's result, in new memory on its device."""
     exchanges: bool = True
     """Whether tensors pass between the ranks. If not, the ranks need not run it in step."""
+    concatenates: bool = False
+    """Whether it joins the inputs along `axis`, so that unequal lengths there can be padded."""
 
     collective: bool = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from abstract_api._array.conversion import CONSTANT
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api.rtti import isa
 
@@ -26,7 +27,7 @@ def describe_function(function: AbstractFunction) -> Iterator[str]:
         for operation in each.operations:
             types[operation.type] += 1
             for value in operation.attrs.values():
-                if operation.type == "constant":
+                if operation.type == CONSTANT.name:
                     constants[id(value)] = value.nbytes
                 elif isa(value, AbstractFunction) and value not in seen:
                     seen.add(value)

@@ -191,6 +191,7 @@ ALL_GATHER: Collective = _collective(
     jvp=_linear,
     batch=next_axis,
     among_parts=_in_process.all_gather,
+    concatenates=True,
 )
 
 REDUCE_SCATTER: Collective = _collective(

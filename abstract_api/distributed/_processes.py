@@ -123,12 +123,13 @@ class ProcessGroup:
 @functools.lru_cache(1024)
 def _header(signature: Signature, on_host: bool) -> bytes:
     """All that the ranks must agree on."""
+    op: Any = signature.op
     params, (x,) = signature.params, signature.inputs
     shown = ", ".join(f"{k}={params[k]!r}" for k in ("op", "axis", "size", "root") if k in params)
-    call = f"{signature.op.name}({shown})"
+    call = f"{op.name}({shown})"
     call = f"{params['label']}: {call}" if params["label"] else call
     header = {"call": call + " on a GPU" * (not on_host), "dtype": x.dtype.name, "shape": x.shape}
-    if signature.op.name == "all_gather":
+    if op.concatenates:
         header["axis"] = params["axis"]
     return json.dumps(header).encode()
 
