@@ -21,12 +21,12 @@ class _Schedule:
     """A schedule that is pickled as the call that made it, since a closure cannot be."""
 
     rate: Callable[[Tensor | int], Tensor]
-    remake: partial[_Schedule]
+    remake: Callable[[], object]
 
     def __call__(self, step: Tensor | int) -> Tensor:
         return self.rate(step)
 
-    def __reduce__(self) -> tuple[partial[_Schedule], tuple[()]]:
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
         return self.remake, ()
 
 
@@ -36,7 +36,7 @@ def _progress(step: Tensor | int, steps: int) -> tuple[Tensor, Tensor]:
     return done / steps, (steps - done) / steps
 
 
-def linear_schedule(start: float, end: float, steps: int) -> _Schedule:
+def linear_schedule(start: float, end: float, steps: int) -> Callable[[Tensor | int], Tensor]:
     """A straight line from `start` to `end`, which it keeps after `steps`."""
     name = "linear_schedule"
     start, end = checked_number(name, "start", start), checked_number(name, "end", end)
@@ -49,7 +49,7 @@ def linear_schedule(start: float, end: float, steps: int) -> _Schedule:
     return _Schedule(schedule, partial(linear_schedule, start, end, steps))
 
 
-def cosine_schedule(start: float, end: float, steps: int) -> _Schedule:
+def cosine_schedule(start: float, end: float, steps: int) -> Callable[[Tensor | int], Tensor]:
     """Half a cosine wave from `start` to `end`, which it keeps after `steps`."""
     name = "cosine_schedule"
     start, end = checked_number(name, "start", start), checked_number(name, "end", end)
@@ -62,7 +62,9 @@ def cosine_schedule(start: float, end: float, steps: int) -> _Schedule:
     return _Schedule(schedule, partial(cosine_schedule, start, end, steps))
 
 
-def exponential_schedule(start: float, factor: float, *, every: int = 1) -> _Schedule:
+def exponential_schedule(
+    start: float, factor: float, *, every: int = 1
+) -> Callable[[Tensor | int], Tensor]:
     """`start`, multiplied by `factor` after each `every` steps."""
     name = "exponential_schedule"
     start, factor = checked_number(name, "start", start), checked_number(name, "factor", factor)
@@ -71,7 +73,9 @@ def exponential_schedule(start: float, factor: float, *, every: int = 1) -> _Sch
     return _Schedule(lambda step: start * _power(factor, tensor_of(step) // every), remake)
 
 
-def milestone_schedule(start: float, factor: float, milestones: Iterable[int]) -> _Schedule:
+def milestone_schedule(
+    start: float, factor: float, milestones: Iterable[int]
+) -> Callable[[Tensor | int], Tensor]:
     """`start`, multiplied by `factor` at each of the steps in `milestones`."""
     name = "milestone_schedule"
     start, factor = checked_number(name, "start", start), checked_number(name, "factor", factor)
@@ -83,7 +87,9 @@ def milestone_schedule(start: float, factor: float, milestones: Iterable[int]) -
     )
 
 
-def warmup_schedule(then: float | Schedule, steps: int, *, start: float = 0.0) -> _Schedule:
+def warmup_schedule(
+    then: float | Schedule, steps: int, *, start: float = 0.0
+) -> Callable[[Tensor | int], Tensor]:
     """A straight line from `start` for `steps`, up to a rate or a schedule that begins there."""
     name = "warmup_schedule"
     start, steps = checked_number(name, "start", start), checked_steps(name, "steps", steps, 0)
