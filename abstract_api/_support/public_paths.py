@@ -17,9 +17,14 @@ PICKLED: dict[str, Any] = {}
 """The contents of `abstract_api.pickling`."""
 
 
+def list_all(module: dict[str, Any]) -> None:
+    """Set `__all__` to a module's globals that have no underscore."""
+    module["__all__"] = sorted(name for name in module if name[0] != "_")
+
+
 def export_all(package: dict[str, Any]) -> None:
-    """Set `__all__` to a package's globals that have no underscore, and publish them."""
-    package["__all__"] = sorted(name for name in package if name[0] != "_")
+    """Like `list_all`, and publish them too."""
+    list_all(package)
     publish(package["__name__"], package)
 
 

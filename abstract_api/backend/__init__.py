@@ -1,79 +1,58 @@
 """All that the author of an eager backend imports. docs/extending/backends.md is the guide."""
 
-from abstract_api._array.define.op import Op
-from abstract_api._array.index.gathering import check_indices
-from abstract_api._core.dtypes import DType
-from abstract_api._core.host import HostArray, cast_array, read_only
+from abstract_api._array.define.op import Op as Op
+from abstract_api._array.index.gathering import check_indices as check_indices
+from abstract_api._core.dtypes import DType as DType
+from abstract_api._core.host import (
+    HostArray as HostArray,
+    cast_array as cast_array,
+    read_only as read_only,
+)
 from abstract_api._core.interfaces import (
-    FUNCTION,
-    AbstractContext,
-    AbstractFunction,
-    AbstractOperation,
-    AbstractTensorHandle,
-    Handles,
+    FUNCTION as FUNCTION,
+    AbstractContext as AbstractContext,
+    AbstractFunction as AbstractFunction,
+    AbstractOperation as AbstractOperation,
+    AbstractTensorHandle as AbstractTensorHandle,
+    Handles as Handles,
 )
-from abstract_api._core.op_record import OPS, Effect, OpRecord, Signature, Tier
-from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.buffers import Buffers
-from abstract_api._dispatch.executors import Executor, Program
-from abstract_api._dispatch.fusions import Fusion, Pairing
+from abstract_api._core.op_record import (
+    OPS as OPS,
+    Effect as Effect,
+    OpRecord as OpRecord,
+    Signature as Signature,
+    Tier as Tier,
+)
+from abstract_api._core.specs import TensorSpec as TensorSpec
+from abstract_api._dispatch.buffers import Buffers as Buffers
+from abstract_api._dispatch.executors import Executor as Executor, Program as Program
+from abstract_api._dispatch.fusions import Fusion as Fusion, Pairing as Pairing
 from abstract_api._dispatch.immediate import (
-    ImmediateContext,
-    ImmediateOperation,
-    ImmediateTensorHandle,
-    Kernel,
+    ImmediateContext as ImmediateContext,
+    ImmediateOperation as ImmediateOperation,
+    ImmediateTensorHandle as ImmediateTensorHandle,
+    Kernel as Kernel,
 )
-from abstract_api._eager.context import EagerContext
-from abstract_api._eager.host_kernels import host_kernel
-from abstract_api._eager.kernel_table import LONGEST_PLAIN_SUM, KernelTable, product_piece
-from abstract_api._plugins.additions import ExtraExecutor, ExtraKernels
-from abstract_api._plugins.hooks import API_VERSION, Backend, hookimpl
-from abstract_api._support.locks import new_lock
-from abstract_api._support.references import count_references
-from abstract_api._support.spans import compiling
-from abstract_api.backend import dtypes, ops
+from abstract_api._eager.context import EagerContext as EagerContext
+from abstract_api._eager.host_kernels import host_kernel as host_kernel
+from abstract_api._eager.kernel_table import (
+    LONGEST_PLAIN_SUM as LONGEST_PLAIN_SUM,
+    KernelTable as KernelTable,
+    product_piece as product_piece,
+)
+from abstract_api._plugins.additions import (
+    ExtraExecutor as ExtraExecutor,
+    ExtraKernels as ExtraKernels,
+)
+from abstract_api._plugins.hooks import (
+    API_VERSION as API_VERSION,
+    Backend as Backend,
+    hookimpl as hookimpl,
+)
+from abstract_api._support.locks import new_lock as new_lock
+from abstract_api._support.public_paths import list_all as _list_all
+from abstract_api._support.references import count_references as count_references
+from abstract_api._support.spans import compiling as compiling
+from abstract_api.backend import dtypes as dtypes, ops as ops
 
-__all__ = [
-    "API_VERSION",
-    "FUNCTION",
-    "LONGEST_PLAIN_SUM",
-    "OPS",
-    "AbstractContext",
-    "AbstractFunction",
-    "AbstractOperation",
-    "AbstractTensorHandle",
-    "Backend",
-    "Buffers",
-    "DType",
-    "EagerContext",
-    "Effect",
-    "Executor",
-    "ExtraExecutor",
-    "ExtraKernels",
-    "Fusion",
-    "Handles",
-    "HostArray",
-    "ImmediateContext",
-    "ImmediateOperation",
-    "ImmediateTensorHandle",
-    "Kernel",
-    "KernelTable",
-    "Op",
-    "OpRecord",
-    "Pairing",
-    "Program",
-    "Signature",
-    "TensorSpec",
-    "Tier",
-    "cast_array",
-    "check_indices",
-    "compiling",
-    "count_references",
-    "dtypes",
-    "hookimpl",
-    "host_kernel",
-    "new_lock",
-    "ops",
-    "product_piece",
-    "read_only",
-]
+_list_all(globals())
