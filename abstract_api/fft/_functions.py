@@ -15,6 +15,7 @@ from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType
 from abstract_api.errors import ArgumentError, ShapeError
 
+_Ints = Sequence[int] | None
 _Norm = Literal["backward", "ortho", "forward"]
 
 
@@ -29,9 +30,7 @@ def _along_one(op: Op, x: Operand, n: int | None, axis: int, norm: str) -> Tenso
     return op(x, n=n, axis=axis, norm=norm)
 
 
-def _along_several(
-    last: Op, x: Operand, s: Sequence[int] | None, axes: Sequence[int] | None, norm: str
-) -> Tensor:
+def _along_several(last: Op, x: Operand, s: _Ints, axes: _Ints, norm: str) -> Tensor:
     """`last` transforms the last of the axes, and its complex counterpart the others."""
     x, name = tensor_of(x), f"{last.name}n"
     if axes is None and s is not None:
@@ -95,49 +94,27 @@ def ihfft(
     return xp.conj(_along_one(RFFT, x, n, axis, OPPOSITE.get(norm, norm)))
 
 
-def fftn(
-    x: Operand,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
-) -> Tensor:
+def fftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
     """The transform along several axes, or all."""
     return _along_several(FFT, x, s, axes, norm)
 
 
 def ifftn(
-    x: Operand,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
+    x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward"
 ) -> Tensor:
     """The inverse of `fftn`."""
     return _along_several(IFFT, x, s, axes, norm)
 
 
 def rfftn(
-    x: Operand,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
+    x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward"
 ) -> Tensor:
     """The transform of a real signal, halved along the last of the axes."""
     return _along_several(RFFT, x, s, axes, norm)
 
 
 def irfftn(
-    x: Operand,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
+    x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward"
 ) -> Tensor:
     """The inverse of `rfftn`."""
     return _along_several(IRFFT, x, s, axes, norm)

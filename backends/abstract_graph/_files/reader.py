@@ -126,10 +126,7 @@ class _Reader:
         context.assume(undecided)
 
     def _execute(
-        self,
-        context: Recorder,
-        operation: OperationEntry,
-        handles: dict[str, AbstractTensorHandle],
+        self, context: Recorder, operation: OperationEntry, handles: dict[str, AbstractTensorHandle]
     ) -> None:
         op = OPS[operation.op]
         attrs = _bind(op, {name: self.values.decode(x) for name, x in operation.attrs.items()})

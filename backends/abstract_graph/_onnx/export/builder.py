@@ -253,10 +253,7 @@ class Builder:
         return self.node("If", [condition], dtypes, **branches)
 
     def loop(
-        self,
-        condition: Callable[..., Expr],
-        step: Callable[..., Sequence[Expr]],
-        *carry: Expr,
+        self, condition: Callable[..., Expr], step: Callable[..., Sequence[Expr]], *carry: Expr
     ) -> list[Expr]:
         """A Loop that replaces `carry` by `step(*carry)` while `condition(*carry)` holds."""
 

@@ -10,14 +10,14 @@ from abstract_api.backend import Kernel, Signature, check_indices, dtypes as dt
 from abstract_torch._device import TorchDevice
 from abstract_torch._kernels.basic import KERNELS
 from abstract_torch._kernels.index_checks import clamped_labels
-from abstract_torch._kernels.nn import (
-    activations,  # noqa: F401 - they add kernels
-    attention,  # noqa: F401 - they add kernels
-    convolution,  # noqa: F401 - they add kernels
-    cross_entropy,  # noqa: F401 - they add kernels
-    normalization,  # noqa: F401 - they add kernels
-    pooling,  # noqa: F401 - they add kernels
-    softmax,  # noqa: F401 - they add kernels
+from abstract_torch._kernels.nn import (  # noqa: F401 - they add kernels
+    activations,
+    attention,
+    convolution,
+    cross_entropy,
+    normalization,
+    pooling,
+    softmax,
 )
 from abstract_torch._kernels.nn.registration import FUSED, fused
 from abstract_torch._settings import SUMS_IN_FLOAT32

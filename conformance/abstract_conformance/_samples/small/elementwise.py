@@ -139,16 +139,7 @@ define("trunc", 1, dt.REAL, numbers.to_whole(math.trunc))
 define("round", 1, dt.NUMERIC, numbers.to_whole(round), exact_on_complex=True)
 define("copysign", 2, dt.ORDERED, math.copysign, floating)
 define("signbit", 1, dt.ORDERED, lambda x: math.copysign(1, x) < 0, _bool)
-define(
-    "logaddexp",
-    2,
-    dt.ORDERED,
-    numbers.logaddexp,
-    floating,
-    ulps=4,
-    scale=1,
-    signed_zeros=False,
-)
+define("logaddexp", 2, dt.ORDERED, numbers.logaddexp, floating, ulps=4, scale=1, signed_zeros=False)
 
 _AT_ZERO = {0.0: -math.inf}
 for _name, _within, _poles in [

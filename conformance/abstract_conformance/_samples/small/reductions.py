@@ -280,10 +280,7 @@ def _long_running_sum(dtype: DType) -> Iterator[Sample]:
 def _finite_peak(dtype: DType) -> Iterator[Sample]:
     for rows, peaks in [([[-3, -1], [1, math.inf], [math.nan, 2]], [-1, 0, 0]), ([[], []], [0, 0])]:
         yield Sample(
-            "run('finite_peak', x, axis=1)",
-            {"x": typed(rows, dtype)},
-            returning(peaks),
-            dtype,
+            "run('finite_peak', x, axis=1)", {"x": typed(rows, dtype)}, returning(peaks), dtype
         )
 
 

@@ -95,11 +95,7 @@ def _float_quotient(a: Expr, b: Expr) -> Expr:
 
 
 elementwise(
-    {
-        "floor_divide": _float_quotient,
-        "remainder": _float_remainder,
-        "pow": native("Pow"),
-    },
+    {"floor_divide": _float_quotient, "remainder": _float_remainder, "pow": native("Pow")},
     dt.REAL_FLOATING,
 )
 elementwise(
