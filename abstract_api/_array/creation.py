@@ -13,17 +13,11 @@ from abstract_api._array.define.arguments import checked_count, checked_int
 from abstract_api._array.define.op import define, tensor_of, tensors_of
 from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
-from abstract_api._core import dtypes as dt
+from abstract_api._core import dtypes as dt, promotion
 from abstract_api._core.attributes import DTYPE, SCALAR, SHAPE, SIZE
 from abstract_api._core.dims import Dim, Size, larger, same
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.host import host_array
-from abstract_api._core.promotion import (
-    DOUBLE_SCALARS,
-    default_dtype,
-    promote,
-    promote_with_scalars,
-)
 from abstract_api._core.shapes import Shape
 from abstract_api._core.specs import spec_of
 from abstract_api._dispatch.scope import as_device
@@ -46,7 +40,7 @@ __all__ = [
 
 
 def _full_dtype(shape: Shape, fill_value: Any, dtype: DType | None) -> tuple[tuple[()], DType]:
-    return (), dtype or default_dtype(type(fill_value))
+    return (), dtype or promotion.default_dtype(type(fill_value))
 
 
 def _full_params(**attrs: Any) -> dict[str, Any]:
@@ -76,7 +70,7 @@ def full(
     """A tensor of one value, whose kind gives the default dtype. A NumPy double stays one."""
     if isinstance(fill_value, Tensor | np.ndarray):
         return xp.broadcast_to(xp.asarray(fill_value, dtype=dtype, device=device, copy=True), shape)
-    if dtype is None and type(fill_value) in DOUBLE_SCALARS:
+    if dtype is None and type(fill_value) in promotion.DOUBLE_SCALARS:
         dtype = as_dtype(type(fill_value))
     return FULL.create(as_device(device), shape=shape, fill_value=fill_value, dtype=dtype)
 
@@ -139,7 +133,7 @@ def _floating_dtype_of(bounds: Sequence[Any]) -> DType:
     arrays = [as_dtype(b.dtype) for b in bounds if isinstance(b, np.ndarray | Tensor)]
     scalars = [type(b) for b in bounds if not isinstance(b, np.ndarray | Tensor)]
     floating = [dtype for dtype in arrays if dtype in dt.FLOATING]
-    return promote(dt.float32, promote_with_scalars(floating, scalars))
+    return promotion.promote(dt.float32, promotion.promote_with_scalars(floating, scalars))
 
 
 def arange(
@@ -154,7 +148,7 @@ def arange(
     """`start, start + step, ...` up to but not including `stop`; `arange(n)` starts at 0."""
     given = (0, start, step) if stop is None else (start, stop, step)
     bounds: list[Any] = [_number(b) for b in given]
-    natural = promote_with_scalars([dt.int64], map(type, bounds))
+    natural = promotion.promote_with_scalars([dt.int64], map(type, bounds))
     if natural in dt.COMPLEX:
         raise DTypeError("arange: takes real numbers")
     natural = natural if natural is dt.int64 else _floating_dtype_of(given)
@@ -212,7 +206,7 @@ def linspace(
     ends = [_number(start), _number(stop)]
     natural = _floating_dtype_of([start, stop])
     count = int(checked_count("linspace", "num", num))
-    first, last = host_array(ends, promote_with_scalars([dt.float64], map(type, ends)))
+    first, last = host_array(ends, promotion.promote_with_scalars([dt.float64], map(type, ends)))
     with np.errstate(all="ignore"):
         # Halving the ends keeps their difference from overflowing.
         scale = 1 if np.isfinite(last - first) else 2

@@ -32,17 +32,8 @@ from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._data.batch_leaves import is_number, is_tree
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.scope import Scope, home
+from abstract_api._parallel import handles
 from abstract_api._parallel.collective import Collective
-from abstract_api._parallel.handles import (
-    PACK,
-    UNPACK,
-    PackedHandle,
-    Parts,
-    joined,
-    pack_parts,
-    shapes_of_parts,
-    unpack_parts,
-)
 from abstract_api._parallel.rendezvous import PartThreads
 from abstract_api._plugins.registry import context
 from abstract_api._support.call_site import user_line
@@ -87,7 +78,7 @@ class ParallelContext(ImmediateContext):
     One that is created here, or moved here, has the same value in every part.
     """
 
-    handle_type = PackedHandle
+    handle_type = handles.PackedHandle
     devices: tuple[ImmediateContext, ...]
     """The contexts that it was made from, in order."""
     members: tuple[ImmediateContext, ...]
@@ -134,8 +125,8 @@ class ParallelContext(ImmediateContext):
             if isinstance(part, Tensor) and part.device is self:
                 raise self._packed_already()
             placed = xp.asarray(part, device=device)
-            flat += unpack_parts(placed) if isa(device, ParallelContext) else [placed]
-        return pack_parts(self, flat)
+            flat += handles.unpack_parts(placed) if isa(device, ParallelContext) else [placed]
+        return handles.pack_parts(self, flat)
 
     def _packed_already(self) -> BackendError:
         return BackendError(f"pack: this tensor is packed on {self} already. Unpack it first.")
@@ -157,9 +148,9 @@ class ParallelContext(ImmediateContext):
             raise BackendError(
                 f"unpack: this {x.spec} is not packed on {self}, but lives on {whose}"
             )
-        flat = iter(unpack_parts(x))
+        flat = iter(handles.unpack_parts(x))
         return [
-            pack_parts(device, list(itertools.islice(flat, len(device.members))))
+            handles.pack_parts(device, list(itertools.islice(flat, len(device.members))))
             if isa(device, ParallelContext)
             else next(flat)
             for device in self.devices
@@ -175,12 +166,12 @@ class ParallelContext(ImmediateContext):
     def map_parts(self, f: Callable[..., _T], *tensors: Any) -> Any:
         if home(self) is not self:
             return f(*tensors)  # It raises its own error about tracing.
-        rows = zip(*map(unpack_parts, tensors), strict=True)
+        rows = zip(*map(handles.unpack_parts, tensors), strict=True)
         results: list[Any] = [f(*row) for row in rows]
-        return pack_parts(self, results)
+        return handles.pack_parts(self, results)
 
     def receive_tensor(self, tensor: Any, transfer: Callable[..., _T]) -> Any:
-        return pack_parts(self, [tensor.to_device(member) for member in self.members])
+        return handles.pack_parts(self, [tensor.to_device(member) for member in self.members])
 
     @property
     def _anchor(self) -> ImmediateTensorHandle:
@@ -190,15 +181,15 @@ class ParallelContext(ImmediateContext):
         return self._packed([member.constant(array) for member in self.members])
 
     def _packed(self, parts: Sequence[Any]) -> ImmediateTensorHandle:
-        return self.wrap(tuple(parts), joined([part.spec for part in parts]))
+        return self.wrap(tuple(parts), handles.joined([part.spec for part in parts]))
 
-    def to_numpy(self, native: Parts) -> HostArray:
+    def to_numpy(self, native: handles.Parts) -> HostArray:
         raise PackedError(
             f"{user_line()}: this tensor has a part on each device of {self}, and no single "
             "value. Take the parts with x.device.unpack(x)."
         )
 
-    def to_native(self, native: Parts) -> Any:
+    def to_native(self, native: handles.Parts) -> Any:
         return self.to_numpy(native)
 
     def uploading(self) -> AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
@@ -217,7 +208,7 @@ class ParallelContext(ImmediateContext):
             member.synchronize()
 
     def kernel(self, signature: Signature) -> Kernel:
-        def run(*natives: Parts) -> Any:
+        def run(*natives: handles.Parts) -> Any:
             inputs = tuple(map(self.wrap, natives, signature.inputs))
             outputs: Any = self.execute(signature.op, inputs, signature.attrs)
             return [y.native for y in outputs] if signature.op.multiple else outputs[0].native
@@ -225,13 +216,13 @@ class ParallelContext(ImmediateContext):
         return run
 
     def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
-        if op is PACK:
+        if op is handles.PACK:
             return (self._from_parts(inputs[1:]),)
         for handle in inputs:
             if handle.context is not self:
                 raise foreign_handle(op.name, self, handle)
         natives = [handle.native for handle in inputs]
-        if op is UNPACK:
+        if op is handles.UNPACK:
             return natives[0]  # type: ignore[no-any-return]
         if op is TO_DEVICE:
             return (attrs["device"].constant(np.asarray(inputs[0])),)
@@ -282,7 +273,7 @@ class ParallelContext(ImmediateContext):
             return self._threads.run(attempt, self._run_collective)
         return list(map(attempt, range(len(self.members))))
 
-    def _run_collective(self, signature: Signature, rows: Sequence[Parts]) -> Sequence[Any]:
+    def _run_collective(self, signature: Signature, rows: Sequence[handles.Parts]) -> Sequence[Any]:
         """The result of a collective in each part."""
         op: Any = signature.op
         if signature.attrs["group"] is not None:
@@ -304,7 +295,7 @@ class ParallelContext(ImmediateContext):
         donated: tuple[int, ...] | None,
     ) -> Consuming:
         members, concurrently = self.members, has_collectives(function)
-        shapes = [shapes_of_parts(spec, len(members)) for spec in specs]
+        shapes = [handles.shapes_of_parts(spec, len(members)) for spec in specs]
 
         def compile_part(rank: int) -> tuple[Kernel, tuple[TensorSpec, ...]]:
             own = tuple(spec_of(s[rank], x.dtype) for s, x in zip(shapes, specs, strict=True))
@@ -313,11 +304,11 @@ class ParallelContext(ImmediateContext):
 
         programs = self._on_each(compile_part, False)
 
-        def consume(packed: list[Parts]) -> tuple[Parts, ...]:
+        def consume(packed: list[handles.Parts]) -> tuple[handles.Parts, ...]:
             # The handles keep their arrays, so one part's failure cannot cost another's inputs.
             arrays = [[parts[rank].native for parts in packed] for rank in range(len(members))]
 
-            def run(rank: int) -> Parts:
+            def run(rank: int) -> handles.Parts:
                 program, outputs = programs[rank]
                 return tuple(map(members[rank].wrap, program(arrays[rank]), outputs))
 

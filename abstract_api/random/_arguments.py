@@ -8,18 +8,11 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_count
 from abstract_api._array.define.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
-from abstract_api._core import dtypes as dt
+from abstract_api._core import dtypes as dt, shapes
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType, DTypes, as_dtype
 from abstract_api._core.host import SEQUENCE_TYPES
 from abstract_api._core.promotion import SCALAR_TYPES
-from abstract_api._core.shapes import (
-    Shape,
-    broadcast,
-    check_broadcasts_to,
-    collect_equalities,
-    format_shape,
-)
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, ShapeError
 
 
@@ -46,7 +39,7 @@ def checked_dtype(name: str, dtype: object, accepted: DTypes) -> DType:
     return found
 
 
-def checked_shape(name: str, shape: object, **parameters: Shape) -> Shape:
+def checked_shape(name: str, shape: object, **parameters: shapes.Shape) -> shapes.Shape:
     """The shape of a draw. The parameters' shapes must broadcast to it, and give it if None."""
     sizes = None
     if shape is not None or not parameters:
@@ -54,14 +47,14 @@ def checked_shape(name: str, shape: object, **parameters: Shape) -> Shape:
         sizes = tuple(checked_count(f"random.{name}", "shape", size) for size in listed)
     try:
         # What symbolic sizes must satisfy is recorded again by the ops that the parameters meet.
-        with collect_equalities():
+        with shapes.collect_equalities():
             if sizes is None:
-                return broadcast(*parameters.values())
+                return shapes.broadcast(*parameters.values())
             for own in parameters.values():
-                check_broadcasts_to(own, sizes)
+                shapes.check_broadcasts_to(own, sizes)
     except ShapeError:
-        given = " and ".join(f"`{k}` {format_shape(own)}" for k, own in parameters.items())
-        target = "together" if sizes is None else f"to the shape {format_shape(sizes)}"
+        given = " and ".join(f"`{k}` {shapes.format_shape(own)}" for k, own in parameters.items())
+        target = "together" if sizes is None else f"to the shape {shapes.format_shape(sizes)}"
         raise ShapeError(f"random.{name}: cannot broadcast {given} {target}") from None
     return sizes
 

@@ -6,24 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import Handles, TensorSpec
-from abstract_api.backend.tracing import (
-    TracedFunction,
-    bind_dimensions,
-    cached_property,
-    collect_equalities,
-    dispatch,
-    substitute,
-    symbols,
-    unify,
-)
+from abstract_api.backend import Handles, TensorSpec, tracing
 from abstract_api.errors import ShapeError
 from abstract_graph._graph import Graph
 from abstract_graph._recorder import Recorder
 from abstract_graph._view import GraphValue, Operation, View
 
 
-class RecordedFunction(TracedFunction):
+class RecordedFunction(tracing.TracedFunction):
     """A graph with a name. It keeps its symbols, and is specialised for each shape it is run on."""
 
     def __init__(self, name: str, graph: Graph) -> None:
@@ -31,7 +21,7 @@ class RecordedFunction(TracedFunction):
         super().__init__(name, inputs, outputs)
         self.graph = graph
 
-    @cached_property
+    @tracing.cached_property
     def view(self) -> View:
         """Its operations and values, by name."""
         return View(self.graph, self.input_names, self.output_names)
@@ -48,7 +38,7 @@ class RecordedFunction(TracedFunction):
     def operations(self) -> Sequence[Operation]:
         return self.view.operations
 
-    @cached_property
+    @tracing.cached_property
     def op_types(self) -> frozenset[str]:
         signatures = {node.signature for node in self.graph.nodes}
         inner = [f.op_types for signature in signatures for f in signature.functions.values()]
@@ -56,10 +46,10 @@ class RecordedFunction(TracedFunction):
 
     def _sizes(self, specs: Sequence[TensorSpec]) -> dict[Dim, Any]:
         """The size of each symbol for these inputs, which must satisfy what the nodes assume."""
-        sizes = bind_dimensions(self.input_specs, specs)
+        sizes = tracing.bind_dimensions(self.input_specs, specs)
         for (a, b), source in self.graph.equalities.items():
-            left, right = substitute((a, b), sizes)
-            if unify(left, right) is None:
+            left, right = tracing.substitute((a, b), sizes)
+            if tracing.unify(left, right) is None:
                 which = "two sizes" if "?" in f"{a}{b}" else f"the sizes {a} and {b}"
                 raise ShapeError(
                     f"the op at {source} needs {which} to be equal, but for inputs "
@@ -73,25 +63,25 @@ class RecordedFunction(TracedFunction):
         sizes = self._sizes(specs)
         if any(spec.shape is None for spec in specs):
             # A size that only such an input could tell stays unknown, and with it the rank.
-            named = symbols(tuple(spec.shape or () for spec in specs))
-            shapes = [substitute(spec.shape, sizes) for spec in self.output_specs]
-            shapes = [shape if symbols(shape) <= named else None for shape in shapes]
+            named = tracing.symbols(tuple(spec.shape or () for spec in specs))
+            shapes = [tracing.substitute(spec.shape, sizes) for spec in self.output_specs]
+            shapes = [shape if tracing.symbols(shape) <= named else None for shape in shapes]
         elif any(spec.shape is None for spec in self.input_specs):
             shapes = self._infer_again(specs, sizes)
         else:
-            shapes = [substitute(spec.shape, sizes) for spec in self.output_specs]
+            shapes = [tracing.substitute(spec.shape, sizes) for spec in self.output_specs]
         pairs = zip(shapes, self.output_specs, strict=True)
         return tuple(TensorSpec(shape, spec.dtype) for shape, spec in pairs)
 
     def _infer_again(self, specs: tuple[TensorSpec, ...], sizes: dict[Dim, Any]) -> list[Any]:
         scratch = Recorder()
-        scratch.dimensions = symbols(tuple(spec.shape for spec in specs))
+        scratch.dimensions = tracing.symbols(tuple(spec.shape for spec in specs))
         outputs = self.graph.replay(list(map(scratch.add_parameter, specs)), sizes, scratch.execute)
         for a, b in scratch.graph.equalities:
-            unify(a, b)  # Passes the assumption on to the caller's graph.
+            tracing.unify(a, b)  # Passes the assumption on to the caller's graph.
         return [handle.shape for handle in outputs]
 
     def inline(self, inputs: Handles) -> Handles:
-        with collect_equalities():  # Inferring the call has recorded them already.
+        with tracing.collect_equalities():  # Inferring the call has recorded them already.
             sizes = self._sizes([handle.spec for handle in inputs])
-        return self.graph.replay(inputs, sizes, dispatch)
+        return self.graph.replay(inputs, sizes, tracing.dispatch)

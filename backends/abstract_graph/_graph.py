@@ -7,20 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import Handles, OpRecord, Signature
-from abstract_api.backend.tracing import (
-    Attrs,
-    Equality,
-    SourceLine,
-    TracingTensorHandle,
-    on_behalf_of,
-    substitute,
-    symbols,
-)
+from abstract_api.backend import Handles, OpRecord, Signature, tracing
 from abstract_api.errors import Error
 
 
-class GraphTensorHandle(TracingTensorHandle):
+class GraphTensorHandle(tracing.TracingTensorHandle):
     """A value of a graph: a parameter, or an output of a node."""
 
     __slots__ = ()
@@ -33,7 +24,7 @@ class Node:
     signature: Signature
     inputs: Handles
     outputs: Handles
-    source: SourceLine
+    source: tracing.SourceLine
 
     @property
     def type(self) -> str:
@@ -52,7 +43,7 @@ class Graph:
     parameters: list[GraphTensorHandle] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: Handles = ()
-    equalities: dict[Equality, SourceLine] = field(default_factory=dict)
+    equalities: dict[tracing.Equality, tracing.SourceLine] = field(default_factory=dict)
     """What the nodes assume about symbolic dimensions, and where."""
     names: dict[Node, str] = field(default_factory=dict)
     """The names that nodes had in the file or the function that they come from."""
@@ -61,16 +52,18 @@ class Graph:
         self,
         inputs: Sequence[Any],
         sizes: Mapping[Dim, Any],
-        execute: Callable[[OpRecord, Handles, Attrs], Handles],
+        execute: Callable[[OpRecord, Handles, tracing.Attrs], Handles],
     ) -> Handles:
         """Give each node to `execute`, with other inputs and with `sizes` for the symbols."""
         values: dict[Any, Any] = dict(zip(self.parameters, inputs, strict=True))
         for node in self.nodes:
             op, attrs = node.signature.op, node.signature.attrs
-            if sizes and attrs and symbols(tuple(attrs.values())):
-                attrs = op.bind({name: substitute(value, sizes) for name, value in attrs.items()})
+            if sizes and attrs and tracing.symbols(tuple(attrs.values())):
+                attrs = op.bind(
+                    {name: tracing.substitute(value, sizes) for name, value in attrs.items()}
+                )
             try:
-                with on_behalf_of(node.source):
+                with tracing.on_behalf_of(node.source):
                     results = execute(op, tuple([values[handle] for handle in node.inputs]), attrs)
             except Error as error:
                 error.add_note(f"in {op.name}, traced at {node.source}")

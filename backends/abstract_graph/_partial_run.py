@@ -7,20 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import abstract_api as ab
-from abstract_api.backend import AbstractContext, AbstractTensorHandle
-from abstract_api.backend.tracing import (
-    Equality,
-    Scope,
-    active,
-    array_for,
-    collect_equalities,
-    dispatch,
-    foreign_handle,
-    placement,
-    substitute,
-    symbols,
-    unify,
-)
+from abstract_api.backend import AbstractContext, AbstractTensorHandle, tracing
 from abstract_api.errors import ArgumentError, DTypeError, Error, ShapeError, TracingError
 from abstract_graph._cutting import check_sizes_known, needed_operations, part, solve
 from abstract_graph._view import GraphValue, Operation, View, values_of
@@ -52,8 +39,10 @@ class PartialRun:
         read = list({v: None for operation in operations for v in operation.inputs if v in known})
         made = [v for operation in operations for v in operation.outputs if v not in known]
         # Each operation runs at most once, so generating code for a step would gain nothing.
-        with Scope(active(), device):
-            results = part(read, operations, made).replay([known[v] for v in read], sizes, dispatch)
+        with tracing.Scope(tracing.active(), device):
+            results = part(read, operations, made).replay(
+                [known[v] for v in read], sizes, tracing.dispatch
+            )
 
         if new or operations:
             self._device = device
@@ -77,12 +66,12 @@ class PartialRun:
             if value in self._known:
                 raise ArgumentError(f"{value.name!r} cannot be fed: this run has computed it")
             try:
-                arrays[value] = array_for(given, value.spec)
+                arrays[value] = tracing.array_for(given, value.spec)
             except Error as error:
                 error.args = (f"the feed {value.name!r}: {error}",)
                 raise
         devices = (x.device for x in arrays.values() if isinstance(x, ab.Tensor))
-        device = self._device or next(devices, None) or placement()
+        device = self._device or next(devices, None) or tracing.placement()
         handles = {}
         for value, x in arrays.items():
             # The owner of a NumPy array may write to it between steps.
@@ -107,25 +96,29 @@ class PartialRun:
             fault = "the feeds contradict each other"
         else:
             for equality, source in self._view.graph.equalities.items():
-                if _contradict([substitute(equality, sizes)]):
+                if _contradict([tracing.substitute(equality, sizes)]):
                     fault = f"the op at {source} needs {equality[0]} to equal {equality[1]}"
                     break
             else:
                 return sizes
-        facts = (f"{v.name!r} is {h.spec} for {v.spec}" for v, h in shaped if symbols(v.spec.shape))
+        facts = (
+            f"{v.name!r} is {h.spec} for {v.spec}"
+            for v, h in shaped
+            if tracing.symbols(v.spec.shape)
+        )
         raise ShapeError(f"{fault}: {', '.join(facts)}")
 
 
-def _contradict(equalities: Sequence[Equality]) -> bool:
-    with collect_equalities():  # What cannot be told yet is checked again at each step.
-        return any(unify(a, b) is None for a, b in equalities)
+def _contradict(equalities: Sequence[tracing.Equality]) -> bool:
+    with tracing.collect_equalities():  # What cannot be told yet is checked again at each step.
+        return any(tracing.unify(a, b) is None for a, b in equalities)
 
 
 def _check_feed(value: GraphValue, handle: AbstractTensorHandle, device: AbstractContext) -> None:
     subject = f"the feed {value.name!r}"
     if handle.device is not device or handle.context.closed:
-        raise foreign_handle(subject, device, handle)
-    if handle.shape is None or symbols(handle.shape):
+        raise tracing.foreign_handle(subject, device, handle)
+    if handle.shape is None or tracing.symbols(handle.shape):
         raise TracingError(f"{subject} is {handle.spec}, and needs exact sizes. Use subfunction.")
     fault = f"{subject} must be {value.spec}, but is {handle.spec}"
     if handle.dtype is not value.spec.dtype:

@@ -15,30 +15,17 @@ from abstract_api.backend import (
     OpRecord,
     Signature,
     TensorSpec,
-)
-from abstract_api.backend.tracing import (
-    Attrs,
-    Equality,
-    SourceLine,
-    TracingContext,
-    as_handles,
-    foreign_handle,
-    hide_frames,
-    is_symbol,
-    promote_inputs,
-    symbols,
-    user_line,
-    with_fresh_symbols,
+    tracing,
 )
 from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
 from abstract_graph._graph import Graph, GraphTensorHandle, Node
 
-hide_frames("abstract_graph")
+tracing.hide_frames("abstract_graph")
 
 _CONSTANT, _TO_DEVICE = OPS["constant"], OPS["to_device"]
 
 
-class Recorder(TracingContext):
+class Recorder(tracing.TracingContext):
     """A tracing context that appends to `graph`. Its handles report `device`, if one is given."""
 
     def __init__(self, device: AbstractContext | None = None) -> None:
@@ -51,24 +38,24 @@ class Recorder(TracingContext):
         self.check_open()
         if not isinstance(spec, TensorSpec):
             raise ArgumentError(f"add_parameter takes an ab.TensorSpec, not {spec!r:.80}")
-        handle = self._new_handle(with_fresh_symbols(spec), user_line())
-        self.dimensions.update(filter(is_symbol, handle.shape or ()))
+        handle = self._new_handle(tracing.with_fresh_symbols(spec), tracing.user_line())
+        self.dimensions.update(filter(tracing.is_symbol, handle.shape or ()))
         self.graph.parameters.append(handle)
         return handle
 
     def constant(self, array: HostArray) -> AbstractTensorHandle:
         return self.execute(_CONSTANT, (), _CONSTANT.bind({"value": array}))[0]
 
-    def assume(self, equalities: Iterable[Equality]) -> None:
+    def assume(self, equalities: Iterable[tracing.Equality]) -> None:
         for equality in equalities:
             # A callee's parameter of unknown rank has sizes that this graph cannot name.
             if not self._lacks(equality):
-                self.graph.equalities.setdefault(equality, user_line())
+                self.graph.equalities.setdefault(equality, tracing.user_line())
 
-    def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+    def execute(self, op: OpRecord, inputs: Handles, attrs: tracing.Attrs) -> Handles:
         for handle in inputs:
             if handle.context is not self or self.closed:
-                raise foreign_handle(op.name, self, handle)
+                raise tracing.foreign_handle(op.name, self, handle)
         self.check_open()
         if op is _TO_DEVICE:
             raise UnsupportedError(
@@ -79,7 +66,7 @@ class Recorder(TracingContext):
         specs = tuple([handle.spec for handle in inputs])
         signature = op.resolve(specs, attrs)
         if signature.inputs != specs:
-            inputs = promote_inputs(self, signature, inputs)
+            inputs = tracing.promote_inputs(self, signature, inputs)
         self.assume(signature.equalities)
         return self.add_node(signature, inputs)
 
@@ -89,7 +76,7 @@ class Recorder(TracingContext):
             raise TracingError(f"{subject}: no parameter of this graph has the dimension {symbol}")
 
     def _lacks(self, sizes: object) -> set[Dim]:
-        unknown = symbols(sizes) - self.dimensions
+        unknown = tracing.symbols(sizes) - self.dimensions
         if self.borrowed is None:
             return unknown
         self.borrowed |= unknown
@@ -97,12 +84,12 @@ class Recorder(TracingContext):
 
     def add_node(self, signature: Signature, inputs: Handles) -> Handles:
         """Append a node whose inputs have been checked and promoted."""
-        source = user_line()
+        source = tracing.user_line()
         outputs = tuple([self._new_handle(spec, source) for spec in signature.outputs])
         self.graph.nodes.append(Node(signature, inputs, outputs, source))
         return outputs
 
-    def _new_handle(self, spec: TensorSpec, source: SourceLine) -> GraphTensorHandle:
+    def _new_handle(self, spec: TensorSpec, source: tracing.SourceLine) -> GraphTensorHandle:
         handle = GraphTensorHandle()
         handle.context = self
         handle.spec = spec
@@ -112,10 +99,10 @@ class Recorder(TracingContext):
     def finish(self, outputs: Sequence[AbstractTensorHandle]) -> Graph:
         """Close the graph, and return it."""
         self.check_open()
-        handles = as_handles(outputs, "the outputs of a function")
+        handles = tracing.as_handles(outputs, "the outputs of a function")
         for handle in handles:
             if handle.context is not self:
-                raise foreign_handle("finalize", self, handle)
+                raise tracing.foreign_handle("finalize", self, handle)
         self.check_dimensions("finalize", tuple(p.shape or () for p in self.graph.parameters))
         self.graph.outputs = handles
         self.closed = True

@@ -7,15 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api.backend import TensorSpec
-from abstract_api.backend.tracing import (
-    TENSOR,
-    Convention,
-    Outline,
-    collect_equalities,
-    symbols,
-    unify,
-)
+from abstract_api.backend import TensorSpec, tracing
 from abstract_api.errors import Error, FormatError
 from abstract_graph._files import limits
 from abstract_graph._files.schema import brief, entry, fields, tagged
@@ -26,7 +18,7 @@ _REMEDY = "Trace a function that neither takes nor returns it, such as a lambda 
 _ROOT_DEPTH = {"arguments": -1, "results": 0}
 
 
-def encode_convention(convention: Convention, encoder: Encoder) -> Any:
+def encode_convention(convention: tracing.Convention, encoder: Encoder) -> Any:
     """`convention` as JSON."""
 
     def static(value: object, side: str) -> Any:
@@ -35,11 +27,11 @@ def encode_convention(convention: Convention, encoder: Encoder) -> Any:
         except Error as error:
             raise FormatError(f"in the {side}: {error}. {_REMEDY}") from None
 
-    def encode(tree: Outline, leaves: Iterator[Any], side: str, depth: int) -> Any:
+    def encode(tree: tracing.Outline, leaves: Iterator[Any], side: str, depth: int) -> Any:
         _check_depth(depth)
         if tree.kind == "leaf":
             leaf = next(leaves)
-            return "tensor" if leaf is TENSOR else {"static": static(leaf, side)}
+            return "tensor" if leaf is tracing.TENSOR else {"static": static(leaf, side)}
         children = [encode(child, leaves, side, depth + 1) for child in tree.children]
         if tree.kind in ("tuple", "list"):
             return {tree.kind: children}
@@ -51,7 +43,7 @@ def encode_convention(convention: Convention, encoder: Encoder) -> Any:
         "results": (convention.results, convention.result_leaves),
     }
     trees = {
-        side: encode(Outline.of(structure), iter(leaves), side, _ROOT_DEPTH[side])
+        side: encode(tracing.Outline.of(structure), iter(leaves), side, _ROOT_DEPTH[side])
         for side, (structure, leaves) in sides.items()
     }
     return {**trees, "assigned": list(convention.written)}
@@ -59,7 +51,7 @@ def encode_convention(convention: Convention, encoder: Encoder) -> Any:
 
 def decode_convention(
     raw: Any, decoder: Decoder, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
-) -> Convention:
+) -> tracing.Convention:
     """The convention that `raw` stands for, which must fit these inputs and outputs."""
     arguments, results, assigned = fields(raw, "it", arguments=dict, results=object, assigned=list)
     taken: list[Any] = []
@@ -68,10 +60,10 @@ def decode_convention(
     returns = _tree(results, decoder, returned, _ROOT_DEPTH["results"])
     if takes.kind != "tuple" or any(isinstance(leaf, np.ndarray) for leaf in taken):
         raise FormatError("the arguments must be a tuple, with no static array")
-    bound = symbols(tuple(spec.shape for spec in inputs))
-    for symbol in symbols(tuple(returned)) - bound:
+    bound = tracing.symbols(tuple(spec.shape for spec in inputs))
+    for symbol in tracing.symbols(tuple(returned)) - bound:
         raise FormatError(f"it returns the dimension {symbol}, which no input has")
-    counts = [sum(leaf is TENSOR for leaf in leaves) for leaves in (taken, returned)]
+    counts = [sum(leaf is tracing.TENSOR for leaf in leaves) for leaves in (taken, returned)]
     if counts != [len(inputs), len(outputs) - len(assigned)]:
         raise FormatError(
             f"it takes {counts[0]} tensors, returns {counts[1]} and assigns {len(assigned)}, but "
@@ -83,15 +75,15 @@ def decode_convention(
             raise FormatError(f"it assigns a {new} to input {position}, which is a {old}")
     if len(set(assigned)) < len(assigned):
         raise FormatError(f"it assigns to an input twice: {brief(assigned)}")
-    return Convention(takes, tuple(taken), returns, tuple(returned), tuple(assigned))
+    return tracing.Convention(takes, tuple(taken), returns, tuple(returned), tuple(assigned))
 
 
 def _may_be_equal(a: TensorSpec, b: TensorSpec) -> bool:
     if a.dtype is not b.dtype or a.shape is None or b.shape is None:
         return a.dtype is b.dtype
-    with collect_equalities():
+    with tracing.collect_equalities():
         return len(a.shape) == len(b.shape) and all(
-            size is not None for size in map(unify, a.shape, b.shape)
+            size is not None for size in map(tracing.unify, a.shape, b.shape)
         )
 
 
@@ -99,17 +91,17 @@ def _check_depth(depth: int) -> None:
     limits.check(depth, limits.TREE_DEPTH, "the nesting of a tree")
 
 
-def _tree(raw: Any, decoder: Decoder, leaves: list[Any], depth: int) -> Outline:
+def _tree(raw: Any, decoder: Decoder, leaves: list[Any], depth: int) -> tracing.Outline:
     _check_depth(depth)
     if raw is None:
-        return Outline("none")
+        return tracing.Outline("none")
     if raw == "tensor":
-        leaves.append(TENSOR)
-        return Outline("leaf")
+        leaves.append(tracing.TENSOR)
+        return tracing.Outline("leaf")
     match tagged(raw, "a tree"):
         case "static", value:
             leaves.append(decoder.decode(value))
-            return Outline("leaf")
+            return tracing.Outline("leaf")
         case ("tuple" | "list") as kind, list(children):
             name, static = "", None
         case ("dict" | "namedtuple" | "class") as kind, body:
@@ -119,4 +111,4 @@ def _tree(raw: Any, decoder: Decoder, leaves: list[Any], depth: int) -> Outline:
         case _:
             raise FormatError(f"{brief(raw)} is not a tree")
     subtrees = tuple(_tree(child, decoder, leaves, depth + 1) for child in children)
-    return Outline(kind, subtrees, name, decoder.decode(static))
+    return tracing.Outline(kind, subtrees, name, decoder.decode(static))

@@ -21,15 +21,7 @@ from abstract_api.backend import (
 )
 from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
-from abstract_torch._kernels.index_checks import (
-    ascending,
-    check_on_host,
-    clamped,
-    has_long_run,
-    host_row_numbers,
-    last_mentions,
-    row_numbers,
-)
+from abstract_torch._kernels import index_checks
 
 IN_PLACE = KernelTable()
 _NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
@@ -105,7 +97,7 @@ def _may_repeat_elements(x: Tensor) -> bool:
 
 @IN_PLACE.specialize("update_slice", dtypes=_NATIVE)
 def _update_slice(signature: Signature, context: TorchDevice) -> Kernel:
-    key, flips = ascending(signature)
+    key, flips = index_checks.ascending(signature)
 
     def kernel(x: Tensor, updates: Tensor) -> Tensor:
         part = x[key]
@@ -144,9 +136,9 @@ def _layout(signature: Signature) -> tuple[int, tuple[int, ...], tuple[int, ...]
 def _write_nothing(context: TorchDevice) -> Kernel:
     def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
         if context.on_host:
-            check_on_host(x, indices)
+            index_checks.check_on_host(x, indices)
         else:
-            clamped(x, indices, context)
+            index_checks.clamped(x, indices, context)
         return x
 
     return kernel
@@ -161,16 +153,16 @@ def _scatter(signature: Signature, context: TorchDevice) -> Kernel:
     def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
         rows = None
         if context.on_host:
-            numbers = host_row_numbers(x, indices)
+            numbers = index_checks.host_row_numbers(x, indices)
             if listed[0] > 1 and not (numbers[1:] > numbers[:-1]).all():
                 rows = torch.from_numpy(numbers)
         else:
-            indices = tuple(clamped(x, indices, context))
+            indices = tuple(index_checks.clamped(x, indices, context))
             if listed[0] > 1:
-                rows = row_numbers(x, indices)
+                rows = index_checks.row_numbers(x, indices)
         if rows is not None:
             # torch lets any duplicate win, so each is first given the value of the last.
-            last = last_mentions(rows, table[0])
+            last = index_checks.last_mentions(rows, table[0])
             updates = updates.reshape(listed).index_select(0, last).view(updates.shape)
         return x.index_put_(indices, updates)
 
@@ -192,7 +184,7 @@ def _accumulate(signature: Signature, context: TorchDevice) -> Kernel:
 
     def working_dtype(x: Tensor, rows: Tensor) -> torch.dtype:
         # Off the CPU, looking for a row that gets many terms would stall the device.
-        if may_drift and (not context.on_host or has_long_run(rows.numpy())):
+        if may_drift and (not context.on_host or index_checks.has_long_run(rows.numpy())):
             return double
         if dtype in dt.HALF and not context.on_host and listed[0] <= _MAX_HALVES_IN_FLOAT32:
             return torch.float32
@@ -200,10 +192,10 @@ def _accumulate(signature: Signature, context: TorchDevice) -> Kernel:
 
     def kernel(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
         if context.on_host:
-            rows = torch.from_numpy(host_row_numbers(x, indices))
+            rows = torch.from_numpy(index_checks.host_row_numbers(x, indices))
         else:
-            indices = tuple(clamped(x, indices, context))
-            rows = row_numbers(x, indices)
+            indices = tuple(index_checks.clamped(x, indices, context))
+            rows = index_checks.row_numbers(x, indices)
         working = working_dtype(x, rows)
         if working is x.dtype and (leading == 1 or x.is_contiguous()):
             combine(x if leading == 1 else x.view(table), rows, updates.reshape(listed))
@@ -216,7 +208,7 @@ def _accumulate(signature: Signature, context: TorchDevice) -> Kernel:
         # Only the selected rows are copied, so that a few updates of a large table cost little.
         selected = updates.shape[: updates.ndim - x.ndim + leading]
         indices = tuple(index.expand(selected).reshape(-1) for index in indices)
-        part, last = x[indices].to(working), last_mentions(rows, table[0])
+        part, last = x[indices].to(working), index_checks.last_mentions(rows, table[0])
         combine(part, last, terms)
         return x.index_put_(indices, part.to(x.dtype).index_select(0, last))
 

@@ -9,7 +9,7 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from abstract_api._transforms.jit.guards import attributes, containers, escapes, models
+from abstract_api._transforms.jit.guards import attributes, containers, escapes, models, origins
 from abstract_api._transforms.jit.guards.checks import ABSENT, PLAIN
 from abstract_api._transforms.jit.guards.contents import cached_results, still_cached
 from abstract_api._transforms.jit.guards.nodes import (
@@ -22,13 +22,6 @@ from abstract_api._transforms.jit.guards.nodes import (
     Nodes,
     Routine,
     union,
-)
-from abstract_api._transforms.jit.guards.origins import (
-    full_name,
-    is_ours,
-    is_standard,
-    is_unrepeatable,
-    package_of,
 )
 
 if TYPE_CHECKING:
@@ -105,12 +98,12 @@ def _opaque_call(walk: Walk, arguments: Entries, *others: Node) -> Nodes:
 
 def _note_unguardable(walk: Walk, routine: Any, arguments: Entries) -> bool:
     """Watch the generators that a call may draw from, and tell whether it is unguardable."""
-    name = full_name(routine)
+    name = origins.full_name(routine)
     seeds = union(arguments.values())
     has_seed = bool(seeds) and not any(x.kind is type(None) for x in seeds)
     module = name.removesuffix(f".{getattr(routine, '__qualname__', '')}")
     escapes.watch_global_generators(walk, module)
-    if module in walk.followed or not is_unrepeatable(name, has_seed):
+    if module in walk.followed or not origins.is_unrepeatable(name, has_seed):
         return False
     walk.calls_unrepeatable(f"{name.rpartition('.')[2]}()")
     return True
@@ -130,7 +123,7 @@ def _function(walk: Walk, callee: Existing, arguments: Entries, site: Hashable) 
             escapes.flatten(walk, union(arguments.values()))
         walk.escape(walk.call({node(x, callee.name) for x in inner}, arguments, site))
         return {UNKNOWN}
-    if not is_ours(module) and not is_standard(module):
+    if not origins.is_ours(module) and not origins.is_standard(module):
         walk.outside.once((callee, _settings), partial(_settings, walk, function, 0))
     held = [walk.cell(cell, callee.name, guarded=False) for cell in function.__closure__ or ()]
     return _opaque_call(walk, arguments, *held)
@@ -146,7 +139,7 @@ def _settings(walk: Walk, function: FunctionType, depth: int) -> None:
     for name in names:
         value = module.value.get(name, ABSENT)
         if type(value) is FunctionType:
-            is_own = package_of(value.__module__) == package_of(function.__module__)
+            is_own = origins.package_of(value.__module__) == origins.package_of(function.__module__)
             if is_own and depth < _DEEPEST_SETTINGS:
                 _settings(walk, value, depth + 1)
         elif _is_setting(value):
@@ -167,7 +160,7 @@ def _is_setting(value: object) -> bool:
 def _cached(walk: Walk, callee: Existing, arguments: Entries, site: Hashable) -> Nodes:
     """Guard the cache of an `lru_cache` and not its code, since a miss changes the cache."""
     function, guards = callee.value, walk.outside.guards
-    if is_ours(getattr(function, "__module__", None)):
+    if origins.is_ours(getattr(function, "__module__", None)):
         return _opaque_call(walk, arguments)
     if function.cache_info().maxsize == 0:
         return walk.call({walk.outside.node(function.__wrapped__)}, arguments, site)

@@ -8,22 +8,13 @@ from typing import Any
 
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._samples import numbers
-from abstract_conformance._samples.exact import (
-    Index,
-    build,
-    each,
-    positions,
-    replaced,
-    stretched,
-    typed,
-)
+from abstract_conformance._samples import exact, numbers
 from abstract_conformance._samples.inputs import awkward, ordinary, unless_half
 from abstract_conformance._samples.sample import Sample, samples
 from abstract_conformance._samples.small.manipulation import moving
 
 # A selection is the shape of the result, and where in `x` each of its elements comes from.
-Selection = tuple[Index, Callable[..., Index]]
+Selection = tuple[exact.Index, Callable[..., exact.Index]]
 
 _BASIC: dict[str, Selection] = {
     "::-1, 1:, None": ((3, 3, 1, 2), lambda a, b, _, c: (2 - a, b + 1, c)),
@@ -58,7 +49,7 @@ _BAD_ADVANCED = ["[3]", ":, [0, -5]", "[9], :0", "[0.5]", "[2**63]"]
 
 def _selected(selection: Selection) -> Callable[[HostArray], HostArray]:
     shape, origin = selection
-    return lambda x: build(shape, lambda i: x[origin(*i)])
+    return lambda x: exact.build(shape, lambda i: x[origin(*i)])
 
 
 def _updated(selection: Selection, combine: Callable[[Any, Any], Any]) -> Callable[..., HostArray]:
@@ -66,8 +57,8 @@ def _updated(selection: Selection, combine: Callable[[Any, Any], Any]) -> Callab
 
     def reference(x: HostArray, y: HostArray) -> HostArray:
         result = x.copy()
-        for i in positions(shape):
-            result[origin(*i)] = combine(result[origin(*i)], y[stretched(y.shape, i)])
+        for i in exact.positions(shape):
+            result[origin(*i)] = combine(result[origin(*i)], y[exact.stretched(y.shape, i)])
         return result
 
     return reference
@@ -111,22 +102,22 @@ moving(
 def _take(dtype: DType) -> Iterator[Sample]:
     x = ordinary((2, 3), dtype)
     for index_dtype in dt.in_order(dt.INTEGRAL) if dtype is dt.float32 else [dt.int64]:
-        i = typed([[2, 0], [1, 1]], index_dtype)
+        i = exact.typed([[2, 0], [1, 1]], index_dtype)
         yield Sample(
             "ab.take(x, i, axis=1)",
             {"x": x, "i": i},
-            lambda x, i: build((2, 2, 2), lambda k: x[k[0], i[k[1:]]]),
+            lambda x, i: exact.build((2, 2, 2), lambda k: x[k[0], i[k[1:]]]),
             dtype,
             smooth=True,
         )
         yield Sample(
             "ab.take_along_axis(x, i, axis=1)",
             {"x": x, "i": i},
-            lambda x, i: build((2, 2), lambda k: x[replaced(k, 1, i[k])]),
+            lambda x, i: exact.build((2, 2), lambda k: x[exact.replaced(k, 1, i[k])]),
             dtype,
             smooth=True,
         )
-        beyond = typed([[dt.integer_range(index_dtype)[1]]], index_dtype)
+        beyond = exact.typed([[dt.integer_range(index_dtype)[1]]], index_dtype)
         yield Sample(
             "ab.take_along_axis(x, i, axis=1)", {"x": x, "i": beyond}, errors.IndexingError
         )
@@ -159,7 +150,7 @@ def _accumulating(
         values = awkward(dtype)
         code = f"x.at[ab.arange(x.shape[0])].{method}(y)"
         yield Sample(
-            code, {"x": values, "y": values[::-1]}, each(combine), dtype, signed_zeros=False
+            code, {"x": values, "y": values[::-1]}, exact.each(combine), dtype, signed_zeros=False
         )
         yield Sample(f"x.at[[3]].{method}(1)", {"x": x}, errors.IndexingError)
 

@@ -13,16 +13,7 @@ import numpy as np
 
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._samples import numbers
-from abstract_conformance._samples.exact import (
-    Index,
-    build,
-    lane,
-    positions,
-    replaced,
-    rounded,
-    typed,
-)
+from abstract_conformance._samples import exact, numbers
 from abstract_conformance._samples.inputs import (
     accumulated,
     awkward,
@@ -39,26 +30,26 @@ def _reduce(f: Reducer, axis: Any, keepdims: bool, x: HostArray) -> HostArray:
     listed = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
     axes = {a % x.ndim for a in listed}
 
-    def project(index: Index, kept: int) -> Index:
+    def project(index: exact.Index, kept: int) -> exact.Index:
         return tuple(
             kept if a in axes else n for a, n in enumerate(index) if keepdims or a not in axes
         )
 
-    groups = build(project(x.shape, 1), lambda _: [])
-    for index in positions(x.shape):
+    groups = exact.build(project(x.shape, 1), lambda _: [])
+    for index in exact.positions(x.shape):
         groups[project(index, 0)].append(x[index])
-    return build(groups.shape, lambda index: f(groups[index]))
+    return exact.build(groups.shape, lambda index: f(groups[index]))
 
 
 def _special_rows(dtype: DType) -> HostArray:
     if dtype in dt.COMPLEX:
-        return typed([[1j, complex(math.nan, math.nan), 2], [0, 0, 0], [1j, 1j, 1j]], dtype)
+        return exact.typed([[1j, complex(math.nan, math.nan), 2], [0, 0, 0], [1j, 1j, 1j]], dtype)
     if dtype not in dt.FLOATING:
         values = awkward(dtype).tolist()
-        return typed([[a, b, a] for a in values[-3:] for b in values], dtype)
+        return exact.typed([[a, b, a] for a in values[-3:] for b in values], dtype)
     inf, nan = math.inf, math.nan
     rows = [[1, nan, 2], [nan, inf, nan], [inf, 1, 2], [-inf, 1, 2], [inf, -inf, 0], [-inf] * 3]
-    return typed([*rows, [0, 0, 0], [1, 3, 3], [2, 2, 2], [0.1, 0.1, 0.1]], dtype)
+    return exact.typed([*rows, [0, 0, 0], [1, 3, 3], [2, 2, 2], [0.1, 0.1, 0.1]], dtype)
 
 
 def define(
@@ -85,7 +76,7 @@ def define(
         meaning = (
             f
             if out not in dt.FLOATING or dtype in dt.FLOATING
-            else lambda xs: f([rounded(x, out) for x in xs])
+            else lambda xs: f([exact.rounded(x, out) for x in xs])
         )
 
         def sample(x: HostArray, axis: Any, keepdims: bool = False, smooth: bool = False) -> Sample:
@@ -220,7 +211,7 @@ for _name, _code in {
 
 @samples("sum", dt.REAL)
 def _long_and_typed_sums(dtype: DType) -> Iterator[Sample]:
-    tenth = typed(0.1 if dtype in dt.FLOATING else 100, dtype)
+    tenth = exact.typed(0.1 if dtype in dt.FLOATING else 100, dtype)
     code = "ab.sum(ab.broadcast_to(x, (20000, 2)) + 0, axis=0)"
     yield Sample(
         code,
@@ -229,27 +220,27 @@ def _long_and_typed_sums(dtype: DType) -> Iterator[Sample]:
         accumulated(dtype),
         ulps=unless_half(dtype, 16),
     )
-    x = typed([100, 100, 100], dtype)
+    x = exact.typed([100, 100, 100], dtype)
     yield Sample(f"ab.sum(x, dtype=ab.{dtype})", {"x": x}, lambda x: 300, dtype)
 
 
 @samples("prod", dt.REAL_FLOATING)
 def _products_with_zeros(dtype: DType) -> Iterator[Sample]:
-    x = typed([[0, 2, 3], [0, 0, 3], [1, 2, 3]], dtype)
+    x = exact.typed([[0, 2, 3], [0, 0, 3], [1, 2, 3]], dtype)
     yield Sample(
         "ab.prod(x, axis=1)", {"x": x}, partial(_reduce, math.prod, 1, False), dtype, smooth=True
     )
 
 
 def _running(f: Reducer, axis: int, initial: bool, x: HostArray) -> HostArray:
-    shape = replaced(x.shape, axis, x.shape[axis] + initial)
-    return build(shape, lambda i: f(lane(x, i, axis)[: i[axis] + 1 - initial]))
+    shape = exact.replaced(x.shape, axis, x.shape[axis] + initial)
+    return exact.build(shape, lambda i: f(exact.lane(x, i, axis)[: i[axis] + 1 - initial]))
 
 
 def _cumulative(name: str, f: Reducer, scale: float) -> None:
     @samples(name)
     def generate(dtype: DType) -> Iterator[Sample]:
-        x, zeros = ordinary((3, 5), dtype), typed([1, 0, 1, 0, 1], dtype)
+        x, zeros = ordinary((3, 5), dtype), exact.typed([1, 0, 1, 0, 1], dtype)
         cases = [
             (x, 0, False),
             (x, -1, True),
@@ -273,14 +264,19 @@ def _cumulative(name: str, f: Reducer, scale: float) -> None:
 @samples("cumulative_sum", dt.REAL_FLOATING)
 def _long_running_sum(dtype: DType) -> Iterator[Sample]:
     code = "ab.cumulative_sum(ab.broadcast_to(x, (5000,)))[999::1000]"
-    yield Sample(code, {"x": typed(1, dtype)}, lambda x: [1000, 2000, 3000, 4000, 5000], dtype)
+    yield Sample(
+        code, {"x": exact.typed(1, dtype)}, lambda x: [1000, 2000, 3000, 4000, 5000], dtype
+    )
 
 
 @samples("finite_peak", dt.REAL_FLOATING)
 def _finite_peak(dtype: DType) -> Iterator[Sample]:
     for rows, peaks in [([[-3, -1], [1, math.inf], [math.nan, 2]], [-1, 0, 0]), ([[], []], [0, 0])]:
         yield Sample(
-            "run('finite_peak', x, axis=1)", {"x": typed(rows, dtype)}, returning(peaks), dtype
+            "run('finite_peak', x, axis=1)",
+            {"x": exact.typed(rows, dtype)},
+            returning(peaks),
+            dtype,
         )
 
 
@@ -289,14 +285,14 @@ _cumulative("cumulative_prod", math.prod, 0)
 
 
 def _recurrence(a: HostArray, b: HostArray) -> HostArray:
-    def element(index: Index) -> Any:
+    def element(index: exact.Index) -> Any:
         row, last = index
         y = 0
         for i in range(last + 1):
             y = a[row, i] * y + b[row, i]
         return y
 
-    return build(b.shape, element)
+    return exact.build(b.shape, element)
 
 
 @samples("linear_recurrence", dt.FLOATING)
