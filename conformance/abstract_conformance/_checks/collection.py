@@ -27,10 +27,7 @@ from abstract_conformance._checks.modes import Target
 from abstract_conformance._checks.parallel_parts import readers_of
 from abstract_conformance._checks.probe import REQUIRED_DTYPES, Need, Probe
 from abstract_conformance._checks.verdicts import Result, Status, blocked, judge, rehearse
-from abstract_conformance._samples import (
-    large,  # noqa: F401 - it registers samples
-    small,  # noqa: F401 - it registers samples
-)
+from abstract_conformance._samples import large, small  # noqa: F401 - they register samples
 from abstract_conformance._samples.large_sample import large_dtypes_of, large_samples_of
 from abstract_conformance._samples.sample import (
     GENERATORS,

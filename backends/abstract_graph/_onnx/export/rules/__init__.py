@@ -1,17 +1,7 @@
 """How each op is written as ONNX nodes. Importing this package registers every rule."""
 
-from abstract_graph._onnx.export.rules import (  # noqa: F401
-    arithmetic,
-    bits,
-    casts,
-    control,
-    cumulative,
-    error_function,
-    exponentials,
-    indexing,
-    reductions,
-    scalars,
-    shapes,
-    sorting,
-    trigonometry,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)

@@ -10,20 +10,12 @@ import numpy as np
 from abstract_api import Dim
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_api.backend.tracing import bounds, same
+from abstract_graph._onnx.export import sizes
 from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import carrier, rounded
 from abstract_graph._onnx.export.rule_table import Use, elementwise, lowers
 from abstract_graph._onnx.export.rules.cumulative import widened
 from abstract_graph._onnx.export.rules.scalars import apart
-from abstract_graph._onnx.export.sizes import (
-    Shape,
-    expand,
-    expect_no_negative,
-    filled,
-    iota,
-    reshape,
-    size,
-)
 
 elementwise({"copy": lambda x: x}, exact=True)
 
@@ -37,35 +29,35 @@ def _constant(use: Use, *, value: HostArray) -> Expr:
 
 
 @lowers("full", exact=True)
-def _full(use: Use, *, shape: Shape, fill_value: Any, dtype: DType) -> Expr:
+def _full(use: Use, *, shape: sizes.Shape, fill_value: Any, dtype: DType) -> Expr:
     builder = use.builder
-    expect_no_negative(builder, shape)
+    sizes.expect_no_negative(builder, shape)
     if not isinstance(fill_value, Dim):
         element = np.array(fill_value, dtype.numpy).astype(carrier(dtype).numpy)
-        return filled(builder, shape, element, carrier(dtype))
-    number = size(builder, fill_value)
+        return sizes.filled(builder, shape, element, carrier(dtype))
+    number = sizes.size(builder, fill_value)
     if dtype in dt.INTEGRAL and dtype is not dt.int64:
         fits = number >= 0 if dtype is dt.uint64 else rounded(number, dtype).equals(number)
         builder.expect(fits, f"{builder.origin} needs {fill_value} to fit {dtype}")
-    return expand(rounded(number, dtype), shape) if shape else rounded(number, dtype)
+    return sizes.expand(rounded(number, dtype), shape) if shape else rounded(number, dtype)
 
 
 @lowers("iota", exact=True)
 def _iota(use: Use, *, size: int | Dim) -> Expr:
-    expect_no_negative(use.builder, [size])
-    return iota(use.builder, size)
+    sizes.expect_no_negative(use.builder, [size])
+    return sizes.iota(use.builder, size)
 
 
 @lowers("reshape", exact=True)
-def _reshape(use: Use, x: Expr, *, shape: Shape) -> Expr:
-    expect_no_negative(use.builder, shape)
-    return reshape(x, shape)
+def _reshape(use: Use, x: Expr, *, shape: sizes.Shape) -> Expr:
+    sizes.expect_no_negative(use.builder, shape)
+    return sizes.reshape(x, shape)
 
 
 @lowers("broadcast_to", exact=True)
-def _broadcast_to(use: Use, x: Expr, *, shape: Shape) -> Expr:
-    expect_no_negative(use.builder, shape)
-    return expand(x, shape)
+def _broadcast_to(use: Use, x: Expr, *, shape: sizes.Shape) -> Expr:
+    sizes.expect_no_negative(use.builder, shape)
+    return sizes.expand(x, shape)
 
 
 def transpose(x: Expr, axes: Sequence[int]) -> Expr:
@@ -85,7 +77,7 @@ def _concat(use: Use, first: Expr, *rest: Expr, axis: int) -> Expr:
 _LONGEST_PLAIN_PRODUCT = 16384
 
 
-def _may_drift(a: Shape, b: Shape) -> bool:
+def _may_drift(a: sizes.Shape, b: sizes.Shape) -> bool:
     """Whether it may be a long product with a vector, whose terms onnxruntime adds in a row."""
     has_vector = min(len(a), len(b)) == 1 or same(a[-2], 1) or same(b[-1], 1)
     return has_vector and bounds(a[-1])[1] > _LONGEST_PLAIN_PRODUCT
