@@ -763,3 +763,27 @@ def test_a_flag_that_goes_with_the_shapes_costs_one_trace_for_each():
         for state.training in itertools.islice(itertools.cycle([True, False]), 10):
             assert f(ab.ones(1 + state.training))[0].item() == state.training
     assert len(traces) == 2
+
+
+GROWING = {
+    "window": "w = [x]\n for _ in range(5): w.append(x * c.rate); w = w[-3:]\n return w[0]",
+    "tail": "w = [x, x, x * c.rate]\n while len(w) > 1: w = w[1:]\n return w[0]",
+    "reversal": "s = (x * c.rate, x)\n for _ in range(2): s = s[::-1]\n return s[0]",
+    "recursion": "g = lambda s, x: g(s[1:], x * s[0]) if s else x\n return g([2, c.rate], x)",
+    "copies": "w = [x * c.rate]\n for _ in range(2): w = w.copy()\n return w[0]",
+    "property": "b = Link(x)\n for _ in range(2): b = b.next\n return b.x",
+    "operators": "b = Link(x)\n for _ in range(2): b = -(b + 1).next\n return b.x",
+}
+LINK = """
+class Link:
+ def __init__(self, x): self.x = x
+ next = property(lambda self: Link(self.x * c.rate))
+ def __add__(self, n): return Link(self.x + n)
+ def __neg__(self): return Link(-self.x)
+"""
+
+
+@pytest.mark.parametrize("case", GROWING)
+def test_the_walk_ends_on_code_that_makes_a_new_object_from_each_old_one(case):
+    code = f"{LINK}def f(x):\n {GROWING[case]}"
+    assert history(code, "c.rate = 5", jit=True)[0] == history(code, "c.rate = 5", jit=False)[0]

@@ -178,7 +178,8 @@ def lookup(walk: Walk, holder: Node, key: Nodes) -> Nodes:
     walk.escape(key)
     found = values(walk, holder) | {MISSING}
     if not _is_mapping(holder) and any(x is UNKNOWN or x.kind is slice for x in key):
-        part = walk.created((holder, slice), list)
+        # Made by the statement and not by `holder`, or `w = w[1:]` would give new nodes for ever.
+        part = walk.created((walk.at, slice), list)
         walk.put(part, ANYWHERE, found - {MISSING})
         return found | {part} if any(x.kind is not slice for x in key) else {part}
     return found

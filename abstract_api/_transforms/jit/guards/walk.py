@@ -55,6 +55,10 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return guards
 
 
+# Code that ends has far fewer. The walk must end too, whatever it is given.
+_MOST_ROUNDS, _MOST_FRAMES = 100, 20_000
+
+
 class Walk:
     """The state of one walk. A `site` tells apart the objects that different statements create."""
 
@@ -95,7 +99,11 @@ class Walk:
     def run_to_fixed_point(self) -> None:
         """Interpret every frame again, until a round adds nothing to any set."""
         function, arguments = self.root
+        rounds = 0
         while self._grew:
+            if (rounds := rounds + 1) > _MOST_ROUNDS or len(self._frames) > _MOST_FRAMES:
+                self.cannot_guard("objects that keep making more of their kind")
+                return
             self._grew = False
             # Arguments flow to the frames that started later, and results to the earlier ones.
             self._frames.reverse()
