@@ -24,13 +24,32 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python gpu_check", description=__doc__)
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a short rehearsal")
-    add("--report", type=Path, default=Path("gpu-check.json"), metavar="FILE")
+    add(
+        "--report",
+        type=Path,
+        default=Path("gpu-check.json"),
+        metavar="FILE",
+        help="where to write the report (default: %(default)s)",
+    )
     add("--wheels", type=Path, metavar="DIR", help="take missing packages from the wheels here")
-    add("--seconds", type=float, metavar="N", help="the deadline for the whole run")
+    add(
+        "--seconds",
+        type=float,
+        metavar="N",
+        help=f"the deadline for the whole run (default: {plan.SECONDS['cuda']:g} on a GPU)",
+    )
     names = [stage.name for stage in (*plan.SIDE_BY_SIDE, plan.BENCHMARKS)]
     add("--stage", action="append", choices=names, help="run only this stage; may be repeated")
     add("-k", default="", metavar="TEXT", help="run only the checks whose names hold this")
     return parser
+
+
+def _can_write_in(folder: Path) -> bool:
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            return True
+    except OSError:
+        return False
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,8 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not 0 < seconds < 1e6:
         command.error(f"--seconds must be a positive number under a million, not {seconds:g}")
     path = arguments.report
-    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
-        command.error(f"--report must name a plain file in a folder that exists, not {path}")
+    if (path.exists() and not path.is_file()) or not _can_write_in(path.parent):
+        command.error(
+            f"--report must name a plain file in a folder that can be written, not {path}"
+        )
 
     def chosen(*stages: plan.Stage) -> list[plan.Stage]:
         wanted = [s for s in stages if not arguments.stage or s.name in arguments.stage]
@@ -68,4 +89,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         finally:
             print(report.summary(), flush=True)
+    if arguments.k and not report.has_passed:
+        print(f"Only checks whose names hold {arguments.k!r} ran. If none does, the run fails.")
     return int(not report.has_passed)

@@ -22,7 +22,7 @@ from abstract_api._core.dims import symbols
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractFunction, Handles, foreign_handle
 from abstract_api._core.op_record import OpRecord, Signature
-from abstract_api._core.shapes import Equality
+from abstract_api._core.shapes import Equality, collect_equalities
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, restoring_scope
 from abstract_api._dispatch.tracing import TracingContext
@@ -51,6 +51,10 @@ def lower(
     """
     if not isa(function, AbstractFunction):
         raise ArgumentError(f"lower takes a function from ab.trace, not {function!r:.80}")
+    if not isinstance(specs, Sequence | None) or not isinstance(owned, Iterable):
+        raise ArgumentError(
+            f"lower: `specs` and `owned` are lists, not {specs!r:.80} and {owned!r}"
+        )
     specs, target = tuple(function.input_specs if specs is None else specs), target or Target()
     if not isinstance(target, Target):
         raise ArgumentError(f"lower: `target` must be a Target, not {target!r:.80}")
@@ -65,6 +69,8 @@ def lower(
     region = Region(function, owned=frozenset(owned))
     if not region.owned <= set(range(len(specs))):
         raise ArgumentError(f"lower: {function.name} has no parameters {sorted(region.owned)}")
+    with collect_equalities():  # The steps record those that matter.
+        function.infer(specs)
     _fill(region, specs, target)
     return region
 
@@ -74,7 +80,7 @@ def _fill(region: Region, specs: Sequence[TensorSpec], target: Target) -> None:
     context = _Lowering(region, target)
     with Scope(None, context):
         outputs: Any = region.function.inline(tuple(map(context.add_parameter, specs)))
-    region.outputs = tuple(outputs)
+    region.outputs, context.closed = tuple(outputs), True
     if target.optimizes:
         remove_dead_code(region)
         for run in PASSES:
@@ -133,7 +139,7 @@ class _Lowering(TracingContext):
 
     def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
         for value in inputs:
-            if value.context is not self:
+            if value.context is not self or self.closed:
                 raise foreign_handle(op.name, self, value)
         specs = tuple([value.spec for value in inputs])
         signature = op.resolve(specs, attrs)

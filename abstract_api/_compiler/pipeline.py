@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
+import numpy as np
+
 from abstract_api._compiler.emit.python import generate, generate_plain, meter_for
 from abstract_api._compiler.ir import Region
 from abstract_api._compiler.kernels.binding import bind_kernels
@@ -21,10 +26,11 @@ from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.executors import Executor, Program
-from abstract_api._dispatch.immediate import ImmediateContext
+from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._support.counters import COMPILATIONS
 from abstract_api._support.spans import compiling
+from abstract_api.errors import BackendError
 
 
 @restoring_scope
@@ -77,14 +83,37 @@ def _offer(
     executor: Executor, region: Region, schedule: Schedule, signatures: frozenset[Signature]
 ) -> Consuming | None:
     """The code that `executor` makes of the region, or None if it declines."""
-    schedule, holders = plan_donations(schedule)
+    in_place, holders = plan_donations(schedule)
     region.owned = frozenset(holders)
     inputs, outputs = (tuple(v.spec for v in vs) for vs in (region.parameters, region.outputs))
+    python, python_in_place = map(_written_on_demand, (schedule, in_place))
     name = region.function.name
-    run = executor(
-        Program(name, generate_plain(schedule), inputs, outputs, signatures, holders, region)
-    )
-    if run is None:
+    program = Program(name, python, inputs, outputs, signatures, holders, region, python_in_place)
+    if (run := executor(program)) is None:
         return None
-    whole = meter_for(schedule).as_whole(run)
+    if not callable(run):
+        raise BackendError(f"an executor gave {run!r:.80} for {name}, and not a function or None")
+    whole = meter_for(schedule).as_whole(run, functools.partial(_check_results, program))
     return Consuming(giving_donations(whole, schedule, [*holders]) if holders else whole)
+
+
+def _written_on_demand(schedule: Schedule) -> Kernel:
+    """An executor that generates its own code has no use for the Python."""
+    written = functools.cache(functools.partial(generate_plain, schedule))
+    return lambda *arrays: written()(*arrays)
+
+
+def _check_results(program: Program, results: Any) -> None:
+    """Hold what an executor gave against the specs, as far as that shows without reading it."""
+
+    def fits(x: Any, spec: TensorSpec) -> bool:
+        is_numpy = isinstance(x, np.ndarray | np.generic)
+        shape = tuple(getattr(x, "shape", spec.shape))
+        return shape == spec.shape and not (is_numpy and x.dtype != spec.dtype.numpy)
+
+    is_whole = isinstance(results, tuple | list) and len(results) == len(program.outputs)
+    if not (is_whole and all(map(fits, results, program.outputs))):
+        wanted = ", ".join(map(str, program.outputs))
+        raise BackendError(
+            f"an executor gave {results!r:.200} for {program.name}, and not a tuple of {wanted}"
+        )

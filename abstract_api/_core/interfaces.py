@@ -16,7 +16,6 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.op_record import OpRecord, find_op
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support.cache import BoundedCache
-from abstract_api._support.locks import cached_property
 from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError, BackendError, Error, TracingError
 from abstract_api.rtti import Kinded, cast, isa
@@ -93,11 +92,12 @@ class AbstractFunction(Kinded, ABC):
     def inline(self, inputs: Handles) -> Handles:
         """Dispatch the operations one by one, for the benefit of a transform or another graph."""
 
-    @cached_property
+    @property
     def _recorded(self) -> AbstractFunction:
         from abstract_api._dispatch.tracing import record  # It refines these interfaces.
 
-        return record(self)
+        found: AbstractFunction | None = self.derived.get("recorded")
+        return found or self.derived.put("recorded", record(self))
 
     def infer(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
         """The specs of the outputs for these inputs. Raises if they contradict `input_specs`."""
@@ -112,11 +112,9 @@ class AbstractFunction(Kinded, ABC):
     ) -> Consuming:
         """A function from native arrays of these specs to a tuple of native arrays. It is cached.
 
-        `executor` names one of the context's, which is to run the graph and may write to the
-        `donated` inputs. None stands for the inputs that the graph updates.
+        `executor` names one of the context's, which is to run the graph. It may write to the
+        `donated` inputs, or with `donated=None` to those that the graph updates.
         """
-        # Without an executor, the code finds out as it runs what it may write to.
-        donated = donated if executor else ()
         key = "compiled", context, specs, executor, donated
         compiled: Consuming | None = self.derived.get(key)
         return compiled or self.derived.put(
@@ -189,6 +187,10 @@ class AbstractFunction(Kinded, ABC):
     def to_onnx(self) -> Any:
         """The function as an `onnx.ModelProto`. Raises `UnsupportedError` for what ONNX lacks."""
         return self._recorded.to_onnx()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is derived from it."""
+        return {**vars(self), "derived": BoundedCache(1024)}
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It is immutable.

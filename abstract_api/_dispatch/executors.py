@@ -19,7 +19,7 @@ class Program:
 
     name: str
     run: Callable[..., tuple[Any, ...]]
-    """From native arrays to a tuple of them. It can be traced. It writes only to `donated`."""
+    """From native arrays to a tuple of them. It can be traced. It writes to no input."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     signatures: frozenset[Signature]
@@ -27,10 +27,12 @@ class Program:
     donated: Mapping[int, int] = field(default_factory=dict)
     """For each input that is the executor's to write to, the result that it may hold.
 
-    `run` may have put that result there already. An executor that raises leaves them as they were.
+    An executor that raises leaves them as they were.
     """
     region: Region = None  # type: ignore[assignment]
     """The same program in the IR, for an executor that generates code itself."""
+    run_in_place: Callable[..., tuple[Any, ...]] = None  # type: ignore[assignment]
+    """Like `run`, but it makes its updates of `donated` inputs in them, and so is called once."""
 
 
 Executor = Callable[[Program], Callable[..., tuple[Any, ...]] | None]

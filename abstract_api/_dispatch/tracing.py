@@ -84,6 +84,15 @@ class TracingContext(AbstractContext):
         return TracingOperation(self, op, name)
 
 
+def _is_as_declared(found: TensorSpec, declared: TensorSpec) -> bool:
+    """A size of None, or an unknown rank, allows any."""
+    if declared.shape is None or found.shape is None:
+        return found.dtype is declared.dtype
+    pairs = zip(found.shape, declared.shape, strict=False)
+    same_sizes = all(b is None or str(b) in ("?", str(a)) for a, b in pairs)
+    return found.dtype is declared.dtype and len(found.shape) == len(declared.shape) and same_sizes
+
+
 @restoring_scope
 def record(function: AbstractFunction) -> AbstractFunction:
     """A graph of the operations that `function.inline` dispatches."""
@@ -91,8 +100,9 @@ def record(function: AbstractFunction) -> AbstractFunction:
     with Scope(None, graph):
         outputs = function.inline(tuple(map(graph.add_parameter, function.input_specs)))
     recorded = graph.finalize(outputs, function.name)
-    given, declared = (", ".join(map(str, f.output_specs)) for f in (recorded, function))
-    if given != declared:
+    found, wanted = recorded.output_specs, function.output_specs
+    if len(found) != len(wanted) or not all(map(_is_as_declared, found, wanted)):
+        given, declared = (", ".join(map(str, specs)) for specs in (found, wanted))
         raise ArgumentError(
             f"{function.name}: inline gives {given}, but output_specs is {declared}"
         )

@@ -135,8 +135,7 @@ class _Plugins:
                 raise BackendError(f"expected an op named {entry.name}.NAME, got {op!r}")
         kernels = _all_of(ExtraKernels, trial.hook.abstract_api_kernels())
         executors = _all_of(ExtraExecutor, trial.hook.abstract_api_executors())
-        tracers = trial.hook.abstract_api_tracer.get_hookimpls()
-        if not (offered or ops or kernels or executors or tracers):
+        if not trial.get_hookcallers(plugin):
             raise BackendError("it provides nothing: mark its hooks with @hookimpl")
         self.manager.register(plugin, f"{provider}:{entry.name}")
         self.kernels += [(entry.name, extra) for extra in kernels]

@@ -69,14 +69,24 @@ class Meter:
 
         return timed
 
-    def as_whole(self, run: Callable[..., Any]) -> Callable[[list[Any]], Any]:
-        """An executor's function of arrays, as one of a list, counted and timed in one piece."""
+    def as_whole(
+        self, run: Callable[..., Any], check: Callable[[Any], None] | None = None
+    ) -> Callable[[list[Any]], Any]:
+        """An executor's function of arrays, as one of a list, counted and timed in one piece.
+
+        Its results go to `check` until they have once passed.
+        """
 
         def whole(arrays: list[Any]) -> Any:
+            nonlocal check
             next(self.runs)
-            if not RECORDERS:
+            if not (RECORDERS or check):
                 return run(*arrays)
             with span(self._name, "executor", self._device):
-                return run(*arrays)
+                results = run(*arrays)
+            if unchecked := check:
+                unchecked(results)
+                check = None
+            return results
 
         return whole

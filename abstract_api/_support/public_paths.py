@@ -32,7 +32,7 @@ def publish(module: str, names: Mapping[str, Any]) -> None:
     """Make `module` the home of those among `names` that a private module defines."""
     for name, value in names.items():
         is_own_name = getattr(value, "__qualname__", None) == name and name[0] != "_"
-        # The interfaces keep their source within reach: a pickle holds a context by its name.
+        # Pickles name a context by its device and never by its class, so the interfaces stay put.
         if is_own_name and "._" in value.__module__ and not hasattr(value, "classof"):
             _set_module(value, module)
 

@@ -34,7 +34,7 @@ def offered():
     context, programs = backend_with(), []
     context.buffers = ab.context("numpy").buffers
     context.executors = {
-        "takes": lambda program: programs.append(program) or program.run,
+        "takes": lambda program: programs.append(program) or program.run_in_place,
         "declines": programs.append,
     }
     with context:
@@ -109,3 +109,31 @@ def test_an_executor_that_cannot_be_had_is_explained(install, python, sources, m
     for i, source in enumerate(sources):
         install(f"p{i}", source)
     assert message in python("-c", PROGRAM, status=1)
+
+
+def with_default_executor(executor):
+    context = backend_with()
+    context.buffers = ab.context("numpy").buffers
+    context.executor = lambda name: executor
+    return context
+
+
+def test_a_default_executor_is_given_donations_and_may_call_run_twice():
+    def warming_up(program):
+        assert program.donated == {0: 0}
+        return lambda *xs: (program.run(*xs), program.run(*xs))[1]
+
+    with with_default_executor(warming_up):
+        f = ab.jit(lambda x, i: x.at[i].add(1), donate_argnums=0)
+        assert f(ab.zeros(3), ab.asarray(0)).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "run", [lambda x: x, lambda x: (), lambda x: (x[:1],), lambda x: (x.astype(float),), 3]
+)
+def test_an_executor_that_gives_something_else_than_the_results_is_refused(run):
+    with with_default_executor(lambda program: run):
+        f = ab.jit(ab.exp)
+        for _ in range(2):
+            with pytest.raises(ab.errors.BackendError, match=r"an executor gave .* for exp"):
+                f(ab.zeros(3))

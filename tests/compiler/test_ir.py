@@ -114,6 +114,9 @@ def test_without_the_passes_sizes_may_be_symbolic():
     ("call", "phrase"),
     [
         (lambda f: ir.lower(ab.exp), "a function from ab.trace"),
+        (lambda f: ir.lower(f, VECTOR), "are lists"),
+        (lambda f: ir.lower(f, owned=0), "are lists"),
+        (lambda f: ab.Tensor(ir.lower(f).outputs[0]) * 3, "closed"),
         (lambda f: ir.lower(f, []), "needs 1 TensorSpecs"),
         (lambda f: ir.lower(f, [ab.ones(3)]), "needs 1 TensorSpecs"),
         (lambda f: ir.lower(f, owned=[1]), r"no parameters \[1\]"),

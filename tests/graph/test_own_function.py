@@ -1,5 +1,7 @@
 """An `AbstractFunction` of someone else's, which implements `inline` and nothing more."""
 
+import pickle
+
 import pytest
 
 import abstract_api as ab
@@ -61,3 +63,20 @@ def test_outputs_other_than_the_declared_ones_are_refused():
 
     with pytest.raises(ab.errors.ArgumentError, match=r"gives float32\[\], but .* float32\[n\]"):
         Wrong()(ab.ones(2))
+
+
+@pytest.mark.parametrize("shape", [(None,), None])
+def test_an_output_may_be_declared_with_unknown_sizes(shape):
+    f = Scaled()
+    f.output_specs = (ab.TensorSpec(shape),)
+    assert f(ab.ones(1)).tolist() == [3]
+
+
+def test_it_is_lowered_only_for_inputs_that_it_takes():
+    with pytest.raises(ab.errors.DTypeError, match="int8"):
+        ir.lower(Scaled(), [ab.TensorSpec((5,), ab.int8)])
+
+
+def test_it_can_be_pickled_after_a_call():
+    (f := Scaled())(ab.ones(1))
+    assert pickle.loads(pickle.dumps(f))(ab.ones(1)).tolist() == [3]

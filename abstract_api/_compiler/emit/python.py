@@ -30,7 +30,7 @@ def generate(schedule: Schedule) -> Callable[[list[Any]], tuple[Any, ...]]:
 
 
 def meter_for(schedule: Schedule) -> Meter:
-    """What counts and times the runs of `code`."""
+    """What counts and times the runs of `schedule`."""
     steps = [(tuple([op.name for op in step.ops]), step.source) for step in schedule.steps]
     return Meter(schedule.function.name, schedule.backend, steps)
 

@@ -28,7 +28,7 @@ def plan_donations(schedule: Schedule) -> tuple[Schedule, dict[int, int]]:
     A parameter that can hold no output is left out, and is not written to.
     """
     buffers, donated = schedule.backend.buffers, set(schedule.owned)
-    # Ctrl-C has to wait for the executor, which must therefore be sure to finish.
+    # Ctrl-C is held back while an executor has donated arrays, so it must be sure to finish.
     if not donated or any(s.loops or s.op.effect is Effect.ORDERED for s in schedule.steps):
         return schedule, {}
     while buffers is not None and donated:

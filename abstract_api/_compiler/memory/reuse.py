@@ -29,7 +29,7 @@ from abstract_api._support.references import count_references
 
 # Below this, asking whether an array is free costs more than making a new one.
 _WORTH_CHECKING = 1 << 15
-# But new small results outlive the call, and would split the memory that arrays this large need.
+# Beside arrays this large even small ones are reused, as new ones would fragment the heap.
 _LARGE = 1 << 20
 
 
@@ -66,7 +66,7 @@ def reuse_buffers(schedule: Schedule, buffers: Buffers) -> None:
             if signature not in updates:
                 both = step.kernel, step.overwriting
                 updates[signature] = consuming_update(schedule.backend, signature, *both)
-            # The result is not owned: it may be a donated array, whose old value is still kept.
+            # The result is not overwritten: it may be a donated array that an error must restore.
             step.kernel, step.candidates = updates[signature], ()
         elif step.may_alias or not step.is_own:
             owned.difference_update(step.inputs)

@@ -142,7 +142,7 @@ class _Reader:
 
 
 def _bind(op: OpRecord, values: dict[str, Any]) -> Attrs:
-    if op.name != "constant":
+    if op is not OPS["constant"]:
         return op.bind(values)
     # Binding copies the array, and a small file can name one large array any number of times.
     if values.keys() != {"value"} or type(values["value"]) is not np.ndarray:

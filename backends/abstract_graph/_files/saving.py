@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from abstract_api.backend import OPS
 from abstract_api.backend.tracing import printable, replacing
 from abstract_api.errors import ArgumentError, Error, FormatError
 from abstract_graph._files import container
@@ -35,7 +36,9 @@ def _check_alike(function: RecordedFunction, stored: RecordedFunction) -> None:
     """A file has no inferred specs, so a constant of a wrong dtype would change them silently."""
     for ours, theirs in zip(function.operations, stored.operations, strict=True):
         for spec, found in zip(ours.output_specs, theirs.output_specs, strict=True):
-            if spec.dtype is not found.dtype or (ours.type == "constant" and spec != found):
+            if spec.dtype is not found.dtype or (
+                ours.signature.op is OPS["constant"] and spec != found
+            ):
                 raise FormatError(f"{ours.name} is {spec}, but would load as {found}")
 
 

@@ -105,7 +105,7 @@ class CudaGraphs:
 
 def _run_into_donated(program: Program, arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The results, of which each that a donated array may hold is that array."""
-    results = list(program.run(*arrays))
+    results = list(program.run_in_place(*arrays))
     moved = [(i, j) for i, j in program.donated.items() if results[j] is not arrays[i]]
     for copy, places, targets in _by_dtype([arrays[i] for i, _ in moved]):
         copy(targets, [results[moved[place][1]] for place in places])

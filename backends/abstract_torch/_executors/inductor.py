@@ -71,7 +71,7 @@ class _Compiled:
 
 def _into_donated(program: Program, steps: list[OpaqueCall], token: Tensor, *arrays: Tensor) -> Any:
     """The last token and the results, but for those that are stored in donated inputs."""
-    token, *results = run_with_token(program.run, steps, token, *arrays)
+    token, *results = run_with_token(program.run_in_place, steps, token, *arrays)
     for holder, result in program.donated.items():
         if results[result] is not arrays[holder]:
             # Reading the last token, which is 0, keeps the store after every op that may fail.
