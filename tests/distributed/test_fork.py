@@ -57,7 +57,7 @@ def test_a_child_is_not_held_up_by_a_trace_a_write_or_a_parallel_call(python):
     reduce = lambda: devices.unpack(total(devices.pack([1.0, 2.0])))[1].item()
     reduce()
     inside.clear()
-    while_busy(lambda: pausing_in("attend", reduce))
+    while_busy(lambda: pausing_in("_arrive", reduce))
     in_child(reduce)
     forked.set()  # An exit waits for the other part.
     """
