@@ -10,13 +10,25 @@ from optional_packages import torch
 from public_surface import RESULTS
 
 import abstract_api as ab
+from abstract_api._core import op_record
+from abstract_conformance._samples.sample import GENERATORS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda p: p.relative_to(ROOT).as_posix())
 
 
+@pytest.fixture
+def _ops_forgotten():
+    """A page may define a plugin's op and its samples, which other tests must not find."""
+    yield
+    for table in op_record._registry, GENERATORS:
+        for name in [name for name in table if name.startswith("acme.")]:
+            del table[name]
+
+
 @each_page
+@pytest.mark.usefixtures("_ops_forgotten")
 def test_the_examples_run(page):
     text = page.read_text(encoding="utf-8")
     scope, failures = {"__name__": "docs"}, []

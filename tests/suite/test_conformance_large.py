@@ -63,7 +63,9 @@ def dropped_tail(kernel, x, axis, **attrs):
 
 
 def last_of_equals(kernel, x, axis, **attrs):
-    axis = axis if isinstance(axis, int) else axis[-1]
+    if isinstance(axis, tuple) and len(axis) != 1:
+        return kernel(x)
+    axis = axis if isinstance(axis, int) else axis[0]
     is_long = x.numel() > 4096 and x.shape[axis] > 4096
     return x.shape[axis] - 1 - kernel(x.flip(axis)) if is_long else kernel(x)
 

@@ -25,8 +25,7 @@ def results(context, expression):
 def test_every_op_has_samples():
     # A move involves two backends and a print has no result, so the interface checks cover them.
     # A rank has no one value to expect, and takes no kernel.
-    own = {name for name, op in OPS.items() if op.plugin is None}  # The manual defines others.
-    assert own - set(GENERATORS) == {"to_device", "debug_print", "rank"}
+    assert set(OPS) - set(GENERATORS) == {"to_device", "debug_print", "rank"}
 
 
 def test_every_array_function_has_samples():
