@@ -59,7 +59,10 @@ def test_a_child_is_not_held_up_by_a_trace_a_write_or_a_parallel_call(python):
     inside.clear()
     while_busy(lambda: pausing_in("_arrive", reduce))
     in_child(reduce)
-    forked.set()  # An exit waits for the other part.
+    forked.set()
+    # An exit would abort a thread that is still inside optree's C++.
+    for thread in [thread for thread in threading.enumerate() if thread.name == "busy"]:
+        thread.join()
     """
     assert python("-c", PRELUDE + program) == "[2.0]\n[1.0, 0.0]\n3.0\n"
 
