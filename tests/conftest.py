@@ -8,6 +8,7 @@ import optional_packages
 import pytest
 
 import abstract_api as ab
+from abstract_api._dispatch.immediate import live_contexts
 from abstract_conformance import BackendSuite
 
 # What the machine's owner may have set, and the library or a child process would obey.
@@ -62,6 +63,15 @@ def pytest_collection_finish():
     # The collector would otherwise search the suite's samples again and again.
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def _no_pretended_gpu_left():
+    """`ab.synchronize()` would wait for one that a test has made up, and fail in a later test."""
+    yield
+    for context in [context for context in live_contexts if "cuda" in context.name]:
+        if not sys.modules["torch"].cuda.is_initialized():
+            live_contexts.discard(context)
 
 
 @pytest.fixture(autouse=True)
