@@ -45,6 +45,8 @@ def compile_function(
     with compiling(function.name):
         executor, target = backend.executor(executor_name), KernelTarget(backend)
         region = lower(function, specs, target)
+        if executor is None and executor_name is None:
+            executor = backend.executor_for(region)
         region.owned = _updated_parameters(region) if donated is None else frozenset(donated)
 
         schedule = bind_kernels(region, target, executor_name)

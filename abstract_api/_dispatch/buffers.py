@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from abstract_api._core.dtypes import DType
 from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
+
+
+class HostMemory(NamedTuple):
+    """How generated code reaches a backend's arrays. The functions should be quick."""
+
+    address: Callable[[Any], Any]
+    """Gives the address of an array's first element, or a NumPy array on the same memory."""
+    strides: Callable[[Any], tuple[int, ...]]
+    strides_in_bytes: bool
+    """If not, they count elements."""
+    threads: Callable[[], int]
+    """How many threads the user allows at present."""
+    is_intercepted: Callable[[], bool] | None = None
+    """Whether the framework is watching its own ops just now, and so would miss other code's."""
 
 
 class Buffers(ABC):
@@ -16,6 +30,11 @@ class Buffers(ABC):
 
     A basic index into such an array must give a view.
     """
+
+    @property
+    def host_memory(self) -> HostMemory | None:
+        """With this, `jit` compiles to machine code. `empty` must then give arrays in C order."""
+        return None
 
     @abstractmethod
     def empty(self, spec: TensorSpec) -> Any:

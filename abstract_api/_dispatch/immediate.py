@@ -28,7 +28,7 @@ from abstract_api._dispatch.executors import Executor
 from abstract_api._dispatch.fusions import Fusion, Pairing
 from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api._plugins import registry
-from abstract_api._plugins.additions import SKIP_VARIABLE, plugin_fault
+from abstract_api._plugins.additions import SKIP_VARIABLE, ExtraExecutor, plugin_fault
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
 from abstract_api._support.spans import RECORDERS, span
 from abstract_api.errors import BackendError, UnsupportedError
@@ -159,17 +159,27 @@ class ImmediateContext(AbstractContext):
 
     def executor_names(self) -> list[str]:
         """The names of its own `executors`, and of those that plugins add to it."""
-        return [*self.executors, *(extra.name for _, extra in registry.executors_for(self.name))]
+        return [*self.executors, *(extra.name for _, extra in self._executor_offers())]
+
+    def _executor_offers(self) -> list[tuple[str, ExtraExecutor]]:
+        return registry.executors_for(self.name, bool(self.buffers and self.buffers.host_memory))
+
+    def executor_for(self, region: Any) -> Executor | None:
+        """Where none is named and it has no default, the first plugin's that wants this region."""
+        for _, extra in self._executor_offers():
+            if extra.is_default_for and extra.is_default_for(self, region):
+                return self.executor(extra.name)
+        return None
 
     def executor(self, name: str | None) -> Executor | None:
         """The executor that `jit` was asked for. For None, the default, if it has one."""
-        if name is None:
+        if name is None or name == "python":
             return None
         names = self.executor_names()
         if name not in names:
-            known = ", ".join(map(repr, names)) or "none"
+            known = ", ".join(map(repr, ["python", *names]))
             raise UnsupportedError(f"{self.name} has no executor {name!r}. It has {known}.")
-        offers = [offer for offer in registry.executors_for(self.name) if offer[1].name == name]
+        offers = [offer for offer in self._executor_offers() if offer[1].name == name]
         if name in self.executors:  # Installing a plugin cannot change what a name means.
             return self.executors[name]
         if len(offers) > 1:

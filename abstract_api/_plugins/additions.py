@@ -30,10 +30,15 @@ class ExtraExecutor:
     """An executor for someone else's backend, which `jit(f, executor=name)` then finds."""
 
     device: str
-    """A backend, as in "numpy", or some of its devices, as in "torch:cpu"."""
+    """A backend, as in "numpy"; some of its devices, as in "torch:cpu"; or "host", which is every
+    context whose `buffers` have `host_memory`.
+    """
     name: str
     create: Callable[[Any], Callable[..., Any]]
     """Gives the `Executor` for a context. It is called once, at the first use, so it may import."""
+    _: KW_ONLY
+    is_default_for: Callable[[Any, Any], bool] | None = None
+    """Given a context and a region of the IR, whether it is to be used where none is named."""
 
 
 class AddedKernels:

@@ -187,9 +187,13 @@ def kernels_for(context: str) -> AddedKernels | None:
     return AddedKernels([offer for offer in _found.kernels if _is_for(offer[1].device, context)])
 
 
-def executors_for(context: str) -> list[tuple[str, ExtraExecutor]]:
+def executors_for(context: str, in_host_memory: bool) -> list[tuple[str, ExtraExecutor]]:
     """The executors that plugins add to the context of this name, each with its plugin's name."""
-    return [offer for offer in _plugins().executors if _is_for(offer[1].device, context)]
+    return [
+        (plugin, extra)
+        for plugin, extra in _plugins().executors
+        if (in_host_memory if extra.device == "host" else _is_for(extra.device, context))
+    ]
 
 
 def _is_for(device: str, name: str) -> bool:
@@ -202,7 +206,7 @@ def _is_for(device: str, name: str) -> bool:
 
 def additions() -> list[tuple[str, str]]:
     """What plugins add besides backends: for each, its name and the rest of a sentence."""
-    plugins, installed = _plugins(), backend_names()
+    plugins, installed = _plugins(), {*backend_names(), "host"}
     found = [(op.plugin, f"the op {op.name}") for op in OPS.values() if op.plugin]
     extras = [(plugin, "kernels", extra.device) for plugin, extra in plugins.kernels]
     extras += [(plugin, f"the executor {x.name}", x.device) for plugin, x in plugins.executors]

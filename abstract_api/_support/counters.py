@@ -10,8 +10,9 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 from abstract_api._support.locks import new_lock
@@ -40,7 +41,7 @@ def _ticks(ticker: Ticker) -> int:
 
 class _Bundle(NamedTuple):
     owner: weakref.ref[object]
-    ticker: Ticker
+    read: Callable[[], int]
     amounts: Mapping[Labels, int]
 
 
@@ -68,13 +69,20 @@ class Counter:
         with self._lock:
             return self._tickers.setdefault(self._admit(labels), _new_ticker())
 
-    def bundle(self, owner: object, amounts: Mapping[Labels, int]) -> Ticker:
-        """An iterator, each step of which adds all of `amounts`, for as long as `owner` lives."""
+    def bundle(
+        self, owner: object, amounts: Mapping[Labels, int], count: Callable[[], int] | None = None
+    ) -> Ticker:
+        """An iterator, each step of which adds all of `amounts`, for as long as `owner` lives.
+
+        If the steps are counted elsewhere, `count` reads them.
+        """
         ticker = _new_ticker()
         with self._lock:
             if len(self._bundles) >= self._sweep_at:
                 self._sweep()
-            self._bundles.append(_Bundle(weakref.ref(owner), ticker, amounts))
+            self._bundles.append(
+                _Bundle(weakref.ref(owner), count or partial(_ticks, ticker), amounts)
+            )
         return ticker
 
     def values(self) -> dict[Labels, int]:
@@ -83,11 +91,11 @@ class Counter:
             found = self._totals.copy()
             for labels, ticker in self._tickers.copy().items():
                 found[labels] += _ticks(ticker)
-            for _, ticker, amounts in self._bundles:
-                ticks = _ticks(ticker)
+            for _, count, amounts in self._bundles:
+                ticks = count()
                 for labels, amount in amounts.items():
                     found[labels] = found.get(labels, 0) + amount * ticks
-        return {labels: count for labels, count in found.items() if count}
+        return {labels: total for labels, total in found.items() if total}
 
     def _admit(self, labels: Labels) -> Labels:
         """`labels`, or a stand-in once there are too many, as names that a program makes up can."""
@@ -104,7 +112,7 @@ class Counter:
                 self._bundles.append(bundle)
                 continue
             for labels, amount in bundle.amounts.items():
-                self.add(amount * _ticks(bundle.ticker), *labels)
+                self.add(amount * bundle.read(), *labels)
         self._sweep_at = max(2 * len(self._bundles), _MIN_TO_SWEEP)
 
 

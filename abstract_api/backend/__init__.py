@@ -24,7 +24,7 @@ from abstract_api._core.op_record import (
     Tier as Tier,
 )
 from abstract_api._core.specs import TensorSpec as TensorSpec
-from abstract_api._dispatch.buffers import Buffers as Buffers
+from abstract_api._dispatch.buffers import Buffers as Buffers, HostMemory as HostMemory
 from abstract_api._dispatch.executors import Executor as Executor, Program as Program
 from abstract_api._dispatch.fusions import Fusion as Fusion, Pairing as Pairing
 from abstract_api._dispatch.immediate import (

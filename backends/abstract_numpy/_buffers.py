@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from abstract_api.backend import Buffers, HostArray, Kernel, Signature, TensorSpec
+from abstract_api.backend import Buffers, HostArray, HostMemory, Kernel, Signature, TensorSpec
 from abstract_numpy._in_place import IN_PLACE, is_exclusive
 from abstract_numpy._kernels import INTO, KERNELS
-from abstract_numpy._threads import share
+from abstract_numpy._threads import share, thread_limit
 
 
 class NumpyBuffers(Buffers):
     """Writes with `out=` and by assignment."""
+
+    host_memory = HostMemory(np.asarray, operator.attrgetter("strides"), True, thread_limit)
 
     def empty(self, spec: TensorSpec) -> HostArray:
         return np.empty(spec.shape, spec.dtype.numpy)

@@ -11,7 +11,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import check_dtype, define, promoting
 from abstract_api._array.define.rules import ForwardStep, all_spread
-from abstract_api._array.index.gathering import GATHER
+from abstract_api._array.index.gathering import CHECKED_INDEX, GATHER
 from abstract_api._array.nn.softmax import log_softmax, log_softmax_jvp, log_softmax_vjp
 from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.tensor import Tensor
@@ -52,8 +52,8 @@ def _backward_shape(g: TensorSpec, logs: TensorSpec, labels: TensorSpec) -> Shap
 def _picked(x: Tensor, labels: Tensor) -> Tensor:
     """The labelled element of each row."""
     rows, classes = element_count(labels.shape), x.shape[-1]
-    # Indexing would count a negative label from the end.
-    labels = xp.reshape(xp.where(labels < 0, labels - classes, labels), (rows,))
+    # Indexing alone would count a negative label from the end.
+    labels = xp.reshape(CHECKED_INDEX(labels, size=classes), (rows,))
     found = GATHER(xp.reshape(x, (rows, classes)), xp.arange(rows, device=x.device), labels)
     return xp.reshape(found, x.shape[:-1])
 

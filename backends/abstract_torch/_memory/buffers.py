@@ -5,7 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from abstract_api.backend import Buffers, DType, Kernel, Signature, TensorSpec, dtypes as dt
+from abstract_api.backend import (
+    Buffers,
+    DType,
+    HostMemory,
+    Kernel,
+    Signature,
+    TensorSpec,
+    dtypes as dt,
+)
 from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._executors.opaque_ops import opaque_update
@@ -24,11 +32,30 @@ _TAKE_OUT = frozenset(getattr(torch, name) for name in _NAMES.split())
 _BYTES_PER_THREAD = 1 << 20
 
 
+def _is_intercepted() -> bool:
+    """Under a dispatch mode, a tracer or one of torch.func's transforms."""
+    state = torch._C
+    return bool(
+        state._len_torch_dispatch_stack()  # noqa: SLF001
+        or state._are_functorch_transforms_active()  # noqa: SLF001
+        or state._is_tracing()  # noqa: SLF001
+    )
+
+
+_HOST_MEMORY = HostMemory(
+    Tensor.data_ptr, Tensor.stride, False, torch.get_num_threads, _is_intercepted
+)
+
+
 class TorchBuffers(Buffers):
     """Writes with `out=` and by assignment, on one device."""
 
     def __init__(self, context: TorchDevice) -> None:
         self._context = context
+
+    @property
+    def host_memory(self) -> HostMemory | None:
+        return _HOST_MEMORY if self._context.on_host else None
 
     def empty(self, spec: TensorSpec) -> Tensor:
         device = self._context.torch_device
