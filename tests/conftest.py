@@ -65,6 +65,11 @@ def pytest_collection_finish():
     gc.set_threshold(20_000, 20, 100)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_code_cache(tmp_path_factory):
+    os.environ["ABSTRACT_API_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _no_pretended_gpu_left():
     """`ab.synchronize()` would wait for one that a test has made up, and fail in a later test."""

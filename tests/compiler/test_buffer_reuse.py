@@ -19,9 +19,16 @@ from abstract_numpy import _threads
 SIZES = [50_000, 600_001]  # The second runs in blocks.
 
 
+@pytest.fixture(autouse=True, params=["python", "default"])
+def _in_python(request, monkeypatch):
+    """All of this holds for machine code too, which is the default for most of these programs."""
+    if request.param == "python":
+        monkeypatch.setattr(ab.ImmediateContext, "executor_for", lambda self, region: None)
+
+
 @pytest.fixture
 def copies(device, monkeypatch):
-    """A list that grows whenever an update is made to a copy."""
+    """A list that grows whenever the backend's kernel makes an update to a copy."""
     made, kernel_of = [], type(device).kernel
 
     def kernel(self, signature):
@@ -173,7 +180,7 @@ def assigned(x, i):
         lambda x, i: x.at[0].set(5),
         lambda x, i: x.at[i].add(5).at[i + 1].set(7).at[:2].max(9) * 2,
         lambda x, i: x.reshape(-1, 1).at[i].set(5).reshape(-1),
-        lambda x, i: ab.exp(x * 2),
+        lambda x, i: ab.sqrt(x * 2),
         lambda x, i: ab.scan(lambda x, j: (x.at[j % 9].add(1), None), x, ab.arange(200))[0],
         lambda x, i: ab.scan(lambda x, j: (x.at[j].add(1) * 2, None), x, ab.arange(3))[0],
         lambda x, i: ab.cond(i > 0, lambda x: x.at[i].set(3), lambda x: x, x),
@@ -302,7 +309,10 @@ def fill_by_nested_loops(x):
 )
 def test_many_writes_copy_at_most_once(device, copies, fill, donated):
     x = ab.zeros(1000)
-    assert ab.jit(fill, donate_argnums=donated)(x)[:21].tolist() == [*range(1, 21), 0]
+    assert ab.jit(fill, donate_argnums=donated, executor="python")(x)[:21].tolist() == [
+        *range(1, 21),
+        0,
+    ]
     assert len(copies) == (0 if donated else 1)
     assert donated or not np.asarray(x).any()
 

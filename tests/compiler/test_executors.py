@@ -92,15 +92,26 @@ def test_a_plugin_adds_an_executor_to_numpy(install, python):
     lines = python("-c", PROGRAM).splitlines()
     assert lines == ["made for numpy", "exp", "[1.0]", "negative", "[-0.0]"]
     assert "the executor listing to numpy" in python("-m", "abstract_api", "backends")
-    command = "-m", "abstract_api", "conformance", "numpy", "--executors", "-k", "floor-float32"
+    command = (
+        "-m",
+        "abstract_api",
+        "conformance",
+        "numpy",
+        "--executors",
+        "-k",
+        "floor-float32 and listing",
+    )
     assert "2 passed, 0 failed" in python(*command)
 
 
 @pytest.mark.parametrize(
     ("sources", "message"),
     [
-        ([PLUGIN.replace('"numpy"', '"torch"')], "numpy has no executor 'listing'. It has none."),
-        ([PLUGIN.replace('"listing"', '"other"')], "It has 'other'."),
+        (
+            [PLUGIN.replace('"numpy"', '"torch"')],
+            "numpy has no executor 'listing'. It has 'python', 'native'.",
+        ),
+        ([PLUGIN.replace('"listing"', '"other"')], "'other'"),
         ([PLUGIN.replace("create)]", "lambda _: 1 / 0)]")], "p0 cannot make its executor"),
         ([PLUGIN, PLUGIN], "the plugins p0 and p1 each add an executor 'listing' to numpy"),
     ],

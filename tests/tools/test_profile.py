@@ -160,7 +160,7 @@ def test_results_are_the_same_and_donated_memory_is_still_used(device):
 
         return ab.while_loop(lambda state: state[0] < 3, body, (0, x))[1]
 
-    f, x = ab.jit(step, donate_argnums=0), ab.zeros(1 << 14)
+    f, x = ab.jit(step, donate_argnums=0, executor="python"), ab.zeros(1 << 14)
     address = np.asarray(x).ctypes.data
     with ab.profile() as p:
         y = f(x)

@@ -123,12 +123,15 @@ def test_an_interrupt_in_the_last_step_lets_the_save_after_it_finish(tmp_path, n
     assert ab.load(tmp_path)["x"][0].item() == 2
 
 
-def test_an_endless_loop_on_donated_tensors_can_be_interrupted(device):
-    spin = ab.jit(lambda x: ab.while_loop(lambda x: x[0] >= 0, lambda x: x + 1, x), None, 0)
+@pytest.mark.parametrize("executor", [None, "python"])
+def test_an_endless_loop_on_donated_tensors_can_be_interrupted(device, executor):
+    spin = ab.jit(
+        lambda x: ab.while_loop(lambda x: x[0] >= 0, lambda x: x + 1, x), None, 0, executor=executor
+    )
     spin(ab.full(10_000, -1.0))
     x = ab.zeros(10_000) + 0
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        sys.setprofile(Interrupter(1000))
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
         spin(x)
     assert not np.asarray(x).any()
 

@@ -1,0 +1,1 @@
+"""From a plan to LLVM's assembly language, with the vectors written out."""

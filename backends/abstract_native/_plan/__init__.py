@@ -1,0 +1,1 @@
+"""From the IR to a plan: buffers, fused loops and control flow, with their memory."""

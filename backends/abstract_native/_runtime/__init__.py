@@ -1,0 +1,1 @@
+"""Compiling assembly, keeping the objects, and calling them."""

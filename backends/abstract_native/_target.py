@@ -1,0 +1,94 @@
+"""Which ops become machine code, which are decomposed first, and which stay the backend's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from abstract_api.backend import ImmediateContext, Signature, dtypes as dt, ir
+from abstract_native._codegen.elements import TABLES
+from abstract_native._plan import translation  # noqa: F401 - it gathers the rules
+from abstract_native._plan.indexing import is_long_sum
+from abstract_native._plan.linalg import LARGEST_ORDER
+from abstract_native._plan.ops import RULES
+
+# They only move elements, so any dtype will do.
+_MOVERS = frozenset(["concat", "copy", "full", "gather", "scatter", "update_slice", "where"])
+# Their decompositions sort, factorise or take many passes, and a backend's kernel does better.
+_BETTER_WHOLE = frozenset(
+    ["cofactors", "eigvalsh", "linear_recurrence", "pinv", "svdvals", "true_first"]
+)
+
+
+class NativeTarget(ir.Target):
+    def __init__(self, backend: ImmediateContext) -> None:
+        self._backend = backend
+        self.why_not_native = functools.cache(self._why_not_native)
+        self._kernel = functools.cache(backend.kernel)
+
+    def keeps(self, signature: Signature) -> bool:
+        reason = self.why_not_native(signature)
+        return reason is None or (bool(reason) and self._kernel(signature) is not None)
+
+    def _why_not_native(self, signature: Signature) -> str | None:
+        """None if it is native, and otherwise why the backend runs it, or "" to decompose it."""
+        op, specs = signature.op, signature.inputs + signature.outputs
+        if signature.functions:
+            return None if op.regions else ""
+        if self._backend.is_overridden(signature):
+            return "a plugin has the kernel"
+        if not self._backend.dtypes.issuperset(spec.dtype for spec in specs):
+            return "the backend lacks the dtype"
+        if op.rearranges or op.name == "copy":
+            return None
+        if any(0 in spec.shape for spec in specs):
+            return None if op.name in ("concat", "full", "iota") else "it has an empty array"
+        if op.name in _MOVERS:
+            return None
+        if any(spec.dtype in dt.COMPLEX for spec in specs):
+            return "it is complex"
+        if op.name in ("astype", "bitcast") or op.name in TABLES[signature.dtype]:
+            return None
+        if op.widens and any(spec.dtype in dt.HALF for spec in signature.inputs):
+            return ""
+        if op.name in RULES:
+            return self._why_not_planned(signature)
+        is_decomposed = op.decomposition and op.name not in _BETTER_WHOLE and op.plugin is None
+        return "" if is_decomposed else "there is no native code for it"
+
+    def _why_not_planned(self, signature: Signature) -> str | None:
+        op = signature.op
+        if signature.dtype in dt.HALF:
+            return "it is on 16-bit floats"
+        if op.capability:
+            is_small = max(spec.shape[-1] for spec in signature.inputs) <= LARGEST_ORDER
+            return (
+                None
+                if is_small and op.capability in self._backend.capabilities
+                else "its matrices are large"
+            )
+        if (
+            op.name == "scatter_add"
+            and signature.dtype is dt.float64
+            and is_long_sum(signature.inputs[2:])
+        ):
+            return "it is a long sum in float64"
+        return None
+
+    def host_function(self, step: ir.Step) -> Callable[..., Sequence[Any]] | None:
+        """For a step that the backend runs, its kernel as a function of NumPy arrays."""
+        if self.why_not_native(step.signature) is None:
+            return None
+        backend, kernel, multiple = self._backend, self._kernel(step.signature), step.op.multiple
+        assert kernel is not None
+        kernel = backend.guard(kernel)
+
+        def run(*arrays: Any) -> list[Any]:
+            # A kernel may keep what it is given, and the arrays are only lent.
+            results = kernel(*(backend.constant(np.array(x)).native for x in arrays))  # type: ignore[attr-defined]
+            return list(map(backend.to_numpy, results if multiple else [results]))
+
+        return run
