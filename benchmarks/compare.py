@@ -18,12 +18,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from harness import report, turns
+from harness import bounds, report, turns
 from harness.agreement import Disagreement
 from harness.figures import Figure
 from harness.processes import in_process
 from harness.rows import Row
-from workloads import cpu_rows, gpu
+from workloads import cpu_rows, gpu, science
 
 
 def selected(
@@ -100,7 +100,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.exit("error: the GPU rows need a CUDA device, and torch finds none")
         machine = f"{card}, {machine}"
     figures, failures = run_all(rows)
+    if works := {row.name: row.work for row in rows if row.work}:
+        rate = in_process("fork", bounds.rates)
+        machine += (
+            f". BLAS reads {rate.bytes / 1e9:.0f} GB/s, and does {rate.flops / 1e9:.0f} GFLOP/s"
+        )
+        times = {name: bounds.seconds(work, rate) for name, work in works.items()}
+        figures = [dataclasses.replace(f, bound=times.get(f.row)) for f in figures]
     print(report.table(figures), f"{machine}.", report.verdict(figures), sep="\n\n")
+    for line in report.geometric_means(figures, "science", science.MEAN_LIMIT):
+        print(line)
     for failure in failures:
         print(f"- FAILED: {failure}")
     if arguments.json:

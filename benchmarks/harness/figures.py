@@ -23,6 +23,8 @@ class Figure:
     ratio: float
     """The median over the rounds of our cost divided by the peer's."""
     quartiles: tuple[float, float]
+    bound: float | None = None
+    """The seconds that the row's work takes at this machine's measured rates."""
 
     @property
     def missed(self) -> bool:

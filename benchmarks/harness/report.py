@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import statistics
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -27,8 +28,8 @@ def amount(value: float, unit: Unit) -> str:
 
 def table(figures: Sequence[Figure]) -> str:
     lines = [
-        "| Work | Ours on | Peer | Ours | Theirs | Ratio | Quartiles | Limit |",
-        "|---|---|---|--:|--:|--:|--:|---|",
+        "| Work | Ours on | Peer | Ours | Theirs | Bound | Ratio | Quartiles | Limit |",
+        "|---|---|---|--:|--:|--:|--:|--:|---|",
     ]
     previous = None
     for f in figures:
@@ -38,6 +39,7 @@ def table(figures: Sequence[Figure]) -> str:
             f.peer,
             amount(f.our_cost, f.unit),
             amount(f.peer_cost, f.unit),
+            amount(f.bound, f.unit) if f.bound and f.title != previous else "",
             f"{f.ratio:.2f}",
             "{:.2f}-{:.2f}".format(*f.quartiles),
             "" if f.limit is None else f"{f.limit:g}, {'**missed**' if f.missed else 'met'}",
@@ -55,6 +57,19 @@ def verdict(figures: Sequence[Figure]) -> str:
         if f.missed
     ]
     return "\n".join([f"Limits met: {limited - len(misses)} of {limited}.", *misses])
+
+
+def geometric_means(figures: Sequence[Figure], prefix: str, limit: float) -> list[str]:
+    """For the rows whose names start with `prefix`, a line for each of our sides."""
+    lines, chosen = [], [f for f in figures if f.row.startswith(prefix)]
+    for side in dict.fromkeys(f.ours for f in chosen):
+        ratios = [f.ratio for f in chosen if f.ours == side]
+        mean = statistics.geometric_mean(ratios)
+        outcome = f"the limit of {limit:g} is {'**missed**' if mean > limit else 'met'}"
+        lines.append(
+            f"The geometric mean of {len(ratios)} {prefix} rows on {side} is {mean:.2f}: {outcome}."
+        )
+    return lines
 
 
 def machine() -> str:

@@ -29,6 +29,13 @@ class Pair(NamedTuple):
     limit: float | None = None
 
 
+class Work(NamedTuple):
+    """What a call cannot avoid: bytes to move to or from memory, and flops in matrix products."""
+
+    bytes: float = 0
+    flops: float = 0
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -42,6 +49,7 @@ class Row:
     turn_seconds: float | None = 0.08
     """How long a batch of calls lasts. With None it is one call, which does its own warming up."""
     unit: Unit = "seconds"
+    work: Work | None = None
 
 
 def repeating(

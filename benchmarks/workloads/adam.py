@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import abstract_api as ab
-from harness.rows import Contestant, Pair, Results, Row, repeating
+from harness.rows import Contestant, Pair, Results, Row, Work, repeating
 
 RATE, BETA1, BETA2, EPS = 1e-3, 0.9, 0.999, 1e-8
 
@@ -50,7 +50,7 @@ def updating(
 
 
 def ours(size: int, device: str) -> Contestant:
-    step = ab.jit(lambda *arrays: update(ab, *arrays))
+    step = ab.jit(lambda *arrays: update(ab, *arrays), donate_argnums=(0, 1, 2, 3))
     return updating(size, step, partial(ab.asarray, device=device, copy=True))
 
 
@@ -113,11 +113,13 @@ def row(size: int = 8_000_000) -> Row:
             Pair("numpy", "numpy", 0.5),
             Pair("numpy", "numpy in place"),
             Pair("numpy", "jax.jit"),
+            Pair("numpy", "torch.optim.Adam, fused", 1.15),
             Pair("torch", "torch eager", 0.5),
             Pair("torch", "torch.optim.Adam"),
-            Pair("torch", "torch.optim.Adam, fused"),
+            Pair("torch", "torch.optim.Adam, fused", 1.15),
             Pair("torch", "torch.compile"),
         ],
         # The change is a thousandth of the parameter, and so has three digits fewer.
         tolerance=1e-3,
+        work=Work(bytes=7 * 4 * size),  # Four arrays are read, and three written.
     )

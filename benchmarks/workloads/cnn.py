@@ -10,7 +10,7 @@ import torch
 
 import abstract_api as ab
 from abstract_api import nn
-from harness.rows import Contestant, Pair, Row
+from harness.rows import Contestant, Pair, Row, Work
 from workloads import training
 from workloads.weights import TOLERANCE, initial_weights
 
@@ -50,9 +50,9 @@ def network(size: Size, key: ab.Tensor) -> nn.Module:
     )
 
 
-def ours(size: Size) -> Contestant:
+def ours(size: Size, device: str = "torch:cpu") -> Contestant:
     sgd = ab.optim.sgd(RATE, momentum=MOMENTUM)
-    return training.with_ours(partial(network, size), sgd, data(size), "torch:cpu")
+    return training.with_ours(partial(network, size), sgd, data(size), device)
 
 
 def with_torch(size: Size, compiled: bool = False) -> Contestant:
@@ -110,6 +110,10 @@ def row(size: Size = SIZE) -> Row:
         "Keras on torch": partial(with_keras, size),
         "jax.jit": partial(with_jax, size),
     }
-    pairs = [Pair("torch", peer, 1 if peer == "torch.nn eager" else None) for peer in peers]
+    pairs = [Pair("numpy", "torch.nn eager", 1)]
+    pairs += [Pair("torch", peer, 1 if peer.startswith("torch") else None) for peer in peers]
+    sides = {"numpy": partial(ours, size, "numpy"), "torch": partial(ours, size)}
+    each_pixel = 9 * size.channels * (2 * COLOURS + 3 * 2 * size.channels / 4)
+    work = Work(flops=2 * size.batch * size.side**2 * each_pixel)
     title = f"CNN step, {size.batch} images of {size.side} x {size.side}, jit"
-    return Row("cnn", title, {"torch": partial(ours, size)}, peers, pairs, TOLERANCE)
+    return Row("cnn", title, sides, peers, pairs, TOLERANCE, work=work)

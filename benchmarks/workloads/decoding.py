@@ -14,11 +14,13 @@ import torch
 
 import abstract_api as ab
 from harness.processes import probing
-from harness.rows import Contestant, Pair, Results, Row
+from harness.rows import Contestant, Pair, Results, Row, Work
 
 EXAMPLES = str(Path(__file__).parents[2] / "examples")
 PROMPT = list(b"Once upon a time")
 """Any 16 tokens cost the same."""
+WEIGHTS = 6 * 12 * 768**2 + 50257 * 768
+"""Those of distilgpt2 that each token reads."""
 UNTIMED = 3
 """The first tokens pay for the prompt and for tracing, and wake the threads."""
 
@@ -38,17 +40,25 @@ def per_token(generate: Callable[[int], Iterator[tuple[int, Any]]], timed: int) 
     return probing(probe)
 
 
-def ours(name: str, timed: int, device: str) -> Contestant:
+def _is_weight(x: Any) -> bool:
+    """Of a product. distilgpt2's table of positions, which has 1,024 rows, is not one."""
+    return bool(x.ndim == 2 and x.shape[0] != 1024)
+
+
+def ours(name: str, timed: int, device: str, stored: ab.DType = ab.float32) -> Contestant:
     if EXAMPLES not in sys.path:
         sys.path.append(EXAMPLES)
     import gpt2
 
     with ab.context(device):
         model, _, _ = gpt2.load(name)
+    model = ab.tree.map(lambda x: ab.astype(x, stored, copy=False) if _is_weight(x) else x, model)
     return per_token(lambda count: gpt2.generate(model, PROMPT, count, stops=()), timed)
 
 
-def with_transformers(name: str, timed: int, aligned: bool = False) -> Contestant:
+def with_transformers(
+    name: str, timed: int, aligned: bool = False, rounded: bool = False
+) -> Contestant:
     import transformers
 
     model = transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32).eval()
@@ -56,6 +66,9 @@ def with_transformers(name: str, timed: int, aligned: bool = False) -> Contestan
         # transformers maps the file, and distilgpt2's has its weights at odd addresses.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
+    if rounded:  # It computes in float32 all the same.
+        for parameter in filter(_is_weight, model.parameters()):
+            parameter.data.copy_(parameter.data.bfloat16())
 
     # A bare loop, which spares transformers the bookkeeping of its own `generate`.
     def generate(count: int) -> Iterator[tuple[int, Any]]:
@@ -78,11 +91,25 @@ def row(name: str = "distilbert/distilgpt2", timed: int = 24) -> Row:
         {"numpy": partial(side, "numpy"), "torch": partial(side, "torch:cpu")},
         {"transformers": peer, "transformers, weights aligned": partial(peer, aligned=True)},
         [
-            Pair("numpy", "transformers", 0.6),
+            Pair("numpy", "transformers", 0.45),
             Pair("numpy", "transformers, weights aligned"),
-            Pair("torch", "transformers", 0.9),
+            Pair("torch", "transformers", 0.45),
             Pair("torch", "transformers, weights aligned"),
         ],
         rounds=5,
         turn_seconds=None,
+        work=Work(bytes=4 * WEIGHTS),
+    )
+
+
+def bfloat16_row(name: str = "distilbert/distilgpt2", timed: int = 24) -> Row:
+    return Row(
+        "decoding-bfloat16",
+        "The same with bfloat16 weights",
+        {"numpy": partial(ours, name, timed, "numpy", ab.bfloat16)},
+        {"transformers in float32": partial(with_transformers, name, timed, rounded=True)},
+        [Pair("numpy", "transformers in float32", 0.3)],
+        rounds=5,
+        turn_seconds=None,
+        work=Work(bytes=2 * WEIGHTS),
     )

@@ -53,7 +53,11 @@ def rows() -> list[Row]:
             f"Eager `{code}`, 16 floats",
             {"numpy": partial(ours, code, "numpy"), "torch": partial(ours, code, "torch:cpu")},
             {"raw numpy": partial(raw_numpy, code), "raw torch": partial(raw_torch, code)},
-            [Pair("numpy", "raw numpy", 5), Pair("torch", "raw torch", 2.5)],
+            # NumPy makes a view in less time than Python takes to call a function.
+            [
+                Pair("numpy", "raw numpy", None if name in ("reshape", "slice") else 5),
+                Pair("torch", "raw torch", 2.5),
+            ],
             turn_seconds=0.01,
         )
         for name, code in OPS.items()

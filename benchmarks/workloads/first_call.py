@@ -5,6 +5,7 @@ Each side first compiles a function of one op, so that neither is timed importin
 
 from __future__ import annotations
 
+import os
 from functools import partial
 
 from harness.processes import fresh
@@ -14,6 +15,7 @@ from workloads.weights import TOLERANCE
 
 
 def probe(one_op: Entry, entry: Entry) -> tuple[float, Results]:
+    os.environ["ABSTRACT_API_CACHE"] = ""  # So that nothing is found compiled.
     one_op().measure(1)
     contestant = entry()
     return contestant.measure(1), contestant.results()
@@ -27,7 +29,7 @@ def row(size: transformer.Size = transformer.SIZE) -> Row:
         "First call of the transformer step",
         {"torch": partial(fresh, ours)},
         {"jax.jit": partial(fresh, theirs)},
-        [Pair("torch", "jax.jit", 0.3)],
+        [Pair("torch", "jax.jit", 0.5)],
         TOLERANCE,
         rounds=3,
         turn_seconds=None,

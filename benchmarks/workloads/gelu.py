@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import abstract_api as ab
-from harness.rows import Contestant, Pair, Row, repeating
+from harness.rows import Contestant, Pair, Row, Work, repeating
 
 SCALE = math.sqrt(2 / math.pi)
 
@@ -64,9 +64,11 @@ def row(size: int = 8_000_000) -> Row:
         },
         [
             Pair("numpy", "numpy", 0.5),
+            Pair("numpy", "torch's fused F.gelu", 1.15),
             Pair("numpy", "jax.jit"),
             Pair("torch", "torch eager", 0.5),
-            Pair("torch", "torch's fused F.gelu"),
+            Pair("torch", "torch's fused F.gelu", 1.15),
             Pair("torch", "torch.compile"),
         ],
+        work=Work(bytes=2 * 4 * size),
     )

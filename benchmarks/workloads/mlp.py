@@ -14,7 +14,7 @@ import torch
 
 import abstract_api as ab
 from abstract_api import nn
-from harness.rows import Contestant, Entry, Pair, Row
+from harness.rows import Contestant, Entry, Pair, Row, Work
 from workloads import training
 from workloads.weights import TOLERANCE, initial
 
@@ -179,8 +179,10 @@ def row(name: str, how: str, size: Size, entry: Callable[..., Contestant], *pair
         "Keras on torch": partial(with_keras, size),
     }
     sides = {"numpy": partial(entry, size, "numpy"), "torch": partial(entry, size, "torch:cpu")}
+    # Each layer has three products, but the input needs no gradient.
+    work = Work(flops=2 * size.batch * size.width * (5 * size.width + 3 * CLASSES))
     sides["jax"] = partial(entry, size, "jax:cpu")
-    return Row(name, f"MLP step, {size}, {how}", sides, peers, pairs, TOLERANCE)
+    return Row(name, f"MLP step, {size}, {how}", sides, peers, pairs, TOLERANCE, work=work)
 
 
 def rows(small: Size = SMALL, large: Size = LARGE) -> list[Row]:
@@ -188,12 +190,31 @@ def rows(small: Size = SMALL, large: Size = LARGE) -> list[Row]:
         partial(Pair, "numpy", "hand-derived numpy"),
         partial(Pair, "torch", "torch eager"),
     )
-    jax = Pair("numpy", "jax.jit"), Pair("jax", "jax.jit", 1.25)
+    jax = Pair("jax", "jax.jit", 1.25)
+    quick = Pair("numpy", "jax.jit", 0.6), Pair("torch", "jax.jit", 0.9)
     others = Pair("torch", "torch.compile"), Pair("torch", "Keras on torch")
     autograd = Pair("numpy", "autograd", 0.7)
     return [
-        row("mlp-small", "jit", small, ours, hand(1.1), *jax, eager(0.6), *others),
-        row("mlp-modules", "jit, with `ab.nn` and `ab.optim`", small, our_modules, hand(), eager()),
+        row("mlp-small", "jit", small, ours, hand(1.1), *quick, jax, eager(0.6), *others),
+        row(
+            "mlp-modules",
+            "jit, with `ab.nn` and `ab.optim`",
+            small,
+            our_modules,
+            hand(),
+            *quick,
+            eager(),
+        ),
         row("mlp-eager", "eager grad", small, partial(ours, jit=False), autograd, eager()),
-        row("mlp-large", "jit", large, ours, hand(1), *jax, eager(1), *others),
+        row(
+            "mlp-large",
+            "jit",
+            large,
+            ours,
+            hand(1),
+            Pair("numpy", "jax.jit", 1),
+            jax,
+            eager(1),
+            *others,
+        ),
     ]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import abstract_api as ab
 from abstract_api import nn
-from harness.rows import Contestant, Pair, Row
+from harness.rows import Contestant, Pair, Row, Work
 from workloads import training
 from workloads.weights import TOLERANCE, initial_weights
 
@@ -177,6 +177,10 @@ def row(size: Size = SIZE) -> Row:
         "torch.compile, fused AdamW": partial(with_torch, size, compiled=True, fused=True),
         "jax.jit": partial(with_jax, size),
     }
-    pairs = [Pair("torch", peer, 1 if peer == "torch.nn eager" else None) for peer in peers]
+    pairs = [Pair("numpy", "torch.nn eager", 1)]
+    pairs += [Pair("torch", peer, None if peer == "jax.jit" else 1) for peer in peers]
+    sides = {"numpy": partial(ours, size, "numpy"), "torch": partial(ours, size)}
+    each_token = size.width * (size.layers * (12 * size.width + 2 * size.length) + size.vocabulary)
+    work = Work(flops=3 * 2 * size.batch * size.length * each_token)
     title = f"Transformer step, {size}, jit"
-    return Row("transformer", title, {"torch": partial(ours, size)}, peers, pairs, TOLERANCE)
+    return Row("transformer", title, sides, peers, pairs, TOLERANCE, work=work)
