@@ -72,4 +72,4 @@ def register(
             load_optree().register_pytree_node(cls, flatten, unflatten, namespace=namespace)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"tree.register: {error}") from None
-    REGISTERED.add(cls)
+    REGISTERED[cls] = flatten

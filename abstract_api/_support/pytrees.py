@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from abstract_api._support.locks import finish_before_fork, new_lock
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 # Two namespaces of optree, which differ only in the order of a dict's children.
 SORTED = "abstract_api"
 AS_WRITTEN = "abstract_api.as_written"
-REGISTERED: set[type] = set()
+REGISTERED: dict[type, Callable[[Any], tuple[Any, ...]]] = {}
+"""The function that flattens each class of `tree.register`."""
 _importing = new_lock()
 finish_before_fork(_importing)  # A child would be left with half a module.
 

@@ -15,8 +15,9 @@ import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -44,6 +45,7 @@ from abstract_api._transforms.jit.donation import DonatedHandle, donated_leaves
 from abstract_api._transforms.jit.fast_call import FastCall, fast_call_for, fast_key
 from abstract_api._transforms.jit.flat_call import FlatCall, declared_specs
 from abstract_api._transforms.jit.function import assigns_to_alias, run_flat
+from abstract_api._transforms.jit.matcher import Matcher, matcher_for
 from abstract_api._transforms.jit.side_effects import fill_in
 from abstract_api._transforms.jit.signals import hold_signals, releasing_signals
 from abstract_api._transforms.jit.trace_cache import Trace, TraceCache
@@ -52,6 +54,8 @@ from abstract_api.rtti import dyn_cast, isa
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+# Writing a matcher takes as long as some tens of lookups.
+_LOOKUPS_BEFORE_MATCHER = 16
 _TENSORS = frozenset([Tensor])
 
 
@@ -87,7 +91,8 @@ def jit(
     )
 
 
-class _FastPath(NamedTuple):
+@dataclass(slots=True)
+class _FastPath:
     """All that is needed to repeat a call with the same `fast_key`."""
 
     run: FastCall
@@ -95,6 +100,8 @@ class _FastPath(NamedTuple):
     labels: Hashable
     positions: list[int] | None
     """Which leaves are arrays. None if all leaves are tensors."""
+    lookups: int = 0
+    match: Matcher | None = None
 
 
 class _Jitted:
@@ -116,27 +123,41 @@ class _Jitted:
         """The fast path. It is one function because each Python call would add to its time."""
         if (any_active() and active()) or DISABLED.get():
             return self._general_call(args, kwargs, None)
+        path, key = self._cache.recent, None
+        if path is None or kwargs or (leaves := path.match(args)) is None:
+            key, path, leaves = self._look_up(args, kwargs)
+        if path is not None and not (trace := path.trace).guards.changed():
+            if path.positions is not None:
+                leaves = [on_device(leaves[i], trace.device) for i in path.positions]
+            if trace.captured:
+                leaves = [*leaves, *trace.captured]
+            # Only a subclass of FastCall assigns to its inputs, and so minds aliases.
+            if type(run := path.run) is FastCall or not assigns_to_alias(trace.function, leaves):
+                next(self._cache.hits)
+                return run(leaves)
+        return self._general_call(args, kwargs, key)
+
+    def _look_up(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, _FastPath | None, Sequence[Any]]:
+        """The call's `fast_key`, the fast path under that, and the call's leaves."""
         leaves: Sequence[Any] = args
         structure: Any = None
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             leaves, structure = pytrees.flatten_as_written([args, kwargs] if kwargs else args)
         try:
             key = fast_key(structure, leaves)
-            fast_path = self._cache.fast_paths.get(key)
+            path = self._cache.fast_paths.get(key)
         except TypeError:  # A static leaf is unhashable, which the general path reports.
-            key = fast_path = None
-        if fast_path is not None:
-            run, (function, captured, device, guards, _, _), labels, positions = fast_path
-            if not guards.changed() and (labels is None or labels == labels_of(structure)):
-                if positions is not None:
-                    leaves = [on_device(leaves[i], device) for i in positions]
-                if captured:
-                    leaves = [*leaves, *captured]
-                # Only a subclass of FastCall assigns to its inputs, and so minds aliases.
-                if type(run) is FastCall or not assigns_to_alias(function, leaves):
-                    next(self._cache.hits)
-                    return run(leaves)
-        return self._general_call(args, kwargs, key)
+            return None, None, leaves
+        if path is None or path.labels is not None:
+            return key, path if path and path.labels == labels_of(structure) else None, leaves
+        path.lookups += 1
+        # Without a tensor, the key depends on the placement.
+        if path.lookups == _LOOKUPS_BEFORE_MATCHER and leaves and not kwargs:
+            path.match = matcher_for(args)
+        self._cache.recent = path if path.match else None
+        return key, path, leaves
 
     @restoring_scope
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Any:

@@ -56,6 +56,8 @@ class TraceCache:
     def __init__(self, f: Callable[..., Any], name: str) -> None:
         self.fast_paths: BoundedCache[Hashable, Any] = BoundedCache(_MAX_TRACES)
         """An index for `jit`'s fast path. It is cleared whenever a trace is dropped."""
+        self.recent: Any = None
+        """The fast path that was last taken, if it has a matcher."""
         self.hits = CACHE_HITS.ticker(name)
         self._f, self._name = f, name
         self._traces: BoundedCache[CacheKey, Trace] = BoundedCache(_MAX_TRACES)
@@ -90,7 +92,7 @@ class TraceCache:
             return trace, False
         if not trace.effect:
             if len(self._traces) == _MAX_TRACES:
-                self.fast_paths.clear()
+                self._clear_fast_paths()
             self._traces.put(key, trace)
         self._warn_if_frequent(key, changed, trace.effect)
         return trace, not trace.effect
@@ -100,7 +102,11 @@ class TraceCache:
         traces = list(self._traces.items())
         for old in [k for k, trace in traces if k == key or trace.guards.holds_replaced_object()]:
             self._traces.pop(old, None)
-            self.fast_paths.clear()
+            self._clear_fast_paths()
+
+    def _clear_fast_paths(self) -> None:
+        self.fast_paths.clear()
+        self.recent = None
 
     def _record(self, call: FlatCall) -> Trace:
         """Find the guards of `f`, run it on traced arguments, and look for its side effects."""
