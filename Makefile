@@ -15,7 +15,7 @@ NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
 # Every test, but for a sample of the conformance suite and none of the suite's own.
 SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_conformance_*"
 
-.PHONY: demo test test-oldest test-newest test-jax test-network lint format docs site bench
+.PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
 .PHONY: gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 demo: $(INSTALLED)
@@ -35,6 +35,12 @@ test-newest: $(NEWEST_VENV)/.installed
 
 test-network: $(INSTALLED)
 	$(BIN)/python -m pytest -q --strict-packages -m "network or compiler"
+
+# Every op as machine code, even where plain jit would leave it to Python; and more random programs.
+test-native: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/abstract-api conformance numpy --executors --brief
+	OMP_NUM_THREADS=1 $(BIN)/abstract-api conformance torch:cpu --executors --brief -k native --sample 300
+	NATIVE_PROGRAMS=600 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 tests/native/test_native_programs.py
 
 test-jax: $(JAX_VENV)/.installed
 	$(JAX_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND)

@@ -90,6 +90,7 @@ nav:
           - guide/onnx.md
           - guide/torch.md
       - Hardware:
+          - guide/cpu.md
           - guide/gpu.md
           - guide/jax.md
           - guide/multi-device.md
@@ -109,6 +110,7 @@ nav:
       - internals/design.md
       - internals/jit.md
       - internals/compiler.md
+      - internals/native.md
       - internals/glossary.md
       - Contributing: repository/CONTRIBUTING.md
   - Reference:

@@ -13,6 +13,7 @@ from abstract_api._compiler.ir import Region, Step, Value
 from abstract_api._compiler.passes.cse import CommonSubexpressions
 from abstract_api._compiler.passes.dead_code import remove_dead_code
 from abstract_api._compiler.passes.half_backward import narrow_backward_ops
+from abstract_api._compiler.passes.hoist_reads import hoist_reads
 from abstract_api._compiler.passes.simplify import Simplifier
 from abstract_api._compiler.passes.slice_gradients import SliceGradients
 from abstract_api._compiler.passes.transposes import absorb_transposes
@@ -31,7 +32,7 @@ from abstract_api.errors import ArgumentError, Error
 from abstract_api.rtti import isa
 
 # The passes over a whole region, in order. Each is followed by the removal of dead code.
-PASSES = narrow_backward_ops, absorb_transposes
+PASSES = narrow_backward_ops, absorb_transposes, hoist_reads
 
 _NOWHERE = SourceLine("<compiled>", 0)
 

@@ -11,16 +11,16 @@ from abstract_api._compiler.emit.python import generate, generate_plain, meter_f
 from abstract_api._compiler.ir import Region
 from abstract_api._compiler.kernels.binding import bind_kernels
 from abstract_api._compiler.kernels.cast_batching import batch_casts
-from abstract_api._compiler.kernels.elementwise_chains import group_chains
 from abstract_api._compiler.kernels.folding import fold_constants
 from abstract_api._compiler.kernels.fusion import fuse
 from abstract_api._compiler.kernels.reduction_casts import absorb_casts
 from abstract_api._compiler.kernels.saved_residuals import pair_with_backward
 from abstract_api._compiler.kernels.schedule import KernelTarget, Schedule
 from abstract_api._compiler.lowering import lower
-from abstract_api._compiler.memory.copy_elision import copy_small_views, hoist_reads
+from abstract_api._compiler.memory.copy_elision import copy_small_views
 from abstract_api._compiler.memory.donations import giving_donations, plan_donations
 from abstract_api._compiler.memory.reuse import reuse_buffers
+from abstract_api._compiler.partition import partition
 from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.op_record import Signature
@@ -45,9 +45,9 @@ def compile_function(
     with compiling(function.name):
         executor, target = backend.executor(executor_name), KernelTarget(backend)
         region = lower(function, specs, target)
-        if executor is None and executor_name is None:
-            executor = backend.executor_for(region)
         region.owned = _updated_parameters(region) if donated is None else frozenset(donated)
+        if executor is None and executor_name is None:
+            executor = _choose_executor(backend, region)
 
         schedule = bind_kernels(region, target, executor_name)
         fold_constants(schedule)
@@ -56,18 +56,28 @@ def compile_function(
         fuse(schedule)
         if backend.buffers is not None:
             batch_casts(schedule, backend.buffers)
-            hoist_reads(schedule)
             copy_small_views(schedule)
 
         compiled = executor and _offer(executor, region, schedule, signatures)
         if not compiled:
             if backend.buffers is not None:
                 absorb_casts(schedule)
-                group_chains(schedule, backend.buffers)
                 reuse_buffers(schedule, backend.buffers)
             compiled = Consuming(generate(schedule))
     COMPILATIONS.add(1, backend.name, function.name)
     return compiled
+
+
+def _choose_executor(backend: ImmediateContext, region: Region) -> Executor | None:
+    """The plugin's executor that wants all of `region`. One that wants less gets its parts."""
+    for name, choose in backend.executor_choosers().items():
+        runs = choose(region)
+        if len(runs) == 1 and len(runs[0]) == len(region.steps):
+            return backend.executor(name)
+        if runs:
+            partition(region, runs, name)
+            break
+    return None
 
 
 def _updated_parameters(region: Region) -> frozenset[int]:

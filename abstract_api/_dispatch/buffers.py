@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abstract_api._core.dtypes import DType
@@ -14,6 +14,8 @@ from abstract_api._core.specs import TensorSpec
 class HostMemory(NamedTuple):
     """How generated code reaches a backend's arrays. The functions should be quick."""
 
+    allocator: Callable[[TensorSpec], Callable[[], Any]]
+    """Gives a function that makes a new array of this spec, in C order."""
     address: Callable[[Any], Any]
     """Gives the address of an array's first element, or a NumPy array on the same memory."""
     strides: Callable[[Any], tuple[int, ...]]
@@ -33,7 +35,7 @@ class Buffers(ABC):
 
     @property
     def host_memory(self) -> HostMemory | None:
-        """With this, `jit` compiles to machine code. `empty` must then give arrays in C order."""
+        """With this, `jit` compiles to machine code."""
         return None
 
     @abstractmethod
@@ -69,11 +71,3 @@ class Buffers(ABC):
     def casting_many(self, source: DType, target: DType) -> Callable[..., Sequence[Any]] | None:
         """A kernel that casts any number of arrays, if that is quicker than one call for each."""
         return None
-
-    def block_bytes(self) -> int | None:
-        """How much of each array a chain of elementwise ops should take at once. None is all."""
-        return None
-
-    def run_blocks(self, run: Callable[[Iterable[Any]], None], blocks: Sequence[Any]) -> None:
-        """Give every block to `run`, in one call or shared among threads that make one each."""
-        run(blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -164,12 +165,10 @@ class ImmediateContext(AbstractContext):
     def _executor_offers(self) -> list[tuple[str, ExtraExecutor]]:
         return registry.executors_for(self.name, bool(self.buffers and self.buffers.host_memory))
 
-    def executor_for(self, region: Any) -> Executor | None:
-        """Where none is named and it has no default, the first plugin's that wants this region."""
-        for _, extra in self._executor_offers():
-            if extra.is_default_for and extra.is_default_for(self, region):
-                return self.executor(extra.name)
-        return None
+    def executor_choosers(self) -> dict[str, Callable[[Any], Any]]:
+        """For each plugin's executor that would be the default, its `choose` for this context."""
+        extras = (extra for _, extra in self._executor_offers())
+        return {x.name: functools.partial(x.choose, self) for x in extras if x.choose}
 
     def executor(self, name: str | None) -> Executor | None:
         """The executor that `jit` was asked for. For None, the default, if it has one."""

@@ -47,7 +47,7 @@ def reduce_in_blocks(
     """
     if signature.op.name not in _STEPS or context.buffers is None:
         return None
-    most = _FOR_CACHE if context.buffers.block_bytes() else _FOR_LAUNCH
+    most = _FOR_CACHE if context.buffers.host_memory else _FOR_LAUNCH
     if math.prod(given.shape) <= 2 * most or not signature.params["axis"]:
         return None
     if context.is_overridden(signature):

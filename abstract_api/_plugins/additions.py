@@ -37,8 +37,12 @@ class ExtraExecutor:
     create: Callable[[Any], Callable[..., Any]]
     """Gives the `Executor` for a context. It is called once, at the first use, so it may import."""
     _: KW_ONLY
-    is_default_for: Callable[[Any, Any], bool] | None = None
-    """Given a context and a region of the IR, whether it is to be used where none is named."""
+    choose: Callable[[Any, Any], Sequence[Sequence[Any]]] | None = None
+    """Given a context and a region of the IR, what it is to compile where no executor is named.
+
+    That is a list of runs of consecutive steps, each of which it then gets as a program:
+    `[region.steps]` for all, and `[]` for nothing.
+    """
 
 
 class AddedKernels:

@@ -72,7 +72,7 @@ class Meter:
 
         def timed(*arrays: Any, **options: Any) -> Any:
             ops, source = next(_thread.remaining)
-            with span(_title(ops), "op", self._device, source):
+            with span(_title(ops), "op", self._device, source) if ops else contextlib.nullcontext():
                 return kernel(*arrays, **options)
 
         return timed

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from time import perf_counter_ns
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from abstract_api._support.call_site import SourceLine, user_line
@@ -96,9 +99,33 @@ def span(
     return _NOTHING
 
 
-def compiling(name: str) -> AbstractContextManager[None]:
-    """`ab.profile` shows this block as the compiling of `name`, and none of the ops inside it."""
-    return span(name, "compile")
+@contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """`ab.profile` shows this block as the compiling of `name`, and none of the ops inside it.
+
+    The garbage collector waits. A compiler's many short-lived objects would have it walk the heap.
+    """
+    pauses = gc.isenabled()
+    try:
+        if pauses:
+            _collector.is_paused = True
+            gc.disable()
+        with span(name, "compile"):
+            yield
+    finally:
+        if pauses:
+            _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _collector.is_paused:
+        _collector.is_paused = False
+        gc.enable()
+
+
+_collector = SimpleNamespace(is_paused=False)
+if hasattr(os, "register_at_fork"):  # The thread that paused it does not live on in a child.
+    os.register_at_fork(after_in_child=_resume_collector)
 
 
 class Span:

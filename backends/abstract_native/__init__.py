@@ -6,7 +6,7 @@ It is a plugin for any backend whose arrays are in host memory. Importing it doe
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from abstract_api.backend import Executor, ExtraExecutor, ImmediateContext, hookimpl
@@ -19,16 +19,19 @@ __all__ = ["explain"]
 ABSTRACT_API_VERSION = 1
 
 
-def explain(f: Callable[..., Any], *args: Any) -> Report:
-    """What plain `jit` makes of `f(*args)`: its loops and code, or why it stays in Python."""
+def explain(f: Callable[..., Any], *args: Any, donate_argnums: Any = ()) -> Report:
+    """Run `jit(f)` once, and give the loops and code that it made, or why it stayed in Python.
+
+    With `donate_argnums` it plans as for a donating call, but the arguments stay as they are.
+    """
     from abstract_native._report import report
 
-    return report(f, args)
+    return report(f, args, donate_argnums)
 
 
 @hookimpl
 def abstract_api_executors() -> list[ExtraExecutor]:
-    return [ExtraExecutor("host", "native", _create, is_default_for=_is_worthwhile)]
+    return [ExtraExecutor("host", "native", _create, choose=_choose)]
 
 
 def _create(context: ImmediateContext) -> Executor:
@@ -37,7 +40,9 @@ def _create(context: ImmediateContext) -> Executor:
     return functools.partial(compile_program, context)
 
 
-def _is_worthwhile(context: ImmediateContext, region: ir.Region) -> bool:
-    from abstract_native._choice import why_python
+def _choose(context: ImmediateContext, region: ir.Region) -> Sequence[Sequence[ir.Step]]:
+    from abstract_native._choice import choose, note
 
-    return why_python(context, region) is None
+    choice = choose(context, region)
+    note(choice)
+    return choice.runs

@@ -1,4 +1,4 @@
-"""Whether a graph is compiled to machine code by default.
+"""What of a graph is compiled to machine code by default.
 
 It depends on the graph alone and never on timings, so a function gives the same bits in every run.
 """
@@ -8,26 +8,114 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from abstract_api.backend import OPS, ImmediateContext, ir
+from abstract_api.backend import OPS, Effect, ImmediateContext, ir
+from abstract_native._plan.checks import early_checks, ranges_of
 
 # With fewer steps, on smaller arrays and with no loop, compiling takes longer than it would save.
 _FEWEST_STEPS = 16
 _FEWEST_BYTES = 1 << 17
 # LLVM takes about a second for this many steps on a few elements each.
 _MOST_SMALL_STEPS = 10_000
+# Less donated state than this is quicker to copy than to split the graph for.
+_FEWEST_DONATED_BYTES = 1 << 19
 _FREE = OPS["constant"], OPS["copy"], OPS["full"]
 
 
+def _bytes_of(x: ir.Value) -> int:
+    return math.prod(x.shape) * x.dtype.numpy.itemsize
+
+
 def _bytes(step: ir.Step) -> int:
-    return max(
-        (math.prod(x.shape) * x.dtype.numpy.itemsize for x in step.inputs + step.outputs), default=0
-    )
+    return max(map(_bytes_of, step.inputs + step.outputs), default=0)
 
 
-def why_python(backend: ImmediateContext, region: ir.Region) -> str | None:
-    """Why `region` is not compiled unless that is asked for, or None if it is."""
-    steps = [step for step in region.walk() if not (step.op.rearranges or step.op in _FREE)]
+class Choice(NamedTuple):
+    reason: str | None
+    """Why a region is not compiled as a whole. None if it is."""
+    runs: Sequence[Sequence[ir.Step]] = ()
+    """The runs of its steps that are compiled."""
+
+
+class _Explaining(threading.local):
+    notes: list[Any] | None = None
+    """Where `explain` collects each choice and each layout that is made."""
+
+
+explaining = _Explaining()
+
+
+def note(what: object) -> None:
+    if explaining.notes is not None:
+        explaining.notes.append(what)
+
+
+def choose(backend: ImmediateContext, region: ir.Region) -> Choice:
+    """What is compiled of `region` when no executor is named."""
+    steps = _working(region.steps)
+    if reason := _why_not_worthwhile(steps) or why_unavailable():
+        return Choice(reason)
+
+    from abstract_native._target import NativeTarget
+
+    target = NativeTarget(backend)
+    # Each of these costs a call of Python and a copy of its results, on top of its kernel.
+    left = [step for step in steps if target.why_not_native(step.signature)]
+    outside, ends = _around_donations(region, set(left))
+    if any(step.op.collective for step in steps):
+        reason = "it has collectives"
+    elif 4 * len(left) > len(steps) or 2 * sum(map(_bytes, left)) > sum(map(_bytes, steps)):
+        reason = f"too much of it needs the backend's kernels, such as {left[0].op.name}"
+    if reason:
+        kernels = {*left, *(step for step in steps if step.op.collective)}
+        outside |= {step for step in region.steps if not kernels.isdisjoint(_working([step]))}
+    elif outside or ends:
+        reason = "a loop, or a step that may raise, must not cost it the donated arrays"
+    else:
+        return Choice(None, [region.steps])
+    runs: list[list[ir.Step]] = [[]]
+    for step in region.steps:
+        if step not in outside:
+            runs[-1].append(step)
+        if step in outside or step in ends:
+            runs.append([])
+    return Choice(reason, [run for run in runs if not _why_not_worthwhile(_working(run))])
+
+
+def _working(steps: Sequence[ir.Step]) -> list[ir.Step]:
+    """Those that compute something, with those of their regions."""
+    inner = (each for step in steps for region in step.regions.values() for each in region.walk())
+    return [step for step in (*steps, *inner) if not (step.op.rearranges or step.op in _FREE)]
+
+
+def _around_donations(region: ir.Region, left: set[ir.Step]) -> tuple[set[ir.Step], set[ir.Step]]:
+    """The updates to leave to Python, which can undo them, and the steps that must end a run.
+
+    Machine code writes to a donated array only once nothing can fail, and not if it has a loop or
+    a print. So those would make it copy the array.
+    """
+    donated = {region.parameters[i] for i in region.owned}
+    if sum(map(_bytes_of, donated)) < _FEWEST_DONATED_BYTES:
+        return set(), set()
+    early, updates, outside = set(early_checks(region.steps)), list[ir.Step](), set[ir.Step]()
+    endless, ends = None, set[ir.Step]()
+    for step in region.steps:
+        if step.op.regions or step in left or (ranges_of(step) and step not in early):
+            outside.update(updates)
+        if any(op.loops or op.effect is Effect.ORDERED for op in step.signature.all_ops):
+            endless, ends = step, set()
+        elif endless and not donated.isdisjoint(step.inputs):
+            ends = {endless}
+        if step.op.updates and not step.op.multiple and step.inputs[0] in donated:
+            donated.update(step.outputs)
+            updates += [step] * (_bytes_of(step.inputs[0]) >= _FEWEST_BYTES)
+    return outside, ends
+
+
+def _why_not_worthwhile(steps: Sequence[ir.Step]) -> str | None:
     small = sum(_bytes(step) < _FEWEST_BYTES for step in steps)
     if not any(step.op.loops for step in steps):
         if small == len(steps) < _FEWEST_STEPS:
@@ -35,21 +123,7 @@ def why_python(backend: ImmediateContext, region: ir.Region) -> str | None:
         if len(steps) == 1 and not steps[0].op.decomposition:
             return "it is one call of the backend's kernel"
     if small > _MOST_SMALL_STEPS:
-        return (
-            f"it has over {_MOST_SMALL_STEPS:,} small steps, which would take too long to compile"
-        )
-    if any(step.op.collective for step in steps):
-        return "it has collectives"
-    if reason := why_unavailable():
-        return reason
-
-    from abstract_native._target import NativeTarget
-
-    target = NativeTarget(backend)
-    # Each of these costs a call of Python and a copy of its arrays, on top of its kernel.
-    left = [step for step in steps if target.why_not_native(step.signature)]
-    if 4 * len(left) > len(steps) or 2 * sum(map(_bytes, left)) > sum(map(_bytes, steps)):
-        return f"too much of it needs the backend's kernels, such as {left[0].op.name}"
+        return f"it has over {_MOST_SMALL_STEPS:,} small steps, which are too slow to compile"
     return None
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+import traceback
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from abstract_api.backend import OPS, HostArray, ImmediateContext, Program, compiling, ir, new_lock
 from abstract_api.backend.tracing import Meter
 from abstract_api.errors import UnsupportedError
-from abstract_native._choice import why_unavailable
+from abstract_native._choice import note, why_unavailable
 from abstract_native._layout import Layout, c_strides, host_callback
 from abstract_native._target import NativeTarget
 
@@ -30,7 +32,7 @@ def compile_program(backend: ImmediateContext, program: Program) -> NativeFuncti
     return NativeFunction(backend, program)
 
 
-def _as_view(output: ir.Value) -> tuple[ir.Value, list[ir.Step]]:
+def _as_view(output: ir.Value, donated: Collection[ir.Value]) -> tuple[ir.Value, list[ir.Step]]:
     """What to compute for `output`, and the steps that then make a view of that.
 
     A view of an argument, or a broadcast such as a frozen parameter's gradient, takes no memory.
@@ -44,7 +46,13 @@ def _as_view(output: ir.Value) -> tuple[ir.Value, list[ir.Step]]:
         steps.insert(0, base.producer)
         (base,) = base.producer.inputs
     is_free = base.producer is None or math.prod(base.shape) < math.prod(output.shape)
-    return (base, steps) if is_free else (output, [])
+    return (base, steps) if is_free and base not in donated else (output, [])
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda table: (table[positions[0]],) if positions else ()
 
 
 class NativeFunction:
@@ -54,11 +62,12 @@ class NativeFunction:
         assert backend.buffers is not None
         assert backend.buffers.host_memory is not None
         self._backend, self._program = backend, program
-        self._memory, self._empty = backend.buffers.host_memory, backend.buffers.empty
+        self._memory = backend.buffers.host_memory
         self._strides = self._memory.strides
         self.target = NativeTarget(backend)
         region = ir.lower(program.region.function, program.inputs, self.target)
-        outputs = list(map(_as_view, region.outputs))
+        donated = {region.parameters[i] for i in program.donated}
+        outputs = [_as_view(y, donated) for y in region.outputs]
         numbers = {base: j for j, base in enumerate(dict.fromkeys(base for base, _ in outputs))}
         self.region = dataclasses.replace(region, outputs=tuple(numbers))
         self._donated = {
@@ -126,9 +135,10 @@ class NativeFunction:
         layout = Layout(
             self.region, self.target, strides, self._donated, linker.host_machine(), is_timed
         )
+        note(layout)
         address, library = linker.load(layout.code.symbol)
-        new, code = layout.new, layout.code
-        counts = np.zeros(len(code.counted), np.int64)
+        new, code = list(map(self._memory.allocator, layout.new)), layout.code
+        counts = np.array(code.numbers, np.int64)
         constants, keeps = (
             [*layout.constants, counts],
             (library, self._meters(code.counted, counts)),
@@ -138,27 +148,30 @@ class NativeFunction:
             code.is_parallel,
             host_callback(code.host_calls),
         )
-        picks = [layout.results[j] for j, _ in self._outputs]
+        pick = _picker([layout.results[j] for j, _ in self._outputs])
         views = [(j, kernels) for j, (_, kernels) in enumerate(self._outputs) if kernels]
-        entry, pool, empty, memory = process.entry(), process.POOL, self._empty, self._memory
+        entry, pool, memory = process.entry(), process.POOL, self._memory
         locate, is_intercepted, in_python = memory.address, memory.is_intercepted, self._program.run
 
         def run(*arrays: Any, host: Any = callback, _keeps: object = keeps) -> tuple[Any, ...]:
             if is_intercepted and is_intercepted():
                 return in_python(*arrays)
-            table = [*arrays, *map(empty, new)]
+            table = [*arrays, *map(operator.call, new)]
             for i in uneven:
                 table[i] = backend.constant(backend.to_numpy(table[i]).copy()).native  # type: ignore[attr-defined]
             threads = pool.provide(memory.threads()) if is_parallel else 1
-            if arena_bytes:
-                arena = process.take_arena(arena_bytes)
-                entry(
-                    address, host, pool.address, threads, arena[0], *map(locate, table), *constants
-                )
+            arena = process.take_arena(arena_bytes) if arena_bytes else None
+            try:
+                start = arena[0] if arena else 0
+                entry(address, host, pool.address, threads, start, *map(locate, table), *constants)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # Their arrays were only lent.
+                raise
+            if arena:
                 process.return_arena(arena)
-            else:
-                entry(address, host, pool.address, threads, 0, *map(locate, table), *constants)
-            results = [table[i] for i in picks]
+            if not views:
+                return pick(table)
+            results = list(pick(table))
             for j, kernels in views:
                 for kernel in kernels:
                     results[j] = kernel(results[j])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -40,14 +42,14 @@ class Layout:
             for x, steps in zip(region.parameters, strides, strict=True)
         ]
         translator = Translator(target.host_function)
-        outputs = translator.region(region, inputs)
+        outputs = translator.region(region, inputs, checks_first=bool(donated))
         holders = {j: inputs[i].buffer for i, j in donated.items() if inputs[i].is_whole}
         fresh = {j: _external(y.spec) for j, y in enumerate(region.outputs)}
         wanted = [holders.get(j, buffer) for j, buffer in fresh.items()]
         passed_on = {j for j, y in enumerate(region.outputs) if y.producer is None}
         computed = [j for j, y in enumerate(outputs) if j not in passed_on and y.size]
         translator.deliver([outputs[j] for j in computed], [wanted[j] for j in computed])
-        self.block = block = translator.block
+        self.target, self.block = target, (block := translator.block)
         fuse(block)
         owned = {buffer: fresh[j] for j, buffer in holders.items() if j not in passed_on}
         plan_memory(block, owned, owned)
@@ -75,30 +77,29 @@ def host_callback(
     calls: Sequence[HostCall], mark: Callable[[int], None] | None = None
 ) -> Callable[[int, int], None]:
     """What machine code calls, with a number among `calls` and the address of its pointers."""
+    openers = [list(map(_opener, (*item.reads, *item.writes))) for item in calls]
+    tables = [ctypes.c_size_t * len(each) for each in openers]
 
     def call(number: int, address: int) -> None:
         if number <= POLL:
             if mark and number < POLL:
                 mark(POLL - 1 - number)
             return
-        item = calls[number]
-        count = len(item.reads)
-        pointers = (ctypes.c_size_t * (count + len(item.writes))).from_address(address)
-        arrays = list(map(_array_at, pointers, (*item.reads, *item.writes)))
+        item, count = calls[number], len(calls[number].reads)
+        arrays = list(map(operator.call, openers[number], tables[number].from_address(address)))
         for target, result in zip(arrays[count:], item.function(*arrays[:count]), strict=True):
             target[...] = result
 
     return call
 
 
-def _array_at(address: int, view: View) -> HostArray:
-    dtype = view.dtype.numpy
+def _opener(view: View) -> Callable[[int], HostArray]:
+    """What gives `view` as a NumPy array, from the address of its first element."""
+    shape, dtype = view.shape, view.dtype.numpy
     if not view.size:
-        return np.empty(view.shape, dtype)
+        return lambda address: np.empty(shape, dtype)
     strides = [stride * dtype.itemsize for stride in view.strides]
-    reach = [(size - 1) * stride for size, stride in zip(view.shape, strides, strict=True)]
+    reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     before = -sum(n for n in reach if n < 0)
-    memory = (ctypes.c_char * (sum(map(abs, reach)) + dtype.itemsize)).from_address(
-        address - before
-    )
-    return np.ndarray(view.shape, dtype, memoryview(memory), before, strides)
+    memory: Any = (ctypes.c_char * (sum(map(abs, reach)) + dtype.itemsize)).from_address
+    return lambda address: np.ndarray(shape, dtype, memory(address - before), before, strides)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import abstract_api as ab
-from abstract_api.backend import ImmediateContext, Signature, ir
-from abstract_api.backend.tracing import placement, printable
-from abstract_api.rtti import cast
-from abstract_native._choice import why_python
-from abstract_native._layout import Layout, c_strides
+from abstract_api.backend.tracing import printable
+from abstract_native._choice import Choice, explaining
+from abstract_native._layout import Layout
 from abstract_native._plan.items import Block, Branch, Group, HostCall, Loop, Routine, Statement
 from abstract_native._target import NativeTarget
 
@@ -21,39 +20,47 @@ class Report:
     """It prints as the plan, or as the reason why there is none."""
 
     reason: str | None
-    """Why the function stays in Python. None if it is compiled."""
+    """Why the function is not compiled as a whole. None if it is."""
     plan: str = ""
     """The loops, products and calls of the backend's kernels, in order, with their lines."""
-    llvm: str = field(default="")
+    llvm: str = ""
     """The generated code, in LLVM's assembly language."""
 
     def __repr__(self) -> str:
-        return self.plan if self.reason is None else f"It stays in Python: {self.reason}."
+        if self.reason is None:
+            return self.plan
+        if not self.plan:
+            return f"It stays in Python: {self.reason}."
+        return f"Python calls these parts of it, since {self.reason}.\n\n{self.plan}"
 
 
-class _AsJitLowers(ir.Target):
-    def __init__(self, backend: ImmediateContext) -> None:
-        self._backend = backend
-
-    def keeps(self, signature: Signature) -> bool:
-        return self._backend.kernel(signature) is not None
-
-
-def report(f: Callable[..., Any], args: Sequence[Any]) -> Report:
-    devices = (x.device for x in ab.tree.leaves(args) if isinstance(x, ab.Tensor))
-    backend = cast(next(devices, None) or placement(), ImmediateContext)
-    if "native" not in backend.executor_names():
-        return Report(f"the arrays of {backend.name} are not in host memory")
-    function = ab.trace(f, *args)
-    if reason := why_python(backend, ir.lower(function, target=_AsJitLowers(backend))):
+def report(f: Callable[..., Any], args: Sequence[Any], donate_argnums: Any) -> Report:
+    # A second name for each tensor is used up instead.
+    args = ab.tree.map(lambda x: copy.copy(x) if isinstance(x, ab.Tensor) else x, args)
+    explaining.notes = notes = list[Any]()
+    try:
+        ab.jit(lambda *args: f(*args), donate_argnums=donate_argnums)(*args)
+    finally:
+        explaining.notes = None
+    reasons = [note.reason for note in notes if isinstance(note, Choice)]
+    reason = reasons[0] if reasons else "its arrays are not in host memory, or nothing is computed"
+    layouts = [note for note in notes if isinstance(note, Layout)]
+    if not layouts:
         return Report(reason)
 
     from abstract_native._runtime import linker
 
-    target, strides = NativeTarget(backend), list(map(c_strides, function.input_specs))
-    layout = Layout(ir.lower(function, target=target), target, strides, {}, linker.host_machine())
-    plan = "\n".join(map(printable, _lines(layout.block, target)))
-    return Report(None, plan, linker.module_text(linker.reachable([layout.code.symbol])))
+    plans = ["\n".join(map(printable, _lines(x.block, x.target))) for x in layouts]
+    code = linker.module_text(linker.reachable([layout.code.symbol for layout in layouts]))
+    return Report(reason, "\n\n".join(plans), code)
+
+
+def _name(s: Statement) -> str:
+    if s.gathered or s.scattered:
+        return "gather" if s.gathered else f"scatter by {s.combine}" if s.combine else "scatter"
+    if not s.combine:
+        return s.op
+    return f"{s.op}, " * (s.op != "copy") + f"reduce by {s.combine}"
 
 
 def _lines(block: Block, target: NativeTarget) -> Iterator[str]:
@@ -69,11 +76,7 @@ def _lines(block: Block, target: NativeTarget) -> Iterator[str]:
             return
         where = f"  # {item.steps[0].source}" if item.steps and item.steps[0].source else ""
         if isinstance(item, Group):
-            names = [
-                (s.combine and f"{s.op}, reduce by {s.combine}") or s.op for s in item.statements
-            ]
-            ops = ", ".join(names).replace("copy, reduce", "reduce")
-            yield f"loop over {list(item.shape)}: {ops}{where}"
+            yield f"loop over {list(item.shape)}: {', '.join(map(_name, item.statements))}{where}"
         elif isinstance(item, Routine):
             yield f"{item.name} of {' and '.join(str(list(x.shape)) for x in item.reads)}{where}"
         elif isinstance(item, HostCall) and item.condition:
@@ -82,6 +85,8 @@ def _lines(block: Block, target: NativeTarget) -> Iterator[str]:
             step = item.steps[0]
             yield f"{step.op.name} in Python, as {target.why_not_native(step.signature)}{where}"
         elif isinstance(item, Loop | Branch):
-            yield f"{item.steps[0].op.name}:{where}"
-            for inner in item.blocks:
+            name = item.steps[0].op.name
+            titles = [name, "else" if isinstance(item, Branch) else "do"]
+            for title, inner in zip(titles, item.blocks, strict=False):
+                yield f"{title}:{where}"
                 yield from (f"    {line}" for line in _lines(inner, target))

@@ -11,9 +11,9 @@ import numpy as np
 from abstract_api.backend import ImmediateContext, Signature, dtypes as dt, ir
 from abstract_native._codegen.elements import TABLES
 from abstract_native._plan import translation  # noqa: F401 - it gathers the rules
-from abstract_native._plan.indexing import is_long_sum
 from abstract_native._plan.linalg import LARGEST_ORDER
 from abstract_native._plan.ops import RULES
+from abstract_native._plan.sorting import LONGEST_SORT
 
 # They only move elements, so any dtype will do.
 _MOVERS = frozenset(["concat", "copy", "full", "gather", "scatter", "update_slice", "where"])
@@ -64,18 +64,17 @@ class NativeTarget(ir.Target):
         if signature.dtype in dt.HALF:
             return "it is on 16-bit floats"
         if op.capability:
-            is_small = max(spec.shape[-1] for spec in signature.inputs) <= LARGEST_ORDER
+            is_small = max(n for spec in signature.inputs for n in spec.shape[-2:]) <= LARGEST_ORDER
             return (
                 None
                 if is_small and op.capability in self._backend.capabilities
                 else "its matrices are large"
             )
         if (
-            op.name == "scatter_add"
-            and signature.dtype is dt.float64
-            and is_long_sum(signature.inputs[2:])
+            op.name == "argsort"
+            and signature.inputs[0].shape[signature.params["axis"]] > LONGEST_SORT
         ):
-            return "it is a long sum in float64"
+            return "its rows are long"
         return None
 
     def host_function(self, step: ir.Step) -> Callable[..., Sequence[Any]] | None:
@@ -85,10 +84,14 @@ class NativeTarget(ir.Target):
         backend, kernel, multiple = self._backend, self._kernel(step.signature), step.op.multiple
         assert kernel is not None
         kernel = backend.guard(kernel)
+        # The arrays last only for the call, and a plugin's kernel or a print may keep them.
+        is_ours = step.signature.is_pure and not (
+            step.op.plugin or backend.is_overridden(step.signature)
+        )
+        lent = np.asarray if is_ours else np.array
 
         def run(*arrays: Any) -> list[Any]:
-            # A kernel may keep what it is given, and the arrays are only lent.
-            results = kernel(*(backend.constant(np.array(x)).native for x in arrays))  # type: ignore[attr-defined]
+            results = kernel(*[backend.constant(lent(x)).native for x in arrays])  # type: ignore[attr-defined]
             return list(map(backend.to_numpy, results if multiple else [results]))
 
         return run

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,19 @@ import numpy as np
 from abstract_api.backend import Buffers, HostArray, HostMemory, Kernel, Signature, TensorSpec
 from abstract_numpy._in_place import IN_PLACE, is_exclusive
 from abstract_numpy._kernels import INTO, KERNELS
-from abstract_numpy._threads import share, thread_limit
+from abstract_numpy._threads import thread_limit
+
+
+def _allocator(spec: TensorSpec) -> Callable[[], HostArray]:
+    return functools.partial(np.empty, spec.shape, spec.dtype.numpy)
 
 
 class NumpyBuffers(Buffers):
     """Writes with `out=` and by assignment."""
 
-    host_memory = HostMemory(np.asarray, operator.attrgetter("strides"), True, thread_limit)
+    host_memory = HostMemory(
+        _allocator, np.asarray, operator.attrgetter("strides"), True, thread_limit
+    )
 
     def empty(self, spec: TensorSpec) -> HostArray:
         return np.empty(spec.shape, spec.dtype.numpy)
@@ -36,10 +43,3 @@ class NumpyBuffers(Buffers):
 
     def repeats_one_element(self, native: Any) -> bool:
         return not any(native.strides)
-
-    def block_bytes(self) -> int:
-        # Smaller blocks would stay in a nearer cache, but the threads would queue for the GIL.
-        return 1 << 19
-
-    def run_blocks(self, run: Callable[[Iterable[Any]], None], blocks: Sequence[Any]) -> None:
-        share(run, blocks)

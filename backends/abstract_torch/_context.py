@@ -213,6 +213,8 @@ def adopt(tensor: torch.Tensor) -> ImmediateTensorHandle:
         raise DTypeError(f"cannot make a tensor from a {tensor.layout} tensor of {tensor.dtype}")
     context = context_for(str(tensor.device))
     spec = TensorSpec(tuple(tensor.shape), FROM_TORCH[tensor.dtype])
+    if tensor._is_zerotensor():  # noqa: SLF001 - autograd's lazy zeros have no memory
+        tensor = torch.zeros_like(tensor)
     return context.wrap(tensor.detach().resolve_conj().resolve_neg(), spec)
 
 

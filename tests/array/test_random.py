@@ -295,7 +295,7 @@ def test_a_named_size_gives_the_eager_draw(name, monkeypatch):
     if (
         "normal" in name
     ):  # Machine code has its own logarithm. tests/native holds it to these draws.
-        monkeypatch.setattr(ab.ImmediateContext, "executor_for", lambda self, region: None)
+        monkeypatch.setattr(ab.ImmediateContext, "executor_choosers", lambda self: {})
     key, draw = random.key(SEED), SHAPED[name]
     traced = ab.trace(lambda k, x: draw(k, x.shape), key, ab.TensorSpec(("n", 2)))
     for size in (0, 5, 1626):

@@ -3,7 +3,6 @@
 import copy
 import os
 import textwrap
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,14 +15,14 @@ from abstract_api._support import references
 from abstract_api.errors import ArgumentError, DonatedError
 from abstract_numpy import _threads
 
-SIZES = [50_000, 600_001]  # The second runs in blocks.
+SIZES = [50_000, 600_001]  # The second is shared among threads.
 
 
 @pytest.fixture(autouse=True, params=["python", "default"])
 def _in_python(request, monkeypatch):
     """All of this holds for machine code too, which is the default for most of these programs."""
     if request.param == "python":
-        monkeypatch.setattr(ab.ImmediateContext, "executor_for", lambda self, region: None)
+        monkeypatch.setattr(ab.ImmediateContext, "executor_choosers", lambda self: {})
 
 
 @pytest.fixture
@@ -351,29 +350,7 @@ def test_threads_may_call_one_function(device):
             assert all((np.asarray(y) == 2 * k + 1).all() for y in results)
 
 
-def test_blocks_on_other_threads_are_as_quiet_and_as_right(monkeypatch):
-    monkeypatch.setattr(_threads, "thread_limit", lambda: 3)
-    x = np.arange(2_000_000, dtype=np.float32) % 3 - 1
-    found = ab.jit(lambda x: ab.log(x) + 1 / x)(x)
-    with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(found, np.log(x) + 1 / x)
-
-
-def test_an_error_on_another_thread_is_raised(monkeypatch):
-    monkeypatch.setattr(_threads, "thread_limit", lambda: 2)
-    failed = threading.Event()
-
-    def run(blocks):
-        if threading.current_thread().name.startswith("abstract_numpy"):
-            failed.set()
-            raise MemoryError
-        failed.wait()
-
-    with pytest.raises(MemoryError):
-        _threads.share(run, range(100))
-
-
 @pytest.mark.parametrize("limit", [1, 2])
-def test_blocks_keep_to_the_limit_on_threads(limit):
+def test_compiled_code_keeps_to_the_limit_on_threads(limit):
     with threadpoolctl.threadpool_limits(limit):
         assert _threads.thread_limit() == min(limit, len(os.sched_getaffinity(0)))

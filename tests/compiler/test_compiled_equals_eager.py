@@ -91,7 +91,6 @@ def bits(values):
 @pytest.mark.parametrize("seed", range(100))
 def test_optimised_programs_agree_with_eager_ones(device, seed, monkeypatch):
     # These make small arrays count as large ones.
-    monkeypatch.setattr(device.buffers, "block_bytes", lambda: (None, 16, 32)[seed % 3])
     monkeypatch.setattr("abstract_api._compiler.memory.reuse._WORTH_CHECKING", 0)
     monkeypatch.setattr("abstract_api._compiler.kernels.folding._LARGEST", (8, 1 << 20)[seed % 2])
     monkeypatch.setattr("abstract_api._compiler.passes.slice_gradients._FEWEST_BYTES", 0)

@@ -1,7 +1,6 @@
 """What each pass of the compiler does to a graph, and what it must leave alone."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -252,21 +251,6 @@ def test_torch_hands_what_a_forward_kernel_found_to_its_backward_kernel(steps, n
         assert steps(both, x, w).count(f"+{name}_backward") == 2
         for found, value in zip(ab.tree.leaves(ab.jit(both)(x, w)), wanted, strict=True):
             np.testing.assert_allclose(found, value, rtol=1e-9, atol=1e-12)
-
-
-def test_a_long_chain_allocates_little_but_its_result(steps):
-    def f(x, xp=ab):
-        return (xp.tanh(x * 2 + 1) * x - xp.exp(-x)) * (x + 3)
-
-    x = np.linspace(-2, 2, 2_000_003, dtype=np.float32)
-    assert steps(f, x) == ["+multiply"]
-    jitted = ab.jit(f)
-    np.testing.assert_array_equal(jitted(x), f(x, np))
-    tracemalloc.start()
-    jitted(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1.5 * x.nbytes
 
 
 def test_a_constant_is_on_the_device_once_for_all_shapes(monkeypatch):

@@ -27,17 +27,20 @@ def strict(monkeypatch):
             memory = guarded_bytes(size, at_end)
             return memory.ctypes.data, memory
 
-        def empty(spec):
-            return guarded(np.ones(spec.shape, spec.dtype.numpy), at_end)
+        def allocator(spec):
+            return lambda: guarded(np.ones(spec.shape, spec.dtype.numpy), at_end)
 
-        monkeypatch.setattr(buffers, "empty", empty)
-        monkeypatch.setattr(buffers, "host_memory", buffers.host_memory._replace(threads=lambda: 3))
+        memory = buffers.host_memory._replace(allocator=allocator, threads=lambda: 3)
+        monkeypatch.setattr(buffers, "host_memory", memory)
         monkeypatch.setattr(process, "take_arena", arena)
         monkeypatch.setattr(process, "return_arena", lambda arena: None)
         monkeypatch.setattr("abstract_native._codegen.program._LARGEST_ON_STACK", 0)
         monkeypatch.setattr("abstract_native._codegen.program._FEWEST_SHARED_CYCLES", 100)
         monkeypatch.setattr("abstract_native._plan.writer._PIECE", 64)
         monkeypatch.setattr("abstract_native._plan.writer._FEWEST_ROWS", 2)
+        if n % 3:
+            monkeypatch.setattr(loop_kernels, "_FEWEST_GENERAL", 0)
+            monkeypatch.setattr(products, "_FEWEST_GENERAL_CYCLES", 0)
         if n % 2:
             monkeypatch.setattr(machine.Machine, "vector_bytes", (32, 16)[n // 4 % 2])
         forget()

@@ -100,6 +100,38 @@ def test_small_factorisations(order, strict):
     assert (determinant[0], sign[0], logarithm[0]) == (0, 0, -np.inf)
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (4, 1), (3, 3), (9, 5), (5, 9), (32, 32)])
+@pytest.mark.parametrize("mode", ["reduced", "complete"])
+def test_small_qr(shape, mode, strict):
+    strict(sum(shape))
+    a = np.random.default_rng(0).normal(size=(5, *shape))
+    a[1], a[2], a[3] = a[1] * 1e300, a[2] * 1e-300, np.triu(a[3])
+    a[4, :, 0] = 0
+    found = ab.jit(lambda a: ab.linalg.qr(a, mode=mode), executor="native")(a)
+    (q, r), (lapack_q, lapack_r) = map(np.asarray, found), np.linalg.qr(a, mode)
+    scale, k = np.array([1, 1e300, 1e-300, 1, 1])[:, None, None], min(shape)
+    np.testing.assert_allclose(q @ (r / scale), a / scale, atol=1e-13)
+    np.testing.assert_allclose(abs(q[..., :k]), abs(lapack_q[..., :k]), atol=1e-11)
+    np.testing.assert_allclose(abs(r / scale), abs(lapack_r / scale), atol=1e-11)
+    np.testing.assert_allclose(q.mT @ q - np.eye(q.shape[-1]), 0, atol=1e-13)
+    assert not np.tril(r, -1).any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [3, 1_000_000])
+def test_many_additions_to_one_place_stay_accurate(dtype, size):
+    f = ab.jit(lambda x, i, v: x.at[i].add(v), executor="native")
+    found = f(np.zeros(size, dtype), np.ones(400_000, int), np.full(400_000, 0.1, dtype))
+    assert found[:3].tolist() == [0, dtype(400_000 * float(dtype(0.1))), 0]
+
+
+def test_updates_at_an_index_that_is_broadcast_all_count():
+    def f(b, x):
+        return ab.sum(x * b[ab.zeros(200, dtype=ab.int64)])
+
+    assert ab.jit(ab.grad(f))(ab.zeros(2), ab.ones((200, 200))).tolist() == [40_000, 0]
+
+
 def test_normal_draws_differ_from_eager_ones_by_rounding_alone():
     def draw(key):
         return ab.random.normal(key, (5000,)), ab.random.truncated_normal(key, 1, 3, (5000,))

@@ -41,6 +41,19 @@ STEPS = [
     "a.at[n // 2 :].set(a[n // 2 :] * b[n // 2 :])",
     *("a.at[i].set(b[0]) + a[i]", "a.at[js].set(b)", "a.at[js].add(b)", "a.at[js].max(a + 1)"),
     "a.at[js[:, None], ab.astype(abs(b), ab.int64) % m].add(b)",
+    *("a.at[ab.broadcast_to(i, (n,))].add(b)", "a.at[ab.zeros_like(js)].set(b)"),
+    *("a.at[js].add(b[js] * a)", "a.at[js[:2]].add(b[:2])", "a * a[js[:3], -1][-1] + b[js[:2]][0]"),
+    "a.at[ab.tile(js, (300 // n + 1,))].add(b[0])",
+    "ab.tile(a, (700, 1)).at[ab.tile(js, (300 // n + 1,))].add(b[0])[-n:]",
+    "ab.astype(ab.argsort(a, axis=i0) + ab.searchsorted(ab.sort(b[0]), a, side='right'), a.dtype)",
+    "ab.cond(b[0, 0] > 2, lambda: (a.at[i].add(1), b), lambda: (b.at[0].set(a[-1]), a))[i0]",
+    "ab.scan(lambda c, j: (ab.cond(j > 0, lambda: c.at[j].add(1), lambda: c), c[i]), a, js)[i0]",
+    "sum(ab.scan(lambda c, _: ((c[1][::-1] - c[2], c[0], c[1]), None), (a, b, -a), length=4)[0])",
+    "ab.scan(lambda c, _: ((c[1], c[1]), c[0][0]), (a, b), length=2)[0][i0]",
+    "ab.scan(lambda c, _: (c[::-1] + 1,) * 2, a, length=3)[1][i0]",
+    "ab.while_loop(lambda c: ab.max(c[0] + 1) < 12, lambda c: (c[1][::-1] + 1, c[0]), (a, b))[i0]",
+    "ab.scan(lambda c, _: (ab.scan(lambda d, _: ((d[1], d[0][::-1] + 1), None), c[::-1], length=3)"
+    "[0][::-1], None), (a, b), length=3)[0][i0]",
     "ab.cond(a[0, 0] > 2, lambda a, b: a.at[0].set(2), lambda a, b: b, a, b)",
     "ab.cond(b[0, 0] > 2, lambda: (a + b, a), lambda: (b[::-1], a * 2))[i0]",
     "ab.scan(lambda c, row: (c.at[0].add(row) % 7, c[0]), a, b)[i0]",
@@ -78,7 +91,7 @@ def program(source):
             grows = any(word in code for word in ("*", "@", "total", "cum", "scan", "add", "ar"))
             values.append(value % 11 if grows and (coin or "*" in code or "@" in code) else value)
             values[-1] = ab.clip(values[-1], -99, 99) if grows and coin else values[-1]
-        return [values[k] for k in kept]
+        return [*(values[k] for k in kept), values[kept[-1]][0], y[0]]
 
     return f, lines
 

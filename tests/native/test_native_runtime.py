@@ -1,15 +1,20 @@
 """When jit compiles to machine code, and how that code lives in a process."""
 
+import gc
 import os
+import re
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from model_steps import STEPS, assert_steps_agree
+from optional_packages import torch
 
 import abstract_api as ab
 import abstract_native
+from abstract_api.backend import ir
 from abstract_native._codegen.machine import Machine
 
 
@@ -28,6 +33,7 @@ def compiled(monkeypatch):
 
     texts, compile = [], linker.object_code
     monkeypatch.setenv("ABSTRACT_API_CACHE", "")
+    monkeypatch.setattr(linker, "_loaded", type(linker._loaded)())
     monkeypatch.setattr(linker, "object_code", lambda *a: texts.append(a[0]) or compile(*a))
     return texts
 
@@ -80,16 +86,39 @@ def test_a_report_shows_loops_code_and_what_python_runs():
 def test_equal_layers_and_other_lengths_share_their_loops(compiled):
     def model(x, ws):
         for w in ws:
-            x = ab.nn.layer_norm(x * w + ab.sin(x) * 0.123)
+            x = layer(x, w)
+            x = ab.nn.attention(x, x * 0.123, x, causal=True)
         return x
 
-    f, w = ab.jit(model), ab.ones(48)
-    f(ab.ones((1024, 48)), [w, w + 1, w + 2])
+    f, w = ab.jit(model), ab.ones((48, 48))
+    f(ab.ones((2, 273, 48)), [w, w + 1])
     assert "@loop" in "".join(compiled)
     compiled.clear()
-    f(ab.ones((1024, 48)), [w + i for i in range(6)])
-    f(ab.ones((2048, 48)), [w, w + 1, w + 2])
-    assert [text.count("define ") for text in compiled] == [1, 1]  # Only the lists of calls.
+    f(ab.ones((2, 273, 48)), [w + i for i in range(4)])
+    assert [text.count("define ") for text in compiled] == [1]  # Only the list of calls.
+    f(ab.ones((2, 341, 48)), [w, w + 1])
+    assert not re.findall("define void @(?:loop|product)", "".join(compiled))
+
+
+def test_an_error_keeps_no_array_that_was_only_lent():
+    f = ab.jit(lambda x, i: x[i * 2 + 1], executor="native")
+    with pytest.raises(IndexError) as caught:
+        f(ab.ones(3), ab.arange(100_000))
+    frames = [frame for frame, _ in traceback.walk_tb(caught.value.__traceback__)]
+    assert not [f for f in frames if "found" in f.f_locals]
+
+
+def test_torchs_lazy_zeros_are_given_memory():
+    x = torch.ones(100_000, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert ab.sum(ab.jit(lambda g: g * 2 + 1)(ab.asarray(zeros))).item() == 100_000
+
+
+def test_compiling_leaves_the_garbage_collector_as_it_was():
+    for switch, is_enabled in (gc.disable, False), (gc.enable, True):
+        switch()
+        ab.jit(count_down)(ab.asarray(2.0))
+        assert gc.isenabled() == is_enabled
 
 
 def test_the_bits_are_the_same_on_any_number_of_threads_and_from_many_callers(monkeypatch):
@@ -232,9 +261,11 @@ def test_without_llvmlite_jit_runs_in_python(python):
     ],
     ids=lambda machine: machine.cpu,
 )
-def test_the_code_compiles_for_other_processors(machine, monkeypatch):
+def test_the_code_compiles_for_other_processors(machine):
     from abstract_native._codegen import runtime
+    from abstract_native._layout import Layout, c_strides
     from abstract_native._runtime import linker
+    from abstract_native._target import NativeTarget
 
     def f(x, w, i):
         y = ab.scan(lambda x, w: (layer(x, ab.astype(w.T, ab.float32)), None), x, w)[0]
@@ -242,10 +273,12 @@ def test_the_code_compiles_for_other_processors(machine, monkeypatch):
 
     linker.llvm.initialize_all_targets()
     linker.llvm.initialize_all_asmprinters()
-    monkeypatch.setattr(linker, "host_machine", lambda: machine)
-    text = abstract_native.explain(
-        f, ab.ones((500, 40)), ab.ones((2, 40, 40), dtype=ab.float16), ab.asarray(0)
-    ).llvm
+    function = ab.trace(
+        f, ab.ones((500, 43)), ab.ones((2, 43, 43), dtype=ab.float16), ab.asarray(0)
+    )
+    target, strides = NativeTarget(ab.context("numpy")), list(map(c_strides, function.input_specs))
+    code = Layout(ir.lower(function, target=target), target, strides, {}, machine).code
+    text = linker.module_text(linker.reachable([code.symbol]))
     assert f"<{machine.vector_bytes // 4} x float> @llvm.fma" in text
     assert linker.object_code(text, machine)
     assert linker.object_code(

@@ -179,7 +179,6 @@ def test_a_composite_kernel_may_not_return_its_input_where_arrays_are_written():
         ("empty", lambda self, spec: np.empty(spec.shape), "buffers_fill"),
         ("into", lambda self, use: lambda *xs, out: KERNELS.find(use, None)(*xs), "buffers_fill"),
         ("in_place", lambda self, use: KERNELS.find(use, None), "a_write_to"),
-        ("run_blocks", lambda self, run, blocks: run(blocks[1:]), "buffers_run"),
     ],
 )
 def test_wrong_buffers_are_caught(method, wrong, caught_by):

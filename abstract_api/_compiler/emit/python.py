@@ -14,9 +14,10 @@ from typing import Any
 
 from abstract_api._compiler.ir import Value
 from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
-from abstract_api._compiler.python_source import Source
 from abstract_api._core.executable import Consuming, Loan
+from abstract_api._core.op_record import Effect
 from abstract_api._support.meter import Meter
+from abstract_api._support.python_source import Source
 from abstract_api._support.references import count_references
 
 # Python's compiler takes 4 KB for each line of a function, and more than linear time.
@@ -53,7 +54,8 @@ def _commit_point(schedule: Schedule) -> int | None:
 
 
 def _may_not_finish(step: KernelCall) -> bool:
-    return not step.signature.is_pure or step.loops
+    ops = [op for op in step.signature.all_ops if not (op.calls and op is step.op)]
+    return any(op.loops or op.effect is not Effect.PURE for op in ops)
 
 
 def _may_overwrite_input(step: KernelCall) -> bool:
@@ -139,13 +141,6 @@ class _Writer:
 
     def _call(self, lines: list[str], step: KernelCall, operands: str) -> str:
         kernel = self._kernel(step.kernel)
-        if step.reusable is not None:
-            offered = {
-                candidate.value: self._either(lines, step, n, "{}", "None")
-                for n, candidate in enumerate(step.candidates)
-            }
-            free = ", ".join(offered.get(value, "None") for value in step.reusable)
-            return f"{kernel}([{free}], {operands})"
         call = f"{kernel}({operands})"
         for n in reversed(range(len(step.candidates))):
             out = "" if step.is_update else "out={}"

@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 
 from abstract_api._array.conversion import CONSTANT
 from abstract_api._compiler.ir import Region
-from abstract_api._compiler.kernels.schedule import Constant, KernelTarget, Schedule
+from abstract_api._compiler.kernels.schedule import Constant, KernelCall, KernelTarget, Schedule
+from abstract_api._compiler.partition import Part
 from abstract_api._core.host import HostArray
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
 from abstract_api.rtti import cast
@@ -28,6 +29,12 @@ def bind_kernels(region: Region, target: KernelTarget, executor: str | None) -> 
     for step in region.steps:
         if step.op is CONSTANT:
             schedule.constants[step.outputs[0]] = _on_device(step.params["value"], target.backend)
+        elif step.op.calls and isinstance(part := step.params["function"], Part):
+            donated = tuple(sorted(part.region.owned))
+            kernel = part.compile(target.backend, part.input_specs, part.executor, donated)
+            schedule.steps.append(
+                KernelCall(step.signature, step.inputs, step.outputs, kernel=kernel, multiple=True)
+            )
         elif executor and step.op.regions:
             signature = dataclasses.replace(step.signature, executor=executor)
             schedule.steps.append(target.bind(step, signature))

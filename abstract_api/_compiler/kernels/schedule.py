@@ -78,17 +78,15 @@ class KernelCall(Step):
     """Whether the kernel does more than compute `signature`."""
     merged: tuple[OpRecord, ...] = ()
     """The ops that it computes before its last."""
-    reusable: Sequence[Value] | None = None
-    """For a chain, the inputs that it could write over. Its kernel is first told which it may."""
     candidates: Sequence[Candidate] = ()
     """The inputs that may be written over, the best first."""
     overwriting: Kernel | None = None
-    """Unless it is a chain, the kernel that writes over a candidate."""
+    """The kernel that writes over a candidate."""
 
     @property
     def ops(self) -> tuple[OpRecord, ...]:
-        """All the ops that it computes."""
-        return *self.merged, self.signature.op
+        """All the ops that it computes. The call of a part has none, as that counts its own."""
+        return () if self.signature.op.calls else (*self.merged, self.signature.op)
 
     @property
     def plain_op(self) -> OpRecord | None:
@@ -116,7 +114,7 @@ class KernelCall(Step):
         """Whether a result may be a view of an input."""
         if self.signature.op is ASTYPE and self.is_own and set(self.ops) == {ASTYPE}:
             return self.inputs[0].dtype is self.outputs[0].dtype
-        return self.reusable is None and self.signature.op.may_alias
+        return self.signature.op.may_alias
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

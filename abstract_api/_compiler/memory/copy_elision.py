@@ -1,42 +1,15 @@
-"""Copy elision: keeping an array's other readers from forcing a copy when it is updated.
+"""Copy elision: keeping a small view of an array from forcing a copy of it all at an update.
 
-new = update_slice(x, v, 0)     ->    y = sum(x)
-y = sum(x)                            new = update_slice(x, v, 0), which can now be in place
+a = x[0]                        ->    a = copy(x[0])
+new = update_slice(x, v, 0)           new = update_slice(x, v, 0), which can now be in place
 """
 
 from __future__ import annotations
-
-from collections import defaultdict
 
 from abstract_api._array.conversion import COPY
 from abstract_api._array.index.slicing import SLICE
 from abstract_api._compiler.ir import Value, byte_size
 from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
-from abstract_api._core.op_record import Effect
-
-
-def hoist_reads(schedule: Schedule) -> None:
-    """Move each step that reads an array to before the update of it, if its inputs are ready."""
-    if not any(step.is_update for step in schedule.steps):
-        return
-    made_at: dict[Value, float] = {}
-    updated_at: dict[Value, int] = {}
-    before: defaultdict[int, list[KernelCall]] = defaultdict(list)
-    for i, step in enumerate(schedule.steps):
-        place = i
-        if step.is_update:
-            updated_at.setdefault(step.inputs[0], i)
-        elif _is_movable(step):
-            first = min((updated_at.get(value, i) for value in step.inputs), default=i)
-            if all(made_at.get(value, -1) < first for value in step.inputs):
-                place = first
-        before[place].append(step)
-        made_at.update(dict.fromkeys(step.outputs, i if place == i else place - 0.5))
-    schedule.steps = [step for own, *moved in before.values() for step in (*moved, own)]
-
-
-def _is_movable(step: KernelCall) -> bool:
-    return step.op.effect is not Effect.ORDERED and not step.signature.functions
 
 
 def copy_small_views(schedule: Schedule) -> None:

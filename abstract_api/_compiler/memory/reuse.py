@@ -46,7 +46,7 @@ def reuse_buffers(schedule: Schedule, buffers: Buffers) -> None:
         if not is_update and step.updated and (kernel := buffers.in_place(signature)):
             step.kernel = _updating_several(schedule, step, kernel)
             continue
-        reusable = step.reusable
+        reusable = None
         if step.plain_op and step.outputs and not step.may_alias:
             if signature not in kernels:
                 kernels[signature] = _overwriting(buffers, signature, is_update)

@@ -31,6 +31,12 @@ def across_lanes(x: Reg, combine: str, dtype: DType) -> Reg:
     return x
 
 
+def rounding_error(a: Reg, b: Reg, total: Reg) -> Reg:
+    """What `total = a + b` has lost, by Knuth's two-sum."""
+    part = total - a
+    return (a - (total - part)) + (b - part)
+
+
 class Accumulator:
     """Takes `count` vectors. If those are many, float32 is kept in float64, and a sum of float64
     keeps its rounding errors beside it.
@@ -52,15 +58,15 @@ class Accumulator:
         else:
             self.add(a * b)
 
-    def add(self, x: Reg) -> None:
-        """Take `x`, which may have fewer lanes."""
-        x = x.resized(self._lanes, identity(self._combine, self._dtype))
+    def add(self, x: Reg, mask: Reg | None = None) -> None:
+        """Take `x`, which may have fewer lanes, or those of them that `mask` has."""
+        nothing = identity(self._combine, self._dtype)
+        x = mask.select(x, nothing) if mask else x.resized(self._lanes, nothing)
         x, total = convert(x, self._dtype, self._kept), self._total.get()
         new = TABLES[self._kept][self._combine](total, x)
         self._total.set(new)
-        if self._error:  # Knuth's two-sum.
-            part = new - total
-            self._error.set(self._error.get() + ((total - (new - part)) + (x - part)))
+        if self._error:
+            self._error.set(self._error.get() + rounding_error(total, x, new))
 
     def result(self, *, as_one_lane: bool = False) -> Reg:
         """What has been taken so far."""

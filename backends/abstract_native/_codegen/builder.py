@@ -225,7 +225,7 @@ class Function:
         self.title = title
         self.arguments = [Reg(self, kind, n, f"%a{i}") for i, (kind, n) in enumerate(types)]
         self.lines: list[str] = []
-        self._allocations: list[str] = []
+        self._entry: list[str] = []
         self._callees: dict[str, Symbol] = {}
         self._externals: set[str] = set()
         self._count = 0
@@ -255,12 +255,24 @@ class Function:
         """A vector of 64-bit literals."""
         return Reg(self, "i64", len(numbers), f"<{', '.join(f'i64 {n}' for n in numbers)}>")
 
+    def first_lanes(self, count: Reg, lanes: int) -> Reg:
+        """A mask whose first `count` lanes are true."""
+        numbers = Reg(self, "i32", lanes, f"<{', '.join(f'i32 {n}' for n in range(lanes))}>")
+        return numbers < count.cast("trunc", "i32").splat(lanes)
+
     def allocate(self, type_: str) -> Reg:
         """A pointer to room on the stack, which lasts for the call."""
         self._count += 1
         aligned = ", align 64" * type_.startswith("[")
-        self._allocations.append(f"  %v{self._count} = alloca {type_}{aligned}")
+        self._entry.append(f"  %v{self._count} = alloca {type_}{aligned}")
         return Reg(self, "ptr", 0, f"%v{self._count}")
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """What is written meanwhile runs once, at the start."""
+        lines, self.lines = self.lines, self._entry
+        yield
+        self.lines = lines
 
     def address_of(self, symbol: Symbol) -> Reg:
         self._callees[symbol.name] = symbol
@@ -344,7 +356,7 @@ class Function:
 
     def finish(self, result: Reg | None = None) -> Symbol:
         """Return `result`, and give the function."""
-        body = "\n".join(["entry:", *self._allocations, *self.lines, f"  ret {result or 'void'}"])
+        body = "\n".join(["entry:", *self._entry, *self.lines, f"  ret {result or 'void'}"])
         parameters = ", ".join(map(str, self.arguments))
         name = f"{self.title}_{hashlib.sha256((parameters + body).encode()).hexdigest()[:32]}"
         head = f"{result.type if result else 'void'} @{name}({parameters})"

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from abstract_native._codegen import lanes
 from abstract_native._codegen.builder import Function, Reg, Variable
 from abstract_native._codegen.elements import kind_of
-from abstract_native._codegen.machine import Kernel
+from abstract_native._codegen.kernel import Kernel, KernelFunction
 from abstract_native._codegen.products import Matrices, stack_offsets
 
 
@@ -110,22 +110,56 @@ def _cholesky(fn: Function, rows: _Rows, result: Reg, matrices: Matrices) -> Non
         lanes.store(result.at(k * size), range(0, n * n, n), column, matrices.stored)
 
 
+def _householder(fn: Function, rows: _Rows, result: Reg, matrices: Matrices) -> None:
+    """`rows` is `[a, identity]`, and becomes `[r, q.T]`, with the signs that LAPACK gives."""
+    m, columns = matrices.shape[-2:]
+    lanes_at = fn.indices(range(rows.width))
+    with fn.loop(0, min(m - 1, columns - m)) as k:
+        first = rows.element(k, k)
+        scale, squares = Variable(first.like(0)), Variable(first.like(0))
+        with fn.loop(k + 1, m) as i:
+            scale.set(scale.get().intrinsic("maxnum", abs(rows.element(i, k))))
+        with fn.when(scale.get() > 0):
+            unit = scale.get().intrinsic("maxnum", abs(first))
+            with fn.loop(k, m) as i:
+                x = rows.element(i, k) / unit
+                squares.set(x.fma(x, squares.get()))
+            norm = squares.get().intrinsic("sqrt").intrinsic("copysign", first)
+            head = first / unit + norm
+            # The reflection is I - (head / norm) v v.T, where v starts with 1.
+            total = Variable(rows[k])
+            with fn.loop(k + 1, m) as i:
+                v = rows.element(i, k) / unit / head
+                total.set(v.splat(rows.width).fma(rows[i], total.get()))
+            is_done = lanes_at <= k.splat(rows.width)
+            change = is_done.select(0, total.get() * (head / norm).splat(rows.width))
+            with fn.loop(k + 1, m) as i:
+                rows.subtract(i, rows.element(i, k) / unit / head, change)
+                rows[i] = is_done.select(0, rows[i])
+            is_diagonal = lanes_at.equals(k.splat(rows.width))
+            rows[k] = is_diagonal.select((-norm * unit).splat(rows.width), rows[k] - change)
+    with fn.loop(0, m) as i:
+        row = rows.checked(rows[i].resized(columns))
+        result.at(i * (columns * matrices.stored.numpy.itemsize)).store(row)
+
+
 @functools.lru_cache(1024)
 def factorization_kernel(name: str, *operands: Matrices) -> Kernel:
-    """For "solve", "cholesky" or "pivots". The last of `operands` is the result."""
-    fn = Function(name, "ptr", "i64", "i64")
-    arguments, start, stop = fn.arguments
+    """For "solve", "cholesky", "qr" or "pivots". The last of `operands` is the result."""
+    fn = KernelFunction(name, len(operands), is_general=False)
     *inputs, output = operands
     if name == "cholesky":
         (x,) = inputs
         inputs = [x._replace(strides=(*x.strides[:-2], x.strides[-1], x.strides[-2]))]
-    with fn.loop(start, stop) as task:
-        pointers = [arguments.at(8 * i).load("ptr") for i in range(len(operands))]
-        *sources, result = stack_offsets(task, operands, pointers)
+    with fn.loop(fn.start_task, fn.stop_task) as task:
+        pointers = list(map(fn.array, range(len(operands))))
+        *sources, result = stack_offsets(fn, task, operands, pointers)
         rows = _Rows(fn, list(zip(sources, inputs, strict=True)))
         if name == "pivots":
             _eliminate(fn, rows, result)
         else:
-            (_solve if name == "solve" else _cholesky)(fn, rows, result, output)
+            {"solve": _solve, "cholesky": _cholesky, "qr": _householder}[name](
+                fn, rows, result, output
+            )
     stack = math.prod(output.shape[:-2])
-    return Kernel(fn.finish(), stack, stack * rows.count**2 * (10 + rows.width))
+    return fn.kernel(stack, stack * rows.count**2 * (10 + rows.width))

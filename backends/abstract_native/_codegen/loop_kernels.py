@@ -1,121 +1,137 @@
 """Writing a nest of loops as a kernel.
 
 The outermost loops are numbered through as tasks. What is left over at the end of the vector axis
-is one narrower vector, so no lane is ever out of bounds.
+is one narrower or masked vector, so no lane is ever out of bounds.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from abstract_api.backend import dtypes as dt
 from abstract_native._codegen import elements, lanes as memory
-from abstract_native._codegen.accumulators import Accumulator
-from abstract_native._codegen.builder import Function, Reg
-from abstract_native._codegen.loop_nests import LoopNest, Node, varies, vectorised
-from abstract_native._codegen.machine import Kernel, Machine
+from abstract_native._codegen.accumulators import Accumulator, rounding_error
+from abstract_native._codegen.builder import Reg
+from abstract_native._codegen.kernel import Kernel, KernelFunction
+from abstract_native._codegen.lanes import MOST_SPREAD, Lanes
+from abstract_native._codegen.loop_nests import LoopNest, Node, Output, varies, vectorised
+from abstract_native._codegen.machine import Machine
 from abstract_native._plan.items import Axis
 
 _ENOUGH_TASKS = 16
+# In a loop, the kernels of fewer elements are made for their exact sizes.
+_FEWEST_GENERAL = 1024
 _Places = Sequence[Reg]
 """For each access, where it is now: a pointer, or for an iota a number."""
 
 
 @functools.lru_cache(4096)
-def loop_kernel(nest: LoopNest, machine: Machine) -> Kernel:
+def loop_kernel(nest: LoopNest, machine: Machine, is_in_loop: bool) -> Kernel:
     nest, cycles = vectorised(nest, machine)
-    return _Writer(nest).kernel(cycles)
-
-
-def clamped_offset(indices: Sequence[Reg], axes: Sequence[Axis]) -> Reg:
-    """How many elements further these indices lead. Any index gives a place within its axis."""
-    total = None
-    for index, (size, stride) in zip(indices, axes, strict=True):
-        term = (index < 0).select(index + size, index).intrinsic("umin", size - 1) * stride
-        total = term if total is None else total + term
-    assert total is not None
-    return total
+    is_general = math.prod(nest.sizes) >= _FEWEST_GENERAL * is_in_loop
+    return _Writer(nest, is_general).kernel(cycles)
 
 
 class _Writer:
-    def __init__(self, nest: LoopNest) -> None:
+    def __init__(self, nest: LoopNest, is_general: bool) -> None:
         self._nest = nest
-        self._fn = Function("loop", "ptr", "i64", "i64")
+        self._fn = KernelFunction("loop", len(nest.accesses), is_general)
         self._kept = len(nest.sizes) - nest.reduced
         self._turns = list(nest.sizes)
         self._turns[nest.vector_axis] = math.ceil(nest.sizes[nest.vector_axis] / nest.lanes)
         self._accumulators: dict[int, Accumulator] = {}
+        self._mask: Reg | None = None
+        self._step = functools.cache(lambda axis, step: self._fn.number(step))
 
     def kernel(self, cycles: int) -> Kernel:
-        nest, fn = self._nest, self._fn
-        arguments, start, stop = fn.arguments
-        places: _Places = [
-            arguments.at(8 * i).load("i64" if a.is_iota else "ptr")
-            for i, a in enumerate(nest.accesses)
-        ]
-        shared, numbers = 0, list[int]()
-        is_ordered = any(output.axes for output in nest.outputs)
-        while (
-            shared < self._kept
-            and not is_ordered
-            and math.prod(self._turns[:shared]) < _ENOUGH_TASKS
-        ):
+        nest, fn, shared = self._nest, self._fn, 0
+        places = [fn.array(i, "i64" if a.is_iota else "ptr") for i, a in enumerate(nest.accesses)]
+        most = 0 if any(output.axes for output in nest.outputs) else self._kept
+        while shared < most and math.prod(self._turns[:shared]) < _ENOUGH_TASKS:
             shared += 1
-        whole, rest = divmod(nest.sizes[nest.vector_axis], nest.lanes)
-        if shared == 1 and nest.vector_axis == 0:
-            numbers.append(whole)
-            self._vector_loop(
-                places, start, stop, arguments.at(8 * len(places)).load("i64"), 1, self._inner
-            )
+        if not shared:
+            self._inner(places, 0, nest.lanes)
+        elif shared == 1:
+            self._loop(places, 0, nest.lanes, fn.start_task, fn.stop_task)
         else:
-            with fn.loop(start, stop) as task:
-                for axis in reversed(range(shared)):
-                    i = task.binary("urem", self._turns[axis]) if axis else task
-                    task = task.binary("udiv", self._turns[axis]) if axis else task
-                    places = self._advanced(places, axis, i)
-                    if axis == nest.vector_axis:
-                        vector = i
-                if nest.vector_axis < shared and rest:
-                    with fn.when(vector < whole):
-                        self._inner(places, shared, nest.lanes)
-                    with fn.when(vector >= whole):
-                        self._inner(places, shared, rest)
-                else:
-                    self._inner(places, shared, nest.lanes)
-        return Kernel(fn.finish(), math.prod(self._turns[:shared]), cycles, tuple(numbers))
+            self._by_rows(places, shared - 1)
+        return fn.kernel(math.prod(self._turns[:shared]), cycles)
+
+    def _by_rows(self, places: _Places, last: int) -> None:
+        """Tasks that are numbered through several loops, each run of the `last` in one go."""
+        fn = self._fn
+        length = fn.number(self._turns[last])
+        with fn.loop(
+            fn.start_task.binary("udiv", length), (fn.stop_task - 1).binary("udiv", length) + 1
+        ) as row:
+            start = (fn.start_task - row * length).intrinsic("smax", 0)
+            stop = (fn.stop_task - row * length).intrinsic("smin", length)
+            for axis in reversed(range(1, last)):
+                size = fn.number(self._turns[axis])
+                places, row = (
+                    self._advanced(places, axis, row.binary("urem", size)),
+                    row.binary("udiv", size),
+                )
+            self._loop(self._advanced(places, 0, row), last, self._nest.lanes, start, stop)
 
     def _advanced(self, places: _Places, axis: int, turns: Reg) -> _Places:
         nest, moved, distances = self._nest, [], dict[int, Reg]()
+        is_vector = axis == nest.vector_axis
         for place, access in zip(places, nest.accesses, strict=True):
-            step = access.strides[axis] * (nest.lanes if axis == nest.vector_axis else 1)
-            step *= 1 if access.is_iota else access.stored.numpy.itemsize
+            unit = 1 if access.is_iota else access.stored.numpy.itemsize
+            step = access.strides[axis] * unit * (nest.lanes if is_vector else 1)
             if step and turns.number != 0:
                 if step not in distances:
-                    distances[step] = turns * step
+                    is_fixed = abs(access.strides[axis]) <= (MOST_SPREAD if is_vector else 1)
+                    distances[step] = turns * (step if is_fixed else self._step(axis, step))
                 place = place + distances[step] if access.is_iota else place.at(distances[step])
             moved.append(place)
         return moved
 
-    def _vector_loop(
+    def _loop(
         self,
         places: _Places,
-        start: Reg,
-        stop: Reg,
-        whole: Reg,
-        then: int,
-        body: Callable[[_Places, int, int], None],
+        axis: int,
+        width: int,
+        start: Reg | None = None,
+        stop: Reg | None = None,
     ) -> None:
-        """The vectors from `start` to `stop`, of which only the first `whole` are full."""
+        """The loop along `axis`, or if they are given, its turns from `start` to `stop`."""
         nest, fn = self._nest, self._fn
-        rest = nest.sizes[nest.vector_axis] % nest.lanes
-        is_static = whole.number is not None
-        with fn.loop(start, whole if is_static else stop.intrinsic("smin", whole)) as i:
-            body(self._advanced(places, nest.vector_axis, i), then, nest.lanes)
+        if axis == len(nest.sizes):
+            self._body(places, width)
+            return
+        is_vector = axis == nest.vector_axis
+        count, rest = divmod(nest.sizes[axis], nest.lanes if is_vector else 1)
+        whole = fn.index(1) if count == 1 and not rest else fn.number(count)
+        width = nest.lanes if is_vector else width
+        with fn.loop(
+            start or 0, (stop.intrinsic("smin", whole) if rest else stop) if stop else whole
+        ) as i:
+            self._inner(self._advanced(places, axis, i), axis + 1, width)
         if rest:
-            with fn.when(fn.literal(1, "i1") if is_static else (stop > whole) & (start < stop)):
-                body(self._advanced(places, nest.vector_axis, whole), then, rest)
+            with fn.when(stop > whole if stop else fn.literal(1, "i1")):
+                if fn.is_general and self._can_mask():
+                    self._mask, rest = fn.first_lanes(fn.number(rest), width), width
+                self._inner(self._advanced(places, axis, whole), axis + 1, rest)
+                self._mask = None
+
+    def _can_mask(self) -> bool:
+        """Whether no gather has both indices and a stride along the vector."""
+        nest, axis = self._nest, self._nest.vector_axis
+        gathers = (node for node in nest.nodes if node.op == "gather")
+        return not any(
+            nest.accesses[node.access].strides[axis] and varies(nest, node.operands, axis)
+            for node in gathers
+        )
+
+    def _offset(self, indices: Sequence[Reg], axes: Sequence[Axis]) -> Reg:
+        def spread(n: int) -> Reg:
+            number = self._fn.index(n) if n == 1 else self._fn.number(n)
+            return number.splat(indices[0].lanes) if indices[0].lanes else number
+
+        return memory.clamped_offset(indices, [(spread(n), spread(stride)) for n, stride in axes])
 
     def _inner(self, places: _Places, axis: int, width: int) -> None:
         """The loops from `axis` inwards, on vectors of `width` lanes."""
@@ -134,25 +150,18 @@ class _Writer:
         for i, accumulator in () if nest.is_running else self._accumulators.items():
             self._store(places, nest.outputs[i].access, accumulator.result(as_one_lane=is_across))
 
-    def _loop(self, places: _Places, axis: int, width: int) -> None:
-        nest, fn = self._nest, self._fn
-        if axis == len(nest.sizes):
-            self._body(places, width)
-        elif axis == nest.vector_axis:
-            whole = fn.index(nest.sizes[axis] // nest.lanes)
-            self._vector_loop(places, fn.index(0), whole, whole, axis + 1, self._inner)
-        else:
-            with fn.loop(0, nest.sizes[axis]) as i:
-                self._inner(self._advanced(places, axis, i), axis + 1, width)
-
-    def _offsets(self, access: int, width: int) -> list[int]:
-        stride = self._nest.accesses[access].strides[self._nest.vector_axis]
-        return [i * stride for i in range(width)]
+    def _lanes(self, access: int, width: int) -> Lanes:
+        nest = self._nest
+        stride, stored = (
+            nest.accesses[access].strides[nest.vector_axis],
+            nest.accesses[access].stored,
+        )
+        is_far = self._fn.is_general and abs(stride) > MOST_SPREAD and width > 1
+        step = self._step(-1, stride * stored.numpy.itemsize) if is_far else None
+        return Lanes(stored, width, stride, step, self._mask)
 
     def _store(self, places: _Places, access: int, x: Reg) -> None:
-        memory.store(
-            places[access], self._offsets(access, x.lanes), x, self._nest.accesses[access].stored
-        )
+        self._lanes(access, x.lanes).store(places[access], x)
 
     def _body(self, places: _Places, width: int) -> None:
         """Every load comes before every store, so a result may take the place of an input."""
@@ -162,22 +171,27 @@ class _Writer:
         for i, output in enumerate(nest.outputs):
             node, x = nest.nodes[output.node], values[output.node]
             if output.axes:
-                offset = clamped_offset([values[j].lane(0) for j in output.indices], output.axes)
-                place = places[output.access].at(offset * node.dtype.numpy.itemsize)
-                offsets = self._offsets(output.access, width)
-                if output.combine:
-                    x = elements.TABLES[node.dtype][output.combine](
-                        memory.load(place, offsets, node.dtype), x
-                    )
-                memory.store(place, offsets, x, node.dtype)
+                self._scatter(places, output, [values[j].lane(0) for j in output.indices], x)
             elif not output.combine:
                 self._store(places, output.access, x)
-            elif node.op == "dot":
+            elif node.op == "dot" and not self._mask:
                 self._accumulators[i].add_product(*(values[j] for j in node.operands))
             else:
-                self._accumulators[i].add(x)
+                self._accumulators[i].add(x, self._mask)
                 if nest.is_running:
                     self._store(places, output.access, self._accumulators[i].result())
+
+    def _scatter(self, places: _Places, output: Output, indices: Sequence[Reg], x: Reg) -> None:
+        lanes = self._lanes(output.access, x.lanes)
+        size, new = lanes.stored.numpy.itemsize, x
+        place = places[output.access].at(self._offset(indices, output.axes) * size)
+        if output.combine:
+            old = lanes.load(place)
+            new = elements.TABLES[lanes.stored][output.combine](old, x)
+        if output.errors_at:
+            errors = place.at(self._fn.number(output.errors_at * size))
+            lanes.store(errors, lanes.load(errors) + rounding_error(old, x, new))
+        lanes.store(place, new)
 
     def _value(self, node: Node, operands: list[Reg], places: _Places, width: int) -> Reg:
         nest, fn = self._nest, self._fn
@@ -186,18 +200,14 @@ class _Writer:
         if node.access < 0:
             op = "multiply" if node.op == "dot" else node.op
             return elements.apply(op, operands, nest.nodes[node.operands[-1]].dtype, node.dtype)
-        place, offsets = places[node.access], self._offsets(node.access, width)
+        place, lanes = places[node.access], self._lanes(node.access, width)
         if nest.accesses[node.access].is_iota:
-            assert node.dtype is dt.int64
-            return place.splat(width) + fn.indices(offsets)
+            return place.splat(width) + fn.indices(lanes.offsets)
         if node.op == "load":
-            return memory.load(place, offsets, node.dtype)
+            return lanes.load(place)
         size = node.dtype.numpy.itemsize
         if not varies(nest, node.operands, nest.vector_axis):
-            offset = clamped_offset([index.lane(0) for index in operands], node.detail)
-            return memory.load(place.at(offset * size), offsets, node.dtype)
-        distances = (clamped_offset(operands, node.detail) + fn.indices(offsets)) * size
-        pointers = [place.at(distances.lane(i)) for i in range(width)]
-        return memory.from_stored(
-            memory.gather(pointers, memory.stored_kind(node.dtype)), node.dtype
-        )
+            offset = self._offset([index.lane(0) for index in operands], node.detail)
+            return lanes.load(place.at(offset * size))
+        distances = (self._offset(operands, node.detail) + fn.indices(lanes.offsets)) * size
+        return memory.gather([place.at(distances.lane(i)) for i in range(width)], node.dtype)

@@ -42,6 +42,7 @@ class Output(NamedTuple):
     indices: tuple[int, ...]
     """For a scatter, the nodes that index `axes`."""
     axes: tuple[Axis, ...]
+    errors_at: int
 
 
 class LoopNest(NamedTuple):
@@ -99,9 +100,8 @@ def describe(group: Group) -> tuple[LoopNest, list[View]]:
             value = node(Node(s.op, write.dtype, tuple(map(read, s.reads))))
         made[write.buffer] = value
         if write.buffer in written:
-            outputs.append(
-                Output(value, access(write), s.combine, indices * bool(s.scattered), s.scattered)
-            )
+            where = indices * bool(s.scattered), s.scattered, s.errors_at
+            outputs.append(Output(value, access(write), s.combine, *where))
             if s.reduced:
                 marked = write._replace(strides=_marks(s.shape, s.reduced)).reshaped(group.shape)
                 assert marked is not None
@@ -115,6 +115,13 @@ def describe(group: Group) -> tuple[LoopNest, list[View]]:
     sizes, reduced = tuple(size for size, _, _ in loops), sum(flag for _, flag, _ in loops)
     is_running = bool(reduced) and group.statements[0].is_running
     return LoopNest(sizes, reduced, is_running, accesses, tuple(nodes), tuple(outputs)), list(views)
+
+
+def exchange(size: int, dtype: DType) -> LoopNest:
+    """The loop that swaps the contents of two buffers."""
+    nodes = tuple(Node("load", dtype, access=i) for i in range(2))
+    outputs = tuple(Output(i, 1 - i, None, (), (), 0) for i in range(2))
+    return LoopNest((size,), 0, False, (Access((1,), dtype, False),) * 2, nodes, outputs)
 
 
 def _marks(shape: Shape, reduced: tuple[bool, ...]) -> Shape:
@@ -144,10 +151,13 @@ def vectorised(nest: LoopNest, machine: Machine) -> tuple[LoopNest, int]:
         """For each element."""
         if axis is None:
             return 1 + work + len(nest.accesses)
-        if (nest.is_running and axis >= kept) or any(
-            varies(nest, o.indices, axis) for o in nest.outputs
-        ):
+        if nest.is_running and axis >= kept:
             return math.inf
+        for o in nest.outputs:  # Two lanes of a scatter must not reach the same element.
+            if o.axes and (
+                varies(nest, o.indices, axis) or not nest.accesses[o.access].strides[axis]
+            ):
+                return math.inf
         size, stores = nest.sizes[axis], {output.access for output in nest.outputs}
         used = min(size, lanes)
         total = (
@@ -172,7 +182,7 @@ def vectorised(nest: LoopNest, machine: Machine) -> tuple[LoopNest, int]:
     order.insert(position, axis)
     size = 1 if axis is None else nest.sizes[axis]
     # With two registers to a vector, a short body waits less for each result.
-    if nest.reduced and work < 16 and size % (2 * lanes) in (0, size % lanes) and size >= 2 * lanes:
+    if nest.reduced and work < 16 and (size >= 8 * lanes or size % (2 * lanes) == 0):
         lanes *= 2
 
     def reordered(entries: Shape, missing: int) -> Shape:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from abstract_native._codegen.builder import Symbol
-
 
 class Machine(NamedTuple):
     """What LLVM calls a processor, and what the generated code must know of it."""
@@ -32,17 +30,3 @@ class Machine(NamedTuple):
     @property
     def registers(self) -> int:
         return 16 if self.vector_bytes == 32 else 32
-
-
-class Kernel(NamedTuple):
-    """A function `(ptr arguments, i64 start, i64 stop)` that does some of its `tasks`.
-
-    No task depends on another, so the result is the same however threads share them.
-    """
-
-    symbol: Symbol
-    tasks: int
-    cycles: int
-    """Roughly what all the tasks take."""
-    numbers: tuple[int, ...] = ()
-    """Arguments that follow the pointers. Being no part of the text, they may differ by call."""

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from abstract_api.backend import DType
 from abstract_native._codegen import lanes
 from abstract_native._codegen.builder import Function, Reg, Symbol, Variable
 from abstract_native._codegen.elements import convert, kind_of
-from abstract_native._codegen.machine import Kernel, Machine
+from abstract_native._codegen.kernel import Kernel, KernelFunction
+from abstract_native._codegen.lanes import Lanes
+from abstract_native._codegen.machine import Machine
 from abstract_native._plan.views import Shape
 
 _PANEL_BYTES = 1 << 15
@@ -24,6 +26,8 @@ _PANEL_BYTES = 1 << 15
 _TILE_ROWS = 6
 _BLOCK_ROWS = 32 * _TILE_ROWS
 _ENOUGH_TASKS = 8
+_FEW_ROWS = 64
+_FEWEST_GENERAL_CYCLES = 2000
 
 
 class Matrices(NamedTuple):
@@ -34,175 +38,214 @@ class Matrices(NamedTuple):
     stored: DType
 
 
-def stack_offsets(task: Reg, operands: Sequence[Matrices], pointers: Sequence[Reg]) -> list[Reg]:
+def stack_offsets(
+    fn: KernelFunction, task: Reg, operands: Sequence[Matrices], pointers: Sequence[Reg]
+) -> list[Reg]:
     """The pointers, moved to the matrices of this number."""
     sizes, moved = operands[0].shape[:-2], list(pointers)
     for axis in reversed(range(len(sizes))):
         if sizes[axis] > 1:
-            i = task.binary("urem", sizes[axis]) if math.prod(sizes[:axis]) > 1 else task
-            task = task.binary("udiv", sizes[axis])
+            task, i = (
+                _divmod(fn, task, sizes[axis]) if math.prod(sizes[:axis]) > 1 else (task, task)
+            )
             moved = [
-                p.at(i * (x.strides[axis] * x.stored.numpy.itemsize))
+                p.at(i * fn.number(x.strides[axis] * x.stored.numpy.itemsize))
                 for p, x in zip(moved, operands, strict=True)
             ]
     return moved
 
 
-@functools.lru_cache(1024)
-def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> Kernel:
-    (m, k), n, dtype = a.shape[-2:], b.shape[-1], c.stored
-    size, stack = dtype.numpy.itemsize, math.prod(c.shape[:-2])
+def _divmod(fn: KernelFunction, x: Reg, n: int) -> tuple[Reg, Reg]:
+    divisor = fn.number(n)
+    return x.binary("udiv", divisor), x.binary("urem", divisor)
+
+
+class _Tiling(NamedTuple):
+    """How a product is cut up. A task is a block of rows by a group of panels."""
+
+    height: int
+    width: int
+    depth: int
+    """How many steps along the inner dimension a panel has."""
+    block_rows: int
+    group: int
+    packs: bool
+    """If not, a panel of whole vectors is read where it lies."""
+
+
+def _tiling(a: Matrices, b: Matrices, dtype: DType, machine: Machine) -> _Tiling:
+    m, n, size, stack = a.shape[-2], b.shape[-1], dtype.numpy.itemsize, math.prod(a.shape[:-2])
     vector = machine.vector_bytes // size
     vectors = math.ceil(n / vector)
     vectors = math.ceil(vectors / math.ceil(vectors / (machine.registers // 8)))
     width, height = vectors * vector, _TILE_ROWS if vectors > 2 or machine.registers < 32 else 8
-    b_row, b_column = (stride * b.stored.numpy.itemsize for stride in b.strides[-2:])
-    a_row, a_column = (stride * size for stride in a.strides[-2:])
-
     # With one row of tiles, b is read once, and so best in the order of its memory.
     streams = m <= height and b.strides[-1] == 1 and n > width
-    is_packed_already = b.strides[-1] == 1 and b.stored is dtype and abs(b_row) <= 2 * width * size
+    is_packed_already = b.strides[-1] == 1 and b.stored is dtype and abs(b.strides[-2]) <= 2 * width
     depth = 16 if streams else min(_PANEL_BYTES // (width * size), 256)
     panels = math.ceil(n / width)
     group = min(math.ceil(panels / _ENOUGH_TASKS) if m <= height else 1, 64)
     groups = math.ceil(panels / group)
     blocks = max(math.ceil(m / _BLOCK_ROWS), min(_ENOUGH_TASKS // (stack * groups), m // 48))
     block_rows = height * math.ceil(m / blocks / height)
-    blocks = math.ceil(m / block_rows)
+    return _Tiling(height, width, depth, block_rows, group, not (streams or is_packed_already))
 
-    fn = Function("product", "ptr", "i64", "i64")
-    arguments, start, stop = fn.arguments
-    pointers = [arguments.at(8 * i).load("ptr") for i in range(3)]
-    packed = fn.allocate(f"[{depth * width * size} x i8]")
-    with fn.loop(start, stop) as task:
-        first_panel, task = task.binary("urem", groups) * group, task.binary("udiv", groups)
-        first_row, task = task.binary("urem", blocks) * block_rows, task.binary("udiv", blocks)
-        rows = (m - first_row).intrinsic("smin", block_rows)
-        at_a, at_b, at_c = stack_offsets(task, (a, b, c), pointers)
-        at_a, at_c = at_a.at(first_row * a_row), at_c.at(first_row * (n * size))
 
-        def panel(j: Reg, level: Reg, columns: int) -> None:
-            count = (k - level).intrinsic("smin", depth)
-            source, pitch, stored = at_b.at(level * b_row + j * (width * b_column)), b_row, b.stored
-            if columns % vector or not (streams or is_packed_already):
-                pack = _packer(columns, vector, b.strides[-1], b.strides[-2] == 1, b.stored, dtype)
-                fn.call(pack, [source, packed, count, fn.index(b_row)])
-                source, pitch, stored = packed, _padded(columns, vector) * size, dtype
-            left, target = at_a.at(level * a_column), at_c.at(j * (width * size))
-
-            def tile(i: Reg, tile_rows: int) -> None:
-                places = left.at(i * a_row), source, target.at(i * (n * size))
-                pitches = map(fn.index, (a_row, a_column, pitch, n * size))
-                symbol = _tile(tile_rows, columns, vector, stored, dtype)
-                fn.call(symbol, [*places, count, *pitches, level > 0])
-
-            whole = rows.binary("udiv", height)
-            if m >= height:
-                with fn.loop(0, whole) as i:
-                    tile(i * height, height)
-            if m % height:
-                with fn.when(whole * height < rows):
-                    tile(whole * height, m % height)
-
-        last_panel = (first_panel + group).intrinsic("smin", panels)
-        with fn.loop(0, math.ceil(k / depth)) as step, fn.loop(first_panel, last_panel) as j:
-            _whole_or_last(j, n, width, functools.partial(panel, j, fn.index(depth) * step))
+@functools.lru_cache(1024)
+def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> Kernel:
+    (m, k), n, dtype = a.shape[-2:], b.shape[-1], c.stored
+    size, stack = dtype.numpy.itemsize, math.prod(c.shape[:-2])
+    vector, tiling = machine.vector_bytes // size, _tiling(a, b, dtype, machine)
+    panels, blocks = math.ceil(n / tiling.width), math.ceil(m / tiling.block_rows)
+    groups = math.ceil(panels / tiling.group)
     cycles = stack * k * math.ceil(n / vector) * max(m, 6) // 2
-    return Kernel(fn.finish(), stack * blocks * groups, cycles)
+
+    fn = KernelFunction("product", 3, is_general=cycles >= _FEWEST_GENERAL_CYCLES)
+    height, width, depth, block_rows, group = map(fn.number, tiling[:5])
+    b_row, b_column = (fn.number(s * b.stored.numpy.itemsize) for s in b.strides[-2:])
+    a_row, a_column, c_row = (fn.number(s * size) for s in (*a.strides[-2:], n))
+    packed = fn.allocate(f"[{_PANEL_BYTES} x i8]")
+
+    # With few rows, waiting for weights would take as long as using them.
+    prefetches = m <= _FEW_ROWS and b.strides[-2:] == (1, k) and k * n >= 1 << 16
+
+    def helpers(columns: int) -> list[Reg]:
+        """For a panel: its columns, its pitch or 0, its packer, and its whole and last tiles."""
+        form = _Panel(math.ceil(columns / vector), vector, bool(columns % vector))
+        packs = tiling.packs or form.is_ragged
+        stored, heights = dtype if packs else b.stored, (min(m, tiling.height), m % tiling.height)
+        tiles = [_tile(rows or tiling.height, form, stored, dtype, prefetches) for rows in heights]
+        unit_axis = next((axis for axis in (-1, -2) if b.strides[axis] == 1), None)
+        packer = _packer(form, unit_axis, b.stored, dtype) if packs else tiles[0]
+        numbers = columns, form.vectors * vector * size * packs
+        return [*map(fn.number, numbers), *map(fn.helper, (packer, *tiles))]
+
+    ordinary, last = helpers(min(n, tiling.width)), helpers((n - 1) % tiling.width + 1)
+    with fn.loop(fn.start_task, fn.stop_task) as task:
+        task, first_panel = _divmod(fn, task, groups)
+        task, first_row = _divmod(fn, task, blocks)
+        first_panel, first_row = first_panel * group, first_row * block_rows
+        rows = (fn.number(m) - first_row).intrinsic("smin", block_rows)
+        at_a, at_b, at_c = stack_offsets(fn, task, (a, b, c), list(map(fn.array, range(3))))
+        last_panel = (first_panel + group).intrinsic("smin", fn.number(panels))
+        steps = fn.number(math.ceil(k / tiling.depth))
+        with fn.loop(0, steps) as step, fn.loop(first_panel, last_panel) as j:
+            is_last, level = j.equals(fn.number(panels - 1)), depth * step
+            columns, pitch, pack, whole_tile, last_tile = map(is_last.select, last, ordinary)
+            count = (fn.number(k) - level).intrinsic("smin", depth)
+            source, is_packed = at_b.at(level * b_row + j * width * b_column), pitch > 0
+            with fn.when(is_packed):
+                fn.call(pack, [source, packed, count, columns, b_row, b_column])
+            source, pitch = is_packed.select(packed, source), is_packed.select(pitch, b_row)
+            # If the columns of b are dense, this is as far through the next panel's memory.
+            coming = at_b.at(((j + 1) * b_column + level * b_row) * width)
+            done = Variable(fn.index(0))
+            with fn.forever() as end:
+                i, left = first_row + done.get(), rows - done.get()
+                fn.jump(end, left <= 0)
+                places = (
+                    at_a.at(i * a_row + level * a_column),
+                    source,
+                    at_c.at(i * c_row + j * width * size),
+                )
+                sizes = count, columns, a_row, a_column, pitch, c_row
+                ahead = coming.at((done.get() > 0).select(count * 128, 0))
+                tile = (left < height).select(last_tile, whole_tile)
+                fn.call(tile, [*places, ahead, *sizes, level > 0])
+                done.set(done.get() + height)
+    return fn.kernel(stack * blocks * groups, cycles)
 
 
-def _whole_or_last(i: Reg, size: int, piece: int, write: Callable[[int], None]) -> None:
-    """`write(length)`, for piece `i` of `size`."""
-    if size < piece or size % piece == 0:
-        write(min(size, piece))
-        return
-    with i.fn.when(i < size // piece):
-        write(piece)
-    with i.fn.when(i >= size // piece):
-        write(size % piece)
+class _Panel(NamedTuple):
+    """The width of a panel, as far as the code depends on it."""
 
+    vectors: int
+    lanes: int
+    is_ragged: bool
+    """Whether its last vector is not full. The lanes that are left over hold any numbers."""
 
-def _padded(columns: int, vector: int) -> int:
-    return math.ceil(columns / vector) * vector
+    def masks(self, columns: Reg) -> list[tuple[int, Reg | None]]:
+        """The first column of each vector, and its mask if it needs one."""
+        *starts, last = range(0, self.vectors * self.lanes, self.lanes)
+        mask = columns.fn.first_lanes(columns - last, self.lanes) if self.is_ragged else None
+        return [*((start, None) for start in starts), (last, mask)]
 
 
 @functools.cache
-def _tile(rows: int, columns: int, vector: int, stored: DType, dtype: DType) -> Symbol:
+def _tile(rows: int, panel: _Panel, stored: DType, dtype: DType, prefetches: bool) -> Symbol:
     """Adds `count` steps' products to a tile of `c`, or if it is not to `add`, overwrites it."""
-    fn = Function("tile", *["ptr"] * 3, *["i64"] * 5, "i1")
-    a, b, c, count, a_row, a_column, b_row, c_row, add = fn.arguments
-    kind, starts = kind_of(dtype), range(0, columns, vector)
-    totals = [[Variable(fn.literal(0, kind, vector)) for _ in starts] for _ in range(rows)]
+    fn = Function("tile", *["ptr"] * 4, *["i64"] * 6, "i1")
+    a, b, c, ahead, count, columns, a_row, a_column, b_row, c_row, add = fn.arguments
+    kind, vector, masks = kind_of(dtype), panel.lanes, panel.masks(columns)
+    totals = [[Variable(fn.literal(0, kind, vector)) for _ in masks] for _ in range(rows)]
     lefts = [a.at(a_row * i) for i in range(rows)]
     with fn.loop(0, count) as step:
         row, along = b.at(step * b_row), step * a_column
+        for line in (0, 64) if prefetches else ():
+            fn.call(
+                "llvm.prefetch.p0",
+                [ahead.at(step * 128 + line), *(fn.literal(n, "i32") for n in (0, 2, 1))],
+            )
         rights = [
-            convert(lanes.load(row, range(j, j + vector), stored), stored, dtype) for j in starts
+            convert(lanes.load(row, range(j, j + vector), stored), stored, dtype) for j, _ in masks
         ]
         for left, sums in zip(lefts, totals, strict=True):
             factor = left.at(along).load(kind).splat(vector)
             for right, total in zip(rights, sums, strict=True):
                 total.set(factor.fma(right, total.get()))
     parts = [
-        (c.at(c_row * i).at(j * dtype.numpy.itemsize), min(vector, columns - j), total)
+        (c.at(c_row * i).at(j * dtype.numpy.itemsize), mask, total)
         for i, sums in enumerate(totals)
-        for j, total in zip(starts, sums, strict=True)
+        for (j, mask), total in zip(masks, sums, strict=True)
     ]
     with fn.when(add):
-        for place, width, total in parts:
-            total.set(total.get() + place.load(kind, width).resized(vector, 0))
-    for place, width, total in parts:
-        place.store(total.get().resized(width))
-    return fn.finish()
-
-
-@functools.lru_cache(1024)
-def _packer(
-    columns: int, vector: int, stride: int, by_column: bool, stored: DType, dtype: DType
-) -> Symbol:
-    """Copies `count` rows of a panel, whose columns lie `stride` apart. It pads them with zeros."""
-    fn = Function("pack", "ptr", "ptr", "i64", "i64")
-    source, target, count, b_row = fn.arguments
-    size, width = dtype.numpy.itemsize, _padded(columns, vector)
-    column_bytes, done = stride * stored.numpy.itemsize, fn.index(0)
-    if stride != 1 and by_column:
-        whole = count.binary("udiv", vector)
-        done = whole * vector
-
-        def squares(j: Reg, taken: int) -> None:
-            transposer = _transposer(taken, vector, stored, dtype)
-            with fn.loop(0, whole) as i:
-                at = source.at(j * (vector * column_bytes) + b_row * vector * i)
-                to = target.at((fn.index(width) * i + j) * (vector * size))
-                fn.call(transposer, [at, to, fn.index(column_bytes), fn.index(width * size)])
-
-        with fn.loop(0, width // vector) as j:
-            _whole_or_last(j, columns, vector, functools.partial(squares, j))
-    with fn.loop(done, count) as i:
-        row, packed = source.at(i * b_row), target.at(i * (width * size))
-        if stride == 1:
-            packed.store(
-                convert(lanes.load(row, range(columns), stored), stored, dtype).resized(width, 0)
-            )
-        else:
-            packed.store(fn.literal(0, kind_of(dtype), width))
-            with fn.loop(0, columns) as j:
-                packed.at(j * size).store(
-                    convert(lanes.load(row.at(j * column_bytes), [0], stored), stored, dtype)
-                )
+        for place, mask, total in parts:
+            total.set(total.get() + Lanes(dtype, vector, mask=mask).load(place))
+    for place, mask, total in parts:
+        Lanes(dtype, vector, mask=mask).store(place, total.get())
     return fn.finish()
 
 
 @functools.cache
-def _transposer(taken: int, vector: int, stored: DType, dtype: DType) -> Symbol:
-    """Transposes a square, of which only the first `taken` rows exist. The others are zeros."""
-    fn = Function("transpose", "ptr", "ptr", "i64", "i64")
-    source, target, source_pitch, target_pitch = fn.arguments
+def _packer(panel: _Panel, unit_axis: int | None, stored: DType, dtype: DType) -> Symbol:
+    """Copies `count` rows of a panel, whose elements are neighbours along `unit_axis`."""
+    fn = Function("pack", "ptr", "ptr", *["i64"] * 4)
+    source, target, count, columns, b_row, b_column = fn.arguments
+    vector, size, done = panel.lanes, dtype.numpy.itemsize, fn.index(0)
+    pitch = fn.index(panel.vectors * vector * size)
+    if unit_axis == -2:
+        whole = count.binary("udiv", vector)
+        done, transposer = whole * vector, _transposer(vector, panel.is_ragged, stored, dtype)
+        with fn.loop(0, panel.vectors) as j, fn.loop(0, whole) as i:
+            at = source.at((j * b_column + i * b_row) * vector)
+            to = target.at((j * size + i * pitch) * vector)
+            fn.call(transposer, [at, to, b_column, pitch, columns - j * vector])
+    with fn.loop(done, count) as i:
+        row, packed = source.at(i * b_row), target.at(i * pitch)
+        if unit_axis == -1:
+            for start, mask in panel.masks(columns):
+                x = Lanes(stored, vector, mask=mask).load(row.at(start * stored.numpy.itemsize))
+                packed.at(start * size).store(convert(x, stored, dtype))
+        else:
+            packed.at((panel.vectors - 1) * vector * size).store(
+                fn.literal(0, kind_of(dtype), vector)
+            )
+            with fn.loop(0, columns) as j:
+                x = lanes.load(row.at(j * b_column), [0], stored)
+                packed.at(j * size).store(convert(x, stored, dtype))
+    return fn.finish()
+
+
+@functools.cache
+def _transposer(vector: int, is_ragged: bool, stored: DType, dtype: DType) -> Symbol:
+    """Transposes a square. If it is ragged, the last of its `count` rows stands in for the rest."""
+    fn = Function("transpose", "ptr", "ptr", *["i64"] * 3)
+    source, target, source_pitch, target_pitch, count = fn.arguments
+    numbers = [(count - 1).intrinsic("smin", i) if is_ragged else i for i in range(vector)]
     rows = [
         convert(lanes.load(source.at(source_pitch * i), range(vector), stored), stored, dtype)
-        for i in range(taken)
+        for i in numbers
     ]
-    rows += [fn.literal(0, kind_of(dtype), vector)] * (vector - taken)
     # Each round swaps the off-diagonal blocks of one size.
     block = vector // 2
     while block:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from abstract_api.backend import DType
 from abstract_native._codegen import runtime
 from abstract_native._codegen.builder import Function, Reg, Symbol, Variable, type_of
 from abstract_native._codegen.factorizations import factorization_kernel
+from abstract_native._codegen.kernel import Kernel
 from abstract_native._codegen.lanes import stored_kind
 from abstract_native._codegen.loop_kernels import loop_kernel
-from abstract_native._codegen.loop_nests import describe
-from abstract_native._codegen.machine import Kernel, Machine
+from abstract_native._codegen.loop_nests import describe, exchange
+from abstract_native._codegen.machine import Machine
 from abstract_native._codegen.products import Matrices, product_kernel
 from abstract_native._codegen.registers import write_statement
 from abstract_native._plan.items import (
@@ -45,8 +48,10 @@ class Code(NamedTuple):
     arena_bytes: int
     """What the caller must provide."""
     is_parallel: bool
+    numbers: Sequence[int]
+    """The words that its last argument must hold: its counters, and its kernels' numbers."""
     counted: Sequence[object]
-    """The functions of its inner blocks. It adds their runs to the words of its last argument."""
+    """The functions of its inner blocks, whose runs it adds to the counters."""
     marks: Sequence[tuple[tuple[str, ...], Any]]
     """In timed code, the ops and the line of each piece. Python is told when one starts."""
 
@@ -67,13 +72,20 @@ class _Writer:
         self._positions = {buffer: runtime.HEADER + i for i, buffer in enumerate(arguments)}
         self._pointers: dict[Buffer, Reg] = {}
         """Of buffers in registers, and of the current rows."""
+        self._moving: dict[Buffer, Variable] = {}
+        """The pointers that change from turn to turn of the loops that are being written."""
         self._arenas: dict[Buffer, Reg] = {}
         self._words: dict[int, Reg] = {}
         self._host_calls: list[HostCall] = []
         self._end = fn.new_label()
         self._since_poll = Variable(fn.index(0))
+        self._loops = 0
+        """How many loops are around what is being written."""
         self._is_parallel = False
         self._runs: dict[Block, Variable] = {}
+        self._numbers: list[int] = []
+        self._places: dict[tuple[int, ...], int] = {}
+        self._numbers_at = self._table.at(8 * (runtime.HEADER + len(arguments))).load("ptr")
 
     def program(self, block: Block) -> Code:
         fn, on_stack = self._fn, block.arena_bytes <= _LARGEST_ON_STACK
@@ -83,13 +95,13 @@ class _Writer:
             arena = self._table.at(8 * runtime.ARENA).load("ptr")
         inner = (each for item in block.walk() for each in item.blocks)
         self._runs = {each: Variable(fn.index(0)) for each in inner}
+        self._numbers += [0] * len(self._runs)
         has_failed = Variable(fn.literal(1, "i1"))
         cycles = self._block(block, arena)
         has_failed.set(fn.literal(0, "i1"))
         fn.start(self._end)
         for i, runs in enumerate(self._runs.values()):
-            counts = self._table.at(8 * (runtime.HEADER + len(self._positions))).load("ptr")
-            runtime.atomic("add", counts.at(8 * i), runs.get())
+            runtime.atomic("add", self._numbers_at.at(8 * i), runs.get())
         is_cold = not self._runs and cycles > _COLD_CYCLES_PER_LINE * len(fn.lines)
         symbol = dataclasses.replace(fn.finish(has_failed.get()), is_cold=is_cold)
         return Code(
@@ -97,12 +109,17 @@ class _Writer:
             self._host_calls,
             0 if on_stack else block.arena_bytes,
             self._is_parallel,
+            self._numbers,
             [b.function for b in self._runs],
             self._marks or (),
         )
 
     def _pointer(self, buffer: Buffer) -> Reg:
-        root = buffer.root
+        root = buffer
+        while root not in self._moving and root.shares:
+            root = root.shares
+        if root in self._moving:
+            return self._moving[root].get()
         if root in self._positions:
             return self._table.at(8 * self._positions[root]).load("ptr")
         if root.in_register and root not in self._pointers:
@@ -149,13 +166,17 @@ class _Writer:
             return 5
         if isinstance(item, Group):
             nest, views = describe(item)
-            return self._run(loop_kernel(nest, self._machine), views)
+            return self._run(
+                loop_kernel(nest, self._machine, self._loops > 0), map(self._start_of, views)
+            )
         if isinstance(item, Routine):
             views = [*item.reads, *item.writes]
             operands = [Matrices(view.shape, view.strides, view.buffer.dtype) for view in views]
             if item.name == "matmul":
-                return self._run(product_kernel(*operands, self._machine), views)
-            return self._run(factorization_kernel(item.name, *operands), views)
+                kernel = product_kernel(*operands, self._machine)
+            else:
+                kernel = factorization_kernel(item.name, *operands)
+            return self._run(kernel, map(self._start_of, views))
         if isinstance(item, HostCall):
             self._host_calls.append(item)
             with self._fn.when(
@@ -169,11 +190,20 @@ class _Writer:
         assert isinstance(item, Branch | Loop)
         assert item.arena is not None
         arena = arena.at(item.arena.offset)
-        return self._loop(item, arena) if isinstance(item, Loop) else self._branch(item, arena)
+        if isinstance(item, Branch):
+            return self._branch(item, arena)
+        self._loops += 1
+        cycles = self._loop(item, arena)
+        self._loops -= 1
+        return cycles
 
-    def _run(self, kernel: Kernel, views: Sequence[View]) -> int:
+    def _run(self, kernel: Kernel, pointers: Iterable[Reg]) -> int:
         fn = self._fn
-        words = self._packed([*map(self._start_of, views), *map(fn.index, kernel.numbers)])
+        if kernel.numbers not in self._places:
+            self._places[kernel.numbers] = len(self._numbers)
+            self._numbers += kernel.numbers
+        numbers = self._numbers_at.at(8 * self._places[kernel.numbers])
+        words = self._packed([numbers, *pointers, *map(fn.address_of, kernel.helpers)])
         if kernel.tasks > 1 and kernel.cycles >= _FEWEST_SHARED_CYCLES:
             self._is_parallel = True
             arguments = self._table, fn.address_of(kernel.symbol), words, fn.index(kernel.tasks)
@@ -199,20 +229,50 @@ class _Writer:
         return cycles
 
     def _loop(self, loop: Loop, arena: Reg) -> int:
-        fn = self._fn
+        fn, body = self._fn, loop.blocks[-1]
         if loop.test is not None:
-            with fn.forever() as done:
-                cycles = self._block(loop.blocks[0], arena)
+            with self._rotating(body, arena), fn.forever() as done:
+                cycles = self._block(loop.blocks[0], arena.at(body.arena_bytes))
                 fn.jump(done, ~self._is_true(loop.test))
-                self._poll(cycles + self._block(loop.blocks[1], arena))
+                self._poll(cycles + self._turn(body, arena))
             return cycles
         starts = [self._start_of(array) for _, array in loop.rows]
-        with fn.loop(0, loop.length) as turn:
+        with self._rotating(body, arena), fn.loop(0, loop.length) as turn:
             i = (loop.length - 1) - turn if loop.reverse else turn
             for (row, array), start in zip(loop.rows, starts, strict=True):
                 self._pointers[row] = start.at(i * (array.strides[0] * array.dtype.numpy.itemsize))
-            self._poll(self._block(loop.blocks[0], arena))
+            self._poll(self._turn(body, arena))
         return 5
+
+    def _turn(self, body: Block, arena: Reg) -> int:
+        """Run the body. Each carry then points to its new value, and the rest to what is left."""
+        cycles, sources = self._block(body, arena), dict(body.rotation)
+        left = [carry for carry in body.rotation if carry not in body.rotation.values()]
+        for memory in body.rotation.values():
+            if memory not in sources:
+                sources[memory] = next(x for x in left if _extent(x) == _extent(memory))
+                left.remove(sources[memory])
+        for buffer, pointer in [(x, self._pointer(source)) for x, source in sources.items()]:
+            self._moving[buffer].set(pointer)
+        return cycles
+
+    @contextlib.contextmanager
+    def _rotating(self, body: Block, arena: Reg) -> Iterator[None]:
+        """Around a loop whose carries change places. Afterwards each is put back in its own."""
+        homes = {carry: self._pointer(carry) for carry in body.rotation}
+        others = {x: arena.at(x.offset) for x in body.rotation.values() if x not in homes}
+        places = {x: Variable(pointer) for x, pointer in (homes | others).items()}
+        outer, self._moving = self._moving, self._moving | places
+        yield
+        self._moving = outer
+        for carry, home in homes.items():
+            place = places.pop(carry).get()
+            with self._fn.when(place.differs(home)):
+                self._run(
+                    loop_kernel(exchange(*_extent(carry)), self._machine, False), [place, home]
+                )
+                for other in places.values():
+                    other.set(other.get().equals(home).select(place, other.get()))
 
     def _poll(self, cycles: int) -> None:
         """Let Ctrl-C through, some tens of times a second."""
@@ -221,3 +281,7 @@ class _Writer:
         with fn.when(total >= _POLL_CYCLES):
             self._since_poll.set(fn.index(0))
             self._call_host(POLL, self._table)
+
+
+def _extent(buffer: Buffer) -> tuple[int, DType]:
+    return buffer.size, buffer.dtype

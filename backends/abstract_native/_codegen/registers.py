@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from abstract_api.backend import dtypes as dt
@@ -16,6 +17,9 @@ _IN_C_LIBRARY = frozenset(["cos", "exp", "log", "pow", "sin"])
 
 def write_statement(fn: Function, s: Statement, pointer: Callable[[Buffer], Reg]) -> None:
     """`pointer(buffer)` gives where a buffer's memory starts."""
+    if s.gathered or s.scattered:
+        _write_indexed(fn, s, pointer)
+        return
     (write,), dtype = s.writes, s.reads[-1].dtype
     op = "multiply" if s.op == "dot" else s.op
     inner = [i for i, flag in enumerate(s.reduced) if flag]
@@ -49,6 +53,35 @@ def write_statement(fn: Function, s: Statement, pointer: Callable[[Buffer], Reg]
                     s.combine, [x, elements.apply(op, terms, dtype, dtype)], dtype, dtype
                 )
     lanes.store(pointer(write.buffer), targets, x, write.dtype)
+
+
+def _write_indexed(fn: Function, s: Statement, pointer: Callable[[Buffer], Reg]) -> None:
+    """A gather or a scatter, by runs of elements that have the same indices and differ in place."""
+    (source, *indices), (write,) = s.reads, s.writes
+    sources, targets = source.offsets(), write.offsets()
+    keys = list(zip(*(index.offsets() for index in indices), strict=True))
+    starts = [0]
+    for i in range(1, len(keys)):
+        if keys[i] != keys[i - 1] or targets[i] in targets[starts[-1] : i]:
+            starts.append(i)
+    for start, stop in itertools.pairwise([*starts, len(keys)]):
+        found = [
+            _read(fn, x, [at], pointer).lane(0) for x, at in zip(indices, keys[start], strict=True)
+        ]
+        offset = lanes.clamped_offset(found, s.gathered or s.scattered)
+        place, run = pointer(write.buffer), slice(start, stop)
+        if s.gathered:
+            stored = source.buffer.dtype
+            at = pointer(source.buffer).at(offset * stored.numpy.itemsize)
+            x = elements.convert(lanes.load(at, sources[run], stored), stored, source.dtype)
+        else:
+            place = place.at(offset * write.dtype.numpy.itemsize)
+            x = _read(fn, source, sources[run], pointer)
+            if s.combine:
+                x = elements.TABLES[write.dtype][s.combine](
+                    lanes.load(place, targets[run], write.dtype), x
+                )
+        lanes.store(place, targets[run], x, write.dtype)
 
 
 def _read(fn: Function, view: View, offsets: list[int], pointer: Callable[[Buffer], Reg]) -> Reg:

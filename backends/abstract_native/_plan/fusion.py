@@ -77,8 +77,9 @@ def fuse(block: Block) -> None:
             nest.is_open = not (item.scattered or item.is_running)
         else:
             placed[position] = _alone(item) if isinstance(item, Move) else item
-        sources = _sources(item, writers, nest is not None and nest.is_open)
+        sources = _sources(item, writers, bool(nest and (nest.is_open or _scatters_rows(item))))
         for source, may_merge in sources.items():
+            may_merge = may_merge and bool(nest and (nest.is_open or _only_moves(source)))
             if not (may_merge and nest and nest.take(source)):
                 source.is_open = False
         if isinstance(item, Move):  # Those who read the array must be done before it is taken over.
@@ -95,6 +96,18 @@ def fuse(block: Block) -> None:
             placed[nest.members[-1][0]] = _group(nest)
     block.items = [placed[position] for position in sorted(placed)]
     _drop_needless_writes(block)
+
+
+def _scatters_rows(item: Item) -> bool:
+    """Whether it is a scatter whose last axis can be a vector."""
+    if not (isinstance(item, Statement) and item.scattered):
+        return False
+    return item.shape[-1] >= 8 and not any(index.strides[-1] for index in item.reads[1:])
+
+
+def _only_moves(nest: _Nest) -> bool:
+    """A scatter runs on one thread, so it takes in only what is quicker than a pass over memory."""
+    return all(s.op in ("copy", "multiply", "negative") and s.is_plain for _, s in nest.members)
 
 
 def _sources(

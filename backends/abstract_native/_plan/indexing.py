@@ -12,25 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api.backend import LONGEST_PLAIN_SUM, OPS, check_indices, dtypes as dt, ir
+from abstract_api.backend import LONGEST_PLAIN_SUM, check_indices, dtypes as dt, ir
 from abstract_native._plan import views
 from abstract_native._plan.items import Axis, HostCall
 from abstract_native._plan.ops import COMBINES, rule
-from abstract_native._plan.views import Buffer, View
+from abstract_native._plan.views import View
 from abstract_native._plan.writer import Writer
-
-_CHECKED_INDEX = OPS["checked_index"]
-_FIRST_INDEX = {OPS["gather"]: 1} | {OPS[f"scatter{kind}"]: 2 for kind in ("", "_add", "_max")}
-
-
-def ranges_of(step: ir.Step) -> list[tuple[ir.Value, int, bool]]:
-    """The step's indices, each with the size of its axis and whether it may be negative."""
-    if step.op is _CHECKED_INDEX:
-        return [(step.inputs[0], step.params["size"], False)]
-    if step.op not in _FIRST_INDEX:
-        return []
-    pairs = zip(step.inputs[_FIRST_INDEX[step.op] :], step.inputs[0].shape, strict=False)
-    return [(index, size, True) for index, size in pairs]
 
 
 def check_range(w: Writer, index: View, size: int, from_end: bool) -> None:
@@ -63,18 +50,17 @@ def _selection(x: View, indices: Sequence[View]) -> tuple[View, list[View], tupl
     return first, spread, tuple(zip(x.shape[:count], x.strides[:count], strict=True))
 
 
-def _gather(w: Writer, x: View, indices: Sequence[View]) -> View:
+def gather(w: Writer, x: View, indices: Sequence[View]) -> View:
     first, spread, axes = _selection(x if x.buffer.has_memory else w.copy(x), indices)
     result = views.new(first.shape, x.dtype)
     w.statement("copy", [first, *spread], result, gathered=axes)
     return result
 
 
-def _scatter(
-    w: Writer, x: View, updates: View, indices: Sequence[View], combine: str | None
-) -> None:
+def scatter(w: Writer, x: View, updates: View, indices: Sequence[View], **options: Any) -> None:
+    """It writes to `x` itself."""
     first, spread, axes = _selection(x, indices)
-    w.statement("copy", [updates, *spread], first, scattered=axes, combine=combine)
+    w.statement("copy", [updates, *spread], first, scattered=axes, **options)
 
 
 @rule("checked_index")
@@ -83,37 +69,41 @@ def _checked_index(w: Writer, step: ir.Step, index: View) -> View:
 
 
 @rule("gather")
-def _plan_gather(w: Writer, step: ir.Step, x: View, *indices: View) -> View:
-    return _gather(w, x, indices)
+def _gather(w: Writer, step: ir.Step, x: View, *indices: View) -> View:
+    return gather(w, x, indices)
 
 
 @rule("scatter", "scatter_add", "scatter_max")
-def _plan_scatter(w: Writer, step: ir.Step, x: View, updates: View, *indices: View) -> View:
-    combine = COMBINES.get(step.op.name)
-    if combine == "add" and x.dtype is dt.float32 and is_long_sum(step.signature.inputs[2:]):
-        updates, combine = _totals(w, x, updates, indices), None
+def _scatter(w: Writer, step: ir.Step, x: View, updates: View, *indices: View) -> View:
+    combine, count = COMBINES.get(step.op.name), len(indices)
+    lead = np.broadcast_shapes(*(index.shape for index in indices))
+    if combine == "add" and x.dtype in dt.FLOATING and math.prod(lead) > LONGEST_PLAIN_SUM:
+        if math.prod(x.shape[:count]) <= 2 * math.prod(lead):
+            return _accurate_sums(w, x, updates, indices)
+        # Updates of the same element share a slot, so the work does not grow with the size of x.
+        slots = views.new(x.shape[:count], dt.int64)
+        scatter(w, slots, views.iota(lead), indices)
+        slot = [gather(w, slots, indices)]
+        old = w.reshape(gather(w, x, indices), (math.prod(lead), *x.shape[count:]))
+        updates, combine = gather(w, _accurate_sums(w, old, updates, slot), slot), None
     result = w.writable(x)
-    _scatter(w, result, updates, indices, combine)
+    scatter(w, result, updates, indices, combine=combine)
     return result
 
 
-def is_long_sum(indices: Sequence[Any]) -> bool:
-    """Whether more updates could reach one element than may be added in a row."""
-    return math.prod(np.broadcast_shapes(*(index.shape for index in indices))) > LONGEST_PLAIN_SUM
-
-
-def _totals(w: Writer, x: View, updates: View, indices: Sequence[View]) -> View:
-    """For each update, what its element of `x` is to become, added up in float64.
-
-    Updates of the same element share a slot, so the work does not grow with the size of `x`.
-    """
-    lead, count = np.broadcast_shapes(*(index.shape for index in indices)), len(indices)
-    slots = views.new(x.shape[:count], dt.int64)
-    w.assign(slots, views.filled(0, dt.int64))
-    numbers = views.dense(Buffer(dt.int64, math.prod(lead), is_iota=True), lead)
-    _scatter(w, slots, numbers, indices, None)
-    slot = [_gather(w, slots, indices)]
-    old = w.elementwise("astype", _gather(w, x, indices), dtype=dt.float64)
-    sums = w.writable(w.reshape(old, (numbers.size, *x.shape[count:])))
-    _scatter(w, sums, w.elementwise("astype", updates, dtype=dt.float64), slot, "add")
-    return w.elementwise("astype", _gather(w, sums, slot), dtype=dt.float32)
+def _accurate_sums(w: Writer, x: View, updates: View, indices: Sequence[View]) -> View:
+    """A scatter that adds float32 in float64, and float64 with its rounding errors beside it."""
+    if x.dtype is dt.float32:
+        sums = w.copy(w.cast(x, dt.float64))
+        scatter(w, sums, w.cast(updates, dt.float64), indices, combine="add")
+        return w.cast(sums, dt.float32)
+    both = views.new((2, *x.shape), dt.float64)
+    sums, errors = both.sliced([0]), both.sliced([1])
+    w.assign(sums, x, is_part=True)
+    w.assign(errors, views.filled(0, dt.float64), is_part=True)
+    scatter(w, sums, updates, indices, combine="add", errors_at=x.size)
+    # An error is NaN if its sum is not finite, and adding one of 0 would lose the sign of -0.0.
+    is_useful = w.elementwise(
+        "greater", w.elementwise("abs", errors), views.filled(0, dt.float64), dtype=dt.bool
+    )
+    return w.elementwise("where", is_useful, w.elementwise("add", sums, errors), sums)

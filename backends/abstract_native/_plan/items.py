@@ -45,6 +45,8 @@ class Statement(Item):
     """If given, the other reads are indices into these further axes of the first."""
     scattered: tuple[Axis, ...] = ()
     """Likewise, for the write. The positions are visited in order."""
+    errors_at: int = 0
+    """If not 0, a scatter adds each of its rounding errors this many elements further on."""
     is_part: bool = False
     """Whether it writes one part of a concatenation."""
 
@@ -60,7 +62,7 @@ class Statement(Item):
     @property
     def in_registers(self) -> bool:
         """Whether it is so small that it needs no loop."""
-        if self.gathered or self.scattered or self.is_running:
+        if self.is_running:
             return False
         terms = math.prod(n for n, flag in zip(self.shape, self.reduced, strict=False) if flag)
         return terms <= FEW and math.prod(self.shape) <= FEW * terms
@@ -118,6 +120,8 @@ class Block:
     arena_bytes: int = 0
     function: object = None
     """For a branch or a part of a loop, the function that it stands for."""
+    rotation: dict[Buffer, Buffer] = field(default_factory=dict)
+    """For a loop's body, the memory that each of some carries has in the next turn."""
     checked: set[object] = field(default_factory=set)
     """The indices whose range has been checked."""
 
@@ -140,6 +144,8 @@ class Control(Item):
 
     inner: Sequence[Block]
     _: KW_ONLY
+    carries: Sequence[Buffer]
+    """The results that start as an input, and that a block may therefore update in place."""
     arena: Buffer | None = None
 
     @property
@@ -161,7 +167,6 @@ class Loop(Control):
     """Runs its last block again and again. Ctrl-C can stop it."""
 
     _: KW_ONLY
-    carries: Sequence[Buffer]
     test: View | None = None
     """For a while loop, the bool that its first block gives."""
     length: int = 0

@@ -89,6 +89,17 @@ def _factorise(w: Writer, step: ir.Step, *inputs: View) -> View:
     return result
 
 
+@rule("qr")
+def _qr(w: Writer, step: ir.Step, x: View) -> list[View]:
+    *stack, m, n = x.shape
+    is_diagonal = w.elementwise("equal", views.iota((m, 1)), views.iota((m,)), dtype=dt.bool)
+    identity = w.elementwise("astype", is_diagonal, dtype=x.dtype).broadcast((*stack, m, m))
+    both = views.new((*stack, m, n + m), x.dtype)
+    w.add(Routine([w.in_memory(x), identity], [both], "qr"))
+    both = _along(both, -2, slice(step.outputs[1].shape[-2]))
+    return [_transposed(_along(both, -1, slice(n, None))), _along(both, -1, slice(n))]
+
+
 def _pivots(w: Writer, x: View) -> View:
     """Numbers whose product is the determinant."""
     result = views.new((*x.shape[:-2], 1, x.shape[-1]), x.dtype)

@@ -44,16 +44,20 @@ class _Lifetimes:
 
 
 def plan_memory(
-    block: Block, owned: Collection[Buffer] = (), spares: Mapping[Buffer, Buffer] | None = None
+    block: Block,
+    owned: Collection[Buffer] = (),
+    spares: Mapping[Buffer, Buffer] | None = None,
+    is_body: bool = False,
 ) -> None:
     """Plan `block`, which may write over the `owned` buffers from outside.
 
     With `spares`, those are donated arguments, which a call that fails must leave as they were. A
-    result that cannot be computed in one goes to its spare instead.
+    result that cannot be computed in one goes to its spare instead. In a loop's body, such a result
+    stays where it is, and the carry's pointer is changed.
     """
     failing = [i for i, item in enumerate(block.items) if item.may_fail]
     safe_from = failing[-1] + 1 if failing and spares is not None else 0
-    lifetimes = _take_over(block, set(owned), safe_from)
+    lifetimes = _take_over(block, set(owned), safe_from, is_body)
     copies = []
     for i, (value, destination) in enumerate(block.results):
         options, memory = [destination], lifetimes.memory_of(value.buffer)
@@ -64,15 +68,18 @@ def plan_memory(
             if memory is option or _compute_in(block, lifetimes, memory, option, earliest):
                 break
         else:
-            whole = [views.dense(buffer, (buffer.size,)) for buffer in (value.buffer, option)]
-            copies.append(as_group(Statement(whole[:1], whole[1:], "copy")))
+            if is_body and option in owned and not memory.in_register:
+                block.rotation[option] = memory
+            else:
+                whole = [views.dense(buffer, (buffer.size,)) for buffer in (value.buffer, option)]
+                copies.append(as_group(Statement(whole[:1], whole[1:], "copy")))
         block.results[i] = Result(value, option)
+    for memory in block.rotation.values():
+        if memory in lifetimes.first:  # It holds a carry in the next turn.
+            lifetimes.first[memory] = 0
     for position, item in enumerate(block.items):
         if isinstance(item, Control):
-            for inner in item.blocks:
-                is_body = isinstance(item, Loop) and inner is item.blocks[-1]
-                plan_memory(inner, item.carries if isinstance(item, Loop) and is_body else ())
-            item.arena = Buffer(dt.uint8, max(inner.arena_bytes for inner in item.blocks))
+            item.arena = Buffer(dt.uint8, _plan_blocks(item))
             lifetimes.first[item.arena] = lifetimes.last[item.arena] = position
     block.arena_bytes = _place(lifetimes)
     kept = (
@@ -83,11 +90,23 @@ def plan_memory(
     block.items = [*kept, *copies]
 
 
+def _plan_blocks(item: Control) -> int:
+    """Plan them, and give the bytes that they need. A loop's condition comes after its body."""
+    if not isinstance(item, Loop):
+        for block in item.blocks:
+            plan_memory(block, item.carries)
+        return max(block.arena_bytes for block in item.blocks)
+    for block in item.blocks[:-1]:
+        plan_memory(block)
+    plan_memory(item.blocks[-1], item.carries, is_body=True)
+    return sum(block.arena_bytes for block in item.blocks)
+
+
 def _is_elided(item: Item) -> bool:
     return isinstance(item, Move) and item.reads[0].buffer.root is item.writes[0].buffer.root
 
 
-def _take_over(block: Block, owned: set[Buffer], safe_from: int) -> _Lifetimes:
+def _take_over(block: Block, owned: set[Buffer], safe_from: int, is_body: bool) -> _Lifetimes:
     """Let each `Move` take over its source, where it may."""
     while True:
         lifetimes = _Lifetimes(block)
@@ -102,7 +121,7 @@ def _take_over(block: Block, owned: set[Buffer], safe_from: int) -> _Lifetimes:
         # A result in the memory of another's destination could be overwritten before it is copied.
         ends = [(lifetimes.memory_of(value.buffer), wanted) for value, wanted in block.results]
         misplaced = {memory for memory, wanted in ends if memory in owned and memory is not wanted}
-        if not misplaced:
+        if is_body or not misplaced:
             return lifetimes
         owned -= misplaced
 

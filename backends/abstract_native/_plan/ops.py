@@ -11,7 +11,7 @@ import numpy as np
 from abstract_api.backend import dtypes as dt, ir
 from abstract_native._plan import views
 from abstract_native._plan.items import Statement
-from abstract_native._plan.views import Buffer, View
+from abstract_native._plan.views import View
 from abstract_native._plan.writer import Writer
 
 Rule = Callable[..., Any]
@@ -36,11 +36,7 @@ def elementwise(w: Writer, step: ir.Step, *inputs: View) -> View:
 
 @rule("astype")
 def _astype(w: Writer, step: ir.Step, x: View) -> View:
-    """A cast to a wider dtype is left to whoever reads it, so a product widens in registers."""
-    dtype = step.outputs[0].dtype
-    if x.dtype is x.buffer.dtype and dtype.numpy.itemsize > x.dtype.numpy.itemsize:
-        return x._replace(dtype=dtype)
-    return w.elementwise("astype", x, dtype=dtype)
+    return w.cast(x, step.outputs[0].dtype)
 
 
 RULES |= {
@@ -62,14 +58,13 @@ def _full(w: Writer, step: ir.Step) -> View:
 
 @rule("iota")
 def _iota(w: Writer, step: ir.Step) -> View:
-    (y,) = step.outputs
-    return views.dense(Buffer(y.dtype, y.shape[0], is_iota=True), y.shape)
+    return views.iota(step.outputs[0].shape)
 
 
 @rule("concat")
 def _concat(w: Writer, step: ir.Step, *parts: View) -> View:
     (y,), axis, start = step.outputs, step.params["axis"], 0
-    result = views.new(y.shape, y.dtype)
+    result = views.new(y.shape, y.dtype, views.best_order(y.shape) if axis else None)
     for part in parts:
         stop = start + part.shape[axis]
         w.assign(result.sliced([*[slice(None)] * axis, slice(start, stop)]), part, is_part=True)
@@ -117,7 +112,7 @@ def _position(w: Writer, step: ir.Step, x: View) -> View:
     is_nan = w.elementwise("not_equal", x, x, dtype=dt.bool)
     shape = tuple(n if i in axes else 1 for i, n in enumerate(x.shape))
     count = math.prod(shape)
-    positions = views.dense(Buffer(dt.int64, count, is_iota=True), shape)
+    positions = views.iota(shape)
     is_wanted = w.elementwise("bitwise_or", is_extreme, is_nan)
     chosen = w.elementwise("where", is_wanted, positions, views.filled(count - 1, dt.int64))
     return w.reshape(w.reduce("minimum", axes, chosen), step.outputs[0].shape)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
-from abstract_api.backend import OPS, Effect, HostArray, ir
-from abstract_native._plan import indexing, linalg, ops, views  # noqa: F401 - they add rules
+from abstract_api.backend import OPS, HostArray, dtypes as dt, ir
+from abstract_native._plan import checks, indexing, linalg, ops, sorting, views  # noqa: F401 - they add rules
 from abstract_native._plan.items import Block, Branch, HostCall, Loop, Result
-from abstract_native._plan.views import Buffer, View
+from abstract_native._plan.views import FEW, Buffer, View
 from abstract_native._plan.writer import Writer
 
 _CONSTANT, _UPDATE_SLICE, _SLICE = OPS["constant"], OPS["update_slice"], OPS["slice"]
+_COPY = OPS["copy"]
 _Values = dict[ir.Value, View]
 
 
@@ -28,28 +29,41 @@ class Translator(Writer):
         self._host_function = host_function
         self.constants: dict[Buffer, HostArray] = {}
 
-    def region(self, region: ir.Region, inputs: Sequence[View]) -> list[View]:
+    def region(self, region: ir.Region, inputs: Sequence[View], checks_first: bool) -> list[View]:
         """Append the region's steps to the block, and give its outputs."""
-        return self._steps(region, region.steps, dict(zip(region.parameters, inputs, strict=True)))
+        values = dict(zip(region.parameters, inputs, strict=True))
+        early = checks.early_checks(region.steps) if checks_first else []
+        first, rest = checks.indices_first(region.steps, early)
+        self._steps(region, first, values)
+        for step in early:
+            self._check_ranges(step, values)
+        return self._steps(region, rest, values)
 
-    def deliver(self, values: Sequence[View], destinations: Sequence[Buffer]) -> None:
-        """End the block. Each value becomes a whole buffer of its own, unless it is in place."""
-        own = {view.buffer for item in self.block.items for view in item.writes}
-        for value, destination in zip(values, destinations, strict=True):
-            if not value.is_whole or not (value.buffer in own or value.buffer is destination):
+    def deliver(
+        self,
+        values: Sequence[View],
+        destinations: Sequence[Buffer],
+        carries: Collection[Buffer] = (),
+    ) -> None:
+        """End the block. Each value becomes a whole buffer of its own, unless it is in place.
+
+        The large `carries` of a loop can change places.
+        """
+        pairs = list(zip(values, destinations, strict=True))
+        free = {view.buffer for item in self.block.items for view in item.writes}
+        free.update(buffer for buffer in carries if not buffer.in_register)
+        free.difference_update(to for value, to in pairs if value.is_whole and value.buffer is to)
+        for value, destination in pairs:
+            if not value.is_whole or not (value.buffer in free or value.buffer is destination):
                 value = self.copy(value)
+            free.discard(value.buffer)
             if value.size:
                 self.block.results.append(Result(value, destination))
 
     def _steps(self, region: ir.Region, steps: Sequence[ir.Step], values: _Values) -> list[View]:
         uses = region.use_counts()
-        updated = {step.inputs[0] for step in steps if step.op.updates}
-        # Donated arrays are written only after the last check, so checks come as early as they can.
-        is_quiet = not any(step.op.regions or step.op.effect is Effect.ORDERED for step in steps)
-        checks = [s for s in steps if is_quiet and indexing.ranges_of(s)][::-1]
+        updated = {step.inputs[0] for step in region.steps if step.op.updates}
         for step in steps:
-            while checks and all(index in values for index, _, _ in indexing.ranges_of(checks[-1])):
-                self._check_ranges(checks.pop(), values)
             self._check_ranges(step, values)
             inputs, self.step = [values[x] for x in step.inputs], step
             if step.op is _CONSTANT:
@@ -79,7 +93,7 @@ class Translator(Writer):
 
     def _check_ranges(self, step: ir.Step, values: _Values) -> None:
         self.step = step
-        for index, size, from_end in indexing.ranges_of(step):
+        for index, size, from_end in checks.ranges_of(step):
             indexing.check_range(self, values[index], size, from_end)
 
     def _constant(self, array: HostArray, value: ir.Value) -> View:
@@ -99,8 +113,9 @@ class Translator(Writer):
         self,
         region: ir.Region,
         inputs: Sequence[View],
-        destinations: Sequence[Buffer],
+        destinations: Sequence[View],
         varying: int | None = None,
+        carries: Sequence[Buffer] = (),
     ) -> Block:
         """In a loop, pure steps that need none of the first `varying` inputs run once, outside."""
         steps, step, values = (
@@ -121,58 +136,68 @@ class Translator(Writer):
         with self._nested() as block:
             block.function = region.function
             if region.error is None:
-                self.deliver(self._steps(region, steps, values), destinations)
+                pairs = zip(self._steps(region, steps, values), destinations, strict=True)
+                results = [y.permuted(to.axes_by_stride()) for y, to in pairs]
+                self.deliver(results, [to.buffer for to in destinations], carries)
             else:
                 self.add(HostCall([], [], _raising(region.error)))
         return block
 
     def _branch(self, step: ir.Step, inputs: Sequence[View]) -> list[View]:
-        results = [views.new(y.shape, y.dtype) for y in step.outputs]
-        blocks = [
-            self._block(region, inputs[1:], [y.buffer for y in results])
-            for region in (step.regions["if_true"], step.regions["if_false"])
-        ]
-        self.add(
-            Branch([inputs[0], *(v for b in blocks for v in b.outer_reads())], results, blocks)
-        )
+        predicate, *operands = inputs
+        regions = step.regions["if_true"], step.regions["if_false"]
+        results, carries = [views.new(y.shape, y.dtype) for y in step.outputs], []
+        for region in regions:
+            for j, origin in enumerate(map(_origin, region.outputs)):
+                if origin in region.parameters and results[j].buffer not in carries:
+                    old = operands[region.parameters.index(origin)]
+                    if old.size > FEW and old.buffer.has_memory and old.buffer not in carries:
+                        results[j] = self.writable(old)
+                        operands = [results[j] if x == old else x for x in operands]
+                        carries.append(results[j].buffer)
+        blocks = [self._block(region, operands, results) for region in regions]
+        kept = [y for y in results if y.buffer in carries]
+        reads = [predicate, *kept, *(view for block in blocks for view in block.outer_reads())]
+        self.add(Branch(reads, results, blocks, carries=carries))
         return results
 
     def _loop(self, step: ir.Step, inputs: Sequence[View]) -> list[View]:
         params, regions = step.params, step.regions
         count = params.get("carries", len(step.outputs))
         end = count + params.get("sequences", 0)
-        carries = [self.writable(x, in_order=True) for x in inputs[:count]]
+        carries = [self.writable(x, views.best_order(x.shape)) for x in inputs[:count]]
         sequences = list(map(self.in_memory, inputs[count:end]))
         stacks = [views.new(y.shape, y.dtype) for y in step.outputs[count:]]
-        rows = [_row(array) for array in (*sequences, *stacks)]
+        arrays, buffers = [*sequences, *stacks], [x.buffer for x in carries]
+        rows = list(map(_row, arrays))
         arguments = [*carries, *rows[: len(sequences)], *inputs[end:]]
-        destinations = [x.buffer for x in (*carries, *rows[len(sequences) :])]
-        test = (
-            views.new((), regions["condition"].function.output_specs[0].dtype)
-            if step.op.branches
-            else None
-        )
-        wanted = [("condition", [test.buffer])] if test else []
-        blocks = [
-            self._block(regions[name], arguments, buffers, end)
-            for name, buffers in [*wanted, ("body", destinations)]
-        ]
+        tests = [views.new((), dt.bool)] if step.op.branches else []
+        blocks = [self._block(regions["condition"], arguments, tests, end)] if tests else []
+        results = [*carries, *rows[len(sequences) :]]
+        blocks.append(self._block(regions["body"], arguments, results, end, buffers))
         inner = {row.buffer for row in rows}
         reads = [v for block in blocks for v in block.outer_reads() if v.buffer not in inner]
         loop = Loop(
             [*carries, *sequences, *reads],
-            [*carries, *stacks, *([test] if test else [])],
+            [*carries, *stacks, *tests],
             blocks,
-            carries=[x.buffer for x in carries],
-            test=test,
+            carries=buffers,
+            test=tests[0] if tests else None,
             length=params.get("length", 0),
             reverse=params.get("reverse", False),
-            rows=[
-                (row.buffer, array) for row, array in zip(rows, (*sequences, *stacks), strict=True)
-            ],
+            rows=[(row.buffer, array) for row, array in zip(rows, arrays, strict=True)],
         )
         self.add(loop)
         return [*carries, *stacks]
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    """The value of which this is a copy, perhaps updated."""
+    while (
+        (step := value.producer) and not step.op.multiple and (step.op.updates or step.op is _COPY)
+    ):
+        value = step.inputs[0]
+    return value
 
 
 def _is_computed(step: ir.Step) -> bool:

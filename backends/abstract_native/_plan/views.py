@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from abstract_api.backend import DType, HostArray
+from abstract_api.backend import DType, HostArray, dtypes as dt
 
 Shape = tuple[int, ...]
 FEW = 16
@@ -155,3 +155,17 @@ def filled(number: Any, dtype: DType, shape: Shape = ()) -> View:
     """An array that is `number` everywhere, and takes no memory."""
     element: HostArray = np.asarray(number, dtype.numpy)
     return View(Buffer(dtype, 1, element.tobytes()), shape, (0,) * len(shape), 0, dtype)
+
+
+def iota(shape: Shape) -> View:
+    """0, 1, 2 and so on in C order, which take no memory."""
+    return dense(Buffer(dt.int64, math.prod(shape), is_iota=True), shape)
+
+
+def best_order(shape: Shape) -> list[int]:
+    """The order in memory for an array that has no other to follow, for `new`."""
+    axes = list(range(len(shape)))
+    # Vectors along a last axis of 2 or 3, such as that of points in space, would be half empty.
+    if len(shape) > 1 and 1 < shape[-1] <= 4 and shape[-2] >= 16:
+        return [axes[-1], *axes[:-1]]
+    return axes

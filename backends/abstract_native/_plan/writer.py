@@ -54,15 +54,21 @@ class Writer:
         self.statement(op, inputs, result, result)
         return result
 
+    def cast(self, x: View, dtype: DType) -> View:
+        """A cast to a wider dtype is left to whoever reads it, so a product widens in registers."""
+        if x.dtype is x.buffer.dtype and dtype.numpy.itemsize > x.dtype.numpy.itemsize:
+            return x._replace(dtype=dtype)
+        return self.elementwise("astype", x, dtype=dtype)
+
     def assign(self, target: View, value: View, *, is_part: bool = False) -> None:
         value = value.broadcast(target.shape)
         self.statement(
             "copy", [value], target, value if _fills_its_shape(value) else target, is_part=is_part
         )
 
-    def copy(self, x: View) -> View:
-        """A copy in C order."""
-        result = views.new(x.shape, x.dtype)
+    def copy(self, x: View, order: Sequence[int] | None = None) -> View:
+        """A copy, in C order by default."""
+        result = views.new(x.shape, x.dtype, order)
         self.assign(result, x)
         return result
 
@@ -73,11 +79,12 @@ class Writer:
     def reshape(self, x: View, shape: Shape) -> View:
         return x.reshaped(shape) or views.dense(self.copy(x).buffer, shape)
 
-    def writable(self, x: View, *, in_order: bool = False) -> View:
+    def writable(self, x: View, order: Sequence[int] | None = None) -> View:
         """A copy to write to, which takes over the memory of `x` if that is not needed again."""
-        order = None if in_order else x.axes_by_stride()
-        if x.size <= FEW or not (x.permuted(order) if order else x).is_whole:
-            return self.copy(x)
+        if order is None:
+            order = x.axes_by_stride() if _fills_its_shape(x) else range(len(x.shape))
+        if x.size <= FEW or not x.permuted(order).is_whole:
+            return self.copy(x, order)
         result = views.new(x.shape, x.dtype, order)
         source, target = (views.dense(view.buffer, (x.size,)) for view in (x, result))
         self.add(Move([source], [target], Statement([source], [target], "copy")))
@@ -129,10 +136,7 @@ def _layout(shape: Shape, inputs: Sequence[View]) -> Sequence[int] | None:
     for view in inputs:
         if view.size >= size and _fills_its_shape(view):
             return view.broadcast(shape).axes_by_stride()
-    # Vectors along a last axis of 2 or 3, as in all pairs' distances, would be half empty.
-    if 1 < shape[-1] <= 4 and shape[-2] >= 16:
-        return [len(shape) - 1, *range(len(shape) - 1)]
-    return None
+    return views.best_order(shape)
 
 
 def _pieces(shape: Shape, axis: int) -> int:

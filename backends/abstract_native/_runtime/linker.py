@@ -104,7 +104,7 @@ def object_code(text: str, machine: Machine, level: int = 1) -> bytes:
 def load(root: Symbol) -> tuple[int, Library]:
     """The address of a function, and what must be kept alive while that is used."""
     with _lock:
-        libraries = dict(_loaded)
+        libraries = dict(_loaded.items())
         symbols = reachable([root], libraries)
         # The callees are a library of their own, which may outlive a program that is one of many.
         for part in filter(None, (symbols[:-1], symbols[-1:])):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,7 +32,7 @@ _NAMES = (
     "logical_and logical_or logical_xor logical_not"
 )
 _TAKE_OUT = frozenset(getattr(torch, name) for name in _NAMES.split())
-_BYTES_PER_THREAD = 1 << 20
+_CPU = torch.device("cpu")
 
 
 def _is_intercepted() -> bool:
@@ -42,8 +45,14 @@ def _is_intercepted() -> bool:
     )
 
 
+def _allocator(spec: TensorSpec) -> Callable[[], Tensor]:
+    # torch parses sizes quicker as arguments than as a tuple.
+    sizes = spec.shape or [()]
+    return functools.partial(torch.empty, *sizes, dtype=TO_TORCH[spec.dtype], device=_CPU)
+
+
 _HOST_MEMORY = HostMemory(
-    Tensor.data_ptr, Tensor.stride, False, torch.get_num_threads, _is_intercepted
+    _allocator, Tensor.data_ptr, Tensor.stride, False, torch.get_num_threads, _is_intercepted
 )
 
 
@@ -90,7 +99,3 @@ class TorchBuffers(Buffers):
 
     def repeats_one_element(self, native: Tensor) -> bool:
         return not any(native.stride())
-
-    def block_bytes(self) -> int | None:
-        # torch shares each op among its threads, and each gets the same part of a block every time.
-        return _BYTES_PER_THREAD * torch.get_num_threads() if self._context.on_host else None

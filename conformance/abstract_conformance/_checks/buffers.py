@@ -48,16 +48,6 @@ def buffers_call_no_shared_array_exclusive(w: Workbench) -> None:
 
 
 @rule("eager")
-def buffers_run_every_block_once(w: Workbench) -> None:
-    if (buffers := w.host.buffers) is None:
-        return
-    for count in (2, 3, 37):
-        seen: list[int] = []
-        buffers.run_blocks(seen.extend, list(range(count)))
-        require_equal(sorted(seen), list(range(count)), "what run_blocks ran")
-
-
-@rule("eager")
 def buffers_fill_the_array_that_they_are_given(w: Workbench) -> None:
     if (buffers := w.host.buffers) is None:
         return
