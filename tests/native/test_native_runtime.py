@@ -91,12 +91,12 @@ def test_equal_layers_and_other_lengths_share_their_loops(compiled):
         return x
 
     f, w = ab.jit(model), ab.ones((48, 48))
-    f(ab.ones((2, 273, 48)), [w, w + 1])
+    f(ab.ones((3, 273, 48)), [w, w + 1])
     assert "@loop" in "".join(compiled)
     compiled.clear()
-    f(ab.ones((2, 273, 48)), [w + i for i in range(4)])
+    f(ab.ones((3, 273, 48)), [w + i for i in range(4)])
     assert [text.count("define ") for text in compiled] == [1]  # Only the list of calls.
-    f(ab.ones((2, 341, 48)), [w, w + 1])
+    f(ab.ones((3, 341, 48)), [w, w + 1])
     assert not re.findall("define void @(?:loop|product)", "".join(compiled))
 
 

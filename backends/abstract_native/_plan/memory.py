@@ -1,7 +1,8 @@
 """Memory planning: which buffers share memory, and where the others lie in one arena.
 
 A `Move` takes over its source if that is dead. A result is computed straight into its destination
-if that is free by then. All other buffers get the first gap that fits, for as long as they live.
+if that is free by then. A group writes over a temporary that dies in it. All other buffers get the
+first gap that fits, for as long as they live.
 """
 
 from __future__ import annotations
@@ -78,7 +79,9 @@ def plan_memory(
         if memory in lifetimes.first:  # It holds a carry in the next turn.
             lifetimes.first[memory] = 0
     for position, item in enumerate(block.items):
-        if isinstance(item, Control):
+        if isinstance(item, Group):
+            _overwrite_dead_inputs(block, lifetimes, position)
+        elif isinstance(item, Control):
             item.arena = Buffer(dt.uint8, _plan_blocks(item))
             lifetimes.first[item.arena] = lifetimes.last[item.arena] = position
     block.arena_bytes = _place(lifetimes)
@@ -88,6 +91,21 @@ def plan_memory(
         if not _is_elided(item)
     )
     block.items = [*kept, *copies]
+
+
+def _overwrite_dead_inputs(block: Block, lifetimes: _Lifetimes, position: int) -> None:
+    """Let a group's results take the memory of temporaries that it is the last to read."""
+    group = block.items[position]
+    read = dict.fromkeys(lifetimes.memory_of(view.buffer) for view in group.reads)
+    dead = [x for x in read if x in lifetimes.first and lifetimes.last[x] == position]
+    for result in (view.buffer for view in group.writes if dead):
+        if result.shares or result.in_register or lifetimes.first[result] != position:
+            continue
+        for memory in dead:
+            fits = (memory.size, memory.nbytes) == (result.size, result.nbytes)
+            if fits and memory is not result and _compute_in(block, lifetimes, result, memory, 0):
+                dead.remove(memory)
+                break
 
 
 def _plan_blocks(item: Control) -> int:
@@ -138,11 +156,13 @@ def _compute_in(
     if start == busy_until:
         # A group reads each position before it writes there.
         group = block.items[start]
-        if not isinstance(group, Group) or any(
-            s.gathered or not s.is_plain for s in group.statements
-        ):
+        if not isinstance(group, Group):
             return False
         pair = memory, destination
+        for s in group.statements:
+            indirect = [*s.reads[: bool(s.gathered)], *(() if s.is_plain else s.writes)]
+            if any(lifetimes.memory_of(view.buffer) in pair for view in indirect):
+                return False
         accesses = (*group.reads, *group.writes)
         if len({v.pattern for v in accesses if lifetimes.memory_of(v.buffer) in pair}) > 1:
             return False
