@@ -8,7 +8,7 @@ y = sum(b * b)          y = call(b)         # sum(b * b), by the executor
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from abstract_api._compiler.ir import Region, Step, Value
 from abstract_api._compiler.passes.dead_code import remove_dead_code
@@ -22,7 +22,7 @@ from abstract_api._support.call_site import on_behalf_of
 class Part(AbstractFunction):
     """Some steps of a region, as a function that is to be compiled by `executor`."""
 
-    def __init__(self, region: Region, executor: str) -> None:
+    def __init__(self, region: Region, executor: str | None) -> None:
         specs = (tuple(x.spec for x in values) for values in (region.parameters, region.outputs))
         super().__init__(region.function.name, *specs)
         self.region = region
@@ -47,7 +47,15 @@ class Part(AbstractFunction):
         return frozenset(op.name for signature in signatures for op in signature.all_ops)
 
 
-def partition(region: Region, runs: Iterable[Sequence[Step]], executor: str) -> None:
+def runs_without(region: Region, lacks: Callable[[Step], bool]) -> Iterator[list[Step]]:
+    """The runs between the steps that an executor lacks, if they compute more than one thing."""
+    for is_lacking, steps in itertools.groupby(region.steps, lacks):
+        run = list(steps)
+        if not is_lacking and sum(not (_is_source(s) or s.op.rearranges) for s in run) > 1:
+            yield run
+
+
+def partition(region: Region, runs: Iterable[Sequence[Step]], executor: str | None) -> None:
     """Replace each run of consecutive steps by a call of a `Part`."""
     last, owned = region.last_uses(), {region.parameters[i] for i in region.owned}
     positions = {step: i for i, step in enumerate(region.steps)}

@@ -20,13 +20,14 @@ from abstract_api._compiler.lowering import lower
 from abstract_api._compiler.memory.copy_elision import copy_small_views
 from abstract_api._compiler.memory.donations import giving_donations, plan_donations
 from abstract_api._compiler.memory.reuse import reuse_buffers
-from abstract_api._compiler.partition import partition
+from abstract_api._compiler.partition import partition, runs_without
 from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.executors import Executor, Program
+from abstract_api._dispatch.executors import Executor, PartialExecutor, Program
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
+from abstract_api._dispatch.laziness import evaluating
 from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._support.counters import COMPILATIONS
 from abstract_api._support.spans import compiling
@@ -48,6 +49,9 @@ def compile_function(
         region.owned = _updated_parameters(region) if donated is None else frozenset(donated)
         if executor is None and executor_name is None:
             executor = _choose_executor(backend, region)
+        elif isinstance(executor, PartialExecutor) and any(map(executor.lacks, region.steps)):
+            partition(region, runs_without(region, executor.lacks), executor_name)
+            executor = None
 
         schedule = bind_kernels(region, target, executor_name)
         fold_constants(schedule)
@@ -105,7 +109,8 @@ def _offer(
         return None
     if not callable(run):
         raise BackendError(f"an executor gave {run!r:.80} for {name}, and not a function or None")
-    whole = meter_for(schedule).as_whole(run, functools.partial(_check_results, program))
+    evaluated = evaluating(schedule.backend.evaluate, run)
+    whole = meter_for(schedule).as_whole(run, evaluated, functools.partial(_check_results, program))
     return Consuming(giving_donations(whole, schedule, [*holders]) if holders else whole)
 
 

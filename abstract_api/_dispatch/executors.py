@@ -10,7 +10,7 @@ from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec
 
 if TYPE_CHECKING:
-    from abstract_api._compiler.ir import Region
+    from abstract_api._compiler.ir import Region, Step
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,18 @@ Executor = Callable[[Program], Callable[..., tuple[Any, ...]] | None]
 
 The functions of control flow are offered to it too, each when `run` first reaches it.
 """
+
+
+class PartialExecutor:
+    """An executor that `lacks` some steps. A graph that has one is split around it.
+
+    Each run of other steps is then a program of its own, unless it is a single step. The rest runs
+    as usual, and offers it the functions of its control flow.
+    """
+
+    def __init__(self, executor: Executor, lacks: Callable[[Step], bool]) -> None:
+        self._executor = executor
+        self.lacks = lacks
+
+    def __call__(self, program: Program) -> Callable[..., tuple[Any, ...]] | None:
+        return self._executor(program)

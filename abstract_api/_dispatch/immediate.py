@@ -27,6 +27,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.executors import Executor
 from abstract_api._dispatch.fusions import Fusion, Pairing
+from abstract_api._dispatch.laziness import Evaluate
 from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api._plugins import registry
 from abstract_api._plugins.additions import SKIP_VARIABLE, ExtraExecutor, plugin_fault
@@ -105,6 +106,12 @@ class ImmediateContext(AbstractContext):
     """Whether the compiler runs ops on constants ahead. An executor may do that better itself."""
     dlpack_device: tuple[int, int] = (1, 0)
     """The DLPack device type and number. The default is the CPU."""
+    evaluate: Evaluate | None = None
+    """For a lazy backend, a method that computes a sequence of its arrays, or starts to.
+
+    Afterwards any thread may read them, and `synchronize` waits for them. The library calls it on
+    whatever becomes a tensor, and now and then in a loop.
+    """
     buffers: Buffers | None = None
     """How its arrays are written. Without it, they never are."""
     fusions: Mapping[tuple[str, str], Fusion] = MappingProxyType({})

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
-from abstract_api._array.conversion import ASTYPE, TO_DEVICE
+import numpy as np
+
+from abstract_api._array.conversion import ASTYPE, COPY, TO_DEVICE
 from abstract_api._array.define.decompose import decompose_for, promote_inputs
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.dims import symbols
@@ -23,6 +26,7 @@ from abstract_api._dispatch.immediate import (
     Kernel,
     live_contexts,
 )
+from abstract_api._dispatch.laziness import evaluated_once, evaluating
 from abstract_api._eager.blockwise_reductions import reduce_in_blocks
 from abstract_api._eager.in_place import Overwrite, unpinning
 from abstract_api._eager.kernel_table import KernelTable
@@ -80,11 +84,14 @@ class EagerContext(ImmediateContext):
 
     def constant(self, array: HostArray) -> ImmediateTensorHandle:
         spec = spec_of(array.shape, self._check_dtype(as_dtype(array.dtype)))
+        convert = self.from_numpy
+        if self.evaluate:
+            convert = evaluating(self.evaluate, convert, multiple=False)
         if RECORDERS and array.shape:  # Python numbers among operands would only be noise.
             with span("from_host", "transfer", self):
-                native = self.from_numpy(array)
+                native = convert(array)
         else:
-            native = self.from_numpy(array)
+            native = convert(array)
         if not IN_TRANSIT.get():
             BYTES_MOVED.add(array.nbytes, HOST, self.name)
         return self.wrap(native, spec)
@@ -183,7 +190,12 @@ class EagerContext(ImmediateContext):
             if result is not None:
                 return (result,)
         if kernel is None:
-            return decompose_for(self, self, signature, promote_inputs(self, signature, inputs))
+            inputs = promote_inputs(self, signature, inputs)
+            # An op that holds functions may loop for long.
+            if self.evaluate and not (RECORDERS or signature.functions or op is TO_DEVICE):
+                decompose = functools.partial(decompose_for, self, self, signature, inputs)
+                return evaluated_once(self.evaluate, decompose)  # type: ignore[no-any-return]
+            return decompose_for(self, self, signature, inputs)
         result = kernel(*[handle.native for handle in inputs])
         if op.multiple:
             return tuple(map(self.wrap, result, signature.outputs))
@@ -195,7 +207,9 @@ class EagerContext(ImmediateContext):
             plan: _Plan | None = function.derived.get((self, specs))
             if plan is None:
                 signature = op.resolve(specs, attrs)
-                plan = _Plan(signature, followed(self.guard(function.compile(self, specs))))
+                plan = _Plan(
+                    signature, followed(self._outermost(function.compile(self, specs), op))
+                )
                 function.derived.put((self, specs), plan)
             return plan
 
@@ -207,16 +221,18 @@ class EagerContext(ImmediateContext):
                     f"{op.name}: the dimension {leaked.pop()} has a size only in its trace"
                 )
             signature = op.resolve(specs, attrs)
-            kernel = self.kernel(signature)
+            kernel = self._copy_on_host(signature) or self.kernel(signature)
             runs = OPS_RUN.ticker(self.name, op.name)
             if specs and (blockwise := reduce_in_blocks(self, signature, specs[0])):
-                plan = _Plan(signature, self.guard(blockwise), runs)
+                plan = _Plan(signature, self._outermost(blockwise, op), runs)
             elif kernel is None:
                 plan = _Plan(signature, None, runs if op is TO_DEVICE else None)
             else:
                 kernel = self._casting(unpinning(self, signature, kernel), signature, specs)
                 kernel = keeping_repeats(self, signature, specs, kernel)
-                plan = _Plan(signature, self.guard(kernel), runs, Overwrite.plan(self, signature))
+                plan = _Plan(
+                    signature, self._outermost(kernel, op), runs, Overwrite.plan(self, signature)
+                )
             if self._added is None:  # A plugin is being imported, and may yet add a kernel.
                 return plan
             if attrs.key is not None:
@@ -225,6 +241,19 @@ class EagerContext(ImmediateContext):
         if plan.kernel and plan.runs and simple and attrs.key is not None:
             self._shortcuts.put(key, (plan.kernel, plan.signature.outputs[0], plan.runs))
         return plan
+
+    def _copy_on_host(self, signature: Signature) -> Kernel | None:
+        """Without `buffers` a kernel may give a view, which an array's owner could change."""
+        if signature.op is not COPY or self.buffers is not None:
+            return None
+        owner = np.zeros(1, self._check_dtype(signature.dtype).numpy)
+        if not np.may_share_memory(owner, self.to_numpy(self.from_numpy(owner))):
+            return None
+        return lambda x: self.from_numpy(self.to_numpy(x).copy())
+
+    def _outermost(self, kernel: Kernel, op: OpRecord) -> Kernel:
+        """`kernel`, for results that become tensors."""
+        return self.guard(evaluating(self.evaluate, kernel, op.multiple))
 
     def _casting(
         self, kernel: Kernel, signature: Signature, specs: tuple[TensorSpec, ...]

@@ -23,6 +23,7 @@ from abstract_api._core.op_record import NO_ATTRS, Signature
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.laziness import evaluating
 from abstract_api._support.locks import new_lock
 from abstract_api._support.references import count_references
 
@@ -100,7 +101,7 @@ class Overwrite(NamedTuple):
             return None
         read = select if indices else lambda x: copy(select(x))
         most_cost = max(size, _LEAST_LOAN_COST) if however_small else size
-        write = context.guard(write)
+        write = context.guard(evaluating(context.evaluate, write, multiple=False))
         return Overwrite(context, buffers, signature, part, read, write, copiers, most_cost)
 
     def attempt(self, target: Any, updates: Any, *indices: Any) -> ImmediateTensorHandle | None:
@@ -164,7 +165,9 @@ class _Undo:
         signature = op.resolve((whole, part, *indices), done.attrs)
         kernel = (in_place and buffers.in_place(signature)) or context.kernel(signature)
         assert kernel is not None
-        return context.guard(kernel)(array, self.saved, *self.indices)
+        return context.guard(evaluating(context.evaluate, kernel, multiple=False))(
+            array, self.saved, *self.indices
+        )
 
 
 def _reinstate(handle: Any) -> Any:

@@ -31,6 +31,7 @@ from abstract_api._core.op_record import OpRecord, Signature, has_collectives
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._data.batch_leaves import is_number, is_tree
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.laziness import evaluating
 from abstract_api._dispatch.scope import Scope, home
 from abstract_api._parallel import handles
 from abstract_api._parallel.collective import Collective
@@ -300,7 +301,8 @@ class ParallelContext(ImmediateContext):
         def compile_part(rank: int) -> tuple[Kernel, tuple[TensorSpec, ...]]:
             own = tuple(spec_of(s[rank], x.dtype) for s, x in zip(shapes, specs, strict=True))
             compiled = function.compile(members[rank], own, executor)
-            return followed(members[rank].guard(compiled.consume)), function.infer(own)
+            run = evaluating(members[rank].evaluate, compiled.consume)
+            return followed(members[rank].guard(run)), function.infer(own)
 
         programs = self._on_each(compile_part, False)
 

@@ -68,7 +68,7 @@ class Meter:
             _thread.remaining = outer
 
     def clocked(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        """`kernel`, timed as the next step of the run."""
+        """`kernel`, timed as the next step of the run. It must leave nothing unevaluated."""
 
         def timed(*arrays: Any, **options: Any) -> Any:
             ops, source = next(_thread.remaining)
@@ -90,10 +90,14 @@ class Meter:
             yield start
 
     def as_whole(
-        self, run: Callable[..., Any], check: Callable[[Any], None] | None = None
+        self,
+        run: Callable[..., Any],
+        evaluated: Callable[..., Any],
+        check: Callable[[Any], None] | None = None,
     ) -> Callable[[list[Any]], Any]:
         """An executor's function of arrays, as one of a list, counted and timed in one piece.
 
+        `evaluated` is the same, but leaves no lazy array to compute after the clock has stopped.
         Its results go to `check` until they have once passed. If it has a method `profiled`, that
         runs in a profile instead, and times its own steps.
         """
@@ -107,7 +111,7 @@ class Meter:
             if profiled and self.is_watched():
                 return profiled(*arrays)
             with span(self._name, "executor", self._device):
-                results = run(*arrays)
+                results = (evaluated if RECORDERS else run)(*arrays)
             if unchecked := check:
                 unchecked(results)
                 check = None

@@ -25,7 +25,11 @@ from abstract_api._core.op_record import (
 )
 from abstract_api._core.specs import TensorSpec as TensorSpec
 from abstract_api._dispatch.buffers import Buffers as Buffers, HostMemory as HostMemory
-from abstract_api._dispatch.executors import Executor as Executor, Program as Program
+from abstract_api._dispatch.executors import (
+    Executor as Executor,
+    PartialExecutor as PartialExecutor,
+    Program as Program,
+)
 from abstract_api._dispatch.fusions import Fusion as Fusion, Pairing as Pairing
 from abstract_api._dispatch.immediate import (
     ImmediateContext as ImmediateContext,
@@ -34,12 +38,14 @@ from abstract_api._dispatch.immediate import (
     Kernel as Kernel,
 )
 from abstract_api._eager.context import EagerContext as EagerContext
+from abstract_api._eager.deferred_errors import DeferredIndexErrors as DeferredIndexErrors
 from abstract_api._eager.host_kernels import host_kernel as host_kernel
 from abstract_api._eager.kernel_table import (
     LONGEST_PLAIN_SUM as LONGEST_PLAIN_SUM,
     KernelTable as KernelTable,
     product_piece as product_piece,
 )
+from abstract_api._eager.tracing_executor import TracingExecutor as TracingExecutor
 from abstract_api._plugins.additions import (
     ExtraExecutor as ExtraExecutor,
     ExtraKernels as ExtraKernels,
@@ -49,6 +55,7 @@ from abstract_api._plugins.hooks import (
     Backend as Backend,
     hookimpl as hookimpl,
 )
+from abstract_api._support.cache_folder import cache_folder as cache_folder
 from abstract_api._support.locks import new_lock as new_lock
 from abstract_api._support.public_paths import list_all as _list_all
 from abstract_api._support.references import count_references as count_references

@@ -9,7 +9,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from abstract_api.backend import Executor, ExtraExecutor, ImmediateContext, hookimpl
+from abstract_api.backend import (
+    Executor,
+    ExtraExecutor,
+    ImmediateContext,
+    PartialExecutor,
+    hookimpl,
+)
 
 if TYPE_CHECKING:
     from abstract_api.backend import ir
@@ -37,7 +43,8 @@ def abstract_api_executors() -> list[ExtraExecutor]:
 def _create(context: ImmediateContext) -> Executor:
     from abstract_native._executor import compile_program
 
-    return functools.partial(compile_program, context)
+    compile = functools.partial(compile_program, context)
+    return PartialExecutor(compile, lambda step: step.signature.has_collectives)
 
 
 def _choose(context: ImmediateContext, region: ir.Region) -> Sequence[Sequence[ir.Step]]:

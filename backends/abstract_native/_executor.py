@@ -23,12 +23,9 @@ _CONSTANT, _COPY, _BROADCAST = OPS["constant"], OPS["copy"], OPS["broadcast_to"]
 _MOST_LAYOUTS = 16
 
 
-def compile_program(backend: ImmediateContext, program: Program) -> NativeFunction | None:
-    """The executor. It declines collectives, which only their own drivers can run."""
+def compile_program(backend: ImmediateContext, program: Program) -> NativeFunction:
     if reason := why_unavailable():
         raise UnsupportedError(f'executor="native" cannot be used: {reason}')
-    if any(signature.has_collectives for signature in program.signatures):
-        return None
     return NativeFunction(backend, program)
 
 

@@ -153,12 +153,12 @@ class TorchContext(TorchDevice):
         return native.detach().resolve_conj().resolve_neg()
 
     def _raise_held_error(self) -> None:
-        flag = None if self.on_host else self.bad_indices.take()
-        if flag is not None and flag.item():
+        try:
+            self.bad_indices.check(None if self.on_host else self.bad_indices.take())
+        except IndexingError as error:
             raise IndexingError(
-                f"an index was out of range in an earlier op on {self.name}. "
-                'Run on "torch:cpu" to find out which.'
-            )
+                f'{error}, in an earlier op on {self.name}. Run on "torch:cpu" to find out which.'
+            ) from None
 
 
 _contexts: dict[torch.device, TorchContext] = {}

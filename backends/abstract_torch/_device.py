@@ -7,9 +7,15 @@ from abc import abstractmethod
 
 import torch
 
-from abstract_api.backend import DType, EagerContext, Kernel, KernelTable, Signature
+from abstract_api.backend import (
+    DeferredIndexErrors,
+    DType,
+    EagerContext,
+    Kernel,
+    KernelTable,
+    Signature,
+)
 from abstract_api.backend.tracing import cached_property
-from abstract_torch._bad_indices import BadIndices
 from abstract_torch._dtypes import TO_TORCH
 
 CAPTURING = threading.Lock()
@@ -24,7 +30,7 @@ class TorchDevice(EagerContext):
         self.torch_device = device
         self.on_host = device.type == "cpu"
         self.is_cuda = device.type == "cuda"
-        self.bad_indices = BadIndices()
+        self.bad_indices = DeferredIndexErrors(torch)
 
     @cached_property
     def has_efficient_attention(self) -> bool:

@@ -16,6 +16,7 @@ from abstract_api._compiler.ir import Value
 from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
 from abstract_api._core.executable import Consuming, Loan
 from abstract_api._core.op_record import Effect
+from abstract_api._dispatch.laziness import evaluating
 from abstract_api._support.meter import Meter
 from abstract_api._support.python_source import Source
 from abstract_api._support.references import count_references
@@ -80,8 +81,8 @@ class _Writer:
             value: f"s[{i}]" if self._is_long else f"p{i}"
             for i, value in enumerate(schedule.parameters)
         }
-        self._kernels: set[str] = set()
-        """The globals of which each step calls exactly one."""
+        self._kernels: dict[str, bool] = {}
+        """The globals of which each step calls exactly one, and whether it gives a sequence."""
         self._free: list[str] = []
         self._fresh = (f"v{i}" for i in itertools.count())
 
@@ -102,11 +103,11 @@ class _Writer:
             body = ["s = dict(enumerate(arrays))", *calls, f"return {final}"]
             if self._consumes:
                 body.insert(1, "arrays.clear()")
-                return _metered(source, name, body, meter_for(schedule), self._kernels)
+                return _metered(source, schedule, body, self._kernels)
             return source.function(name, "*arrays", body)
         if self._consumes:
             body = [f"({parameters}) = arrays", "arrays.clear()", *parts[0]]
-            return _metered(source, name, body, meter_for(schedule), self._kernels)
+            return _metered(source, schedule, body, self._kernels)
         return source.function(name, parameters, parts[0])
 
     def _write(self, lines: list[str], i: int, step: KernelCall) -> None:
@@ -121,7 +122,7 @@ class _Writer:
         if self._consumes and isinstance(step.kernel, Consuming):
             lines += [f"given = [{operands}]", *(f"del {name}" for name in dying)]
             self._free += dead
-            call = f"{self._kernel(step.kernel.consume)}(given)"
+            call = f"{self._kernel(step.kernel.consume, step)}(given)"
             dead, deleted = [], ["given"]
         else:
             call = self._call(lines, step, operands)
@@ -140,17 +141,17 @@ class _Writer:
             lines.append(f"del {', '.join(dead + deleted)}")
 
     def _call(self, lines: list[str], step: KernelCall, operands: str) -> str:
-        kernel = self._kernel(step.kernel)
+        kernel = self._kernel(step.kernel, step)
         call = f"{kernel}({operands})"
         for n in reversed(range(len(step.candidates))):
             out = "" if step.is_update else "out={}"
-            overwrite = f"{self._kernel(step.overwriting)}({operands}{out})"
+            overwrite = f"{self._kernel(step.overwriting, step)}({operands}{out})"
             call = self._either(lines, step, n, overwrite, call)
         return call
 
-    def _kernel(self, kernel: object) -> str:
+    def _kernel(self, kernel: object, step: KernelCall) -> str:
         name = self._source.name(kernel)
-        self._kernels.add(name)
+        self._kernels[name] = step.multiple
         return name
 
     def _either(
@@ -181,17 +182,21 @@ class _Writer:
 
 
 def _metered(
-    source: Source, name: str, body: list[str], meter: Meter, kernels: Iterable[str]
+    source: Source, schedule: Schedule, body: list[str], kernels: dict[str, bool]
 ) -> Callable[[list[Any]], tuple[Any, ...]]:
     """A function of `arrays` that counts its runs.
 
     In a profile the same code runs with a clock around each kernel, so it reuses the same memory.
     """
+    meter, evaluate = meter_for(schedule), schedule.backend.evaluate
     profiles = source.name(meter.profiles)
 
     @functools.cache
     def timed() -> Callable[..., Any]:
-        clocked = {kernel: meter.clocked(source.globals[kernel]) for kernel in kernels}
+        clocked = {
+            name: meter.clocked(evaluating(evaluate, source.globals[name], multiple))
+            for name, multiple in kernels.items()
+        }
         return source.variant(run, {**clocked, profiles: ()})
 
     header = [
@@ -199,5 +204,5 @@ def _metered(
         f"    return {source.name(meter)}.by_steps({source.name(timed)}(), arrays)",
         f"next({source.name(meter.runs)})",
     ]
-    run = source.function(name, "arrays", header + body)
+    run = source.function(schedule.function.name, "arrays", header + body)
     return run

@@ -13,6 +13,7 @@ from abstract_api._compiler.ir import Value, byte_size
 from abstract_api._compiler.kernels.schedule import Constant, KernelCall, Schedule
 from abstract_api._compiler.passes.dead_code import remove_dead_code
 from abstract_api._core.op_record import Effect
+from abstract_api._dispatch.laziness import evaluating
 
 # A folded result stays in memory as long as the function does.
 _LARGEST = 1 << 20
@@ -29,9 +30,8 @@ def fold_constants(schedule: Schedule) -> None:
                 kept.append(call)
                 continue
             budget -= size
-            results = schedule.backend.guard(call.kernel)(
-                *(constants[x].native for x in call.inputs)
-            )
+            kernel = evaluating(schedule.backend.evaluate, call.kernel, call.multiple)
+            results = schedule.backend.guard(kernel)(*(constants[x].native for x in call.inputs))
             natives = results if call.multiple else [results]
             constants.update(zip(call.outputs, map(Constant, natives), strict=True))
         schedule.steps = kept

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.creation import FULL
 from abstract_api._array.define.arguments import checked_count
 from abstract_api._array.define.op import device_of
 from abstract_api._array.define.rules import Lanes
-from abstract_api._array.shape.joining import CONCAT
-from abstract_api._array.shape.manipulation import RESHAPE
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import BOOL, INT, SIZE
 from abstract_api._core.dims import Size, bounds, same
-from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
-from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._transforms.autodiff.half_precision import all_widened
 from abstract_api._transforms.autodiff.maybe_zero import (
@@ -44,6 +38,7 @@ from abstract_api._transforms.base.higher_order import AnyDerivatives, MaybeZero
 from abstract_api._transforms.base.leaves import function_name, on_device
 from abstract_api._transforms.control.carry import Carry, spread_carry
 from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
+from abstract_api._transforms.control.scan_driver import drive_scan
 from abstract_api._transforms.control.subgraph_rules import (
     always_has_cotangent,
     always_has_tangent,
@@ -53,7 +48,7 @@ from abstract_api._transforms.control.subgraph_rules import (
     vjp_of,
 )
 from abstract_api._transforms.control.subgraphs import Subgraphs, numeric_leaves, spec_of_leaf
-from abstract_api.errors import ArgumentError, ShapeError, UnsupportedError
+from abstract_api.errors import ArgumentError, ShapeError
 
 _Body = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -184,48 +179,6 @@ def _regions(signature: Signature) -> dict[str, RegionInputs]:
     return {"body": RegionInputs(loop.body_specs(signature.inputs), loop.carries)}
 
 
-def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
-    loop = _Loop(**signature.params)
-    count, length = loop.carries, int(loop.length)
-    stackers = [_stacker(spec, context) for spec in signature.outputs[count:]]
-    sequences, order = loop.split(signature.inputs)[1], -1 if loop.reverse else 1
-
-    def run(arrays: list[Any]) -> Any:
-        _, xs, constants = loop.split(arrays)
-        del _, arrays[count:]  # Nothing else here holds the carry, so the body may write to it.
-        columns = [context.unstack(x, spec)[::order] for x, spec in zip(xs, sequences, strict=True)]
-        body: Any = length and signature.compile_region("body", context).consume
-        rows = []
-        for x in zip(*columns, strict=True) if columns else itertools.repeat((), length):
-            arrays += *x, *constants
-            arrays[:] = body(arrays)
-            if stackers:
-                rows.append(arrays[count:])
-                del arrays[count:]
-        return *arrays, *(f([row[i] for row in rows[::order]]) for i, f in enumerate(stackers))
-
-    return Consuming(run)
-
-
-def _stacker(spec: TensorSpec, context: ImmediateContext) -> Callable[[list[Any]], Any]:
-    """The function that stacks native arrays into one of `spec`."""
-
-    def kernel(op: Any, specs: tuple[TensorSpec, ...], **attrs: Any) -> Any:
-        found = context.kernel(op.resolve(specs, op.bind(attrs)))
-        if found is None:
-            message = f"scan: {context.name} has no {op.name} for {spec.dtype}"
-            raise UnsupportedError(message, op=op.name, dtype=spec.dtype.name)
-        return found
-
-    if not spec.shape[0]:
-        empty = kernel(FULL, (), shape=spec.shape, fill_value=0, dtype=spec.dtype)
-        return lambda rows: empty()
-    row = spec_of((1, *spec.shape[1:]), spec.dtype)
-    widen = kernel(RESHAPE, (spec_of(spec.shape[1:], spec.dtype),), shape=row.shape)
-    join = kernel(CONCAT, (row,) * spec.shape[0])
-    return lambda rows: join(*map(widen, rows))
-
-
 def _unrolled(*inputs: Tensor, **attrs: Any) -> Tensors | None:
     loop = _Loop(**attrs)
     carry, xs, constants = loop.split(inputs)
@@ -342,7 +295,7 @@ SCAN = higher_order(
     },
     lambda body, **_: body.output_specs,
     _infer,
-    driver=_drive,
+    driver=drive_scan,
     loops=True,
     regions=_regions,
     unrolled=_unrolled,

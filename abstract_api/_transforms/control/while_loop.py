@@ -18,6 +18,7 @@ from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
+from abstract_api._dispatch.laziness import evaluating
 from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._support.call_site import user_line
 from abstract_api._transforms.autodiff.maybe_zero import always_carried, certain, filled
@@ -115,7 +116,10 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
         # Nothing else here holds the carry, so the body may write to it.
         constants, body = arrays[count:], None
         while context.to_numpy(condition(arrays[:])[0]):
-            body = body or signature.compile_region("body", context).consume
+            # Reading the condition evaluates only what that depends on.
+            body = body or evaluating(
+                context.evaluate, signature.compile_region("body", context).consume
+            )
             arrays[:] = *body(arrays), *constants
         return tuple(arrays[:count])
 

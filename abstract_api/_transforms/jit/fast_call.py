@@ -11,6 +11,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._array.views import locking
 from abstract_api._core.specs import TensorSpec, as_packed
 from abstract_api._dispatch.immediate import ImmediateContext
+from abstract_api._dispatch.laziness import evaluating
 from abstract_api._dispatch.scope import placement
 from abstract_api._support.cache import exact_key
 from abstract_api._support.spans import RECORDERS, followed
@@ -41,7 +42,7 @@ class FastCall:
         self._context = context
         self._specs = tuple(map(as_packed, CALL.resolve(specs, function.call_attrs).outputs))
         compiled = function.compile(context, specs, executor, tuple(donated))
-        self._run = context.guard(compiled.consume)
+        self._run = context.guard(evaluating(context.evaluate, compiled.consume))
         self._donated = [(i, DonatedHandle(context, specs[i], function.name)) for i in donated]
         convention: Any = function.convention
         self._structure = convention.results

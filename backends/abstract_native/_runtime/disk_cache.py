@@ -12,7 +12,8 @@ import os
 import stat
 from pathlib import Path
 
-VARIABLE = "ABSTRACT_API_CACHE"
+from abstract_api.backend import cache_folder
+
 _MOST_BYTES = 1 << 28
 _SUFFIX = ".object"
 
@@ -22,15 +23,8 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _folder() -> Path | None:
-    chosen = os.environ.get(VARIABLE)
-    if chosen == "":
-        return None
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.path.expanduser(chosen) if chosen else Path(base, "abstract_api"), "native")
-    if not chosen and not folder.is_absolute():  # The user has no home.
-        return None
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    return folder if _is_private(folder.stat()) else None
+    folder = cache_folder("native")
+    return folder if folder and _is_private(folder.stat()) else None
 
 
 def _seal(key: str, code: bytes) -> bytes:

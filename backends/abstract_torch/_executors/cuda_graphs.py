@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abstract_api.backend import OPS, Effect, Program, compiling, new_lock
+from abstract_api.backend import OPS, Effect, Program, compiling, ir, new_lock
 from abstract_api.errors import BackendError
 from abstract_torch._device import CAPTURING, TorchDevice
 from abstract_torch._dtypes import FROM_TORCH, WIDE_UNSIGNED
@@ -25,15 +25,15 @@ _MOST_MISSES = 1024
 _ALSO_LINALG = OPS["eigvalsh"], OPS["svdvals"]
 
 
-def can_capture(program: Program) -> bool:
-    """Whether the program launches the same kernels whatever the data, and never waits for them."""
+def cannot_capture(step: ir.Step) -> bool:
+    """Whether the kernels that it launches depend on the data, or it waits for them."""
     # linalg reads its status on the host, and torch may free an fft's plan while a graph uses it.
-    return not any(
-        step.op.branches
-        or step.op.effect is Effect.ORDERED
-        or step.op.capability in ("linalg", "fft")
-        or step.op in _ALSO_LINALG
-        for step in program.region.walk()
+    return any(
+        each.op.branches
+        or each.op.effect is Effect.ORDERED
+        or each.op.capability in ("linalg", "fft")
+        or each.op in _ALSO_LINALG
+        for each in (step, *(inner for region in step.regions.values() for inner in region.walk()))
     )
 
 
@@ -48,9 +48,7 @@ class CudaGraphs:
         self._side_stream: Any = None
         self._last_stream: Any = None
 
-    def __call__(self, program: Program) -> Callable[..., tuple[Any, ...]] | None:
-        if not can_capture(program):
-            return None
+    def __call__(self, program: Program) -> Callable[..., tuple[Any, ...]]:
         device = self._context.torch_device
         # A graph writes to the donated arrays themselves, so it serves only those at its addresses.
         graphs: dict[Hashable, _Graph] = {}

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from abstract_api.backend import Kernel, Program, new_lock
-from abstract_api.errors import BackendError
+from abstract_api.errors import BackendError, UnsupportedError
 from abstract_torch._dtypes import TO_TORCH, as_signed
 from abstract_torch._executors.opaque_ops import UNDOS, run_with_token
 from abstract_torch._settings import SUMS_IN_FLOAT32
@@ -36,6 +36,10 @@ _FOR_TRITON: dict[str, Any] = {
 }
 # Tracing and compiling change state that torch shares among threads.
 _compiling = new_lock()
+
+
+class _NoCompilerError(BackendError, UnsupportedError):
+    """The conformance suite takes it for unsupported, and not for a failure."""
 
 
 class _Compiled:
@@ -120,12 +124,11 @@ def compile_program(device: torch.device, program: Program) -> Callable[..., tup
 def _failure(program: Program, device: torch.device, error: Exception) -> BackendError:
     cause = getattr(error, "inner_exception", error)
     reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
-    remedy = (
-        "Install a C++ compiler such as g++, or name one in the variable CXX, or leave"
-        if type(cause).__name__ == "InvalidCxxCompiler"
-        else "Leave"
-    )
-    return BackendError(
+    kind, remedy = BackendError, "Leave"
+    if type(cause).__name__ == "InvalidCxxCompiler":
+        kind = _NoCompilerError
+        remedy = "Install a C++ compiler such as g++, or name one in the variable CXX, or leave"
+    return kind(
         f"torch.compile failed on {program.name} for torch:{device} ({reason}). "
         f"{remedy} out `executor` to run it without compiling."
     )

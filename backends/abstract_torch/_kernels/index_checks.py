@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Signature, check_indices
-from abstract_api.errors import IndexingError
 from abstract_torch._device import TorchDevice
 
 _TABLE_ROWS_PER_INDEX = 16
@@ -39,22 +38,14 @@ def check_on_host(x: Tensor, indices: Sequence[Tensor]) -> None:
 def clamped(x: Tensor, indices: Sequence[Tensor], context: TorchDevice) -> list[Tensor]:
     """The indices moved into range. If any had to move, the context raises at its next read."""
     # Reading the indices would stall the device, and a bad one would end the process.
-    result = []
-    for size, given in zip(x.shape, indices, strict=False):
-        if size == 0 and given.numel():
-            raise IndexingError("every index is out of range for an axis of size 0")
-        result.append(given.clamp(-size, size - 1))
-        context.bad_indices.add(given != result[-1])
-    return result
+    pairs = zip(indices, x.shape, strict=False)
+    return [context.bad_indices.in_range(index, size) for index, size in pairs]
 
 
 def clamped_labels(labels: Tensor, count: int, context: TorchDevice) -> Tensor:
     """Likewise for labels or tokens, which do not count from the end."""
-    if count == 0 and labels.numel():
-        raise IndexingError("every index is out of range for an axis of size 0")
-    result = labels.clamp(0, count - 1)
-    context.bad_indices.add(labels != result)
-    return result
+    safe: Tensor = context.bad_indices.in_range(labels, count, from_end=False)
+    return safe
 
 
 def row_numbers(x: Tensor, indices: Sequence[Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from abstract_api.backend import (
     HostArray,
     ImmediateTensorHandle,
     Kernel,
+    PartialExecutor,
     Program,
     Signature,
     TensorSpec,
@@ -76,11 +77,11 @@ class JaxContext(EagerContext):
         return self._ops.get(signature, kernel, self.is_overridden(signature))
 
     def executor(self, name: str | None) -> Executor | None:
-        return self._hand_over if name is None else super().executor(name)
+        if name is not None:
+            return super().executor(name)
+        return PartialExecutor(self._hand_over, lambda step: step.signature.has_collectives)
 
-    def _hand_over(self, program: Program) -> Kernel | None:
-        if any(step.signature.has_collectives for step in program.region.steps):
-            return None
+    def _hand_over(self, program: Program) -> Kernel:
         return Computation(program.name, program.run, program.inputs, self.jax_device).call
 
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from abstract_api.backend import check_indices
+from abstract_api.backend import DeferredIndexErrors, check_indices
 
 current: ContextVar[Faults] = ContextVar("faults")
 """Those of the computation that this thread is tracing."""
@@ -69,14 +69,14 @@ class Faults:
         if id(index) in self._inputs and self.status is _CLEAR:
             self._host_checks[self._inputs[id(index)][1], low, size] = None
             return
-        flat = index.ravel()
-        if size:  # Zero is in range, so it can stand for "none".
-            wrong = jnp.where((flat < low) | (flat >= size), flat, 0)
-            first = lax.reduce(wrong, np.int64(0), lambda a, b: lax.select(a != 0, a, b), [0])
-        else:
-            first = flat[0]
+        first = index.ravel()[0]
+        if size:
+            errors = DeferredIndexErrors(jnp)
+            errors.in_range(index, size, from_end=from_end)
+            moved, safe = errors.take()
+            first = moved + safe
         self.report(
-            first != 0 if size else True,
+            moved != 0 if size else True,
             lambda found: check_indices([size], [np.array(found)], from_end=from_end),
             first,
         )
