@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_checkpoint
 from abstract_api._plugins.registry import additions, backends, read_function
@@ -40,13 +42,27 @@ def make_parser() -> argparse.ArgumentParser:
     )
     suite.add_argument("--seed", metavar="S", type=int, default=0, help="what decides the sample")
     suite.add_argument(
-        "--executors", action="store_true", help="check the backend's executors instead; it is slow"
+        "--executors",
+        action="store_true",
+        help="check every op under each executor instead; it is slow",
     )
     suite.add_argument(
         "--brief", action="store_true", help="list each failure on one line, with no table"
     )
     suite.add_argument("--json", metavar="FILE", type=Path, help="also write each result to FILE")
+    suite.add_argument("--html", metavar="FILE", type=Path, help="also write a page to FILE")
+    suite.add_argument("--junit", metavar="FILE", type=Path, help="also write JUnit XML to FILE")
+    suite.add_argument(
+        "--last-failed", action="store_true", help="run only what failed when it was last run"
+    )
+    suite.add_argument(
+        "--timeout", metavar="S", type=float, default=60, help="the seconds until a check has hung"
+    )
     suite.set_defaults(run=_conformance)
+
+    bench = commands.add_parser("bench", help="time a backend's primitives and models beside numpy")
+    bench.add_argument("backend", metavar="BACKEND", help="such as torch:cpu")
+    bench.set_defaults(run=_bench)
 
     new = commands.add_parser("new-backend", help="write a working backend to start from")
     new.add_argument("name", metavar="NAME", help="such as acme, for a folder abstract-acme")
@@ -118,10 +134,9 @@ def _graph_lines(path: str, operations: bool) -> list[str]:
     return lines
 
 
-def _conformance(arguments: argparse.Namespace) -> int:
+def _of_the_suite(name: str) -> Any:
     try:
-        from abstract_conformance._runner.command import run
-        from abstract_conformance._runner.running import Request
+        return importlib.import_module(f"abstract_conformance.{name}")
     except ModuleNotFoundError as error:
         if error.name != "mpmath":
             raise
@@ -129,7 +144,15 @@ def _conformance(arguments: argparse.Namespace) -> int:
             f"the conformance suite needs {error.name}: `pip install {error.name}`, or install "
             "this package with its [conformance] extra"
         ) from None
-    request = Request(
-        arguments.backend, arguments.k or "", arguments.sample, arguments.seed, arguments.executors
-    )
-    return run(request, arguments.json and arguments.json.expanduser(), arguments.brief)
+
+
+def _conformance(arguments: argparse.Namespace) -> Any:
+    command, given = _of_the_suite("_runner.command"), vars(arguments)
+    options = {name: given[name] for name in ("sample", "seed", "executors", "timeout")}
+    request = command.Request(arguments.backend, arguments.k or "", **options)
+    files = {kind: given[kind].expanduser() for kind in ("json", "html", "junit") if given[kind]}
+    return command.run(request, files, arguments.brief, arguments.last_failed)
+
+
+def _bench(arguments: argparse.Namespace) -> Any:
+    return _of_the_suite("_bench.command").run(arguments.backend)

@@ -59,6 +59,13 @@ def pytest_runtest_call(item):
 pytest_runtest_setup = pytest_runtest_call
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.startswith("test_conforms") and "torch.compile" in item.name:
+            item.add_marker(pytest.mark.compiler)
+
+
 def pytest_collection_finish():
     # The collector would otherwise search the suite's samples again and again.
     gc.freeze()

@@ -13,7 +13,7 @@ from abstract_api.errors import ArgumentError
 
 _TEMPLATE = Path(__file__).with_name("abstract-acme")
 # Installers and linters leave their caches among the template's files.
-_SUFFIXES = ".md", ".py", ".toml", ".typed"
+_SUFFIXES = ".md", ".py", ".toml", ".typed", ".yml"
 _LONGEST_NAME = 24  # The template's lines have room for this much.
 
 

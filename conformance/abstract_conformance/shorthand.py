@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import abstract_api as ab
+from abstract_conformance._samples.models import MODELS
 
 __all__ = [
     "b",
@@ -72,3 +73,8 @@ def outputs(name: str, *inputs: ab.Tensor, **attrs: Any) -> list[ab.Tensor]:
 def run(name: str, *inputs: ab.Tensor, output: int = 0, **attrs: Any) -> ab.Tensor:
     """Run an op by its name, for ops that have no function of their own. It gives one `output`."""
     return outputs(name, *inputs, **attrs)[output]
+
+
+def model(name: str) -> tuple[Callable[[Any], Any], Any]:
+    """The step of one of the suite's models, and its first state."""
+    return MODELS[name](1)

@@ -14,7 +14,9 @@ _COMPILED = "divide", "exp", "gelu", "layer_norm", "log_softmax", "max", "sum"
 
 
 def checks(device: str) -> Checks:
-    return _named(sampled(collect(f"torch:{device}"), None if device == "cuda" else 300, 0))
+    """The executors have stages of their own."""
+    found = collect(f"torch:{device}", lambda name: not name.startswith("executor_"))
+    return _named(sampled(found, None if device == "cuda" else 300, 0))
 
 
 def replayed(device: str) -> Checks:

@@ -79,7 +79,7 @@ FUSIONS = {
 @pytest.mark.parametrize("fault", FUSIONS)
 def test_a_wrong_fusion_is_caught(fault):
     ops, right, wrong = FUSIONS[fault]
-    assert fusing(*ops.split(), right) == (Status.PASSED, "", frozenset(), None)
+    assert fusing(*ops.split(), right)[:4] == (Status.PASSED, "", frozenset(), None)
     assert fusing(*ops.split(), wrong).status is Status.FAILED
 
 

@@ -12,7 +12,8 @@ from faulty_backend import backend_with
 import abstract_api as ab
 from abstract_conformance._checks.collection import collect
 from abstract_conformance._checks.compare import compare
-from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._checks.verdicts import Status
+from abstract_conformance._runner.selection import matcher
 from abstract_conformance._samples import large_sample
 from abstract_conformance._samples.large_sample import LARGE_GENERATORS, LargeSample, case
 from abstract_conformance._samples.sample import GENERATORS
@@ -189,7 +190,7 @@ def result_of(context, name):
 def test_a_fault_that_needs_size_is_caught_only_by_a_large_sample(fault):
     name, wrong = FAULTS[fault]
     context = Planted(name.split("-")[0], wrong)
-    assert result_of(context, f"{name}-eager") == Result(Status.PASSED)
+    assert result_of(context, f"{name}-eager").status is Status.PASSED
     result = result_of(context, f"{name}-large")
     assert (result.status, result.culprit) == (Status.FAILED, context.op)
     assert ", expected " in result.detail.partition("\n")[0], "a wrong value, and not a crash"
@@ -197,7 +198,7 @@ def test_a_fault_that_needs_size_is_caught_only_by_a_large_sample(fault):
 
 def test_the_planting_alone_fails_nothing():
     context = Planted("exp", lambda kernel, x: kernel(x))
-    assert result_of(context, "exp-float32-large") == Result(Status.PASSED)
+    assert result_of(context, "exp-float32-large").status is Status.PASSED
 
 
 @pytest.mark.parametrize(
@@ -248,7 +249,7 @@ def test_an_executor_gets_the_large_samples():
 
     context = backend_with()
     context.executors = {"honest": lambda program: program.run, "truncating": truncating}
-    checks = collect(context, lambda name: name.startswith("floor-float32"), executors=True)
+    checks = collect(context, matcher("floor-float32 and not native"), executors=True)
     failed = {check.mode: check.run().status is Status.FAILED for check in checks}
     assert failed == {
         "honest": False,

@@ -229,7 +229,7 @@ def test_under_pytest_the_report_is_short(install, python, tmp_path):
         "for op in set(GENERATORS) - {'exp', 'sin'}: del GENERATORS[op]\n"
         "class TestAcme(BackendSuite): backend = 'acme'\n"
     )
-    arguments = "-m", "pytest", "-q", "-k", "float32", "test_acme.py"
+    arguments = "-m", "pytest", "-q", "-k", "float32 and not model_", "test_acme.py"
     text = python(*arguments, status=1, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert re.search(r"2 failed, \d+ skipped.* 1 error", text)
     assert re.search(r"\d+ +\d+  sin\n", text)

@@ -10,7 +10,7 @@ from faulty_backend import backend_with
 import abstract_api as ab
 from abstract_api.backend import OPS, Tier, dtypes
 from abstract_conformance._checks.collection import collect
-from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._checks.verdicts import Status
 from abstract_conformance._runner import running
 from abstract_conformance._runner.selection import matcher, sampled
 from abstract_conformance._samples.sample import GENERATORS, dtypes_of, samples_of
@@ -178,7 +178,7 @@ def test_an_executor_is_checked_on_request():
         "honest": lambda program: program.run,
         "doubling": lambda program: lambda *xs: tuple(2 * y for y in program.run(*xs)),
     }
-    wanted = matcher("floor_divide-float32 and not large")
+    wanted = matcher("floor_divide-float32 and not large and not native")
     honest, doubling = (check.run() for check in collect(context, wanted, executors=True))
     assert (honest.status, doubling.status) == (Status.PASSED, Status.FAILED)
     assert "executor='doubling'" in doubling.detail
@@ -198,8 +198,9 @@ def test_many_checks_are_shared_among_processes(monkeypatch):
     monkeypatch.setattr(OPS["sin"], "jvp", None)
     monkeypatch.setattr(OPS["sin"], "vjp", None)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
-    found = list(running.results_of(running.Request("numpy", "sin-float32")))
-    assert found == [Result(Status.PASSED)] * len(collect("numpy", matcher("sin-float32")))
+    request = running.Request("numpy", "sin-float32")
+    found = [result.status for _, result in running.results_of(request, running.selected(request))]
+    assert found == [Status.PASSED] * len(collect("numpy", matcher("sin-float32")))
 
 
 def test_a_dtype_that_a_backend_lacks_is_unsupported_not_failed():
@@ -247,10 +248,8 @@ def test_a_known_failure_needs_a_reason_and_fails_if_it_passes():
     context = backend_with(cosh=np.sinh)
     context.known_failures = {"*cosh-float32-eager": "the vendor's library is off"}
     passing, failing = results(context, "cosh-float32-eager")
-    assert (passing.status, failing) == (
-        Status.FAILED,
-        Result(Status.KNOWN, "the vendor's library is off"),
-    )
+    assert passing.status is Status.FAILED
+    assert (failing.status, failing.detail) == (Status.KNOWN, "the vendor's library is off")
     with pytest.raises(ab.errors.ArgumentError, match="reason"):
         collect("numpy", known_failures={"*": ""})
 

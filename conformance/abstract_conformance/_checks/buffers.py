@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -101,8 +102,10 @@ def a_compiled_function_spares_what_is_held(w: Workbench) -> None:
 
     owner = _large()
     x = ab.asarray(owner, device=w.host)
-    own, compiled = x + x, ab.jit(f)
-    for given, value in [(x, _large()), (own, _large() * 2), (own[::-1], _large()[::-1] * 2)]:
+    own = x + x
+    cases = (x, _large()), (own, _large() * 2), (own[::-1], _large()[::-1] * 2)
+    ways = ab.jit(f), ab.jit(f, executor="python")
+    for compiled, (given, value) in itertools.product(ways, cases):
         for found, expected in zip(compiled(given), f(value), strict=True):
             require(np.allclose(np.asarray(found), expected, 1e-5), "a result has the wrong value")
         _require_value(given, value, "the argument")

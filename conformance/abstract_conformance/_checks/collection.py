@@ -7,6 +7,7 @@ import fnmatch
 import functools
 import itertools
 import textwrap
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,17 +19,21 @@ from abstract_conformance._checks import (
     buffers,  # noqa: F401 - it registers checks
     derivatives,
     fused_programs,
+    in_use,  # noqa: F401 - likewise
+    models,
     modes,
 )
-from abstract_conformance._checks.executors import in_one_graph
+from abstract_conformance._checks.executors import in_one_graph, programs, why_unusable
 from abstract_conformance._checks.interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._checks.locations import defined_at
 from abstract_conformance._checks.modes import Target
 from abstract_conformance._checks.parallel_parts import readers_of
 from abstract_conformance._checks.probe import REQUIRED_DTYPES, Need, Probe
 from abstract_conformance._checks.verdicts import Result, Status, blocked, judge, rehearse
+from abstract_conformance._checks.watch import WATCH
 from abstract_conformance._samples import large, small  # noqa: F401 - they register samples
 from abstract_conformance._samples.large_sample import large_dtypes_of, large_samples_of
+from abstract_conformance._samples.models import MODELS
 from abstract_conformance._samples.sample import (
     GENERATORS,
     Sample,
@@ -37,6 +42,7 @@ from abstract_conformance._samples.sample import (
     floating_inputs,
     load_plugin_samples,
     samples_of,
+    traceable_samples,
 )
 
 
@@ -49,6 +55,8 @@ class Check:
     mode: str
     body: Callable[[], Result]
     known_failure: str | None = None
+    may_compile: bool = False
+    """Whether it may take minutes."""
 
     @property
     def name(self) -> str:
@@ -56,9 +64,16 @@ class Check:
 
     def run(self) -> Result:
         """Run the check. A warning fails it, and so does passing when it is known to fail."""
+        started, WATCH.worst_ulps, WATCH.program = time.perf_counter(), None, ""
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            result = self.body()
+            result = self.settled(self.body())
+        # A decomposition's error is not one that a user of this backend would see.
+        ulps = None if self.mode == "decomposed" else WATCH.worst_ulps
+        return result._replace(ulps=ulps, seconds=time.perf_counter() - started)
+
+    def settled(self, result: Result) -> Result:
+        """`result`, in the light of `known_failure`."""
         if self.known_failure is None or result.status in (Status.UNSUPPORTED, Status.BLOCKED):
             return result
         if result.status is Status.FAILED:
@@ -85,7 +100,7 @@ def collect(
     """The checks of a backend, given by name or as an eager context, whose names are `wanted`.
 
     Names with commas between them are a parallel context, whose checks hold for each part. With
-    `executors`, the checks are instead those of the backend's executors.
+    `executors`, the checks are instead those of every op and model under each of its executors.
     """
     target = _target(backend)
     known = {**({} if target.traces else target.host.known_failures), **(known_failures or {})}
@@ -101,11 +116,14 @@ def collect(
     def checks_of(host: ab.ImmediateContext) -> list[Check]:
         one = replace(target, host=host)
         if executors:
-            return list(_executor_checks(one, wanted))
+            whole = (c for c in _model_checks(one, host.executor_names()) if wanted(c.name))
+            return [replace(c, may_compile=True) for c in (*_executor_checks(one, wanted), *whole)]
         return [
             *(c for c in _interface_checks(one) if wanted(c.name)),
             *_op_checks(one, wanted),
             *(c for c in _combined_checks(one) if wanted(c.name)),
+            *(c for c in _brief_executor_checks(one) if wanted(c.name)),
+            *(c for c in _model_checks(one, ["eager", "traced"]) if wanted(c.name)),
         ]
 
     if isa(target.host, ab.ParallelContext):
@@ -206,6 +224,39 @@ def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[
                 yield Check(op, dtype, f"large-{executor}", body)
 
 
+def _brief_executor_checks(target: Target) -> Iterator[Check]:
+    """Two graphs for each executor: the first sample of every primitive, and a whole program."""
+
+    def primitives(executor: str, target: Target) -> None:
+        chosen: list[Sample] = []
+        for op in filter(_is_primitive, sorted(GENERATORS)):
+            found = (s for dtype in (dt.float32, dt.int64) for s in traceable_samples(op, dtype))
+            chosen += itertools.islice((s for s in found if not _lacking(target, s)), 1)
+        in_one_graph(executor, chosen, target)
+
+    def body(check: Callable[[str, Target], None], executor: str) -> Result:
+        if reason := why_unusable(executor, target):
+            return Result(Status.UNSUPPORTED, reason)
+        return judge(target, functools.partial(check, executor))
+
+    for executor in () if target.traces else target.host.executor_names():
+        for check in primitives, programs:
+            run = functools.partial(body, check, executor)
+            yield Check(f"executor_runs_{check.__name__}", None, executor, run, may_compile=True)
+
+
+def _model_checks(target: Target, chosen_modes: Sequence[str]) -> Iterator[Check]:
+    def body(name: str, mode: str) -> Result:
+        WATCH.program = program = textwrap.indent(models.program(name, target.host.name), "    ")
+        result = judge(target, functools.partial(models.run_model, name, mode))
+        has_failed = result.status is Status.FAILED
+        return result._replace(detail=f"{result.detail}\n\n{program}") if has_failed else result
+
+    for name, mode in () if target.traces else itertools.product(MODELS, chosen_modes):
+        run = functools.partial(body, name, mode)
+        yield Check(f"model_{name}", dt.float32, mode, run, may_compile=True)
+
+
 def _run_large_with(executor: str, target: Target, op: str, dtype: DType) -> Result:
     found = [s for s in large_samples_of(op, dtype) if s.traceable and not _lacking(target, s)]
     if not found:
@@ -230,10 +281,10 @@ def _run_hook(target: Target, hook: fused_programs.Hook, dtype: DType) -> Result
     where = defined_at(hook.function)
     if unknown := [op for op in hook.ops if op not in OPS]:
         return Result(Status.FAILED, f"there is no op named {unknown[0]!r}\nin the hook: {where}")
-    if not (programs := hook.programs(dtype)):
+    if not (found := hook.programs(dtype)):
         return Result(Status.UNSUPPORTED, "the samples of its ops make no program")
     with hook.watched(target.host) as answers:
-        result = _run_samples(target, hook.ops[0], dtype, fused_programs.as_op_by_op, programs)
+        result = _run_samples(target, hook.ops[0], dtype, fused_programs.as_op_by_op, found)
     if result.status is Status.FAILED and result.culprit is None:
         line, _, rest = result.detail.partition("\n")
         note = f"expected is what it gives under ab.disable_jit()\nin the hook: {where}"
@@ -256,10 +307,11 @@ def _run_samples(
             result = _refused(target, sample, lacking)
         else:
             trial = functools.partial(mode, sample=sample)
+            WATCH.program = _program(target, sample) if WATCH.tell else ""
             result = judge(target, trial, op if tests_kernel else None)
         if result.status is Status.FAILED:
-            snippet = textwrap.indent(sample.snippet(target.host.name), "    ")
-            return result._replace(detail=f"{sample.code}: {result.detail}\n\n{snippet}")
+            program = _program(target, sample)
+            return result._replace(detail=f"{sample.code}: {result.detail}\n\n{program}")
         results.append(result)
     if needs := frozenset().union(*(result.needs for result in results)):
         tested = (
@@ -271,6 +323,10 @@ def _run_samples(
     # Refusing bad input needs no kernel, so such samples alone cannot pass an unsupported op.
     valid = [result for sample, result in zip(chosen, results, strict=True) if not sample.raises]
     return min(valid or results, key=lambda result: result.status is not Status.PASSED)
+
+
+def _program(target: Target, sample: Sample) -> str:
+    return textwrap.indent(sample.snippet(target.host.name), "    ")
 
 
 def _refused(target: Target, sample: Sample, lacking: Iterable[object]) -> Result:

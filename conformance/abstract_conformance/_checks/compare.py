@@ -12,6 +12,7 @@ import numpy as np
 import abstract_api as ab
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_api.rtti import isa
+from abstract_conformance._checks.watch import WATCH
 from abstract_conformance._samples.exact import FORMATS, Index, exact, positions, spacing
 from abstract_conformance._samples.large_sample import LargeSample
 from abstract_conformance._samples.sample import Sample
@@ -58,15 +59,20 @@ def _compare_one(
     require_equal(
         (array.dtype.name, array.shape), (dtype.name, expected.shape), "the computed spec"
     )
+    if dtype in dt.FLOATING:
+        WATCH.worst_ulps = WATCH.worst_ulps or 0.0
     if array.tobytes() == expected.astype(array.dtype).tobytes():
         return
+    flushes = isa(device, ab.ImmediateContext) and device.flushes_subnormals
     indices: Iterable[Index] = positions(expected.shape)
-    if isinstance(sample, LargeSample):
-        indices = list(map(tuple, np.argwhere(_doubtful(array, expected, sample)).tolist()))
-        if not indices:
+    if dtype in dt.FLOATING:
+        errors = _errors(array, expected, sample, flushes)
+        WATCH.worst_ulps = max(WATCH.worst_ulps or 0.0, float(errors.max(initial=0)))
+    if isinstance(sample, LargeSample):  # It takes too long to ask `_close` about each element.
+        doubtful = errors > sample.ulps if dtype in dt.FLOATING else array != expected
+        if not (indices := list(map(tuple, np.argwhere(doubtful).tolist()))):
             return
     found, expected = exact(array), exact(expected)
-    flushes = isa(device, ab.ImmediateContext) and device.flushes_subnormals
     for index in indices:
         wanted = expected[index]
         if not _close(found[index], wanted, dtype, sample, flushes):
@@ -86,25 +92,27 @@ def _largest(x: HostArray) -> float:
     return float(_magnitudes(x).max())
 
 
-def _doubtful(found: HostArray, wanted: HostArray, sample: Sample) -> HostArray:
-    """Where `_close` may not hold. It takes too long to ask about each element of a large array."""
+def _errors(found: HostArray, wanted: HostArray, sample: Sample, flushes: bool) -> HostArray:
+    """The error of each float in ULPs. It is infinite for a wrong NaN, infinity or sign of zero."""
     assert sample.dtype is not None
-    if sample.dtype not in dt.FLOATING:
-        return np.asarray(found != wanted)
+    is_complex = sample.dtype in dt.COMPLEX
     precision, lowest, _ = FORMATS[dt.real_dtype(sample.dtype)]
-    sizes = np.maximum(_magnitudes(wanted), max(sample.scale, math.ldexp(1, lowest)))
-    parts = [(found, wanted)]
-    if sample.dtype in dt.COMPLEX:
-        parts = [(found.real, wanted.real), (found.imag, wanted.imag)]
-    doubtful = np.zeros(wanted.shape, bool)
+    errors = np.zeros(wanted.shape)
     with np.errstate(all="ignore"):
-        allowed = np.ldexp(float(sample.ulps), np.frexp(sizes)[1] - precision)
-        for pair in parts:
-            a, b = (part.astype(float) for part in pair)
-            doubtful |= ~((a == b) | (abs(a - b) <= allowed) | (np.isnan(a) & np.isnan(b)))
-            if sample.signed_zeros:
-                doubtful |= (a == b) & (np.signbit(a) != np.signbit(b))
-    return doubtful
+        found, wanted = (x.astype(complex if is_complex else float) for x in (found, wanted))
+        sizes = np.maximum(_magnitudes(wanted), max(sample.scale, math.ldexp(1, lowest)))
+        unit = np.ldexp(1.0, np.frexp(sizes)[1] - precision)
+        for part in (np.real, np.imag)[: 1 + is_complex]:
+            a, b = part(found), part(wanted)
+            agrees = a == b
+            if flushes:
+                agrees |= (a == 0) & (abs(b) < _smallest_normal(dt.real_dtype(sample.dtype)))
+            error = np.where(agrees | (np.isnan(a) & np.isnan(b)), 0, abs(a - b) / unit)
+            is_wrong = np.isnan(error) | (
+                agrees & (np.signbit(a) != np.signbit(b)) & sample.signed_zeros
+            )
+            errors = np.maximum(errors, np.where(is_wrong, math.inf, error))
+    return errors
 
 
 def _close(found: Any, wanted: Any, dtype: DType, sample: Sample, flushes: bool = False) -> bool:
@@ -119,12 +127,12 @@ def _close(found: Any, wanted: Any, dtype: DType, sample: Sample, flushes: bool 
         return all(_close(a, b, dt.real_dtype(dtype), whole, flushes) for a, b in pairs)
     if math.isnan(wanted) or math.isnan(found):
         return math.isnan(wanted) and math.isnan(found)
-    if found == wanted or (flushes and found == 0 and _is_flushed(wanted, dtype)):
+    if found == wanted or (flushes and found == 0 and abs(wanted) < _smallest_normal(dtype)):
         return not sample.signed_zeros or math.copysign(1, found) == math.copysign(1, wanted)
     allowed = sample.ulps * spacing(max(abs(wanted), sample.scale), dtype)
     return math.isfinite(wanted) and bool(abs(found - wanted) <= allowed)
 
 
-def _is_flushed(value: float, dtype: DType) -> bool:
-    """Whether it is subnormal where it is computed, which for a 16-bit float is in float32."""
-    return abs(value) < math.ldexp(1, FORMATS[dt.float32 if dtype in dt.HALF else dtype][1])
+def _smallest_normal(dtype: DType) -> float:
+    """Where the dtype is computed, which for a 16-bit float is in float32."""
+    return math.ldexp(1, FORMATS[dt.float32 if dtype in dt.HALF else dtype][1])

@@ -21,7 +21,9 @@ from abstract_api.backend import (
     dtypes as dt,
 )
 from abstract_api.rtti import cast
-from abstract_conformance._checks.compare import require
+from abstract_conformance._checks.compare import require, require_equal
+from abstract_conformance._checks.locations import defined_at
+from abstract_conformance._checks.watch import CONVERSIONS, WATCH, Suspect
 
 REQUIRED_DTYPES = frozenset([dt.bool, dt.int64])
 
@@ -41,7 +43,8 @@ def is_required(op: OpRecord) -> bool:
 class Probe(EagerContext):
     """Takes each op as `backend` would, but has every primitive, and computes with NumPy.
 
-    Only the op `on_trial` runs the backend's own kernel, which is held to a kernel's contract.
+    Only the op `on_trial` runs the backend's own kernel, which is held to a kernel's contract. If
+    `CONVERSIONS` are on trial, every array makes a round trip to the backend.
     """
 
     def __init__(self, backend: ab.ImmediateContext, on_trial: str | None = None) -> None:
@@ -54,15 +57,33 @@ class Probe(EagerContext):
         """The ops for which the backend has a kernel."""
         self.usable: dict[str, Kernel] = {}
         """Those of its kernels that could have run, as it holds their dtypes too."""
+        self.suspects: dict[Suspect, None] = {}
+        """Those kernels and the conversions, with each dtype that they would have run on."""
+        self.bad_conversion: tuple[Suspect, Exception] | None = None
+        self.conversions_at = defined_at(getattr(backend, "from_numpy", backend.constant))
         self._backend, self._on_trial = backend, on_trial
         self._numpy = cast(ab.context("numpy"), ab.ImmediateContext)
 
     def from_numpy(self, array: HostArray) -> HostArray:
-        self._holds(dt.as_dtype(array.dtype))
-        return array
+        return self._converted(array)
 
     def to_numpy(self, native: Any) -> HostArray:
-        return np.asarray(native)
+        # If it seemed to borrow, the library would make copies itself, and not by kernels.
+        return self._converted(native).copy()
+
+    def _converted(self, native: Any) -> HostArray:
+        array = np.asarray(native)
+        dtype = dt.as_dtype(array.dtype)
+        if self._holds(dtype):
+            self.suspects[suspect := Suspect(CONVERSIONS, dtype.name)] = None
+            if self._on_trial == CONVERSIONS and self.bad_conversion is None:
+                WATCH.entering(suspect, self.conversions_at)
+                try:
+                    _require_round_trip(self._backend, array)
+                except Exception as error:
+                    self.bad_conversion = suspect, error
+                WATCH.entering(None)
+        return array
 
     def _holds(self, *dtypes: dt.DType) -> bool:
         lacking = set(dtypes) - self._backend.dtypes
@@ -89,21 +110,37 @@ class Probe(EagerContext):
             self.kernels.add(op.name)
             if holds:
                 self.usable[op.name] = own
+                self.suspects[Suspect(op.name, signature.dtype.name)] = None
                 if op.name == self._on_trial:
-                    return self._audited(signature, backend.guard(own))
-        return self._numpy.guard(self._numpy.kernel(signature) or _on_numpy(self._numpy, signature))
+                    return self._audited(signature, backend.guard(own), defined_at(own))
+        kernel = self._numpy.guard(
+            self._numpy.kernel(signature) or _on_numpy(self._numpy, signature)
+        )
+        if self._on_trial != CONVERSIONS:
+            return kernel
+        # A kernel on trial gets its arrays by conversion too, and must not be blamed for that.
 
-    def _audited(self, signature: Signature, kernel: Kernel) -> Kernel:
+        def converting(*arrays: Any) -> Any:
+            result = kernel(*map(self._converted, arrays))
+            return list(map(self._converted, result)) if op.multiple else self._converted(result)
+
+        return converting
+
+    def _audited(self, signature: Signature, kernel: Kernel, where: str) -> Kernel:
         op, backend = signature.op, self._backend
 
         def run(*arrays: Any) -> Any:
             natives = [_native(backend, np.asarray(array)) for array in arrays]
             before = [backend.to_numpy(native).tobytes() for native in natives]
-            result = kernel(*natives)
+            WATCH.entering(Suspect(op.name, signature.dtype.name), where)
+            try:
+                result = kernel(*natives)
+                pairs = zip(result if op.multiple else [result], signature.outputs, strict=True)
+                outputs = [_read(backend, native, spec) for native, spec in pairs]
+            finally:
+                WATCH.entering(None)
             inputs = [backend.to_numpy(native) for native in natives]
             require([x.tobytes() for x in inputs] == before, "the kernel wrote to an input")
-            pairs = zip(result if op.multiple else [result], signature.outputs, strict=True)
-            outputs = [_read(backend, native, spec) for native, spec in pairs]
             if backend.buffers is not None and not op.may_alias:
                 require(
                     not any(np.shares_memory(x, y) for x in inputs for y in outputs),
@@ -116,6 +153,18 @@ class Probe(EagerContext):
 
 def _native(context: ab.ImmediateContext, array: HostArray) -> Any:
     return cast(context.constant(array), ab.ImmediateTensorHandle).native
+
+
+def _require_round_trip(backend: ab.ImmediateContext, array: HostArray) -> None:
+    back = backend.to_numpy(_native(backend, array))
+    require(isinstance(back, np.ndarray), f"to_numpy returned {type(back).__name__}")
+    for what in "dtype", "shape":
+        require_equal(getattr(back, what), getattr(array, what), f"after a round trip, the {what}")
+    differs = back != array
+    if differs.any() and (differs := differs & ((back == back) | (array == array))).any():
+        require_equal(
+            back[differs].item(0), array[differs].item(0), "after a round trip, an element"
+        )
 
 
 def _read(backend: ab.ImmediateContext, native: Any, spec: TensorSpec) -> HostArray:

@@ -7,18 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 import abstract_api as ab
-from abstract_api.backend import OPS, dtypes as dt
+from abstract_api.backend import OPS
 from abstract_api.rtti import isa
-from abstract_conformance._checks.compare import require, require_equal
 from abstract_conformance._checks.locations import defined_at, raised_at
 from abstract_conformance._checks.modes import Target, is_gap
 from abstract_conformance._checks.probe import REQUIRED_DTYPES, Need, Probe, is_required
-from abstract_conformance._samples.inputs import ordinary
+from abstract_conformance._checks.watch import CONVERSIONS, WATCH, Suspect
 
-CONVERSIONS = "from_numpy and to_numpy"
 Trial = Callable[[Target], object]
 """Raises if it fails. It gives a true value if it saw a result that is a view of an input."""
 
@@ -38,6 +34,9 @@ class Result(NamedTuple):
     """All that the backend lacks to run the check by itself."""
     culprit: str | None = None
     """The op whose kernel is enough to fail the check, or `CONVERSIONS`."""
+    ulps: float | None = None
+    """The largest error in a float that was compared."""
+    seconds: float = 0
 
 
 def blocked(needs: frozenset[Need]) -> Result:
@@ -51,6 +50,10 @@ def _names(needs: frozenset[Need]) -> str:
 
 def judge(target: Target, trial: Trial, op: str | None = None) -> Result:
     """Run a trial. The kernel of `op` is tested even if the trial is blocked by others."""
+    has_kernels = not (target.traces or isa(target.host, ab.ParallelContext))
+    if has_kernels and (WATCH.deadly or WATCH.tell) and (refusal := _before_dying(target, trial)):
+        return refusal
+    WATCH.entering(None)
     try:
         saw_view = trial(target)
     except Exception as error:
@@ -61,6 +64,25 @@ def judge(target: Target, trial: Trial, op: str | None = None) -> Result:
     if saw_view and op and op in OPS and not OPS[op].may_alias and target.host.buffers is not None:
         return _fault_of(op, target, trial) or Result(Status.PASSED)
     return Result(Status.PASSED)
+
+
+def _before_dying(target: Target, trial: Trial) -> Result | None:
+    """Refuse a trial that needs what has ended processes. At an inquest, run its kernels alone."""
+    probe, _ = rehearse(target, trial)
+    if deadly := next(filter(WATCH.is_deadly, probe.suspects), None):
+        detail = f"not run, as the process has crashed or hung before\n{place_of(deadly)}"
+        # With a need, it is listed after the check that did run.
+        return Result(
+            Status.FAILED, detail, culprit=deadly.op, needs=frozenset([Need(*map(str, deadly))])
+        )
+    for op in (CONVERSIONS, *probe.usable) if WATCH.tell else ():
+        rehearse(target, trial, op)
+    return None
+
+
+def place_of(suspect: Suspect) -> str:
+    """The words for where a failure was."""
+    return f"in {'the kernel of ' * (suspect.op != CONVERSIONS)}{suspect.op}, on {suspect.dtype}"
 
 
 def rehearse(
@@ -86,7 +108,9 @@ def _stopped(
     needs = frozenset([Need(gap.op, str(gap.dtype)), *probe.needs])
     if error is None and op in probe.usable and (fault := _fault_of(op, target, trial)):
         note = f"\nNumPy stood in for {_names(needs)}"
-        return _bad_conversion(target) or fault._replace(detail=fault.detail + note, needs=needs)
+        return _bad_conversion(target, trial) or fault._replace(
+            detail=fault.detail + note, needs=needs
+        )
     return blocked(needs)
 
 
@@ -98,7 +122,7 @@ def _is_optional(gap: ab.errors.UnsupportedError) -> bool:
 
 def _blame(target: Target, trial: Trial, error: Exception) -> Result:
     """Find the kernel that fails the trial when NumPy's are used for all others."""
-    if fault := _bad_conversion(target):
+    if fault := _bad_conversion(target, trial):
         return fault
     probe, without_any = rehearse(target, trial)
     if without_any is None or is_gap(without_any):
@@ -116,20 +140,15 @@ def _fault_of(op: str, target: Target, trial: Trial) -> Result | None:
     return Result(Status.FAILED, f"{_describe(error)}\nin the kernel of {op}: {where}", culprit=op)
 
 
-def _bad_conversion(target: Target) -> Result | None:
-    host = target.host
-    for dtype in dt.in_order(host.dtypes):
-        given = ordinary((2, 3), dtype)
-        try:
-            back = host.to_numpy(ab.asarray(given.copy(), device=host).handle.native)  # type: ignore[attr-defined]
-            require(isinstance(back, np.ndarray), f"to_numpy returned {type(back).__name__}")
-            require_equal(back.dtype, given.dtype, "after a round trip, the dtype")
-            require_equal(back.tolist(), given.tolist(), "after a round trip, the array")
-        except Exception as error:
-            where = raised_at(error) or defined_at(getattr(host, "from_numpy", host.constant))
-            detail = f"{_describe(error)}\nin {CONVERSIONS}, on {dtype}: {where}"
-            return Result(Status.FAILED, detail, culprit=CONVERSIONS)
-    return None
+def _bad_conversion(target: Target, trial: Trial) -> Result | None:
+    """Whether some array of the trial does not survive going to the backend and back."""
+    probe, _ = rehearse(target, trial, CONVERSIONS)
+    if probe.bad_conversion is None:
+        return None
+    suspect, error = probe.bad_conversion
+    where = raised_at(error) or probe.conversions_at
+    detail = f"{_describe(error)}\n{place_of(suspect)}: {where}"
+    return Result(Status.FAILED, detail, culprit=CONVERSIONS)
 
 
 def _failed(error: Exception) -> Result:

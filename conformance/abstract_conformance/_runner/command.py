@@ -2,66 +2,83 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import sys
 import time
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from abstract_api.backend import DType, dtypes as dt
+from abstract_api.backend import dtypes as dt
 from abstract_api.errors import ArgumentError
 from abstract_conformance._checks.verdicts import Status
-from abstract_conformance._runner.report import Cells, Report, worst
+from abstract_conformance._runner import last_failed
+from abstract_conformance._runner.junit import junit_xml
+from abstract_conformance._runner.page import html_page
+from abstract_conformance._runner.report import MARKS, Cells, Report, as_text, short_name, worst
 from abstract_conformance._runner.running import Request, results_of, selected
 
-_MARKS: dict[Status | None, str] = {
-    Status.FAILED: "FAIL",
-    Status.KNOWN: "known",
-    Status.BLOCKED: "wait",
-    Status.PASSED: "ok",
-    Status.UNSUPPORTED: "n/a",
-}
 
-
-def run(request: Request, path: Path | None, brief: bool) -> int:
-    """Run the suite, print its report, and return the exit status."""
+def run(request: Request, files: Mapping[str, Path], brief: bool, only_failed: bool) -> int:
+    """Run the suite, print its report, write it to `files` by format, and give the exit status."""
     started = time.perf_counter()
     backend, expression = request.backend, request.expression
-    checks = selected(request)
-    if request.executors and not (checks or expression):
+    if not 0 < request.timeout < 1e5:
+        raise ArgumentError(
+            f"--timeout is a number of seconds, under 100000; got {request.timeout}"
+        )
+    for path in files.values():  # A bad path must not cost a whole run, nor an earlier report.
+        existed = os.path.lexists(path)
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    among = last_failed.read(request) if only_failed else None
+    checks = selected(request, among)
+    if not checks and among == frozenset():
+        print(f"{backend}: nothing failed when it was last run")
+    elif not checks and request.executors and not (expression or among):
         raise ArgumentError(f"{backend} has no executors to check")
-    if not checks:
-        raise ArgumentError(f"no check matches {expression!r}; their names are like add-int8-eager")
+    elif not checks:
+        which = "check that failed last time" if only_failed else "check"
+        raise ArgumentError(
+            f"no {which} matches {expression!r}; their names are like add-int8-eager"
+        )
     terminal = sys.stdout.isatty()
     console = Console(markup=False, emoji=False, highlight=False, width=None if terminal else 120)
 
-    # The file is opened first, so that a bad path does not cost a whole run.
-    with path.open("w", encoding="utf-8") if path else nullcontext() as file:
-        pairs = zip(checks, results_of(request), strict=True)
-        results = list(
-            track(
-                pairs, backend, len(checks), console=console, transient=True, disable=not terminal
-            )
+    outcomes = results_of(request, checks)
+    with contextlib.closing(outcomes):
+        tracked = track(
+            outcomes, backend, len(checks), console=console, transient=True, disable=not terminal
         )
-        report = Report(backend, results)
-        if file:
-            json.dump({**request._asdict(), **report.as_json()}, file, indent=1)
+        results = {check.name: result for check, result in tracked}
+    report = Report(backend, [(check, results[check.name]) for check in checks])
+    last_failed.update(request, report.results)
+    writers: dict[str, Callable[[Report], str]] = {
+        "json": lambda report: json.dumps({**request._asdict(), **report.as_json()}, indent=1),
+        "html": html_page,
+        "junit": junit_xml,
+    }
+    for kind, path in files.items():
+        path.write_text(writers[kind](report), encoding="utf-8")
 
     if brief:
         for fault in report.faults:
             check, result = fault.failures[0]
             line = result.detail.partition("\n")[0]
             more = f" (and {len(fault.failures) - 1} more)" if fault.failures[1:] else ""
-            console.print(f"FAILED {check.name}{more}: {line}", soft_wrap=True)
-    else:
+            cause = f", through {fault.culprit}" * (fault.culprit != check.subject)
+            console.print(as_text(f"FAILED {check.name}{more}{cause}: {line}"), soft_wrap=True)
+    elif checks:
         _print_table(console, report)
         if report.faults:
-            console.print(f"\n{report.describe_faults()}", soft_wrap=True)
+            console.print(f"\n{as_text(report.describe_faults())}", soft_wrap=True)
     if unused := report.describe_unused():
         console.print(f"\n{unused}", soft_wrap=True)
     counts = report.counts
@@ -89,12 +106,10 @@ def _print_table(console: Console, report: Report) -> None:
 
 def _table(title: str, cells: Cells) -> Table:
     dtypes = dt.in_order(frozenset(dtype for row in cells.values() for dtype in row if dtype))
-    table = Table(title, *(map(_short, dtypes) if dtypes else [""]), box=None, padding=(0, 1, 0, 0))
+    table = Table(
+        title, *(map(short_name, dtypes) if dtypes else [""]), box=None, padding=(0, 1, 0, 0)
+    )
     for subject, row in cells.items():
         keys = [None] if None in row else dtypes
-        table.add_row(subject, *(_MARKS.get(worst(row.get(key, ())), "") for key in keys))
+        table.add_row(subject, *(MARKS.get(worst(row.get(key, ())), "") for key in keys))
     return table
-
-
-def _short(dtype: DType) -> str:
-    return {dt.bool: "bool", dt.bfloat16: "bf16"}.get(dtype, f"{dtype.name[0]}{dtype.bits}")

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from abstract_api.backend import DType, dtypes as dt
+from abstract_api.backend.tracing import printable
 from abstract_conformance._checks.collection import Check, has_kernel
 from abstract_conformance._checks.fused_programs import PREFIXES
-from abstract_conformance._checks.verdicts import CONVERSIONS, Result, Status
+from abstract_conformance._checks.verdicts import Result, Status
 
 Outcome = tuple[Check, Result]
 Cells = dict[str, dict[DType | None, set[Status]]]
 _FAULTS_SHOWN, _NAMES_SHOWN = 10, 3
 _GRAVEST_FIRST = Status.FAILED, Status.KNOWN, Status.BLOCKED, Status.PASSED, Status.UNSUPPORTED
+
+MARKS: dict[Status | None, str] = {
+    Status.FAILED: "FAIL",
+    Status.KNOWN: "known",
+    Status.BLOCKED: "wait",
+    Status.PASSED: "ok",
+    Status.UNSUPPORTED: "n/a",
+}
 
 
 class Fault(NamedTuple):
@@ -42,6 +52,16 @@ def worst(statuses: Collection[Status]) -> Status | None:
     return next((status for status in _GRAVEST_FIRST if status in statuses), None)
 
 
+def short_name(dtype: DType) -> str:
+    """Its name over a column."""
+    return {dt.bool: "bool", dt.bfloat16: "bf16"}.get(dtype, f"{dtype.name[0]}{dtype.bits}")
+
+
+def as_text(text: str) -> str:
+    """What a backend said, with escapes for all that a terminal or a file format would act on."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def culprit_of(check: Check, result: Result) -> str:
     """What a failure is listed under."""
     return result.culprit or check.subject
@@ -58,7 +78,7 @@ class Report:
     def __init__(self, backend: str, results: Sequence[Outcome]) -> None:
         self.results = results
         self.counts = Counter(result.status for _, result in results)
-        self._backend = backend
+        self.backend = backend
         self._has_kernel = functools.cache(functools.partial(has_kernel, backend))
         self._needs = [result.needs for _, result in results if result.status is Status.BLOCKED]
         self.missing_dtypes = sorted({n.dtype for needs in self._needs for n in needs if not n.op})
@@ -66,7 +86,7 @@ class Report:
     @property
     def is_unfinished(self) -> bool:
         """Whether so little can run that only the backend's own kernels are worth a row each."""
-        return bool(self._needs) or any(fault.culprit == CONVERSIONS for fault in self.faults)
+        return bool(self._needs)
 
     @functools.cached_property
     def faults(self) -> list[Fault]:
@@ -80,19 +100,14 @@ class Report:
 
     @functools.cached_property
     def kernels(self) -> Cells:
-        """How the backend's own kernels did. Only `eager` has to run for one to pass."""
+        """The backend's own kernels, and whatever failed. Only `eager` has to run for a pass."""
         cells: Cells = defaultdict(lambda: defaultdict(set))
         for check, result in self.results:
             status = result.status
-            if status is Status.FAILED and culprit_of(check, result) != check.subject:
-                status = Status.BLOCKED
             counts = check.mode == "eager" or status in (Status.FAILED, Status.KNOWN)
             held = status is not Status.UNSUPPORTED and str(check.dtype) not in self.missing_dtypes
-            if counts and held and self._has_kernel(check.subject):
+            if status is Status.FAILED or (counts and held and self._has_kernel(check.subject)):
                 cells[check.subject][check.dtype].add(status)
-        for op, ((check, result), *_) in self.faults:
-            if op == result.culprit != CONVERSIONS and check.dtype:
-                cells[op][check.dtype].add(Status.FAILED)
         return dict(sorted(cells.items()))
 
     @functools.cached_property
@@ -145,7 +160,7 @@ class Report:
 
     def describe_gaps(self) -> str:
         """What the blocked checks wait for."""
-        lines = [f"Checks blocked by what {self._backend} lacks: {len(self._needs)}"]
+        lines = [f"Checks blocked by what {self.backend} lacks: {len(self._needs)}"]
         if self.missing_dtypes:
             names = " and ".join(self.missing_dtypes)
             lines.append(f"Add {names} to its dtypes: every backend must hold bool and int64.")
@@ -185,6 +200,7 @@ class Report:
                     "mode": check.mode,
                     "status": _word(result.status),
                     "detail": result.detail.partition("\n")[0],
+                    "ulps": result.ulps and min(result.ulps, sys.float_info.max),
                 }
                 for check, result in self.results
             ],

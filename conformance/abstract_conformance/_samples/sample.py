@@ -53,7 +53,7 @@ class Sample:
     traceable: bool = True
     """If not, tracing it must raise `TracingError`."""
     fresh: bool = False
-    """Whether the result must not share memory with an input."""
+    """Whether the result must not share memory with an input, if that may ever be written."""
     refuses: str | None = None
     """The derivative that must raise `UnsupportedError`: "jvp" or "traced gradient"."""
     needs: str | None = None

@@ -85,6 +85,11 @@ for _get, _set, _keys, _bad in [
     )
 
 moving(
+    "update_slice",  # Where all is replaced, the result must still be whole, and its own.
+    *(("x.at[...].set(y)", [shape] * 2, lambda x, y: y) for shape in [(), (3, 2)]),
+    ("x.at[:].set(y)", [(3, 2), (2,)], lambda x, y: exact.build((3, 2), lambda i: y[i[1:]])),
+)
+moving(
     "slice",
     ("ab.flip(x)", [(5, 6)], _selected(((5, 6), lambda a, b: (4 - a, 5 - b)))),
     ("x[...]", [()], lambda x: x),
