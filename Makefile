@@ -5,6 +5,8 @@ INSTALLED := $(VENV)/.installed
 PEERS := $(VENV)/.peers
 JAX_VENV := .venv-jax
 JAX_BACKEND := backends/abstract_jax
+MLX_VENV := .venv-mlx
+MLX_BACKEND := backends/abstract_mlx
 OLDEST_VENV ?= .venv-oldest
 NEWEST_VENV ?= .venv-newest
 TORCH_VENV ?= .venv-oldest-torch
@@ -16,7 +18,7 @@ NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
 SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_conformance_*"
 
 .PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
-.PHONY: gpu-check gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -45,11 +47,14 @@ test-native: $(INSTALLED)
 test-jax: $(JAX_VENV)/.installed
 	$(JAX_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND)
 
+test-mlx: $(MLX_VENV)/.installed
+	OMP_NUM_THREADS=1 $(MLX_VENV)/bin/python -m pytest -q --numprocesses 2 $(MLX_BACKEND)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=$(JAX_BACKEND)/src $(BIN)/lint-imports
+	PYTHONPATH=$(JAX_BACKEND)/src:$(MLX_BACKEND)/src $(BIN)/lint-imports
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
@@ -57,6 +62,14 @@ format: $(INSTALLED)
 
 docs: $(INSTALLED)
 	text=$$($(BIN)/python docs/generators/primitives.py) && printf '%s\n' "$$text" > docs/reference/primitives.md
+
+# XLA compiles every sample, so all the checks would take JAX an hour.
+backend-results: $(PEERS)
+	for name in numpy torch:cpu graph mlx "jax:cpu --sample 600"; do \
+		$(BIN)/abstract-api conformance $$name --brief --json "$(VENV)/$${name%%:*}.json" || exit; \
+	done
+	$(BIN)/python docs/generators/backend_results.py $(patsubst %,$(VENV)/%.json,numpy torch graph mlx jax) \
+		> docs/reference/backends.md
 
 site: $(INSTALLED)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
@@ -82,15 +95,21 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-$(PEERS): $(INSTALLED) $(JAX_BACKEND)/pyproject.toml
+$(PEERS): $(INSTALLED) $(JAX_BACKEND)/pyproject.toml $(MLX_BACKEND)/pyproject.toml
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]" \
-		--editable $(JAX_BACKEND)
+		--editable $(JAX_BACKEND) --editable $(MLX_BACKEND)
 	touch $@
 
 $(JAX_VENV)/.installed: pyproject.toml $(JAX_BACKEND)/pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(JAX_VENV)
 	$(JAX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
 		--editable ".[conformance]" --editable "$(JAX_BACKEND)[test]"
+	touch $@
+
+$(MLX_VENV)/.installed: pyproject.toml $(MLX_BACKEND)/pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(MLX_VENV)
+	$(MLX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[conformance]" --editable "$(MLX_BACKEND)[test]"
 	touch $@
 
 $(OLDEST_VENV)/.installed: pyproject.toml .ci/oldest.py

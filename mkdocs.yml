@@ -93,6 +93,7 @@ nav:
           - guide/cpu.md
           - guide/gpu.md
           - guide/jax.md
+          - guide/mlx.md
           - guide/multi-device.md
           - guide/distributed.md
       - Finding problems:
@@ -101,6 +102,7 @@ nav:
           - guide/memory.md
   - Extending:
       - extending/backends.md
+      - extending/lazy-backends.md
       - extending/conformance.md
       - extending/ops.md
       - extending/ir.md
@@ -139,3 +141,4 @@ nav:
           - reference/primitives.md
           - reference/file-formats.md
           - reference/conformance-checks.md
+          - reference/backends.md

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 import resource
@@ -28,6 +29,24 @@ def _peak_megabytes() -> float:
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+class _Clock:
+    """It stands still while the garbage collector runs.
+
+    Python walks the whole heap whenever that has grown by a quarter. That is linear in the long
+    run, but a short chain ends before the first walk, and so is no measure for a long one.
+    """
+
+    def __init__(self) -> None:
+        self.collecting = 0.0
+        gc.callbacks.append(self._note)
+
+    def _note(self, phase: str, details: object) -> None:
+        self.collecting += time.perf_counter() * (-1 if phase == "start" else 1)
+
+    def now(self) -> float:
+        return time.perf_counter() - self.collecting
+
+
 def measure(length: int) -> list[float]:
     """The seconds that each stage takes, and then the growth of the process's peak memory."""
 
@@ -38,15 +57,16 @@ def measure(length: int) -> list[float]:
 
     x = ab.asarray(1.0, dtype=ab.float64)
     ab.jit(ab.grad(chain))(x, 1)
-    before, marks = _peak_megabytes(), [time.perf_counter()]
+    clock = _Clock()
+    before, marks = _peak_megabytes(), [clock.now()]
     function = ab.trace(chain, x)
-    marks.append(time.perf_counter())
+    marks.append(clock.now())
     gradient = ab.trace(ab.grad(function), x)
-    marks.append(time.perf_counter())
+    marks.append(clock.now())
     found = []
     for f in (gradient, gradient, ab.grad(chain)):
         found.append(f(x).item())
-        marks.append(time.perf_counter())
+        marks.append(clock.now())
 
     value, slope = 1.0, 1.0
     for _ in range(length // 2):

@@ -103,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if works := {row.name: row.work for row in rows if row.work}:
         rate = in_process("fork", bounds.rates)
         machine += (
-            f". BLAS reads {rate.bytes / 1e9:.0f} GB/s, and does {rate.flops / 1e9:.0f} GFLOP/s"
+            f". The bounds are {rate.bytes / 1e9:.0f} GB/s and {rate.flops / 1e9:.0f} GFLOP/s"
         )
         times = {name: bounds.seconds(work, rate) for name, work in works.items()}
         figures = [dataclasses.replace(f, bound=times.get(f.row)) for f in figures]

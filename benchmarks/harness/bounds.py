@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import timeit
 from collections.abc import Callable
 
@@ -15,11 +16,25 @@ def _best(call: Callable[[], object]) -> float:
 
 
 def rates() -> Work:
-    """The bytes a second that BLAS reads from memory, and its float32 flops a second."""
+    """The most bytes and float32 flops a second that NumPy, torch or XLA get from this machine."""
+    import jax
+    import torch
+
     matrix, row = np.ones((1 << 15, 1 << 12), np.float32), np.ones(1 << 12, np.float32)
-    square = matrix[:2048, :2048].copy()
-    flops = 2 * len(square) ** 3 / _best(lambda: square @ square)
-    return Work(matrix.nbytes / _best(lambda: matrix @ row), flops)
+    square, tensor = matrix[:2048, :2048].copy(), torch.from_numpy(matrix)
+    in_torch, in_jax, product = (
+        torch.from_numpy(square),
+        jax.numpy.array(square),
+        jax.jit(operator.matmul),
+    )
+    products = (
+        lambda: square @ square,
+        lambda: in_torch @ in_torch,
+        lambda: product(in_jax, in_jax).block_until_ready(),
+    )
+    passes = (lambda: matrix @ row, 1), (tensor.sum, 1), (tensor.neg_, 2)
+    bandwidth = max(times * matrix.nbytes / _best(call) for call, times in passes)
+    return Work(bandwidth, 2 * len(square) ** 3 / min(map(_best, products)))
 
 
 def seconds(work: Work, rate: Work) -> float:

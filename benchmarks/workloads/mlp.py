@@ -152,6 +152,24 @@ def with_jax(size: Size) -> Contestant:
     return stepping(size, step, jax.numpy.array, jax.block_until_ready)
 
 
+def with_mlx(size: Size) -> Contestant:
+    import mlx.core as mx
+    import mlx.nn
+
+    def loss(layers: Layers, x: Any, labels: Any) -> Any:
+        return mlx.nn.losses.cross_entropy(
+            forward(mlx.nn.relu, layers, x), labels, reduction="mean"
+        )
+
+    compiled = mx.compile(descending(mx.value_and_grad(loss)))
+
+    def step(*arguments: Any) -> Any:
+        mx.eval(results := compiled(*arguments))
+        return results
+
+    return stepping(size, step, mx.array)
+
+
 def torch_model(size: Size) -> torch.nn.Module:
     linear, relu = partial(torch.nn.Linear, size.width), torch.nn.ReLU()
     return torch.nn.Sequential(linear(size.width), relu, linear(size.width), relu, linear(CLASSES))
@@ -174,6 +192,7 @@ def row(name: str, how: str, size: Size, entry: Callable[..., Contestant], *pair
         "hand-derived numpy": partial(by_hand, size),
         "autograd": partial(with_autograd, size),
         "jax.jit": partial(with_jax, size),
+        "mx.compile": partial(with_mlx, size),
         "torch eager": partial(with_torch, size),
         "torch.compile": partial(with_torch, size, compiled=True),
         "Keras on torch": partial(with_keras, size),
@@ -182,6 +201,7 @@ def row(name: str, how: str, size: Size, entry: Callable[..., Contestant], *pair
     # Each layer has three products, but the input needs no gradient.
     work = Work(flops=2 * size.batch * size.width * (5 * size.width + 3 * CLASSES))
     sides["jax"] = partial(entry, size, "jax:cpu")
+    sides["mlx"] = partial(entry, size, "mlx")
     return Row(name, f"MLP step, {size}, {how}", sides, peers, pairs, TOLERANCE, work=work)
 
 
@@ -190,12 +210,12 @@ def rows(small: Size = SMALL, large: Size = LARGE) -> list[Row]:
         partial(Pair, "numpy", "hand-derived numpy"),
         partial(Pair, "torch", "torch eager"),
     )
-    jax = Pair("jax", "jax.jit", 1.25)
+    jax, mlx = Pair("jax", "jax.jit", 1.25), Pair("mlx", "mx.compile", 1.25)
     quick = Pair("numpy", "jax.jit", 0.6), Pair("torch", "jax.jit", 0.9)
     others = Pair("torch", "torch.compile"), Pair("torch", "Keras on torch")
     autograd = Pair("numpy", "autograd", 0.7)
     return [
-        row("mlp-small", "jit", small, ours, hand(1.1), *quick, jax, eager(0.6), *others),
+        row("mlp-small", "jit", small, ours, hand(1.1), *quick, jax, mlx, eager(0.6), *others),
         row(
             "mlp-modules",
             "jit, with `ab.nn` and `ab.optim`",
@@ -214,6 +234,7 @@ def rows(small: Size = SMALL, large: Size = LARGE) -> list[Row]:
             hand(1),
             Pair("numpy", "jax.jit", 1),
             jax,
+            mlx,
             eager(1),
             *others,
         ),

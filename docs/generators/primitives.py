@@ -16,7 +16,8 @@ HEAD = """\
 These are the kernels that a [backend](../extending/backends.md) has. One that is named as a
 function of the Array API standard means the same, with our [rules](semantics.md) where the standard
 is silent; the notes point out those that libraries often break. Elementwise kernels broadcast.
-Arguments after `*` come as keywords. Only a kernel marked as a view may return its input's memory.
+Arguments after `*` come as keywords.
+With `buffers`, only a kernel marked as a view may return its input's memory.
 
 The dtypes are those that need a kernel, if the context declares them. `float` is `float32` and
 `float64`. Where `half` or `complex` is missing although the op takes it, the library builds it from

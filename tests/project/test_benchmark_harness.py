@@ -120,8 +120,8 @@ def test_a_missed_limit_is_reported_and_is_no_failure(command, tmp_path):
     files = "--json", tmp_path / "a.json", "--chart", tmp_path / "a.svg"
     status, output = command([row(), row("slow", ours=5e-6)], *files)
     assert status == 0
-    assert "| Work | numpy | peer | 3 µs | 2 µs | 1.50 | 1.50-1.50 | 2, met |" in output
-    assert "|  | numpy | free | 3 µs | 1 µs | 3.00 | 3.00-3.00 |  |" in output
+    assert "| Work | numpy | peer | 3 µs | 2 µs |  | 1.50 | 1.50-1.50 | 2, met |" in output
+    assert "|  | numpy | free | 3 µs | 1 µs |  | 3.00 | 3.00-3.00 |  |" in output
     assert "Limits met: 1 of 2.\n- Missed: slow on numpy is 2.5 x peer" in output
     figures = json.loads(files[1].read_text())["figures"]
     assert [figure["ratio"] for figure in figures] == pytest.approx([1.5, 3, 2.5, 5])

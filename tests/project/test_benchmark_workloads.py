@@ -22,7 +22,7 @@ from workloads import (
 )
 
 # These need the `bench` extra, or a C++ compiler and many seconds.
-ELSEWHERE = "jax.jit", "autograd", "Keras", "torch.compile"
+ELSEWHERE = "jax.jit", "mx.compile", "autograd", "Keras", "torch.compile"
 ROWS = [
     *eager_ops.rows(),
     *mlp.rows(mlp.Size(4, 8), mlp.Size(8, 4)),

@@ -1,0 +1,9 @@
+from abstract_conformance import BackendSuite
+
+
+def pytest_addoption(parser):
+    parser.addoption("--conformance-sample", type=int, default=1000, help="how many checks to run")
+
+
+def pytest_configure(config):
+    BackendSuite.sample = config.getoption("--conformance-sample")

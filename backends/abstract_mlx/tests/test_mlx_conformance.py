@@ -1,0 +1,5 @@
+from abstract_conformance import BackendSuite
+
+
+class TestMlx(BackendSuite):
+    backend = "mlx"
