@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from abstract_api._support.spans import compiling
 
 if TYPE_CHECKING:
     from abstract_api._compiler.ir import Step
+
+_checked: ContextVar[dict[object, tuple[Any, Any]]] = ContextVar("abstract_api.checked")
+"""Each index that the current trace has checked, and what it became. None is checked twice."""
 
 
 class TracingExecutor(PartialExecutor):
@@ -49,18 +53,24 @@ class TracingExecutor(PartialExecutor):
         if not lazy_state.is_traced:
             check_indices(shape, list(map(np.asarray, indices)), from_end=from_end)
             return indices
-        pairs = zip(indices, shape, strict=False)
-        return [self._errors.in_range(index, size, from_end=from_end) for index, size in pairs]
+        checked, found = _checked.get(), []
+        for index, size in zip(indices, shape, strict=False):
+            if (key := (id(index), size, from_end)) not in checked:
+                checked[key] = index, self._errors.in_range(index, size, from_end=from_end)
+            found.append(checked[key][1])
+        return found
 
     def _compile_program(self, program: Program) -> Kernel:
         count, errors = len(program.outputs), self._errors
 
         def traced(*arrays: Any) -> list[Any]:
             before, lazy_state.is_traced = lazy_state.is_traced, True
+            token = _checked.set({})
             try:
                 with compiling(program.name), errors.apart():
                     results, outcome = program.run(*arrays), errors.take()
             finally:
+                _checked.reset(token)
                 lazy_state.is_traced = before
             return [*results] if outcome is None else [*results, outcome]
 

@@ -52,12 +52,13 @@ def _rows(report: Report, dtypes: Sequence[DType], anchors: dict[str, str]) -> I
     cells: dict[str, dict[DType | None, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
     for check, result in report.results:
         cells[check.subject][check.dtype].append((check, result))
-    for subject, row in cells.items():
+    for subject, row in sorted(cells.items(), key=lambda item: None in item[1]):
         if None in row:
             entries = _cell(row[None], anchors, f'colspan="{len(dtypes) or 1}"')
         else:
             entries = "".join(_cell(row[d], anchors, f'data-dtype="{d}"') for d in dtypes)
-        yield f'<tr data-name="{_escaped(subject)}"><th>{_escaped(subject)}</th>{entries}</tr>'
+        name = _escaped(subject)
+        yield f'<tr data-name="{name}"><th>{name.replace("_", "_<wbr>")}</th>{entries}</tr>'
 
 
 def _cell(outcomes: Sequence[Outcome], anchors: dict[str, str], attribute: str) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -35,6 +34,8 @@ def _lacks(step: ir.Step) -> bool:
 def _compile(function: Kernel) -> Kernel:
     """`mx.compile`, which needs g++ and fails on some graphs. Those then run unfused."""
 
+    run: Kernel
+
     def first(*arrays: Any) -> Any:
         nonlocal run
         compiled = mx.compile(function)
@@ -47,13 +48,11 @@ def _compile(function: Kernel) -> Kernel:
             run = compiled
         return results
 
-    run: Kernel = first
+    run = first
     return lambda *arrays: run(*arrays)
 
 
-# mx.compile fails on a cache's indices if it may fuse across their checks. `contiguous` stops it.
-_XP = SimpleNamespace(**vars(mx) | {"clip": lambda *xs: mx.contiguous(mx.clip(*xs))})
-COMPILER = TracingExecutor(_compile, _XP, _lacks)
+COMPILER = TracingExecutor(_compile, mx, _lacks)
 
 
 def on_host(names: str, dtypes: dt.DTypes, function: Callable[..., Any] | None = None) -> None:
