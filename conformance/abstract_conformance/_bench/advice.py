@@ -50,17 +50,16 @@ def _savings(
     context: ab.ImmediateContext, region: ir.Region, times: dict[ir.Step, float], overhead: float
 ) -> dict[str, float]:
     saved: dict[str, float] = defaultdict(float)
-    is_compiled = context.executor(None) is not None or any(
-        choose(region) for choose in context.executor_choosers().values()
-    )
+    if any(choose(region) for choose in context.executor_choosers().values()):
+        return saved  # Machine code calls none of the backend's kernels.
     # A fused kernel still does the products, and its slowest other pass.
     passes: dict[tuple[str, Any], list[float]] = defaultdict(list)
     for step, time in times.items():
-        if step.part_of and step.op is not OPS["matmul"] and not is_compiled:
+        if step.part_of and step.op is not OPS["matmul"]:
             passes[step.part_of.name, step.source].append(time)
     for (name, _), each in passes.items():
         saved[f"a kernel for `{name}`"] += sum(each) - max(each)
-    if is_compiled:
+    if context.executor(None) is not None:
         return saved
 
     for step, time in times.items():

@@ -69,7 +69,7 @@ def run(backend: str) -> int:
         for hook, share in found:
             console.print(f"{share:6.0%}  {hook}")
     else:
-        console.print("No optional hook would gain much: jit already compiles these models whole.")
+        console.print("No optional hook would gain much: jit already makes machine code of these models.")
     return 0
 
 
