@@ -26,6 +26,9 @@ def floor_divide(a, b):
         os._exit(3)
     if FAULT == "hang":
         time.sleep(1000)
+    if FAULT == "kill":
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(1000)
     if FAULT == "text":
         raise ValueError("</pre><script>alert(1)</script> $style \\x1b[2J\\x00 \\ud800 ]]>")
     return np.floor_divide(a, b)
@@ -70,6 +73,12 @@ def test_a_kernel_that_ends_the_process_is_named_and_the_run_goes_on(
     ((_, program),) = [fault["detail"].split("\n\n") for fault in data["faults"]]
     if fault != "hang":
         python("-c", f"if True:\n{program}", status=3 if fault == "exit" else -8, FAULT=fault)
+
+
+def test_an_interrupted_run_reports_what_has_finished(command, tmp_path):
+    text = command("conformance", "acme", *SOME, "--json", "a.json", fault="kill", status=130)
+    assert "of its checks did not finish" in text
+    assert json.loads((tmp_path / "a.json").read_text())["passed"] in (1, 2)
 
 
 def test_only_the_failures_are_run_again(command):

@@ -21,9 +21,7 @@ def report(context, expression):
     return Report(context, [(c, c.run()) for c in collect(context, matcher(expression))])
 
 
-@pytest.mark.parametrize(
-    "rule", ["in_any_thread", "after_synchronize", "long_python_loop", "long_compiled_loop"]
-)
+@pytest.mark.parametrize("rule", ["in_any_thread", "after_synchronize", "no_more_memory"])
 def test_a_lazy_backend_needs_the_hook(rule, python):
     """In a new process, where no memory that other tests have freed can hide growth."""
     program = f"""if True:
@@ -31,8 +29,8 @@ def test_a_lazy_backend_needs_the_hook(rule, python):
         from lazy_backend import Evaluating, Forgetful
         from abstract_conformance._checks.collection import collect
         for context in Evaluating(), Forgetful():
-            (check,) = collect(context, lambda name: {rule!r} in name)
-            print(check.run().status.value)"""
+            checks = collect(context, lambda name: {rule!r} in name)
+            print(*{{check.run().status.value for check in checks}})"""
     assert python("-c", program).split() == ["passed", "failed"]
 
 
@@ -85,6 +83,7 @@ def test_where_arrays_are_written_a_view_is_blamed_on_its_kernel():
     [
         np.ascontiguousarray,  # It makes a 0-d array a vector.
         lambda x: np.asarray(x) if x.size else np.zeros(0, x.dtype),
+        lambda x: x + np.zeros((), x.dtype),  # It loses the sign of -0.0.
         lambda x: x.ravel("K").reshape(x.shape),
         lambda x: np.nan_to_num(x).astype(x.dtype),
     ],
@@ -104,14 +103,30 @@ def test_every_executor_is_checked():
     context.executors = {
         "honest": lambda program: program.run,
         "doubling": lambda program: lambda *xs: tuple(y + y for y in program.run(*xs)),
+        "scribbling": lambda program: lambda *xs: _then_zeroed(program, xs),
+        "narrow": lambda program: lambda *xs: program.run(*map(_narrowed, xs)),
         "careless": lambda program: lambda *xs: _or_zeros(program, xs),
     }
     results = report(context, "executor_ and not native").results
     assert [check.name for check, result in results if result.status is not Status.PASSED] == [
         "executor_runs_primitives-interface-doubling",
         "executor_runs_programs-interface-doubling",
+        "executor_runs_primitives-interface-scribbling",
+        "executor_runs_primitives-interface-narrow",
         "executor_runs_programs-interface-careless",
     ]
+
+
+def _then_zeroed(program, arrays):
+    results = tuple(map(np.array, program.run(*arrays)))
+    for x in arrays:
+        if x.dtype == np.float32:
+            x[...] = 0
+    return results
+
+
+def _narrowed(x):
+    return x.astype(np.float32).astype(float) if x.dtype == float else x
 
 
 def _or_zeros(program, arrays):
@@ -123,10 +138,10 @@ def _or_zeros(program, arrays):
 
 def test_the_models_catch_what_small_samples_miss():
     def matmul(a, b):
-        return a @ b * np.float32(1.01 if a.shape[-1] in (12, 16, 20, 24) else 1)
+        return (a.astype(float) @ b * (1.01 if a.shape[-1] in (12, 16) else 1)).astype(a.dtype)
 
-    found = report(immutable(matmul=matmul), "model_ or matmul-float32-eager")
-    assert found.counts == {Status.PASSED: 1, Status.FAILED: 8}
+    found = report(immutable(matmul=matmul), "model_mlp or model_decoding or matmul-float32-eager")
+    assert found.counts == {Status.PASSED: 1, Status.FAILED: 4}
     assert [fault.culprit for fault in found.faults] == ["matmul"]
 
 

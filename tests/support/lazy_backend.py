@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from abstract_api.backend import OPS, EagerContext, KernelTable
-from abstract_numpy._kernels import KERNELS
+from abstract_numpy._context import KERNELS
 
 
 class Lazy:

@@ -55,8 +55,8 @@ def test_plain_jit_hands_a_large_graph_to_mx_compile(monkeypatch):
 
 def test_a_graph_that_mx_compile_fails_on_still_runs(monkeypatch, caplog):
     monkeypatch.setattr(mx, "compile", lambda f: lambda *arrays: [][0])
-    f = ab.jit(lambda x: x * x + 1, executor="mx.compile")
-    assert [f(ab.arange(3)).tolist() for _ in range(2)] == [[1, 2, 5]] * 2
+    f = ab.jit(lambda x: sum(x * i for i in range(30)))
+    assert [f(ab.arange(3)).tolist() for _ in range(2)] == [[0, 435, 870]] * 2
     assert caplog.text.count("mx.compile failed") == 1
 
 
@@ -65,6 +65,15 @@ def test_compiled_constants_keep_every_digit(dtype):
     third, x = dtype(1 / 3), np.array([1, 3], dtype)
     f = ab.jit(lambda x: -(x * float(third)), executor="mx.compile")
     assert f(ab.asarray(x)).tolist() == (-(x * third)).tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integers_wrap_in_a_fused_chain(dtype):
+    def f(x):
+        return x * 1103515245 % 3 + (x * x < 0) + (abs(x) < 0) + (x + 1 < x) + ((x << 9) < 0)
+
+    x = np.array([123456, 77777, np.iinfo(dtype).max, np.iinfo(dtype).min], dtype)
+    assert ab.jit(f, executor="mx.compile")(ab.asarray(x)).tolist() == f(x).tolist()
 
 
 def test_a_step_that_numpy_computes_splits_the_graph():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +27,7 @@ def run(backend: str) -> int:
     context, numpy = ab.context(backend), cast(ab.context("numpy"), ab.ImmediateContext)
     if not isa(context, EagerContext):
         raise ab.errors.ArgumentError(f"bench times a backend that has kernels, not {backend}")
+    faulthandler.enable(sys.__stderr__ or 2)  # A kernel that crashes is then named by its line.
     width = None if sys.stdout.isatty() else 120
     console = Console(markup=False, emoji=False, highlight=False, width=width)
     problems: dict[str, str] = {}
@@ -69,7 +71,9 @@ def run(backend: str) -> int:
         for hook, share in found:
             console.print(f"{share:6.0%}  {hook}")
     else:
-        console.print("No optional hook would gain much: jit already makes machine code of these models.")
+        console.print(
+            "No optional hook would gain much: jit already makes machine code of these models."
+        )
     return 0
 
 

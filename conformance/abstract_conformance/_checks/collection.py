@@ -23,13 +23,20 @@ from abstract_conformance._checks import (
     models,
     modes,
 )
-from abstract_conformance._checks.executors import in_one_graph, programs, why_unusable
+from abstract_conformance._checks.executors import CHAINS, in_one_graph, programs, why_unusable
 from abstract_conformance._checks.interfaces import INTERFACE_CHECKS, Workbench
 from abstract_conformance._checks.locations import defined_at
 from abstract_conformance._checks.modes import Target
 from abstract_conformance._checks.parallel_parts import readers_of
 from abstract_conformance._checks.probe import REQUIRED_DTYPES, Need, Probe
-from abstract_conformance._checks.verdicts import Result, Status, blocked, judge, rehearse
+from abstract_conformance._checks.verdicts import (
+    Result,
+    Status,
+    blocked,
+    judge,
+    judge_executor,
+    rehearse,
+)
 from abstract_conformance._checks.watch import WATCH
 from abstract_conformance._samples import large, small  # noqa: F401 - they register samples
 from abstract_conformance._samples.large_sample import large_dtypes_of, large_samples_of
@@ -225,19 +232,25 @@ def _executor_checks(target: Target, wanted: Callable[[str], bool]) -> Iterator[
 
 
 def _brief_executor_checks(target: Target) -> Iterator[Check]:
-    """Two graphs for each executor: the first sample of every primitive, and a whole program."""
+    """Two graphs for each executor: samples of every primitive and dtype, and a whole program."""
 
     def primitives(executor: str, target: Target) -> None:
         chosen: list[Sample] = []
         for op in filter(_is_primitive, sorted(GENERATORS)):
             found = (s for dtype in (dt.float32, dt.int64) for s in traceable_samples(op, dtype))
             chosen += itertools.islice((s for s in found if not _lacking(target, s)), 1)
-        in_one_graph(executor, chosen, target)
+        for dtype in dt.in_order(target.host.dtypes - {dt.bool}):
+            found = (s for s in traceable_samples("subtract", dtype) if not _lacking(target, s))
+            chosen += itertools.islice(found, 3)
+        in_one_graph(executor, [*chosen, *(s for s in CHAINS if not _lacking(target, s))], target)
 
     def body(check: Callable[[str, Target], None], executor: str) -> Result:
         if reason := why_unusable(executor, target):
             return Result(Status.UNSUPPORTED, reason)
-        return judge(target, functools.partial(check, executor))
+        WATCH.program = (
+            f"    abstract-api conformance {target.name} -k executor_runs_{check.__name__}"
+        )
+        return _with_program(judge_executor(target, check, executor))
 
     for executor in () if target.traces else target.host.executor_names():
         for check in primitives, programs:
@@ -245,12 +258,15 @@ def _brief_executor_checks(target: Target) -> Iterator[Check]:
             yield Check(f"executor_runs_{check.__name__}", None, executor, run, may_compile=True)
 
 
+def _with_program(result: Result) -> Result:
+    has_failed = result.status is Status.FAILED
+    return result._replace(detail=f"{result.detail}\n\n{WATCH.program}") if has_failed else result
+
+
 def _model_checks(target: Target, chosen_modes: Sequence[str]) -> Iterator[Check]:
     def body(name: str, mode: str) -> Result:
-        WATCH.program = program = textwrap.indent(models.program(name, target.host.name), "    ")
-        result = judge(target, functools.partial(models.run_model, name, mode))
-        has_failed = result.status is Status.FAILED
-        return result._replace(detail=f"{result.detail}\n\n{program}") if has_failed else result
+        WATCH.program = textwrap.indent(models.program(name, target.host.name), "    ")
+        return _with_program(judge(target, functools.partial(models.run_model, name, mode)))
 
     for name, mode in () if target.traces else itertools.product(MODELS, chosen_modes):
         run = functools.partial(body, name, mode)

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 import abstract_api as ab
-from abstract_conformance._checks.compare import compare, require_equal
+from abstract_conformance._checks.compare import compare, require, require_equal
 from abstract_conformance._checks.modes import Target, is_gap, raising
 from abstract_conformance._samples.sample import Sample
+
+# A compiler may take liberties with a chain that it takes with no op alone.
+CHAINS = [
+    Sample("x * x < 0", {"x": np.array([50_000, 3], np.int32)}, lambda x: x > 46_340, ab.bool),
+    Sample("1 / (x * -0.0)", {"x": np.ones(2, np.float32)}, lambda x: x * -math.inf, ab.float32),
+    Sample("x * 0.1 - x", {"x": np.array([1.0, 4.0])}, lambda x: x * (0.1 - 1), ab.float64, ulps=1),
+]
 
 
 def _jit(f: Callable[..., Any], executor: str, target: Target, **options: Any) -> Any:
     """A probe has no executors, and still finds whether a kernel is to blame."""
     return ab.jit(
-        f, executor=executor if executor in target.host.executor_names() else None, **options
+        f, executor=executor if executor in target.host.executor_names() else "python", **options
     )
 
 
@@ -69,8 +79,10 @@ def in_one_graph(executor: str, samples: Sequence[Sample], target: Target) -> No
     with target.host:
         inputs = [[ab.asarray(x, copy=True) for x in s.inputs.values()] for s in samples]
         results = _jit(evaluate, executor, target)(inputs)
-    for sample, result in zip(samples, results, strict=True):
+    for sample, tensors, result in zip(samples, inputs, results, strict=True):
         try:
             compare(result, sample, target.host)
+            for (name, array), x in zip(sample.inputs.items(), tensors, strict=True):
+                require(np.asarray(x).tobytes() == array.tobytes(), f"the input {name} was changed")
         except AssertionError as error:
             raise AssertionError(f"{sample.code}, with executor={executor!r}: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import time
 from collections.abc import Callable
@@ -56,7 +57,7 @@ def threads_compute_at_the_same_time(w: Workbench) -> None:
 
 
 @rule("eager")
-def nothing_is_left_to_compute_after_synchronize(w: Workbench) -> None:
+def all_is_computed_after_synchronize(w: Workbench) -> None:
     def work(x: ab.Tensor) -> ab.Tensor:
         y = x
         for _ in range(12):
@@ -86,6 +87,8 @@ def _require_no_growth(
         raise ab.errors.UnsupportedError("memory is measured only on Linux", op="memory", dtype="")
 
     def resident() -> int:
+        # Memory that is free but resident could be used again, and would not show.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         return int(_STATM.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     for _ in range(3):
@@ -112,7 +115,13 @@ def a_long_compiled_loop_takes_no_more_memory(w: Workbench) -> None:
         i, x = carry
         return i - 1, ((x + i) * 3 - x - x - i * 3) | 1
 
-    loop = ab.jit(lambda n, x: ab.while_loop(lambda carry: carry[0] > 0, step, (n, x))[1])
-    few, many, x = (ab.asarray(n, device=w.host) for n in (2, 8000, [5, 7]))
-    x = _require_no_growth(lambda x: loop(many, x), loop(few, x), "a compiled loop")
-    require_equal(x.tolist(), [5, 7])
+    def by_while(x: ab.Tensor) -> Any:
+        return ab.while_loop(lambda carry: carry[0] > 0, step, (turns, x))[1]
+
+    def by_scan(x: ab.Tensor) -> Any:
+        return ab.scan(lambda carry, _: (step(carry), None), (turns, x), length=8000)[0][1]
+
+    turns, x = (ab.asarray(n, device=w.host) for n in (8000, [5, 7]))
+    for loop, name in (by_while, "while_loop"), (by_scan, "scan"):
+        compiled = ab.jit(loop)
+        require_equal(_require_no_growth(compiled, x, f"a compiled {name}").tolist(), [5, 7])

@@ -98,10 +98,14 @@ class Probe(EagerContext):
         if not holds:
             backend = copy.copy(backend)
             backend.dtypes = self.dtypes
+        suspect = Suspect(op.name, signature.dtype.name)
+        own: Kernel | None = _raising(AssertionError("it has ended the process before"))
+        WATCH.entering(suspect, "while it was specialised")
         try:
-            own = backend.kernel(signature)
+            own = own if WATCH.is_deadly(suspect) else backend.kernel(signature)
         except Exception as error:
             own = _raising(error)
+        WATCH.entering(None)
         if own is None:
             if not is_required(op) or _is_rewritten(signature):
                 return None
@@ -110,7 +114,7 @@ class Probe(EagerContext):
             self.kernels.add(op.name)
             if holds:
                 self.usable[op.name] = own
-                self.suspects[Suspect(op.name, signature.dtype.name)] = None
+                self.suspects[suspect] = None
                 if op.name == self._on_trial:
                     return self._audited(signature, backend.guard(own), defined_at(own))
         kernel = self._numpy.guard(
@@ -160,11 +164,9 @@ def _require_round_trip(backend: ab.ImmediateContext, array: HostArray) -> None:
     require(isinstance(back, np.ndarray), f"to_numpy returned {type(back).__name__}")
     for what in "dtype", "shape":
         require_equal(getattr(back, what), getattr(array, what), f"after a round trip, the {what}")
-    differs = back != array
-    if differs.any() and (differs := differs & ((back == back) | (array == array))).any():
-        require_equal(
-            back[differs].item(0), array[differs].item(0), "after a round trip, an element"
-        )
+    if back.tobytes() != array.tobytes():  # Only a NaN's bits may change.
+        for found, given in zip(back.ravel().tolist(), array.ravel().tolist(), strict=True):
+            require_equal(str(found), str(given), "after a round trip, an element")
 
 
 def _read(backend: ab.ImmediateContext, native: Any, spec: TensorSpec) -> HostArray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -63,6 +64,21 @@ def judge(target: Target, trial: Trial, op: str | None = None) -> Result:
     # A decomposition may give a view where a kernel may not, so it matters which one ran.
     if saw_view and op and op in OPS and not OPS[op].may_alias and target.host.buffers is not None:
         return _fault_of(op, target, trial) or Result(Status.PASSED)
+    return Result(Status.PASSED)
+
+
+def judge_executor(target: Target, trial: Callable[[str, Target], object], executor: str) -> Result:
+    """Kernels are looked into only if the trial also fails without the executor."""
+    if (WATCH.deadly or WATCH.tell) and (
+        refusal := _before_dying(target, functools.partial(trial, "python"))
+    ):
+        return refusal
+    WATCH.entering(None)
+    try:
+        trial(executor, target)
+    except Exception as error:
+        without = judge(target, functools.partial(trial, "python"))
+        return _failed(error) if without.status is Status.PASSED else without
     return Result(Status.PASSED)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import sys
 import time
 from collections import defaultdict
@@ -17,7 +18,7 @@ from rich.table import Table
 
 from abstract_api.backend import dtypes as dt
 from abstract_api.errors import ArgumentError
-from abstract_conformance._checks.verdicts import Status
+from abstract_conformance._checks.verdicts import Result, Status
 from abstract_conformance._runner import last_failed
 from abstract_conformance._runner.junit import junit_xml
 from abstract_conformance._runner.page import html_page
@@ -40,8 +41,8 @@ def run(request: Request, files: Mapping[str, Path], brief: bool, only_failed: b
             path.unlink()
     among = last_failed.read(request) if only_failed else None
     checks = selected(request, among)
-    if not checks and among == frozenset():
-        print(f"{backend}: nothing failed when it was last run")
+    if not checks and among is not None and not (among and expression):
+        print(f"{backend}: nothing failed when it was last run, of the checks that it has now")
     elif not checks and request.executors and not (expression or among):
         raise ArgumentError(f"{backend} has no executors to check")
     elif not checks:
@@ -52,14 +53,21 @@ def run(request: Request, files: Mapping[str, Path], brief: bool, only_failed: b
     terminal = sys.stdout.isatty()
     console = Console(markup=False, emoji=False, highlight=False, width=None if terminal else 120)
 
-    outcomes = results_of(request, checks)
-    with contextlib.closing(outcomes):
-        tracked = track(
-            outcomes, backend, len(checks), console=console, transient=True, disable=not terminal
-        )
-        results = {check.name: result for check, result in tracked}
-    report = Report(backend, [(check, results[check.name]) for check in checks])
-    last_failed.update(request, report.results)
+    results: dict[str, Result] = {}
+    # Ctrl-C or a kill ends the workers, and what has finished is still reported.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(results_of(request, checks)) as run,
+    ):
+        for check, result in track(
+            run, backend, len(checks), console=console, transient=True, disable=not terminal
+        ):
+            results[check.name] = result
+    signal.signal(signal.SIGTERM, before)
+    report = Report(backend, [(c, results[c.name]) for c in checks if c.name in results])
+    left = len(checks) - len(results)
+    last_failed.update(request, report.results, not (left or expression or request.sample))
     writers: dict[str, Callable[[Report], str]] = {
         "json": lambda report: json.dumps({**request._asdict(), **report.as_json()}, indent=1),
         "html": html_page,
@@ -75,7 +83,7 @@ def run(request: Request, files: Mapping[str, Path], brief: bool, only_failed: b
             more = f" (and {len(fault.failures) - 1} more)" if fault.failures[1:] else ""
             cause = f", through {fault.culprit}" * (fault.culprit != check.subject)
             console.print(as_text(f"FAILED {check.name}{more}{cause}: {line}"), soft_wrap=True)
-    elif checks:
+    elif results:
         _print_table(console, report)
         if report.faults:
             console.print(f"\n{as_text(report.describe_faults())}", soft_wrap=True)
@@ -87,6 +95,9 @@ def run(request: Request, files: Mapping[str, Path], brief: bool, only_failed: b
     shown = [status for status in Status if counts[status] or status is not Status.BLOCKED]
     tally = ", ".join(f"{counts[status]} {status.value}" for status in shown)
     console.print(f"\n{backend}: {tally} in {time.perf_counter() - started:.0f} s")
+    if left:
+        console.print(f"It was interrupted, and {left} of its checks did not finish.")
+        return 130
     return 1 if counts[Status.FAILED] or counts[Status.BLOCKED] else 0
 
 

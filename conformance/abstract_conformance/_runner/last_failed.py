@@ -30,11 +30,11 @@ def read(request: Request) -> frozenset[str]:
     return frozenset(path.read_text(encoding="utf-8", errors="replace").splitlines())
 
 
-def update(request: Request, results: Sequence[Outcome]) -> None:
-    """A check that was not run keeps its record. A cache that cannot be written fails no run."""
+def update(request: Request, results: Sequence[Outcome], is_all: bool) -> None:
+    """Unless that `is_all`, a check that was not run keeps its record. No error fails the run."""
     with contextlib.suppress(OSError):
         if path := _file(request):
-            names = set(read(request) if path.exists() else ())
+            names = set(read(request) if path.exists() and not is_all else ())
             names -= {check.name for check, _ in results}
             names |= {c.name for c, r in results if r.status in (Status.FAILED, Status.BLOCKED)}
             path.write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")

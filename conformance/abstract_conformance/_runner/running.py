@@ -134,7 +134,7 @@ class _Supervisor:
             self._result(check)
         except _Died as death:
             program, suspect, where = death.clue
-            detail = f"{death}"
+            detail = str(first if first.has_hung and death.has_hung else death)
             if suspect:
                 self._deaths.add(suspect, death.has_hung)
                 detail += f"\n{place_of(suspect)}: {where}"

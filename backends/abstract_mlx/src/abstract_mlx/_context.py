@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
@@ -18,6 +19,7 @@ from abstract_api.backend import (
     Program,
     TensorSpec,
 )
+from abstract_api.errors import UnsupportedError
 from abstract_mlx import _arrays, _elementwise, _indexing, _reductions  # noqa: F401 - they add kernels
 from abstract_mlx._table import COMPILER, KERNELS
 
@@ -29,7 +31,25 @@ def _if_worthwhile(program: Program) -> Kernel | None:
     """The ops are those that were traced, and the steps what they decompose into."""
     region = program.region
     is_large = len(region.steps) >= _FEWEST_STEPS or len(region.function.operations) >= _FEWEST_OPS
-    return COMPILER(program) if is_large else None
+    if not is_large:
+        return None
+    run: Kernel
+
+    def first(*arrays: Any) -> Any:
+        """mx.compile fails on some graphs, which then run op by op."""
+        nonlocal run
+        try:
+            compiled: Any = COMPILER(program)
+            mx.eval(results := compiled(*arrays))
+        except (IndexError, RuntimeError, UnsupportedError) as error:
+            results, run = program.run(*arrays), program.run  # The graph's own error comes again.
+            logging.getLogger("abstract_mlx").warning("mx.compile failed on a graph: %.200s", error)
+        else:
+            run = compiled
+        return results
+
+    run = first
+    return lambda *arrays: run(*arrays)
 
 
 class MlxTensorHandle(ImmediateTensorHandle):
@@ -42,6 +62,7 @@ class MlxContext(EagerContext):
     """Runs ops with MLX, on the CPU."""
 
     handle_type = MlxTensorHandle
+    folds_constants = False  # A folded -0.0 would be written into the C++ as 0.
     executors = MappingProxyType({"mx.compile": COMPILER})
 
     def from_numpy(self, array: HostArray) -> Any:

@@ -32,6 +32,21 @@ on_host("erfc hypot", frozenset([dt.float64]))
 on_host("floor_divide remainder", FLOATS)
 
 
+def _wrapping(function: Kernel) -> Kernel:
+    """In a chain that is fused, g++ may assume that signed integers never overflow."""
+
+    def kernel(*xs: Any) -> Any:
+        unsigned = getattr(mx, f"uint{8 * xs[0].itemsize}")
+        return function(*(x.astype(unsigned) for x in xs)).astype(xs[0].dtype)
+
+    return kernel
+
+
+for _name in "add", "subtract", "multiply", "negative":
+    KERNELS.add({_name: _wrapping(getattr(mx, _name))}, dt.SIGNED)
+KERNELS.add({"abs": lambda x: mx.where(x < 0, _wrapping(mx.negative)(x), x)}, dt.SIGNED)
+
+
 @KERNELS.specialize("astype")
 def _astype(signature: Signature, context: object) -> Kernel:
     source, target = signature.inputs[0].dtype, signature.outputs[0].dtype
@@ -77,8 +92,10 @@ def _integer_division(a: Any, b: Any) -> tuple[Any, Any]:
     divisor = mx.where(is_special, 1, b)
     rest = mx.remainder(a, divisor)
     quotient = mx.floor_divide(a, divisor)
-    quotient = quotient - (a - quotient * divisor != rest).astype(a.dtype)
-    return mx.where(is_special, a * b, quotient), rest
+    is_above = _wrapping(lambda a, q, d: a - q * d)(a, quotient, divisor) != rest
+    return mx.where(
+        is_special, _wrapping(mx.multiply)(a, b), quotient - is_above.astype(a.dtype)
+    ), rest
 
 
 KERNELS.add(
@@ -94,7 +111,8 @@ KERNELS.add(
 def _integer_power(a: Any, b: Any) -> Any:
     """To a negative power only 1 and -1 give other than 0, and only its parity matters."""
     is_negative = b < 0
-    return mx.where(is_negative & (mx.abs(a) != 1), 0, mx.power(a, mx.where(is_negative, b & 1, b)))
+    power = _wrapping(mx.power)(a, mx.where(is_negative, b & 1, b))
+    return mx.where(is_negative & (a != 1) & (a.astype(mx.int64) != -1), 0, power)
 
 
 @KERNELS.specialize("bitwise_left_shift", "bitwise_right_shift", dtypes=dt.INTEGRAL)
@@ -105,7 +123,7 @@ def _shift(signature: Signature, context: object) -> Kernel:
 
     def kernel(x: Any, count: Any) -> Any:
         fits = (count >= 0) & (count < bits)
-        shifted = shift(x, mx.where(fits, count, bits - 1))
+        shifted = (shift if keeps_sign else _wrapping(shift))(x, mx.where(fits, count, bits - 1))
         return shifted if keeps_sign else mx.where(fits, shifted, 0)
 
     return kernel

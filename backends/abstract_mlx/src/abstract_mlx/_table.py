@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
-import logging
+import shutil
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +22,7 @@ from abstract_api.backend import (
     host_kernel,
     ir,
 )
+from abstract_api.errors import UnsupportedError
 from abstract_mlx._arrays import from_numpy, to_numpy
 
 KERNELS = KernelTable()
@@ -26,30 +30,30 @@ _ON_HOST: set[tuple[str, dt.DType]] = set()
 
 
 def _lacks(step: ir.Step) -> bool:
-    """What NumPy computes cannot be traced, and the C++ for complex numbers may not compile."""
+    """What NumPy computes cannot be traced. mx.compile's C++ is wrong for the other two."""
     is_complex = any(x.dtype in dt.COMPLEX for x in step.inputs + step.outputs)
-    return is_complex or (step.op.name, step.signature.dtype) in _ON_HOST
+    has_minus_zero = any(str(x.fill) == "-0.0" for x in step.inputs)
+    return (step.op.name, step.signature.dtype) in _ON_HOST or is_complex or has_minus_zero
 
 
 def _compile(function: Kernel) -> Kernel:
-    """`mx.compile`, which needs g++ and fails on some graphs. Those then run unfused."""
+    if not shutil.which("g++"):
+        raise UnsupportedError(
+            "mx.compile needs g++ on a CPU. Install it, or leave out `executor`."
+        )
 
-    run: Kernel
+    def traced(*arrays: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            _pause_at_exit()
+        return function(*arrays)
 
-    def first(*arrays: Any) -> Any:
-        nonlocal run
-        compiled = mx.compile(function)
-        try:
-            mx.eval(results := compiled(*arrays))
-        except (IndexError, RuntimeError) as error:
-            results, run = function(*arrays), function  # An error of the graph's own comes again.
-            logging.getLogger("abstract_mlx").warning("mx.compile failed on a graph: %.200s", error)
-        else:
-            run = compiled
-        return results
+    return mx.compile(traced)  # type: ignore[no-any-return]
 
-    run = first
-    return lambda *arrays: run(*arrays)
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """MLX frees a thread's traces after it has been joined, and aborts if Python has ended."""
+    atexit.register(time.sleep, 0.2)
 
 
 COMPILER = TracingExecutor(_compile, mx, _lacks)
