@@ -327,7 +327,7 @@ def test_the_cpp_of_each_formula_gives_what_its_steps_give(tmp_path):
     arities = {}
     for name, formula in FORMULAS.items():
         source, count = formula.source()
-        arities[name] = len(inspect.signature(formula._formula).parameters), count
+        arities[name] = len(inspect.signature(formula.formula).parameters), count
         operands = ", ".join(f"x[{i}]" for i in range(sum(arities[name])))
         call = f"for (; n--; x += {sum(arities[name])}) abstract_{name}<float>({operands});"
         lines += source, f'extern "C" void run_{name}(float* x, int n) {{ {call} }}'

@@ -13,7 +13,7 @@ from abstract_api import nn
 from abstract_api.backend import OPS
 from abstract_conformance import awkward
 from abstract_conformance._checks.collection import collect
-from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._checks.verdicts import Status
 from abstract_conformance.shorthand import run
 
 
@@ -182,7 +182,7 @@ def test_every_elementwise_op_agrees_with_its_usual_kernel_on_edge_values(dtype)
         return {op.name: run(op.name, *(xs * 2)[: len(op.inputs)]) for op in ops}
 
     xs = [ab.asarray(x.ravel()) for x in np.meshgrid(values, values)]
-    usual, found = ab.jit(f)(*xs), compiled(f)(*xs)
+    usual, found = ab.jit(f, executor="python")(*xs), compiled(f)(*xs)
     wrong = {}
     for name in usual:
         a, b = np.asarray(usual[name]), np.asarray(found[name])
@@ -206,7 +206,7 @@ def test_every_elementwise_op_agrees_with_its_usual_kernel_on_edge_values(dtype)
 )
 def test_what_the_compiler_would_get_wrong_conforms(name):
     (check,) = collect("torch:cpu", f"{name}-torch.compile".__eq__, executors=True)
-    assert check.run() == Result(Status.PASSED)
+    assert check.run()[:2] == (Status.PASSED, "")
 
 
 @pytest.mark.compiler
@@ -228,11 +228,13 @@ assert settings() == before
 def test_a_missing_compiler_is_named(python, tmp_path):
     code = """
 import abstract_api as ab
-ab.jit(lambda x: x * x + 1, executor="torch.compile")(ab.ones(2, device="torch:cpu"))
+try:
+    ab.jit(lambda x: x * x + 1, executor="torch.compile")(ab.ones(2, device="torch:cpu"))
+except ab.errors.BackendError as error:
+    print(error)
 """
     missing, cache = str(tmp_path / "c++"), str(tmp_path / "cache")
-    output = python("-c", code, status=1, CXX=missing, TORCHINDUCTOR_CACHE_DIR=cache)
-    assert "BackendError" in output.splitlines()[-1]
+    output = python("-c", code, CXX=missing, TORCHINDUCTOR_CACHE_DIR=cache)
     assert "Install a C++ compiler" in output.splitlines()[-1]
 
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import abstract_api as ab
 from abstract_conformance._checks.collection import collect
-from abstract_conformance._checks.verdicts import Result, Status
+from abstract_conformance._checks.verdicts import Status
 from abstract_conformance._samples.sample import GENERATORS, dtypes_of, samples_of
 from abstract_torch._context import TorchContext
 
@@ -119,7 +119,7 @@ def test_the_integer_kernels_meant_for_a_gpu_conform(as_gpu):
         as_gpu, lambda name: name.startswith(("gather", "scatter", "matmul")) and "int32" in name
     )
     assert checks
-    assert {check.run() for check in checks} == {Result(Status.PASSED)}
+    assert {check.run()[:2] for check in checks} == {(Status.PASSED, "")}
 
 
 def test_on_a_gpu_a_bad_index_raises_at_the_next_read_and_only_once(as_gpu):
