@@ -13,7 +13,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import Op, check_dtype, define, promoting, tensor_of
 from abstract_api._array.define.rules import ForwardStep, Lanes, linear, per_input
-from abstract_api._array.index.gathering import GATHER, SCATTER_ADD
+from abstract_api._array.index.gathering import GATHER, SCATTER, SCATTER_ADD
 from abstract_api._array.nn.windows import (
     Ints,
     Padding,
@@ -113,11 +113,16 @@ def _in_all_channels(positions: Tensor, shape: Shape) -> tuple[Shape, Tensor, Te
     return (rows, element_count(shape[2:])), numbers, positions
 
 
-def _to_positions(g: Tensor, positions: Tensor, *, shape: Shape, **_: Any) -> Tensor:
+def _to_positions(
+    g: Tensor, positions: Tensor, *, shape: Shape, window: Shape = (), stride: Shape = (), **_: Any
+) -> Tensor:
     table, *indices = _in_all_channels(positions, shape)
     zeros = xp.zeros(table, dtype=g.dtype, device=g.device)
+    # Windows that do not overlap find different positions, so nothing needs adding up.
+    are_apart = window and all(span <= step for span, step in zip(window, stride, strict=True))
+    write = SCATTER if are_apart else SCATTER_ADD
     # A window of nothing but padding has no position.
-    return xp.reshape(zeros if same(table[1], 0) else SCATTER_ADD(zeros, g, *indices), shape)
+    return xp.reshape(zeros if same(table[1], 0) else write(zeros, g, *indices), shape)
 
 
 def _to_positions_shape(g: TensorSpec, positions: TensorSpec, *, shape: Shape, **_: Any) -> Shape:

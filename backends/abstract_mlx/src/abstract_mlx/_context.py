@@ -20,7 +20,13 @@ from abstract_api.backend import (
     TensorSpec,
 )
 from abstract_api.errors import UnsupportedError
-from abstract_mlx import _arrays, _elementwise, _indexing, _reductions  # noqa: F401 - they add kernels
+from abstract_mlx import (  # noqa: F401 - they add kernels
+    _arrays,
+    _elementwise,
+    _indexing,
+    _neural,
+    _reductions,
+)
 from abstract_mlx._table import COMPILER, KERNELS
 
 # On a CPU, mx.compile runs the C++ compiler for half a second for each chain that it fuses.
