@@ -14,7 +14,7 @@ from abstract_api.errors import IndexingError
 _MOST_PENDING = 64
 _LARGEST_PENDING = 1 << 17
 _Check = tuple[Any, Any]
-"""How far each index was moved, and where to."""
+"""How far each index was moved, and the size: negated if the indices do not count from the end."""
 _own: ContextVar[tuple[DeferredIndexErrors, list[_Check]] | None] = ContextVar(
     "abstract_api.index_checks", default=None
 )
@@ -23,8 +23,8 @@ _own: ContextVar[tuple[DeferredIndexErrors, list[_Check]] | None] = ContextVar(
 class DeferredIndexErrors:
     """Moves indices into range, and remembers the first that had to move.
 
-    `xp` is the backend's array library, with `clip`, `where`, `argmax`, `take` and `concat` as
-    NumPy has them. Checks are merged only now and then, to save launches.
+    `xp` is the backend's array library, with `any`, `argmax`, `clip`, `concat`, `take` and `where`
+    as NumPy has them. Checks are merged only now and then, to save launches.
     """
 
     def __init__(self, xp: Any) -> None:
@@ -43,10 +43,8 @@ class DeferredIndexErrors:
             return index
         if not size:
             raise IndexingError("every index is out of range for an axis of size 0")
-        # A wrong one ends at -size or at size - 1, and so tells the size.
-        safe = self._xp.clip(index, -size if from_end else -1, size - 1)
-        safe = safe if from_end else safe % size
-        check = index - safe, safe
+        safe = self._xp.clip(index, -size if from_end else 0, size - 1)
+        check = index - safe, size if from_end else -size
         self._add(check if count <= _LARGEST_PENDING else self._first([check]))
         return safe
 
@@ -56,19 +54,22 @@ class DeferredIndexErrors:
 
     def take(self) -> Any:
         """An array for `check` that sums up the checks since the last call. None if none."""
-        taken, pending = [], self._pending
-        with contextlib.suppress(IndexError):  # Other threads may add and take meanwhile.
-            while True:
-                taken.append(pending.pop())
-        return self._xp.concat(list(self._first(taken[::-1]))) if taken else None
+        taken = self._taken()
+        return self._xp.concat(list(self._first(taken))) if taken else None
 
     @staticmethod
     def check(outcome: Any) -> None:
         """Wait for what `take` gave, and raise the usual error if an index was out of range."""
-        moved, safe = (0, 0) if outcome is None else outcome.tolist()
+        moved, size = (0, 0) if outcome is None else outcome.tolist()
         if moved:
-            index = (moved + safe + 2**63) % 2**64 - 2**63
-            raise out_of_range(index, -safe if safe < 0 else safe + 1)
+            edge = abs(size) - 1 if moved > 0 else min(-size, 0)
+            raise out_of_range((moved + edge + 2**63) % 2**64 - 2**63, abs(size))
+
+    def check_now(self) -> None:
+        """`check(take())`, in fewer launches if all is well."""
+        xp, taken = self._xp, self._taken()
+        if taken and xp.any(xp.concat([moved.reshape(-1) for moved, _ in taken])):
+            self.check(xp.concat(list(self._first(taken))))
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
@@ -84,8 +85,17 @@ class DeferredIndexErrors:
         if len(self._pending) > _MOST_PENDING and (outcome := self.take()) is not None:
             self.add(outcome)
 
+    def _taken(self) -> list[_Check]:
+        taken, pending = [], self._pending
+        with contextlib.suppress(IndexError):  # Other threads may add and take meanwhile.
+            while True:
+                taken.append(pending.pop())
+        return taken[::-1]
+
     def _first(self, checks: list[_Check]) -> _Check:
         xp = self._xp
-        moved, safe = (xp.concat([x.reshape(-1) for x in xs]) for xs in zip(*checks, strict=True))
+        # Clipping to a size is how to repeat it beside `moved`, on whatever device that is.
+        pairs = [(moved, xp.clip(moved, n, n) if type(n) is int else n) for moved, n in checks]
+        moved, sizes = (xp.concat([x.reshape(-1) for x in xs]) for xs in zip(*pairs, strict=True))
         position = xp.argmax(xp.where(moved != 0, 1, 0)).reshape(1)
-        return xp.take(moved, position), xp.take(safe, position)
+        return xp.take(moved, position), xp.take(sizes, position)

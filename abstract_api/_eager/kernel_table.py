@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from abstract_api._core.dtypes import ALL_DTYPES, FLOATING, DTypes, as_dtype
-from abstract_api._core.op_record import Signature, find_op
+from abstract_api._core.op_record import DEFERRED_COMPOSITES, Signature, find_op
 from abstract_api._dispatch.immediate import Kernel
 from abstract_api.errors import ArgumentError
 
@@ -75,9 +75,9 @@ class KernelTable:
 
         def decorate(specializer: _F) -> _F:
             for name in names:
-                op = find_op(name)
-                self._specializers.setdefault(op.name, []).insert(0, (dtypes, specializer))
-                self.capabilities.add(op.capability)
+                if name not in DEFERRED_COMPOSITES:
+                    self.capabilities.add(find_op(name).capability)
+                self._specializers.setdefault(name, []).insert(0, (dtypes, specializer))
             return specializer
 
         return decorate

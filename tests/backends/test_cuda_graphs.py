@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import abstract_api as ab
 from abstract_torch._context import TorchContext
-from abstract_torch._executors.cuda_graphs import CAPTURING, CudaGraphs, _Graph
+from abstract_torch._executors.cuda_graphs import CAPTURING, _Graph, capturing
 
 
 def addresses(tree):
@@ -139,7 +139,7 @@ def cuda(monkeypatch):
 def gpu(cuda):
     context = TorchContext(torch.device("cpu"))
     context.on_host = False
-    context.executors = {"cuda_graph": CudaGraphs(context)}
+    context.executors = {"cuda_graph": capturing(context)}
     with context:
         yield context
 
@@ -206,21 +206,22 @@ def _in_a_scan(f):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, _in_a_scan])
 @pytest.mark.parametrize(
-    ("f", "expected", "regions"),
+    ("f", "expected", "graphs"),
     [
         (lambda x: ab.cond(x[0, 0] > 0, lambda: x + 1, lambda: x), 5, 1),
         (lambda x: ab.while_loop(lambda x: x[0, 0] < 9, lambda x: x * 2, x), 16, 2),
         (_printing, 4, 0),
-        (ab.linalg.cholesky, 2, 0),
-        (ab.linalg.pinv, 0.25, 0),
-        (lambda x: ab.linalg.eigvalsh(x)[None], 4, 0),
+        (ab.linalg.cholesky, 2, 1),
+        (ab.linalg.pinv, 0.25, 2),
+        (lambda x: ab.linalg.eigvalsh(x)[None], 4, 1),
     ],
 )
-def test_a_program_that_reads_on_the_host_is_captured_only_in_its_regions(
-    f, expected, regions, wrap, gpu, cuda
+def test_a_program_that_reads_on_the_host_is_captured_only_between_the_reads(
+    f, expected, graphs, wrap, gpu, cuda
 ):
     assert replayed(wrap(f))(ab.asarray([[4.0]])).tolist() == [[expected]]
-    assert len(cuda.graphs) == regions
+    assert len(cuda.graphs) == graphs
+    assert not [op for graph in cuda.graphs for op, *_ in graph.launches if "linalg" in str(op)]
 
 
 def test_a_scan_is_captured(gpu, cuda):

@@ -89,11 +89,22 @@ def test_a_jitted_step_neither_waits_for_the_device_nor_copies_to_it(make, monke
     assert stalls.found == []
 
 
-@pytest.mark.parametrize(
-    "op", sorted(GENERATORS.keys() - {"nonzero", "unique", "cond", "while_loop"})
-)
+# Values decide their shapes, or how many steps they take.
+READ_VALUES = {
+    "nonzero",
+    "unique",
+    "cond",
+    "while_loop",
+    "expm",
+    "betainc",
+    "gammainc",
+    "gammaincc",
+}
+
+
+@pytest.mark.parametrize("op", sorted(GENERATORS.keys() - READ_VALUES))
 def test_kernels_stay_on_their_device_and_never_read_from_it(op):
-    # A tensor on the meta device has no data, so a host read raises. Those four need one.
+    # A tensor on the meta device has no data, so a host read raises.
     context, checked = meta(), 0
     for dtype in {ab.bool, ab.float32, ab.int32, ab.uint64, ab.complex64} & set(dtypes_of(op)):
         for sample in samples_of(op, dtype):

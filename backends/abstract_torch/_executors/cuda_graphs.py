@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abstract_api.backend import OPS, Effect, Program, compiling, ir, new_lock
+from abstract_api.backend import Effect, Executor, PartialExecutor, Program, compiling, ir, new_lock
 from abstract_api.errors import BackendError
 from abstract_torch._device import CAPTURING, TorchDevice
 from abstract_torch._dtypes import FROM_TORCH, WIDE_UNSIGNED
@@ -22,23 +22,28 @@ _CALLS_BEFORE_ANOTHER = 8
 """Donated arrays at new addresses, such as the cache of a new text, first run without a graph."""
 _MOST_MISSES = 1024
 # They need no capability, as they can be decomposed, but torch's kernels for them are linalg's.
-_ALSO_LINALG = OPS["eigvalsh"], OPS["svdvals"]
+_ALSO_LINALG = "eigvalsh", "lu", "svdvals"
 
 
-def cannot_capture(step: ir.Step) -> bool:
+def capturing(context: TorchDevice) -> Executor:
+    """The executor for one device: a graph for each run of steps that can be captured."""
+    return PartialExecutor(_CudaGraphs(context), _cannot_capture)
+
+
+def _cannot_capture(step: ir.Step) -> bool:
     """Whether the kernels that it launches depend on the data, or it waits for them."""
     # linalg reads its status on the host, and torch may free an fft's plan while a graph uses it.
     return any(
         each.op.branches
         or each.op.effect is Effect.ORDERED
         or each.op.capability in ("linalg", "fft")
-        or each.op in _ALSO_LINALG
+        or each.op.name in _ALSO_LINALG
         for each in (step, *(inner for region in step.regions.values() for inner in region.walk()))
     )
 
 
-class CudaGraphs:
-    """The executor for one device. Its graphs take turns, as each has one set of buffers."""
+class _CudaGraphs:
+    """The graphs of one device. They take turns, as each has one set of buffers."""
 
     def __init__(self, context: TorchDevice) -> None:
         self._context = context

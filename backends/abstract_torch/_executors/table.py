@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from abstract_api.backend import Executor, PartialExecutor
+from abstract_api.backend import Executor
 from abstract_torch._device import TorchDevice
-from abstract_torch._executors.cuda_graphs import CudaGraphs, cannot_capture
+from abstract_torch._executors.cuda_graphs import capturing
 from abstract_torch._executors.inductor import compile_program
 
 
@@ -15,7 +15,5 @@ def executors_for(context: TorchDevice) -> dict[str, Executor]:
     is_cuda = context.torch_device.type == "cuda"
     return {
         "torch.compile": functools.partial(compile_program, context.torch_device),
-        "cuda_graph": PartialExecutor(CudaGraphs(context), cannot_capture)
-        if is_cuda
-        else lambda program: None,
+        "cuda_graph": capturing(context) if is_cuda else lambda program: None,
     }
