@@ -13,7 +13,7 @@ __all__: list[str] = []
 
 def __getattr__(name: str) -> object:
     # An entry appears when the module that defines it is imported.
-    for module in ("nn", "optim", "interop"):
+    for module in ("nn", "optim", "interop", "linalg"):
         if name not in PICKLED and not name.startswith("_"):
             importlib.import_module(f"abstract_api.{module}")
     if name not in PICKLED:

@@ -17,11 +17,16 @@ if TYPE_CHECKING:
 __all__ = ["flatten", "leaves", "map", "names", "register", "structure", "unflatten"]
 
 _T = TypeVar("_T")
+_IsLeaf = Callable[[Any], bool] | None
 
 
-def flatten(tree: Any) -> tuple[list[Any], PyTreeSpec]:
-    """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
-    return load_optree().tree_flatten(tree, namespace=SORTED)  # type: ignore[no-any-return]
+def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], PyTreeSpec]:
+    """The leaves of `tree`, and the structure that `unflatten` puts them back into.
+
+    Here and below, a part for which `is_leaf` holds is one leaf. A module is one node, whose
+    children are all its arrays, so to reach those inside it use `Module.map_modules`.
+    """
+    return load_optree().tree_flatten(tree, is_leaf, namespace=SORTED)  # type: ignore[no-any-return]
 
 
 def unflatten(structure: PyTreeSpec, leaves: Iterable[Any]) -> Any:
@@ -32,24 +37,24 @@ def unflatten(structure: PyTreeSpec, leaves: Iterable[Any]) -> Any:
     return structure.unflatten(leaves)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
     """The leaves of `tree`."""
-    return flatten(tree)[0]
+    return flatten(tree, is_leaf)[0]
 
 
-def names(tree: Any) -> list[str]:
+def names(tree: Any, is_leaf: _IsLeaf = None) -> list[str]:
     """The path to each leaf, in the order of `leaves`, as in `layers.0.weight`."""
-    return [".".join(path) for path in paths(structure(tree))]
+    return [".".join(path) for path in paths(structure(tree, is_leaf))]
 
 
-def structure(tree: Any) -> PyTreeSpec:
+def structure(tree: Any, is_leaf: _IsLeaf = None) -> PyTreeSpec:
     """The structure of `tree`. Structures compare and hash by value."""
-    return flatten(tree)[1]
+    return flatten(tree, is_leaf)[1]
 
 
-def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
     """A tree like `tree` holding `f` of each leaf and of its counterparts in `rest`."""
-    first, treedef = flatten(tree)
+    first, treedef = flatten(tree, is_leaf)
     try:
         others = [treedef.flatten_up_to(other) for other in rest]
     except ValueError as error:

@@ -10,11 +10,19 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_count, checked_int
-from abstract_api._array.define.op import define, tensor_of, tensors_of
+from abstract_api._array.define.op import (
+    as_tensors,
+    common_dtype,
+    define,
+    device_of,
+    tensor_of,
+    tensors_of,
+)
 from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Device, Operand, Scalar, Tensor
 from abstract_api._core import dtypes as dt, promotion
 from abstract_api._core.attributes import DTYPE, SCALAR, SHAPE, SIZE
+from abstract_api._core.default_float import maybe_double, or_default
 from abstract_api._core.dims import Dim, Size, larger, same
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.host import host_array
@@ -40,7 +48,7 @@ __all__ = [
 
 
 def _full_dtype(shape: Shape, fill_value: Any, dtype: DType | None) -> tuple[tuple[()], DType]:
-    return (), dtype or promotion.default_dtype(type(fill_value))
+    return (), dtype or promotion.scalar_dtype(type(fill_value))
 
 
 def _full_params(**attrs: Any) -> dict[str, Any]:
@@ -72,6 +80,8 @@ def full(
         return xp.broadcast_to(xp.asarray(fill_value, dtype=dtype, device=device, copy=True), shape)
     if dtype is None and type(fill_value) in promotion.DOUBLE_SCALARS:
         dtype = as_dtype(type(fill_value))
+    elif dtype is None and maybe_double() and isinstance(fill_value, float | complex):
+        dtype = promotion.promote_with_scalars((), [type(fill_value)])
     return FULL.create(as_device(device), shape=shape, fill_value=fill_value, dtype=dtype)
 
 
@@ -133,7 +143,9 @@ def _floating_dtype_of(bounds: Sequence[Any]) -> DType:
     arrays = [as_dtype(b.dtype) for b in bounds if isinstance(b, np.ndarray | Tensor)]
     scalars = [type(b) for b in bounds if not isinstance(b, np.ndarray | Tensor)]
     floating = [dtype for dtype in arrays if dtype in dt.FLOATING]
-    return promotion.promote(dt.float32, promotion.promote_with_scalars(floating, scalars))
+    return promotion.promote(
+        dt.float32, promotion.promote_with_scalars(floating, [*scalars, float])
+    )
 
 
 def arange(
@@ -189,12 +201,12 @@ def eye(
     rows = IOTA.create(as_device(device), size=n_rows)
     columns = IOTA.create(rows.device, size=n_rows if n_cols is None else n_cols)
     on_diagonal = columns - rows[:, None] == checked_int("eye", "k", k)
-    return xp.astype(on_diagonal, dt.float32 if dtype is None else dtype)
+    return xp.astype(on_diagonal, or_default(dtype))
 
 
 def linspace(
-    start: Scalar,
-    stop: Scalar,
+    start: Operand,
+    stop: Operand,
     /,
     num: int,
     *,
@@ -202,10 +214,15 @@ def linspace(
     device: Device = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced values from `start` to `stop`, computed in double precision."""
+    """`num` evenly spaced values from `start` to `stop`, along a new first axis.
+
+    Between numbers they are computed in double precision. Ends that are tensors may be traced.
+    """
+    count = checked_count("linspace", "num", num)
+    if not all(isinstance(x, int | float | complex | np.generic) for x in (start, stop, count)):
+        return _between_tensors(start, stop, count, endpoint, dtype, device)
     ends = [_number(start), _number(stop)]
     natural = _floating_dtype_of([start, stop])
-    count = int(checked_count("linspace", "num", num))
     first, last = host_array(ends, promotion.promote_with_scalars([dt.float64], map(type, ends)))
     with np.errstate(all="ignore"):
         # Halving the ends keeps their difference from overflowing.
@@ -215,6 +232,24 @@ def linspace(
     if endpoint and count > 1:
         values[-1] = last
     return xp.asarray(values, dtype=natural if dtype is None else dtype, device=device)
+
+
+def _between_tensors(
+    start: Operand, stop: Operand, count: Size, endpoint: bool, dtype: DType | None, device: Device
+) -> Tensor:
+    given = as_tensors([start, stop], None if device is None else as_device(device))
+    natural = promotion.promote(dt.float32, common_dtype([*given, 0.0]))
+    dtype = natural if dtype is None else as_dtype(dtype)
+    # An integer result must not be truncated from just below a whole number.
+    working = promotion.promote(natural, dtype if dtype in dt.FLOATING else dt.float64)
+    device = device or device_of(given)
+    first, last = xp.broadcast_arrays(*(xp.asarray(x, dtype=working, device=device) for x in given))
+    steps = xp.asarray(larger(count - endpoint, 1), device=device)
+    i = IOTA.create(first.device, size=count)[(..., *[None] * first.ndim)]
+    # Each half counts from its own end, which is then exact. Halving the ends avoids overflow.
+    step = (last / 2 - first / 2) / steps
+    from_first, from_last = first + step * (2 * i), last - step * (2 * (steps - i))
+    return xp.astype(xp.where(2 * i <= steps, from_first, from_last), dtype, copy=False)
 
 
 def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:

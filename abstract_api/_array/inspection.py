@@ -11,6 +11,7 @@ import numpy as np
 
 from abstract_api._array.tensor import Device, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import default_float
 from abstract_api._core.dtypes import DType, DTypes, as_dtype
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote, promote_with_scalars
@@ -141,8 +142,8 @@ class NamespaceInfo:
         """The same on every device."""
         as_device(device)
         return {
-            "real floating": dt.float32,
-            "complex floating": dt.complex64,
+            "real floating": default_float(),
+            "complex floating": promote(default_float(), dt.complex64),
             "integral": dt.int64,
             "indexing": dt.int64,
         }

@@ -45,6 +45,8 @@ def read(literal: Any, own: DType, others: Sequence[DType], device: Device) -> T
     """A tensor for a literal whose dtype alone is `own`, beside operands of the dtypes `others`."""
     floats = [dt.real_dtype(dtype) for dtype in others if dtype in dt.FLOATING]
     if own in dt.FLOATING:
+        if floats and leaf_types(literal) <= _NUMBERS:  # Whatever the default, these decide.
+            own = dt.complex64 if own in dt.COMPLEX else dt.float32
         return xp.asarray(literal, dtype=promote(own, *floats), device=device)
     if own is dt.int64 and dt.uint64 in others and leaf_types(literal) <= _NUMBERS:
         with contextlib.suppress(RangeError):

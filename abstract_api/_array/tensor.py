@@ -6,7 +6,6 @@ The functions after the class are how the rest of the library reaches a tensor's
 from __future__ import annotations
 
 import operator
-import textwrap
 import weakref
 from _thread import RLock
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from abstract_api._array.methods import Methods
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType
@@ -25,7 +25,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateTensorHandle
 from abstract_api._dispatch.scope import active
 from abstract_api._support.locks import new_lock
-from abstract_api.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TracingError
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
 from abstract_api.rtti import cast, isa
 
 Scalar: TypeAlias = "bool | int | float | complex | np.generic | Dim"
@@ -51,12 +51,7 @@ class Origin(NamedTuple):
     update: tuple[Combine, Operand] | None = None
 
 
-def _refuse_out(out: object) -> None:
-    if out is not None:
-        raise ArgumentError("`out=` is not supported: every result is a new tensor")
-
-
-class Tensor:
+class Tensor(Methods):
     """An array on any backend. Make one with `ab.asarray`, or wrap a handle with `Tensor(handle)`.
 
     `x[i] = v` and `x += v` rebind this tensor, keeping its dtype and shape. `x[i] = v` also
@@ -64,7 +59,8 @@ class Tensor:
     """
 
     __slots__ = (
-        "__weakref__", "_handle", "_has_set_items", "_lock", "_made_under", "_origin", "_view"
+        "__weakref__", "_handle", "_has_set_items", "_lock", "_made_under", "_origin", "_terms",
+        "_view",
     )  # fmt: skip
     _made_under: int
     """The serial number of the transform under which it was made. Unset if there was none."""
@@ -75,6 +71,8 @@ class Tensor:
     """Unset until the first assignment to its items."""
     _origin: Origin
     """Unset unless it was read from a view."""
+    _terms: tuple[AbstractTensorHandle, dict[Any, Any]]
+    """Unset unless it is a traced sum of integers. See `index.offsets`."""
     # The operators of sparse matrices and the like give way to ours.
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
@@ -144,7 +142,7 @@ class Tensor:
 
     @property
     def at(self) -> indexing.At:
-        """Updates that leave this tensor as it is: `x.at[i].set(v)`, `.add(v)` and `.max(v)`."""
+        """Updates that leave this tensor as it is: `x.at[i].set(v)`, `.add(v)` and the like."""
         return indexing.At(self)
 
     def to_device(self, device: AbstractContext | str, /, *, stream: None = None) -> Tensor:
@@ -160,33 +158,6 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         """See `ab.reshape`. The sizes may also be given one by one."""
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    # NumPy's functions of the same names call these methods, with `out=None`.
-
-    def sum(
-        self,
-        axis: Axes = None,
-        *,
-        dtype: DType | None = None,
-        keepdims: bool = False,
-        out: None = None,
-    ) -> Tensor:
-        """See `ab.sum`."""
-        _refuse_out(out)
-        return reductions.SUM(self, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(
-        self,
-        axis: Axes = None,
-        *,
-        dtype: DType | None = None,
-        keepdims: bool = False,
-        out: None = None,
-    ) -> Tensor:
-        """See `ab.mean`. A `dtype` is cast to first."""
-        _refuse_out(out)
-        x = self if dtype is None else self.astype(dtype)
-        return statistics.mean(x, axis=axis, keepdims=keepdims)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -261,15 +232,10 @@ class Tensor:
         return iter([self[i] for i in range(len(self))])
 
     def __repr__(self) -> str:
-        try:
-            handle = self.handle.value("repr")
-        except (TracingError, DonatedError):
-            return f"Tensor(<{self.handle.describe()}>)"
-        parts = cast(handle, ImmediateTensorHandle).part_handles()
-        if parts[0] is handle:
-            return _shown(handle)
-        lines = "".join(f"{_shown(part)},\n" for part in parts)
-        return f"Tensor(parts=[\n{textwrap.indent(lines, '    ')}])"
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
 
     def __format__(self, format_spec: str) -> str:
         return format(self._number("formatting"), format_spec) if format_spec else repr(self)
@@ -293,7 +259,12 @@ class Tensor:
         views.assign(self, key, value)
 
     def __neg__(self) -> Tensor:
-        return apply1(arithmetic.NEGATIVE, self)
+        result = apply1(arithmetic.NEGATIVE, self)
+        return (
+            result
+            if self._handle.spec.shape
+            else offsets.noted(result, arithmetic.SUBTRACT, 0, self)
+        )
 
     def __pos__(self) -> Tensor:
         return arithmetic.positive(self)
@@ -456,14 +427,6 @@ class Tensor:
         return self._update(operator.rshift, other)
 
 
-def _shown(handle: AbstractTensorHandle) -> str:
-    array = np.asarray(handle)
-    array = array.astype(np.float32) if handle.dtype is dt.bfloat16 else array
-    text = np.array2string(array, separator=", ", prefix="Tensor(")
-    shape = f", shape={handle.shape}" if "..." in text or not array.size else ""
-    return f"Tensor({text}{shape}, dtype={handle.dtype}, device={handle.device.name!r})"
-
-
 def is_operand(value: object) -> bool:
     """Whether `value` is something that ops accept: a tensor, a number, an array or a list."""
     return isinstance(value, (Tensor, *SCALAR_TYPES, list, tuple)) or hasattr(value, "__array__")
@@ -520,6 +483,17 @@ def origin_of(value: object) -> Origin | None:
     return origin if origin and origin.handle is value.handle else None  # type: ignore[attr-defined]
 
 
+def terms_of(x: Tensor) -> dict[Any, Any] | None:
+    """What `note_terms` was told, unless `x` has been assigned to since."""
+    handle, terms = getattr(x, "_terms", (None, None))
+    return terms if handle is x._handle else None
+
+
+def note_terms(x: Tensor, terms: dict[Any, Any]) -> None:
+    """Remember the sum that gave `x` its present value."""
+    x._terms = x._handle, terms
+
+
 view_of: Callable[[Tensor], View | None] = operator.attrgetter("_view")
 """How a slice or a transpose was taken from its base. None for any other tensor."""
 
@@ -549,9 +523,8 @@ def as_view_of(base: Tensor, how: Any, part: Tensor) -> Tensor:
 from abstract_api._array.define.op import apply1, apply2  # noqa: E402
 
 # isort: split
-from abstract_api._array import conversion, inspection, ufuncs, views  # noqa: E402
-from abstract_api._array.index import indexing  # noqa: E402
+from abstract_api._array import conversion, display, inspection, ufuncs, views  # noqa: E402
+from abstract_api._array.index import indexing, offsets  # noqa: E402
 from abstract_api._array.linalg import products  # noqa: E402
 from abstract_api._array.math import arithmetic, bitwise, comparisons  # noqa: E402
-from abstract_api._array.reduce import reductions, statistics  # noqa: E402
 from abstract_api._array.shape import manipulation  # noqa: E402

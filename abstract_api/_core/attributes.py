@@ -12,7 +12,7 @@ import numpy as np
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import as_dtype
 from abstract_api._core.host import host_array, read_only
-from abstract_api._core.promotion import default_dtype
+from abstract_api._core.promotion import scalar_dtype
 from abstract_api._support.cache import exact_key
 
 REQUIRED: Any = object()
@@ -91,7 +91,7 @@ def _string(value: object) -> str:
 
 
 def _scalar(value: object) -> object:
-    default_dtype(type(value))
+    scalar_dtype(type(value))
     return value.item() if isinstance(value, np.generic) else value
 
 

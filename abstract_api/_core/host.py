@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import default_float
 from abstract_api._core.dtypes import DType, as_dtype
 from abstract_api._core.promotion import promote_with_scalars
 from abstract_api._core.specs import MAX_RANK
@@ -62,7 +63,7 @@ def dtype_of_leaves(types: set[Any]) -> DType:
     """The dtype of nested sequences, from what `leaf_types` gives."""
     typed = [as_dtype(leaf) for leaf in types if not isinstance(leaf, type)]
     plain = [leaf for leaf in types if isinstance(leaf, type)]
-    return promote_with_scalars(typed, plain) if types else dt.float32
+    return promote_with_scalars(typed, plain) if types else default_float()
 
 
 def host_array(data: object, dtype: DType | None = None) -> HostArray:

@@ -143,7 +143,10 @@ class OpRecord:
     differentiable: bool = True
     """False if the derivative is zero wherever there is one."""
     vjp: Callable[..., Sequence[Any]] | None = None
-    """`vjp(step, *cotangents)` gives a cotangent for each input. Here and there, None is zero."""
+    """`vjp(step, *cotangents)` gives a cotangent for each input. Here and there, None is zero.
+
+    Without it, `jvp` is transposed.
+    """
     jvp: Callable[..., Sequence[Any]] | None = None
     """`jvp(step, *tangents)` gives a tangent for each output. Without it, `vjp` is transposed."""
     batch: Callable[..., Any] | None = None
@@ -305,6 +308,8 @@ class OpRecord:
 _UNREGISTERED = OpRecord("unregistered", (), dtype=tuple, shape=tuple, effect=Effect.MAY_RAISE)
 _registry: dict[str, OpRecord] = {}
 _deferred: list[str] = []
+DEFERRED_COMPOSITES: set[str] = set()
+"""The names of ops that a backend can give a kernel without the cost of importing them."""
 _plugin_loaders: list[Callable[[str], str]] = []
 
 
@@ -343,9 +348,10 @@ def has_collectives(function: Any) -> bool:
     return any(name in OPS and OPS[name].collective for name in function.op_types)
 
 
-def defer_ops(modules: Iterable[str]) -> None:
+def defer_ops(modules: Iterable[str], composites: str = "") -> None:
     """Name modules that define ops, to be imported once a search by name has need of them."""
     _deferred.extend(modules)
+    DEFERRED_COMPOSITES.update(composites.split())
 
 
 def defer_plugins(load: Callable[[str], str]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import default_float
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType
 from abstract_api.errors import DTypeError
@@ -57,8 +58,8 @@ def floating_dtype(dtype: DType) -> DType:
     return dtype if dtype in dt.FLOATING else dt.float32
 
 
-def default_dtype(scalar_type: type) -> DType:
-    """The default dtype for the kind of number that this Python or NumPy type holds."""
+def scalar_dtype(scalar_type: type) -> DType:
+    """The dtype for the kind of number that this type holds, whatever `ab.default_dtype` says."""
     if issubclass(scalar_type, bool | np.bool_):
         return dt.bool
     if issubclass(scalar_type, int | np.integer | Dim) and scalar_type.__name__ != "timedelta64":
@@ -79,7 +80,10 @@ def promote_with_scalars(dtypes: Iterable[DType], scalar_types: Iterable[type]) 
     scalar_types = list(scalar_types)
     dtypes = list(dtypes) or [dt.as_dtype(kind) for kind in scalar_types if kind in DOUBLE_SCALARS]
     result = promote(dt.bool, *dtypes)
-    for default in map(default_dtype, scalar_types):
+    takes_default = result not in dt.FLOATING
+    for default in map(scalar_dtype, scalar_types):
         if kind_rank(default) > kind_rank(result):
             result = _promote_pair(result, default)
+    if takes_default and result in dt.FLOATING:
+        return _promote_pair(result, default_float())
     return result

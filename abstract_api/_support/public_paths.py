@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any, TypeVar, get_type_hints
 
+from abstract_api._support.torch_spellings import explain_spellings
+
 _T = TypeVar("_T")
 PICKLED: dict[str, Any] = {}
 """The contents of `abstract_api.pickling`."""
@@ -24,6 +26,7 @@ def list_all(module: dict[str, Any]) -> None:
 
 def export_all(package: dict[str, Any]) -> None:
     """Like `list_all`, and publish them too."""
+    explain_spellings(package)
     list_all(package)
     publish(package["__name__"], package)
 

@@ -47,8 +47,8 @@ def test_the_namespace_describes_itself(device):
     ("f", "remedy"),
     [
         (lambda x: x[x > 0], "ab.where"),
-        (ab.nonzero, "ab.where"),
-        (ab.unique_values, "ab.sort"),
+        (ab.nonzero, "size="),
+        (ab.unique_values, "size="),
         (lambda x: ab.repeat(x, x), "a list"),
     ],
 )

@@ -11,7 +11,7 @@ import re
 NAMES = {
     *("aiohttp", "array_api_extra", "autograd", "einops", "hatchling", "huggingface_hub"),
     *("matplotlib", "onnx", "onnxruntime", "PIL", "safetensors", "sklearn", "tokenizers"),
-    *("ruff", "torch", "transformers"),
+    *("jinja2", "ruff", "torch", "transformers"),
 }
 
 

@@ -8,6 +8,7 @@ from abstract_api._array.conversion import ASTYPE
 from abstract_api._array.define.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import without_default
 from abstract_api._core.interfaces import AbstractContext, Handles
 from abstract_api._core.op_record import Signature
 from abstract_api._core.shapes import collect_equalities, unify
@@ -50,7 +51,7 @@ def decompose(
             if isa(context, TransformContext):  # A transform lacks a rule, not a kernel.
                 raise UnsupportedError(message)
             raise UnsupportedError(message, op=op.name, dtype=signature.dtype.name)
-        results = rule(*map(wrap, inputs), **signature.params)
+        results = without_default(rule, *map(wrap, inputs), **signature.params)
         if op.plugin is not None:
             _check_results(signature, list(results) if op.multiple else [results])
         return tuple(x.handle for x in results) if op.multiple else (results.handle,)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.index import offsets
 from abstract_api._array.literals import is_literal, own_dtype, read
 from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
+from abstract_api._core.default_float import as_floating, default_float, maybe_double
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, DTypes
 from abstract_api._core.host import SEQUENCE_TYPES, host_array
@@ -58,7 +60,7 @@ class Op(OpRecord):
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
         bound = self.bind_cached(attrs) if attrs or self.attrs else NO_ATTRS
         transform = any_active() and active()
-        if len(operands) == 1 and type(x := operands[0]) is Tensor:
+        if len(operands) == 1 and type(x := operands[0]) is Tensor and not maybe_double():
             handles: Handles = (x._handle if transform is None else transform.read(x),)
         else:
             handles = operand_handles(self, operands, bound)
@@ -117,7 +119,7 @@ def wrap_all(handles: Iterable[AbstractTensorHandle]) -> list[Tensor]:
 
 def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
     """`op(x, **attrs)` for bound attributes. It is the eager hot path, so all is inlined."""
-    if type(x) is not Tensor:
+    if type(x) is not Tensor or (maybe_double() and x.dtype not in dt.FLOATING):
         return wrap(dispatch(op, operand_handles(op, (x,), attrs), attrs)[0])
     result = _new(Tensor)
     result._view = None
@@ -133,6 +135,8 @@ def apply1(op: Op, x: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
 def apply2(op: Op, x: Any, y: Any) -> Tensor:
     """`op(x, y)` for an op with no attributes, inlined as `apply1` is."""
     transform = any_active() and active()
+    if maybe_double() and not (_is_floating(x) or _is_floating(y)):
+        return offsets.noted(op(x, y), op, x, y)
     if type(x) is Tensor and type(y) is Tensor:
         if transform is None:
             a, b = x._handle, y._handle
@@ -145,15 +149,19 @@ def apply2(op: Op, x: Any, y: Any) -> Tensor:
         a = _scalar_beside(op, x, y._handle)
         b = y._handle if transform is None else transform.read(y)
     else:
-        return op(x, y)
+        return offsets.noted(op(x, y), op, x, y)
     result = _new(Tensor)
     result._view = None
     if transform is None:
         result._handle = a.context.execute(op, (a, b), NO_ATTRS)[0]
         return result
-    result._handle = transform.execute(op, (a, b), NO_ATTRS)[0]
+    result._handle = handle = transform.execute(op, (a, b), NO_ATTRS)[0]
     result._made_under = transform.serial
-    return result
+    return result if handle.spec.shape else offsets.noted(result, op, x, y)
+
+
+def _is_floating(x: object) -> bool:
+    return type(x) is Tensor and x.dtype in dt.FLOATING
 
 
 def _scalar_beside(op: Op, value: float, other: AbstractTensorHandle) -> AbstractTensorHandle:
@@ -237,11 +245,12 @@ def _dtypes_among(values: Sequence[Any]) -> list[DType]:
 def common_dtype(values: Sequence[Any]) -> DType:
     """The dtype that tensors and scalars meet in."""
     kinds: list[Any] = [v.spec.dtype if isinstance(v, Tensor) else type(v) for v in values]
-    return _common(*kinds)
+    return _common(default_float(), *kinds)
 
 
 @functools.lru_cache(1024)
-def _common(*kinds: Any) -> DType:
+def _common(default: DType, *kinds: Any) -> DType:
+    """`default` is only a part of the cache's key."""
     return promote_with_scalars(
         (kind for kind in kinds if isinstance(kind, DType)),
         (kind for kind in kinds if not isinstance(kind, DType)),
@@ -250,6 +259,8 @@ def _common(*kinds: Any) -> DType:
 
 def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any]) -> Handles:
     """The handles for an op's operands. A scalar takes the dtype that the op would cast it to."""
+    if maybe_double():
+        values = _with_default_floats(op, values, attrs)
     if _TENSOR.issuperset(map(type, values)):
         transform = any_active() and active()
         return tuple(map(stored_handle if transform is None else transform.read, values))
@@ -268,6 +279,25 @@ def operand_handles(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any
         value.handle if isinstance(value, Tensor) else scalar_handle(value, dtype, device)
         for value, dtype in zip(values, dtypes, strict=True)
     )
+
+
+def _with_default_floats(op: OpRecord, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    """`values`, with the default float for the integers that `op` would take as float32."""
+    if not values or attrs.get("dtype") or any(map(_is_floating, values)):
+        return values
+    values = as_tensors(values)
+    if (common := common_dtype(values)) in dt.FLOATING:
+        return values
+    try:
+        given = [value.dtype if isinstance(value, Tensor) else common for value in values]
+        dtypes = op.dtype(*given, **attrs)[0]
+    except DTypeError:
+        return values
+    device = device_of(values)
+    return [
+        xp.asarray(value, dtype=default_float(), device=device) if dtype in dt.FLOATING else value
+        for value, dtype in zip(values, dtypes, strict=True)
+    ]
 
 
 # Dtype rules
@@ -318,3 +348,13 @@ def promoting_each(accepted: DTypes, count: int) -> DTypeRule:
         return operands, [result] * count
 
     return rule
+
+
+def floats_of(*values: Any) -> list[Tensor]:
+    """Tensors of the dtype in which `values` meet, or of the default float if that is no float."""
+    tensors = as_tensors(values)
+    dtype, device = as_floating(common_dtype(tensors)), device_of(tensors)
+    return [
+        xp.asarray(x, dtype=dtype, device=None if isinstance(x, Tensor) else device)
+        for x in tensors
+    ]

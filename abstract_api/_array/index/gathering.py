@@ -167,3 +167,11 @@ CHECKED_INDEX = define(
     decomposition=_checked_index,
 )
 """A copy of `index`, for tokens and labels. One that is negative, or `size` or more, raises."""
+
+
+def zero_if(holds: Tensor, message: str) -> Tensor:
+    """An int64 zero, or `IndexingError` unless all of `holds` does. A graph checks only indices."""
+    try:
+        return CHECKED_INDEX(xp.astype(~xp.all(holds), dt.int64), size=1)
+    except IndexingError:
+        raise IndexingError(message) from None

@@ -12,8 +12,9 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import assignable
 from abstract_api._array.creation import IOTA
 from abstract_api._array.define.arguments import checked_axis
-from abstract_api._array.define.op import Op, apply1, as_tensors, device_of, fresh, wrap
+from abstract_api._array.define.op import apply1, as_tensors, device_of, fresh, wrap
 from abstract_api._array.index import masks
+from abstract_api._array.index.combining import scatter_min, scatter_multiply
 from abstract_api._array.index.gathering import GATHER, SCATTER, SCATTER_ADD, SCATTER_MAX
 from abstract_api._array.index.slicing import (
     KEY,
@@ -24,6 +25,7 @@ from abstract_api._array.index.slicing import (
     is_full,
     plain_key_attrs,
 )
+from abstract_api._array.index.traced_slices import TracedSlice, as_traced_slice, first_traced_slice
 from abstract_api._array.shape.manipulation import along, inverse_permutation
 from abstract_api._array.tensor import Operand, Tensor, as_view_of
 from abstract_api._core import dtypes as dt
@@ -31,11 +33,12 @@ from abstract_api._core.dims import same, symbols
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.op_record import NO_ATTRS
 from abstract_api._core.shapes import Shape, element_count
-from abstract_api._dispatch.scope import dispatch
+from abstract_api._dispatch.scope import any_active, dispatch
 from abstract_api.errors import ArgumentError, IndexingError, RangeError, ShapeError
 
 __all__ = ["take", "take_along_axis"]
 
+_Combine = Callable[..., Tensor]
 _WHOLE = (Ellipsis,)
 _COPIES_PER_INDEX = 8
 """About how many elements can be copied in the time that it takes to index one."""
@@ -45,8 +48,10 @@ _ARRAYS = (Tensor, np.ndarray, list, tuple, range, bool, np.bool_)
 def _entries(key: Any) -> tuple[Key, bool]:
     """The entries of a key, and whether any of them is an array."""
     entries = key if isinstance(key, tuple) else (key,)
+    if any_active():
+        entries = tuple(map(as_traced_slice, entries))
     for entry in entries:
-        if isinstance(entry, _ARRAYS):
+        if isinstance(entry, (*_ARRAYS, TracedSlice)):
             return entries, True
     return entries, False
 
@@ -97,7 +102,7 @@ class _Selection:
     def get(self, x: Tensor) -> Tensor:
         return _permute(GATHER(self.source(x), *self.indices), self.result_order)
 
-    def update(self, x: Tensor, scatter: Op, value: Tensor) -> Tensor:
+    def update(self, x: Tensor, scatter: _Combine, value: Tensor) -> Tensor:
         if (grid := self._grid(x)) is not None:
             return scatter(x, _fitted(value, _selected(x, grid)), *grid)
         source = self.source(x)
@@ -179,8 +184,11 @@ def get(x: Tensor, key: Any) -> Tensor:
     if not has_arrays:
         attrs = SLICE.bind({"key": entries})
         return as_view_of(x, attrs["key"], apply1(SLICE, x, attrs))
-    widened, indices = masks.as_indices(x, entries)
-    part = _Selection(widened, indices).get(widened)
+    if keys := first_traced_slice(x, entries):
+        part = fresh(x[keys[0]][keys[1]])
+    else:
+        widened, indices = masks.as_indices(x, entries)
+        part = _Selection(widened, indices).get(widened)
     if all(map(_is_basic, entries)):
         return as_view_of(x, tuple(map(_snapshot, entries)), part)
     return part
@@ -194,11 +202,13 @@ def _is_basic(entry: Any) -> bool:
 
 
 def _snapshot(entry: Any) -> Any:
+    if isinstance(entry, TracedSlice):
+        return entry
     return fresh(entry) if isinstance(entry, Tensor) else KEY.convert((entry,))[0]
 
 
 class At:
-    """`x.at`: index it, then call `set`, `add` or `max`, for an updated tensor."""
+    """`x.at`: index it, then call one of these for an updated tensor."""
 
     def __init__(self, x: Tensor, key: Any = _WHOLE) -> None:
         self._x = x
@@ -221,11 +231,22 @@ class At:
         """Raise the selected elements to at least `value`."""
         return self._update(value, SCATTER_MAX, xp.maximum)
 
-    def _update(self, value: Operand, scatter: Op, combine: Callable[..., Tensor] | None) -> Tensor:
+    def min(self, value: Operand, /) -> Tensor:
+        """Lower the selected elements to at most `value`."""
+        return self._update(value, scatter_min, xp.minimum)
+
+    def multiply(self, value: Operand, /) -> Tensor:
+        """Multiply the selected elements. Repeated indices accumulate."""
+        return self._update(value, scatter_multiply, xp.multiply)
+
+    def _update(self, value: Operand, scatter: _Combine, combine: _Combine | None) -> Tensor:
         x = self._x
         updates = assignable(value, x)
         entries, has_arrays = _entries(self._key)
         if has_arrays:
+            if keys := first_traced_slice(x, entries):
+                part = At(x[keys[0]], keys[1])._update(updates, scatter, combine)  # noqa: SLF001
+                return x.at[keys[0]].set(part)
             if (mask := masks.aligned(x, entries, updates)) is not None:
                 updates = xp.broadcast_to(updates, x.shape)
                 return xp.where(mask, combine(x, updates) if combine else updates, x)

@@ -81,7 +81,7 @@ def _as_mask(entry: Any) -> Tensor | HostArray | None:
     return None
 
 
-def _locate(x: Tensor, entries: Key) -> list[tuple[Any, Any, int]]:
+def locate(x: Tensor, entries: Key) -> list[tuple[Any, Any, int]]:
     """Each entry, its mask or None, and the first axis that it covers. Masks are checked to fit."""
     masks = list(map(_as_mask, entries))
     spans = [
@@ -109,7 +109,7 @@ def as_indices(x: Tensor, entries: Key) -> tuple[Tensor, Key]:
     """The same selection with index arrays for masks. `x` gets a new axis for each 0-d mask."""
     key: list[Any] = []
     added = 0
-    for entry, mask, axis in _locate(x, entries):
+    for entry, mask, axis in locate(x, entries):
         if mask is None:
             key.append(entry)
             continue
@@ -130,7 +130,7 @@ def aligned(x: Tensor, entries: Key, value: Tensor) -> Tensor | None:
     """
     located = [
         (mask, axis)
-        for entry, mask, axis in _locate(x, entries)
+        for entry, mask, axis in locate(x, entries)
         if entry is not Ellipsis and not is_full(entry)
     ]
     if len(located) != 1 or located[0][0] is None or sum(e is Ellipsis for e in entries) > 1:

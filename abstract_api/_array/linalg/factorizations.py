@@ -1,4 +1,4 @@
-"""How the ops of the `linalg` capability are defined, and `solve`, `cholesky` and `qr`.
+"""How the ops of the `linalg` capability are defined, and the solutions, `cholesky` and `qr`.
 
 Kernels get finite matrices, and may return vectors of any sign or phase; `ab.linalg` sees to both.
 So the rules here may assume that what follows does not depend on that choice. Where an op has
@@ -13,7 +13,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import Op, define, promoting
-from abstract_api._array.define.rules import ForwardStep, broadcasting, or_zeros, summed
+from abstract_api._array.define.rules import ForwardStep, Lanes, broadcasting, or_zeros, summed
 from abstract_api._array.linalg.spectral_gaps import magnitude, nan_where, tolerance
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -106,6 +106,15 @@ def _solve_shape(a: TensorSpec, b: TensorSpec) -> Shape:
     return (*broadcast(batch, b.shape[:-2]), *b.shape[-2:])
 
 
+def _solve_batch(lanes: Lanes) -> Tensor:
+    a, b = lanes.inputs
+    if lanes.batched[0] or a.ndim != 2 or b.ndim != 3:
+        return broadcasting(2, 2)(lanes)  # type: ignore[no-any-return]
+    # Against a matrix that they share, the lanes are just more columns.
+    columns = xp.moveaxis(b, 0, 1)
+    return xp.moveaxis(xp.reshape(lanes.again(a, xp.flatten(columns, 1)), columns.shape), 1, 0)
+
+
 def _solve_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     a, b = step.inputs
     db = SOLVE(a.mT, g)
@@ -120,15 +129,65 @@ SOLVE: Op = define(
     shape=_solve_shape,
     vjp=_solve_vjp,
     jvp=summed(lambda t, y, a, b: -SOLVE(a, t @ y), lambda t, y, a, b: SOLVE(a, t)),
-    batch=broadcasting(2, 2),
+    batch=_solve_batch,
     capability="linalg",
 )
 
 
+def triangle(a: Tensor, *, lower: bool, unit: bool) -> Tensor:
+    """The part of each matrix that a triangular solution reads, and zeros."""
+    return xp.tril(a, k=-unit) if lower else xp.triu(a, k=int(unit))
+
+
+def _substitution(a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tensor:
+    """One half of the unknowns, and then the other half given those."""
+    size = int(a.shape[-1])
+    if size <= 1:
+        return b / (xp.ones_like(a) if unit else a) if size else a @ b
+    first, second = [slice(size // 2), slice(size // 2, None)][:: 1 if lower else -1]
+    known = _substitution(a[..., first, first], b[..., first, :], lower=lower, unit=unit)
+    rest = b[..., second, :] - a[..., second, first] @ known
+    rest = _substitution(a[..., second, second], rest, lower=lower, unit=unit)
+    return xp.concat([known, rest] if lower else [rest, known], axis=-2)
+
+
+def _triangular_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
+    a, b = step.inputs
+    db = SOLVE_TRIANGULAR(a.mT, g, lower=not step.params["lower"], unit=step.params["unit"])
+    da = triangle(-db @ step.outputs[0].mT, **step.params) if step.wanted[0] else None
+    return [None if da is None else sum_to(da, a), sum_to(db, b)]
+
+
+# Where the diagonal has a zero, the solution may be anything.
+SOLVE_TRIANGULAR: Op = define(
+    "solve_triangular",
+    "a b",
+    attrs={"lower": BOOL, "unit": BOOL.optional(False)},
+    dtype=promoting(dt.FLOATING),
+    shape=lambda a, b, **_: _solve_shape(a, b),
+    vjp=_triangular_vjp,
+    jvp=summed(
+        lambda t, y, a, b, **form: -SOLVE_TRIANGULAR(a, triangle(t, **form) @ y, **form),
+        lambda t, y, a, b, **form: SOLVE_TRIANGULAR(a, t, **form),
+    ),
+    batch=_solve_batch,
+    decomposition=_substitution,
+)
+
+
+def divided_by(a: Tensor, b: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
+    """The solution for triangular matrices, which is NaN where their diagonal has a zero."""
+    if not unit:
+        places = xp.arange(a.shape[-1], device=a.device)
+        b = nan_where(xp.stop_gradient(a)[..., places, places][..., None] == 0, b)
+    return SOLVE_TRIANGULAR(a, b, lower=lower, unit=unit)
+
+
 def _cholesky_vjp(x: Tensor, lower: Tensor, g: Tensor) -> Tensor:
     middle = adjoint(lower) @ g
-    half = SOLVE(adjoint(lower), xp.tril(middle) - middle * identity_like(x) / 2)
-    return adjoint(SOLVE(adjoint(lower), adjoint(half)))
+    upper, right = adjoint(lower), xp.tril(middle) - middle * identity_like(x) / 2
+    half = SOLVE_TRIANGULAR(upper, right, lower=False)
+    return adjoint(SOLVE_TRIANGULAR(upper, adjoint(half), lower=False))
 
 
 # The lower factor of a Hermitian matrix, or NaN if it is not positive definite.
@@ -158,7 +217,7 @@ def _qr_vjp(x: Tensor, q: Tensor, r: Tensor, gq: Tensor | None, gr: Tensor | Non
     m = square @ adjoint(g_square) - adjoint(gq) @ q
     below = xp.tril(m, k=-1)
     hermitian = below + adjoint(below) + xp.real(m) * identity_like(m)
-    first = adjoint(SOLVE(square, adjoint(gq + q @ hermitian)))
+    first = adjoint(divided_by(square, adjoint(gq + q @ hermitian), lower=False))
     return xp.reshape(xp.concat([first, q @ g_rest], axis=-1), x.shape)
 
 

@@ -12,7 +12,7 @@ from abstract_api._array.define.arguments import (
     sizes_agree,
 )
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import apply2, define, promoting, tensors_of
+from abstract_api._array.define.op import apply2, as_tensors, define, promoting, tensors_of
 from abstract_api._array.define.rules import ForwardStep, Lanes, summed
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -89,8 +89,13 @@ MATMUL = define(
 )
 
 
-def matmul(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 @ x2`: the product of matrices, stacks of them, or vectors."""
+def matmul(x1: Operand, x2: Operand, /, *, dtype: dt.DType | None = None) -> Tensor:
+    """`x1 @ x2`: the product of matrices, stacks of them, or vectors.
+
+    With a `dtype`, both are cast to it first, so that int8 can be multiplied and added as int32.
+    """
+    if dtype is not None:
+        x1, x2 = (xp.astype(x, dtype, copy=False) for x in as_tensors((x1, x2), None, dtype))
     return apply2(MATMUL, x1, x2)
 
 

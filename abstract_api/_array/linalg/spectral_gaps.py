@@ -36,7 +36,8 @@ def tolerance(x: Tensor) -> float:
 
 def nan_where(lost: Tensor, x: Tensor) -> Tensor:
     """`x`, with NaN for each matrix in which anything is `lost`. Its derivatives are NaN too."""
-    return x * xp.where(xp.any(lost, axis=(-2, -1), keepdims=True), math.nan, 1.0)
+    one = xp.ones((), dtype=dt.real_dtype(x.dtype), device=x.device)
+    return x * xp.where(xp.any(lost, axis=(-2, -1), keepdims=True), math.nan, one)
 
 
 def _frobenius(x: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.conversion import widened
 from abstract_api._array.define.elementwise import binary, elementwise, unary
-from abstract_api._array.define.op import Op, apply1, apply2, promoting
+from abstract_api._array.define.op import Op, apply1, apply2, floats_of, promoting
 from abstract_api._array.math.complex_numbers import from_parts, on_each_part
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dtypes import COMPLEX, FLOATING, REAL_FLOATING
@@ -31,6 +32,7 @@ __all__ = [
     "log2",
     "log10",
     "logaddexp",
+    "rsqrt",
     "sin",
     "sinh",
     "sqrt",
@@ -325,3 +327,9 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
 
 # The activations are defined with these ops, and are needed here only when a rule runs.
 from abstract_api._array.nn import activations  # noqa: E402
+
+
+def rsqrt(x: Operand, /) -> Tensor:
+    """`1 / sqrt(x)`."""
+    (x,) = floats_of(x)
+    return xp.astype(1 / sqrt(widened(x)), x.dtype, copy=False)

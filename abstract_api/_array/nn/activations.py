@@ -11,7 +11,7 @@ from abstract_api._array.define.op import Op, apply1, apply2, check_dtype, promo
 from abstract_api._array.math.transcendental import bell
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.promotion import floating_dtype
+from abstract_api._core.default_float import as_floating
 from abstract_api.errors import ArgumentError
 
 RELU_BACKWARD: Op = elementwise(
@@ -59,7 +59,7 @@ def sigmoid(x: Operand, /) -> Tensor:
 
 def _floating(x: Operand) -> Tensor:
     x = tensor_of(x)
-    return xp.astype(x, check_dtype(floating_dtype(x.dtype), dt.REAL_FLOATING), copy=False)
+    return xp.astype(x, check_dtype(as_floating(x.dtype), dt.REAL_FLOATING), copy=False)
 
 
 def _gated(

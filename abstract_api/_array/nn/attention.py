@@ -29,9 +29,10 @@ from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import as_floating
 from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType
-from abstract_api._core.promotion import floating_dtype, promote
+from abstract_api._core.promotion import promote
 from abstract_api._core.shapes import Shape
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api.errors import DTypeError, ShapeError
@@ -149,6 +150,9 @@ def attention(
     float one is added to the scores. With `causal`, a query sees no later key, and the last query
     is level with the last key. A query that sees nothing gives zeros. A key or a value that is
     hidden, by False, -inf or `causal`, has no effect even if it is NaN.
+
+    The axis before the length is the heads. Keys and values may have fewer than the queries: each
+    then serves a run of neighbouring query heads, and is not repeated in memory.
     """
     return attend(query, key, value, mask, causal=causal, scale=scale)
 
@@ -168,6 +172,8 @@ def attend(
     if min(x.ndim for x in operands) < 2:
         specs = ", ".join(str(x.spec) for x in operands)
         raise ShapeError(f"attention: takes shapes (..., length, size), not {specs}")
+    if (run := _heads_per_key(*operands)) > 1 and dropout is None:
+        return _grouped(run, operands, None if mask is None else given, causal, scale)
     batch = xp.broadcast_shapes(*(x.shape[:-2] for x in operands))
     q, k, v = (
         x
@@ -175,7 +181,7 @@ def attend(
         else xp.broadcast_to(x, batch + x.shape[-2:])
         for x in operands
     )
-    dtype, bias = floating_dtype(common_dtype(operands)), []
+    dtype, bias = as_floating(common_dtype(operands)), []
     if mask is not None or (causal and not same(q.shape[-2], k.shape[-2])):
         bias, causal = [_bias(None if mask is None else given, q, k, dtype, causal)], False
     if dropout is None:
@@ -185,6 +191,45 @@ def attend(
         kept = dropout(xp.ones(shape, dtype=promote(dtype, dt.float32), device=q.device))
         y = DROPOUT_ATTENTION(q, k, v, kept, *bias, causal=causal, scale=scale)
     return y if y.dtype is dtype else xp.astype(y, dtype)
+
+
+def _heads_per_key(q: Tensor, k: Tensor, v: Tensor) -> int:
+    """How many query heads share each key head. It is 1 where broadcasting is all that it takes."""
+    ours, theirs, of_values = (x.shape[-3] if x.ndim > 2 else None for x in (q, k, v))
+    if (
+        type(ours) is not int
+        or type(theirs) is not int
+        or theirs != of_values
+        or not 0 < theirs < ours
+    ):
+        return 1
+    if ours % theirs:
+        raise ShapeError(
+            f"attention: the heads of the keys {k.spec} must divide those of the queries {q.spec}"
+        )
+    return ours // theirs
+
+
+def _grouped(
+    run: int, operands: Sequence[Tensor], mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    """The queries of a run of heads become more rows for their one key head."""
+    q, k, v = operands
+    heads, length = q.shape[-3:-1]
+
+    def folded(x: Tensor) -> Tensor:
+        return xp.reshape(x, (*x.shape[:-3], x.shape[-3] // run, run * length, x.shape[-1]))
+
+    if causal and not same(length, 1):
+        mask = _bias(mask, q, k, as_floating(common_dtype([q, k, v])), causal)
+    if mask is not None:
+        mask = mask[(None,) * (3 - mask.ndim)]
+        own, rows, columns = mask.shape[-3:]
+        if not (same(own, 1) and same(rows, 1)):
+            wanted = *mask.shape[:-3], run if same(own, 1) else heads, length, columns
+            mask = folded(xp.broadcast_to(mask, wanted))
+    y = attend(folded(q), k, v, mask, causal=False, scale=scale)
+    return xp.reshape(y, (*y.shape[:-3], heads, length, y.shape[-1]))
 
 
 def _bias(mask: Tensor | None, q: Tensor, k: Tensor, dtype: DType, causal: bool) -> Tensor:

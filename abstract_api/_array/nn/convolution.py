@@ -33,8 +33,9 @@ from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES, INT, SHAPE
+from abstract_api._core.default_float import as_floating
 from abstract_api._core.dims import bounds, larger, same
-from abstract_api._core.promotion import floating_dtype, promote
+from abstract_api._core.promotion import promote
 from abstract_api._core.shapes import Shape, element_count, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api.errors import ArgumentError, ShapeError
@@ -204,7 +205,7 @@ def _with_bias(
     if not sizes_agree(y, bias.shape, y.shape[1:2]):
         raise ShapeError(f"{name}: {y.shape[1]} channels cannot have a bias of {bias.spec}")
     y = y + bias[(..., *[None] * (y.ndim - 2))]
-    dtype = promote(floating_dtype(promote(x.dtype, w.dtype)), bias.dtype)
+    dtype = promote(as_floating(promote(x.dtype, w.dtype)), bias.dtype)
     return xp.astype(y, dtype) if dtype in dt.HALF else y
 
 

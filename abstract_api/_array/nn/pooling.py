@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, check_dtype, define, promoting, tensor_of
+from abstract_api._array.conversion import widened
+from abstract_api._array.define.op import Op, check_dtype, define, floats_of, promoting, tensor_of
 from abstract_api._array.define.rules import ForwardStep, Lanes, linear, per_input
 from abstract_api._array.index.gathering import GATHER, SCATTER, SCATTER_ADD
 from abstract_api._array.nn.windows import (
@@ -22,15 +23,17 @@ from abstract_api._array.nn.windows import (
     padding_to_cover,
     per_axis,
     reduced_windows,
+    spans_of,
     spatial_rank,
     strided,
+    taps,
     widths_of,
 )
 from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES, SHAPE
-from abstract_api._core.dims import Size, bounds, same
+from abstract_api._core.dims import Size, bounds, larger, same, smaller
 from abstract_api._core.dtypes import DType
 from abstract_api._core.op_record import Effect
 from abstract_api._core.shapes import Shape, element_count, format_shape
@@ -71,17 +74,46 @@ def _batch(lanes: Lanes) -> Any:
 
 
 def _geometry(
-    name: str, x: Tensor, window: Ints, stride: Ints | None, padding: Padding
-) -> dict[str, Any]:
+    name: str,
+    x: Tensor,
+    window: Ints,
+    stride: Ints | None,
+    padding: Padding,
+    dilation: Ints,
+    ceil_mode: bool,
+) -> tuple[dict[str, Any], Shape]:
+    """The attributes of the op, and the dilation, which no op takes."""
     rank = spatial_rank(name, x)
-    spans = per_axis(name, "window", window, rank)
-    steps = spans if stride is None else per_axis(name, "stride", stride, rank)
+    counts, gaps = (
+        per_axis(name, "window", window, rank),
+        per_axis(name, "dilation", dilation, rank),
+    )
+    steps = counts if stride is None else per_axis(name, "stride", stride, rank)
+    spans = spans_of(counts, gaps)
     widths = widths_of(name, padding, padding_to_cover(x.shape[2:], spans, steps))
     before, after = zip(*widths, strict=True)
-    return {"window": spans, "stride": steps, "before": before, "after": after}
+    if ceil_mode:
+        after = tuple(map(_for_last_window, x.shape[2:], spans, steps, before, after))
+    return {"window": counts, "stride": steps, "before": before, "after": after}, gaps
+
+
+def _for_last_window(size: Size, span: Size, step: int, before: Size, after: Size) -> Size:
+    """The padding after an axis for a window that overhangs it, but starts before that padding."""
+    last = smaller((before + size + after - span + step - 1) // step, (before + size - 1) // step)
+    return larger(last * step + span - before - size, after)
+
+
+def _dilated(x: Tensor, fill: Any, gaps: Shape, **geometry: Any) -> Tensor:
+    """The windows of `x`, along a new first axis."""
+    values = _padded(x, fill, geometry["before"], geometry["after"])
+    return xp.stack(taps(values, geometry["window"], geometry["stride"], gaps))
 
 
 # The maximum
+
+
+def _lowest(x: Tensor) -> float:
+    return -math.inf if x.dtype in dt.FLOATING else dt.integer_range(x.dtype)[0]
 
 
 def _later_if_greater(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
@@ -94,8 +126,7 @@ def _later_if_greater(first: Sequence[Tensor], second: Sequence[Tensor]) -> list
 def _max_pool(
     x: Tensor, *, window: Shape, stride: Shape, before: Shape, after: Shape
 ) -> list[Tensor]:
-    lowest = -math.inf if x.dtype in dt.FLOATING else dt.integer_range(x.dtype)[0]
-    values = _padded(x, lowest, before, after)
+    values = _padded(x, _lowest(x), before, after)
     # Padding has the position of the nearest element, which it can beat only by being equal.
     places = xp.zeros((1, 1), dtype=dt.int64, device=x.device)
     for size, whole, width in zip(x.shape[2:], values.shape[2:], before, strict=True):
@@ -178,14 +209,25 @@ MAX_POOL = define(
 
 
 def max_pool(
-    x: Operand, /, window: Ints, stride: Ints | None = None, padding: Padding = 0
+    x: Operand,
+    /,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """The greatest value in each window, or NaN. Of equals, the first gets the gradient.
 
-    The stride is by default the window, and `padding` is as for `conv`.
+    The stride is by default the window, and `padding` and `dilation` are as for `conv`. With
+    `ceil_mode`, a last window may overhang the end.
     """
     x = tensor_of(x)
-    return MAX_POOL.outputs(x, **_geometry("max_pool", x, window, stride, padding))[0]
+    geometry, gaps = _geometry("max_pool", x, window, stride, padding, dilation, ceil_mode)
+    if max(gaps) == 1:
+        return MAX_POOL.outputs(x, **geometry)[0]
+    windows = _dilated(x, _lowest(x), gaps, **geometry)
+    return xp.take_along_axis(windows, xp.argmax(windows, axis=0, keepdims=True), axis=0)[0]
 
 
 # The mean
@@ -257,8 +299,22 @@ AVG_POOL: Op = define(
 
 
 def avg_pool(
-    x: Operand, /, window: Ints, stride: Ints | None = None, padding: Padding = 0
+    x: Operand,
+    /,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """The mean of the values in each window. The arguments are as for `max_pool`."""
     x = tensor_of(x)
-    return AVG_POOL(x, **_geometry("avg_pool", x, window, stride, padding))
+    geometry, gaps = _geometry("avg_pool", x, window, stride, padding, dilation, ceil_mode)
+    if max(gaps) == 1:
+        return AVG_POOL(x, **geometry)
+    (x,) = floats_of(x)
+    wide = widened(x)
+    sums, counts = (
+        xp.sum(_dilated(y, 0, gaps, **geometry), axis=0) for y in (wide, xp.ones_like(wide[:1, :1]))
+    )
+    return xp.astype(sums / counts, x.dtype, copy=False)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp, views
-from abstract_api._array.define.arguments import checked_axes, sizes_agree
+from abstract_api._array.define.arguments import checked_axes, checked_axis, sizes_agree
 from abstract_api._array.define.elementwise import sum_to
 from abstract_api._array.define.op import apply1, define, fresh, promoting, tensor_of, tensors_of
 from abstract_api._array.define.rules import Lanes, linear, per_input
@@ -32,12 +32,14 @@ __all__ = [
     "broadcast_shapes",
     "broadcast_to",
     "expand_dims",
+    "flatten",
     "flip",
     "matrix_transpose",
     "moveaxis",
     "permute_dims",
     "reshape",
     "squeeze",
+    "swapaxes",
 ]
 
 
@@ -148,6 +150,25 @@ def moveaxis(
     for target, axis in sorted(zip(targets, sources, strict=True)):
         order.insert(target, axis)
     return x[...] if order == sorted(order) else permute_dims(x, order)
+
+
+def swapaxes(x: Operand, /, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes swapped."""
+    x = tensor_of(x)
+    first, second = (checked_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    order = list(range(x.ndim))
+    order[first], order[second] = second, first
+    return permute_dims(x, order)
+
+
+def flatten(x: Operand, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+    """`x` with these axes and those between them merged. By default that gives a vector."""
+    x = tensor_of(x)
+    shape = x.shape or (1,)
+    start, end = (checked_axis("flatten", axis, len(shape)) for axis in (start_axis, end_axis))
+    if start > end:
+        raise ShapeError(f"flatten: axis {start} comes after axis {end}")
+    return reshape(x, (*shape[:start], element_count(shape[start : end + 1]), *shape[end + 1 :]))
 
 
 def _broadcast_shape(x: TensorSpec, *, shape: Shape) -> Shape:

@@ -165,3 +165,10 @@ _SOURCES: dict[str, Callable[[Tensor, Size], Tensor]] = {
     "symmetric": lambda i, n: _bounce(i, 2 * n, 2 * n - 1),
     "wrap": lambda i, n: i % n,
 }
+PADDING_MODES: dict[str, Any] = {
+    "zeros": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+"""The mode of `pad` for each of torch's."""
