@@ -154,12 +154,11 @@ def test_second_derivatives_through_a_compiled_function(program):
     close(ab.jvp(ab.grad(f), (f64(XS[1]),), (f64(W),))[1], expected.numpy() @ W)
 
 
-def test_a_traced_while_loop_points_to_scan_only_if_a_gradient_must_pass():
+def test_a_gradient_passes_through_a_traced_while_loop_or_around_it():
     def halve(x):
         return ab.while_loop(lambda c: c[0] > 1, lambda c: (c[0] / 2, c[1] + 1), (x, 0))
 
-    with pytest.raises(ab.errors.UnsupportedError, match=r"test_control_flow\.py.*ab\.scan"):
-        ab.jit(ab.grad(lambda x: halve(x)[0]))(f64(5))
+    assert ab.jit(ab.grad(lambda x: halve(x)[0]))(f64(5)).item() == 1 / 8
     assert ab.jit(ab.grad(lambda x: x * halve(x)[1]))(f64(5)).item() == 3
 
 

@@ -10,6 +10,7 @@ from abstract_api._array.define.op import wrap
 from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import without_default
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op_record import Signature
 from abstract_api._dispatch.scope import Scope, dispatch
@@ -85,7 +86,8 @@ class ForwardContext(DerivativeContext):
             outputs = list(map(wrap, results))
             step = ForwardStep(signature, primals, outputs, [t is not None for t in tangents])
             with on_behalf_of(user_line()._replace(gradient_of=op.name)):
-                found = propagate_flags(op, tangents, _run_jvp(step, plain(tangents)))
+                unflagged = without_default(_run_jvp, step, plain(tangents))
+                found = propagate_flags(op, tangents, unflagged)
             return tuple(map(self.pair, outputs, found))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
@@ -29,8 +29,26 @@ from abstract_api._transforms.batch.vmap import vmap
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 _Numbers = int | Sequence[int]
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Aux = TypeVar("_Aux")
 
 
+@overload
+def grad(  # type: ignore[overload-overlap]
+    f: Callable[Concatenate[_T, _P], Any], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> Callable[Concatenate[_T, _P], _T]: ...
+@overload
+def grad(
+    f: Callable[Concatenate[_T, _P], tuple[Any, _Aux]],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[True],
+) -> Callable[Concatenate[_T, _P], tuple[_T, _Aux]]: ...
+@overload
+def grad(f: Callable[_P, Any], argnums: _Numbers, has_aux: bool = False) -> Callable[_P, Any]: ...
+@overload
+def grad(f: Callable[_P, Any], *, has_aux: bool) -> Callable[_P, Any]: ...
 def grad(f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of `f`, which returns a real scalar.
 
@@ -48,6 +66,23 @@ def grad(f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False) ->
     return gradient
 
 
+@overload
+def value_and_grad(  # type: ignore[overload-overlap]
+    f: Callable[Concatenate[_T, _P], Any], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> Callable[Concatenate[_T, _P], tuple[Tensor, _T]]: ...
+@overload
+def value_and_grad(
+    f: Callable[Concatenate[_T, _P], tuple[Any, _Aux]],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[True],
+) -> Callable[Concatenate[_T, _P], tuple[tuple[Tensor, _Aux], _T]]: ...
+@overload
+def value_and_grad(
+    f: Callable[_P, Any], argnums: _Numbers, has_aux: bool = False
+) -> Callable[_P, tuple[Any, Any]]: ...
+@overload
+def value_and_grad(f: Callable[_P, Any], *, has_aux: bool) -> Callable[_P, tuple[Any, Any]]: ...
 def value_and_grad(
     f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -141,6 +176,77 @@ def jacobian(
     return derivatives
 
 
+def jacfwd(
+    f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jacobian` in forward mode, which is quicker when `f` has fewer inputs than outputs."""
+    _check_argnums(f, argnums)
+
+    @functools.wraps(f, updated=())
+    @restoring_scope
+    def derivatives(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(f, args, kwargs, argnums, has_aux)
+        call.check_floating()
+        for x in call.inputs:
+            if x.dtype in dt.COMPLEX:
+                raise DTypeError(f"jacfwd needs {call.name} to take real floats, not {x.dtype}")
+        # The lanes are the elements of all the inputs in a row, so that `f` runs once.
+        edges = [0, *itertools.accumulate(x.size for x in call.inputs)]
+
+        def column(lane: Tensor) -> tuple[Tensors, Tensors]:
+            tangents = [
+                xp.astype(xp.arange(x.size).reshape(x.shape) + start == lane, x.dtype)
+                if v
+                else None
+                for x, start, v in zip(call.inputs, edges, call.varied, strict=False)
+            ]
+            outputs, found = flat_jvp(call, call.inputs, tangents, call.device)
+            return list(map(or_zeros, plain(found[: call.count]), outputs)), outputs
+
+        with Scope(active(), call.device):
+            columns, outputs = vmap(column, out_axes=(-1, None))(xp.arange(edges[-1]))
+
+        def blocks(y: Tensor) -> Any:
+            parts = zip(call.inputs, itertools.pairwise(edges), strict=True)
+            return call.by_argument(
+                [y[..., a:b].reshape(y.shape[:-1] + x.shape) for x, (a, b) in parts]
+            )
+
+        result = call.results.filled(list(map(blocks, columns)))
+        return (result, call.aux(outputs)) if has_aux else result
+
+    return derivatives
+
+
+@restoring_scope
+def linearize(f: Callable[..., Any], /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(f(*primals), f_jvp)`, and with `has_aux` the aux after them.
+
+    `f_jvp(*tangents)` gives the derivative that `jvp` would, and does not run `f` again.
+    """
+    call = _Call(f, primals, {}, range(len(primals)), has_aux)
+    run = call.linearize()
+    outputs = run.outputs[: call.count]
+    floating = [y.dtype in dt.FLOATING for y in outputs]
+
+    def pullback(*cotangents: Tensor) -> Tensors:
+        given = [g if flag else None for g, flag in zip(cotangents, floating, strict=True)]
+        found = run.vjp([*given, *[None] * (len(run.outputs) - call.count)])
+        return list(map(or_zeros, found, call.inputs))
+
+    # The pullback is linear, and its own pullback is the jvp.
+    transposed = Linearized(pullback, list(map(xp.zeros_like, outputs)), floating, call.device)
+
+    @restoring_scope
+    def f_jvp(*tangents: Any) -> Any:
+        subject = f"linearize of {call.name}: the tangents"
+        given = shaped_like(subject, call.arguments.tensors_in(subject, tangents), call.inputs)
+        return call.results.filled(list(map(or_zeros, transposed.vjp(given, keep=True), outputs)))
+
+    result = call.results.filled([wrap(stored_handle(y)) for y in outputs])
+    return (result, f_jvp, call.aux(run.outputs)) if has_aux else (result, f_jvp)
+
+
 def hessian(
     f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -225,8 +331,12 @@ class _Call:
         with Scope(active(), self.device):
             pairs = zip(found, self.inputs, strict=True)
             fresh = wrap_all([(repeated_zero(x) if g is None else g).handle for g, x in pairs])
-        gradients = self.arguments.filled(fresh)
-        return gradients if self._several else gradients[0]
+        return self.by_argument(fresh)
+
+    def by_argument(self, tensors: Tensors) -> Any:
+        """A tensor for each input, in a tree like the argument at `argnums`, or a tuple of such."""
+        trees = self.arguments.filled(tensors)
+        return trees if self._several else trees[0]
 
 
 def _variable(leaf: Any, device: AbstractContext) -> Tensor:

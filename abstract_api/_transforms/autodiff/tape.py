@@ -9,10 +9,12 @@ from typing import Any, TypeAlias
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.decompose import decompose
 from abstract_api._array.define.op import wrap, wrap_all
-from abstract_api._array.define.rules import ForwardStep, is_linear, repeated_zero
+from abstract_api._array.define.rules import ForwardStep, is_linear, or_zeros, repeated_zero
 from abstract_api._array.shape.manipulation import reshape_symbolic
+from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
+from abstract_api._core.default_float import default_dtype, maybe_double
 from abstract_api._core.dims import bounds
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op_record import OpRecord, Signature
@@ -42,11 +44,30 @@ _new = tuple.__new__
 def run_vjp(step: ForwardStep, cotangents: Derivatives) -> Derivatives:
     """An op's gradient rule. A holomorphic op multiplies by the conjugate of its derivative."""
     op: Any = step.signature.op
+    if maybe_double():
+        with default_dtype(dt.float32):
+            return run_vjp(step, cotangents)
+    if op.vjp is None:
+        return _transposed_jvp(step, cotangents)
     if op.multiple or step.signature.outputs[0].dtype in dt.HALF:
         step, cotangents = for_vjp(step, cotangents)
     if not op.holomorphic or step.signature.dtype not in dt.COMPLEX:
         return op.vjp(step, *cotangents)  # type: ignore[no-any-return]
     return _conjugates(op.vjp(step, *_conjugates(cotangents)))
+
+
+def _transposed_jvp(step: ForwardStep, cotangents: Derivatives) -> Derivatives:
+    """The vjp of an op that has only a jvp, which is linear: a tape transposes it."""
+    op: Any = step.signature.op
+
+    def jvp(*tangents: Tensor) -> Tensors:
+        found = op.jvp(
+            step, *(t if w else None for t, w in zip(tangents, step.wanted, strict=True))
+        )
+        return list(map(or_zeros, found, step.outputs))
+
+    zeros = list(map(xp.zeros_like, step.inputs))
+    return Linearized(jvp, zeros, step.wanted, zeros[0].device, transposes=False).vjp(cotangents)
 
 
 def _conjugates(values: Derivatives) -> Derivatives:
@@ -90,8 +111,10 @@ def _unread(signature: Signature, wanted: Sequence[bool]) -> list[int]:
 class TapeContext(DerivativeContext):
     """Runs each op in its parent, and remembers those that depend on a watched value."""
 
-    def __init__(self, device: AbstractContext) -> None:
+    def __init__(self, device: AbstractContext, transposes: bool = True) -> None:
+        """Unless it `transposes`, a jvp is no gradient: a jvp that calls its op would never end."""
         super().__init__("grad", device)
+        self._transposes = transposes
         self._entries: list[_Entry] = []
         self._counter = itertools.count()
         self._stand_ins: dict[Hashable, AbstractTensorHandle] = {}
@@ -137,7 +160,7 @@ class TapeContext(DerivativeContext):
         op = signature.op
         if isinstance(op, HigherOrderOp):
             return self._apply_higher_order(op, signature, inputs)
-        if op.vjp is None:
+        if op.vjp is None and not (op.jvp and self._transposes):
             return decompose(self, signature, inputs, "it has no gradient")
         attrs, wanted = signature.attrs, list(map(self.owns, inputs))
         may_drop = _unread(signature, [False, False])
@@ -246,8 +269,9 @@ class Linearized:
         inputs: Tensors,
         wanted: Sequence[bool],
         device: AbstractContext,
+        transposes: bool = True,
     ) -> None:
-        self.tape = tape = TapeContext(device)
+        self.tape = tape = TapeContext(device, transposes)
         source = user_line()
         pairs = zip(inputs, wanted, strict=True)
         self._inputs = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)

@@ -40,6 +40,11 @@ class TreeTemplate:
         tensors = [wrap(leaf.handle) for leaf in leaves if isinstance(leaf, Tensor)]
         return cls(structure, leaves), tensors
 
+    def tangents(self, tensors: Sequence[Any]) -> Any:
+        """Like `filled`, with 0 for the derivative of each number."""
+        zeroed = [0.0 if isinstance(leaf, SCALAR_TYPES) else leaf for leaf in self._leaves]
+        return TreeTemplate(self._structure, zeroed).filled(tensors)
+
     def filled(self, tensors: Sequence[Any]) -> Any:
         """The tree, with the first of `tensors` in the holes."""
         remaining = iter(tensors)

@@ -14,6 +14,7 @@ from abstract_api._array.define.op import wrap
 from abstract_api._array.define.rules import Lanes
 from abstract_api._array.reduce.reductions import reduction_batch
 from abstract_api._array.tensor import Tensor
+from abstract_api._core.default_float import without_default
 from abstract_api._core.dims import Size
 from abstract_api._core.interfaces import (
     AbstractContext,
@@ -78,7 +79,9 @@ class BatchContext(WrappingContext):
         with Scope(self.parent, inputs[0].device):
             values = [wrap(self.unwrap(handle)) for handle in inputs]
             batched = list(map(self.owns, inputs))
-            result = rule(Lanes(signature, values, batched, self._size, self._active))
+            result = without_default(
+                rule, Lanes(signature, values, batched, self._size, self._active)
+            )
             if not op.multiple:
                 return (self.one_lane(result),)
             # An output of a function may be the same in every lane, and then has no axis for them.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
@@ -27,10 +27,13 @@ from abstract_api._transforms.base.leaves import (
 from abstract_api._transforms.batch.context import run_batched
 from abstract_api.errors import ArgumentError, ShapeError
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 
 def vmap(
-    f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Size | None = None
-) -> Callable[..., Any]:
+    f: Callable[_P, _R], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Size | None = None
+) -> Callable[_P, _R]:
     """The function that applies `f` to each slice of its arguments, all at once.
 
     `in_axes` is the axis to map over, or None for an argument that all slices share. It may also be

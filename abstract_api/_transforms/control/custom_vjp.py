@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from types import MethodType
 from typing import Any, Generic, NoReturn, TypeVar
 
-from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import device_of, wrap
+from abstract_api._array.define.op import wrap
 from abstract_api._array.define.rules import Lanes, or_zeros
 from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core.attributes import INT
-from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction, AbstractTensorHandle
 from abstract_api._core.specs import TensorSpec
-from abstract_api._dispatch.scope import Scope, active, restoring_scope
+from abstract_api._dispatch.scope import Scope, restoring_scope
 from abstract_api._dispatch.transform import PassThroughContext, TransformContext
 from abstract_api._support.call_site import user_line
 from abstract_api._transforms.autodiff.half_precision import rounded_like
 from abstract_api._transforms.autodiff.maybe_zero import plain
 from abstract_api._transforms.autodiff.tape import TapeContext
-from abstract_api._transforms.base.array_arguments import assignments
 from abstract_api._transforms.base.dependencies import dependencies_of, reached_by
 from abstract_api._transforms.base.flat_tensors import TreeTemplate, shaped_like
 from abstract_api._transforms.base.higher_order import (
@@ -33,20 +28,24 @@ from abstract_api._transforms.base.higher_order import (
     Pullback,
     Tensors,
 )
-from abstract_api._transforms.base.leaves import function_name, positions_of
-from abstract_api._transforms.base.staging import StagingContext
+from abstract_api._transforms.base.leaves import function_name
 from abstract_api._transforms.base.wrapping import DerivativeContext
-from abstract_api._transforms.batch.context import BatchContext
+from abstract_api._transforms.control.custom_rules import (
+    MAX_ORDER,
+    RuleCall,
+    orders_left,
+    refuse_closure,
+    rule_dependencies,
+    tracing_rules,
+    transform_for_rules,
+)
 from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
 from abstract_api._transforms.control.subgraph_rules import batch_of, by_lane
-from abstract_api._transforms.control.subgraphs import Subgraphs, check_agreement
-from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
+from abstract_api._transforms.control.subgraphs import Subgraphs
+from abstract_api.errors import ArgumentError, UnsupportedError
 from abstract_api.rtti import isa
 
 _R = TypeVar("_R")
-# A rule usually calls the function again, so tracing the rules recurses. This limits the depth.
-_MAX_ORDER = 3
-_orders_left: ContextVar[int] = ContextVar("abstract_api.orders_left", default=_MAX_ORDER)
 
 
 class custom_vjp(Generic[_R]):
@@ -77,9 +76,8 @@ class custom_vjp(Generic[_R]):
 
     @restoring_scope
     def __call__(self, *args: Any, **kwargs: Any) -> _R:
-        args = _positional(self._name, self._fun, args, kwargs)
-        call = _Call(self._name, self._fun, self._fwd, self._bwd, self._nondiff, args)
-        owner, passed = _transform_for_rules(call.inputs)
+        call = _Call(self._fwd, self._bwd, self._name, self._fun, self._nondiff, args, kwargs)
+        owner, passed = transform_for_rules(call.inputs)
         if owner is None:
             outputs = call.primal(*call.inputs)
         elif isa(owner, TapeContext):
@@ -87,50 +85,17 @@ class custom_vjp(Generic[_R]):
         elif isa(owner, DerivativeContext):
             _refuse_jvp(self._name)
         else:
-            rules = (call.forward, call.backward) if self._fwd and _orders_left.get() else None
+            rules = (call.forward, call.backward) if self._fwd and orders_left.get() else None
             outputs = _stage(self._name, call.inputs, call.primal, rules)
         return call.results.filled(outputs)  # type: ignore[no-any-return]
 
 
-def _positional(name: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
-    """All arguments by position, defaults included, which is how the rules count them."""
-    try:
-        signature = inspect.signature(fun)
-    except ValueError:
-        signature = inspect.signature(lambda *args, **kwargs: None)
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    if given := bound.kwargs.keys() & kwargs.keys():
-        raise ArgumentError(f"{name} has a custom_vjp, whose rules cannot get {', '.join(given)}")
-    return bound.args
+class _Call(RuleCall):
+    """One call, with `fwd` and `bwd` made to take and give flat lists of tensors."""
 
-
-class _Call:
-    """One call, with the three functions made to take and give flat lists of tensors."""
-
-    def __init__(
-        self, name: str, fun: Any, fwd: Any, bwd: Any, nondiff: Sequence[int], args: tuple[Any, ...]
-    ) -> None:
-        self.name, self._fun, self._fwd, self._bwd = name, fun, fwd, bwd
-        self._device = device_of(tree.leaves(args))
-        fixed = positions_of(self.name, "nondiff_argnums", nondiff, len(args))
-        self._fixed = {i: xp.stop_gradient(args[i]) for i in sorted(fixed)}
-        self._varied = tuple(arg for i, arg in enumerate(args) if i not in fixed)
-        self._arguments, self.inputs = TreeTemplate.of(self._varied, self._device)
-        self._outputs: Tensors | None = None
-
-    def _apply(self, f: Callable[..., Any], inputs: Tensors) -> Any:
-        args = list(self._arguments.filled(inputs))
-        for position, value in self._fixed.items():
-            args.insert(position, value)
-        with assignments(self.name, list(filter(is_array, tree.leaves(self._varied))), inputs):
-            return f(*args)
-
-    def primal(self, *inputs: Tensor) -> Tensors:
-        self.results, self._outputs = TreeTemplate.of(
-            self._apply(self._fun, inputs), self._device, numbers=True
-        )
-        return self._outputs
+    def __init__(self, fwd: Any, bwd: Any, *call: Any) -> None:
+        super().__init__(*call)
+        self._fwd, self._bwd = fwd, bwd
 
     def forward(self, *inputs: Tensor) -> tuple[Tensors, Tensors]:
         if self._fwd is None:
@@ -138,14 +103,7 @@ class _Call:
         pair = self._apply(self._fwd, inputs)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ArgumentError(f"the fwd of {self.name} must return a pair (result, residuals)")
-        results, outputs = TreeTemplate.of(pair[0], self._device, numbers=True)
-        if self._outputs is not None:
-            check_agreement(
-                f"{self.name} and its fwd",
-                ("it returns", *tree.flatten(self.results.filled(self._outputs))),
-                ("fwd returns", *tree.flatten(results.filled(outputs))),
-            )
-        self.results = results
+        outputs = self.results_of_rule("fwd", pair[0])
         self._residuals, residuals = TreeTemplate.of(pair[1], self._device)
         return outputs, residuals
 
@@ -159,18 +117,6 @@ class _Call:
                 f"not {found!r:.80}"
             )
         return shaped_like(subject, self._arguments.tensors_in(subject, tuple(found)), self.inputs)
-
-
-def _transform_for_rules(inputs: Tensors) -> tuple[TransformContext | None, list[TransformContext]]:
-    """The innermost transform that needs the rules, and those inside it."""
-    handles = [x.handle for x in inputs]
-    transform, passed = active(), []
-    while transform is not None and not isa(transform, StagingContext):
-        if isa(transform, BatchContext) or any(map(transform.owns, handles)):
-            break
-        passed.append(transform)
-        transform = transform.parent
-    return transform, passed
 
 
 class _ClosedTapeReader(PassThroughContext):
@@ -192,7 +138,7 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
     outputs, residuals = call.forward(*(wrap(tape.unwrap(handle)) for handle in inputs))
     results = tuple(y.handle for y in outputs)
     if any(owner.owns(handle) for owner in (tape, *passed) for handle in results):
-        _refuse_closure(call.name)
+        refuse_closure(call.name)
     kept = [tape.unwrap(x.handle) for x in residuals]
 
     def pullback(cotangents: AnyDerivatives) -> Derivatives:
@@ -217,8 +163,7 @@ def _stage(
     with Subgraphs("custom_vjp", inputs) as subgraphs:
         with subgraphs.trace(specs) as (subgraph, given):
             parts = [(subgraph, name, primal(*given))]
-        token = _orders_left.set(max(_orders_left.get() - 1, 0))
-        try:
+        with tracing_rules():
             if rules is not None:
                 with subgraphs.trace(specs) as (forward, given):
                     outputs, residuals = rules[0](*given)
@@ -227,10 +172,6 @@ def _stage(
                 with subgraphs.trace(wanted) as (backward, given):
                     found = list(map(or_zeros, rules[1](given[:kept], given[kept:]), inputs))
                 parts += (forward, "fwd", [*outputs, *residuals]), (backward, "bwd", found)
-        except (TracingError, UnsupportedError):
-            pass  # Rules that read values do no harm, unless this graph is differentiated.
-        finally:
-            _orders_left.reset(token)
         functions, captured = subgraphs.finish(*parts)
     attrs = dict(zip(("function", "forward", "backward"), functions, strict=False))
     return CUSTOM_VJP.run(subgraphs.device, *inputs, *captured, arguments=len(inputs), **attrs)
@@ -239,14 +180,7 @@ def _stage(
 def _refuse_jvp(name: str) -> NoReturn:
     raise UnsupportedError(
         f"{user_line()}: {name} has a custom_vjp, which gives no forward derivative. Use ab.grad, "
-        "ab.vjp or ab.jacobian."
-    )
-
-
-def _refuse_closure(name: str) -> NoReturn:
-    raise UnsupportedError(
-        f"{user_line()}: {name} uses an outer tensor that is being differentiated, and its "
-        "custom_vjp gives no gradient for that. Pass it as an argument."
+        "ab.vjp or ab.jacobian, or give it an ab.custom_jvp, which serves both modes."
     )
 
 
@@ -268,15 +202,6 @@ def _infer(
     return results
 
 
-def _dependencies(
-    by_gradient: bool, *, function: AbstractFunction, arguments: int, **_: Any
-) -> Any:
-    if not by_gradient:
-        return [(1 << len(function.input_specs)) - 1] * len(function.output_specs)
-    # The rules may give a gradient to any argument, whatever the function does with it.
-    return [own | (1 << arguments) - 1 for own in dependencies_of(True, function=function)]
-
-
 def _vjp(
     inputs: Tensors,
     wanted: Sequence[bool],
@@ -288,7 +213,7 @@ def _vjp(
 ) -> tuple[Tensors, Pullback]:
     outer = [*[False] * arguments, *wanted[arguments:]]
     if any(reached_by(dependencies_of(True, function=function), outer)):
-        _refuse_closure(function.name)
+        refuse_closure(function.name)
     count = len(function.output_specs)
     results = inline(*inputs, function=forward or function)
 
@@ -296,7 +221,7 @@ def _vjp(
         if backward is None:
             raise UnsupportedError(
                 f"{user_line()}: the graph has no gradient for {function.name}. Either defvjp was "
-                f"not called, or the rules cannot be traced, or this is beyond order {_MAX_ORDER}. "
+                f"not called, or the rules cannot be traced, or this is beyond order {MAX_ORDER}. "
                 "Take ab.grad inside ab.jit or ab.vmap to find out."
             )
         filled = _for_rule(cotangents, results[:count])
@@ -353,5 +278,5 @@ CUSTOM_VJP = higher_order(
     value_and_jvp=lambda inputs, tangents, function, **_: _refuse_jvp(function.name),
     value_and_vjp=_vjp,
     batch=_batch,
-    dependencies=_dependencies,
+    dependencies=rule_dependencies,
 )

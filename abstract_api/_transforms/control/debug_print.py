@@ -114,7 +114,8 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     return kernel
 
 
-def _batch(lanes: Lanes) -> Any:
+def for_enabled_lanes(lanes: Lanes) -> Any:
+    """The batching rule of an effect whose first input says in which lanes it happens."""
     enabled, *values = map(lanes.spread, range(len(lanes.inputs)))
     if lanes.active is not None:
         enabled = enabled & lanes.active[(..., *[None] * (enabled.ndim - 1))]
@@ -131,6 +132,6 @@ DEBUG_PRINT = define(
     multiple=True,
     effect=Effect.ORDERED,
     driver=_drive,
-    batch=_batch,
+    batch=for_enabled_lanes,
     widens=False,
 )

@@ -16,6 +16,7 @@ from abstract_api._core.interfaces import AbstractContext, AbstractFunction, Han
 from abstract_api._core.op_record import OPS, OpRecord, has_collectives
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, placement
+from abstract_api._support.call_site import user_line
 from abstract_api._support.spans import span
 from abstract_api._transforms.autodiff.forward import flat_jvp
 from abstract_api._transforms.autodiff.tape import Linearized
@@ -23,8 +24,10 @@ from abstract_api._transforms.base.dependencies import dependencies_of, leading_
 from abstract_api._transforms.base.higher_order import AnyDerivatives, Tensors
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.batch.context import run_batched
+from abstract_api._transforms.control.callback import CALLBACK
 from abstract_api._transforms.control.debug_print import DEBUG_PRINT
 from abstract_api._transforms.control.define import inline
+from abstract_api.errors import UnsupportedError
 from abstract_api.rtti import isa
 
 
@@ -48,7 +51,7 @@ def vjp_of(
 
     The cotangent of a 16-bit input may be float32.
     """
-    f = functools.partial(inline, function=_without_prints(function))
+    f = functools.partial(inline, function=without_effects(function))
     return Linearized(f, inputs, wanted, device_of(inputs)).raw_vjp(cotangents)
 
 
@@ -138,22 +141,30 @@ def derive(
     return found
 
 
-class _DroppingPrints(StagingContext):
+class _DroppingEffects(StagingContext):
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         if op is DEBUG_PRINT:
             return ()
+        if op is CALLBACK and not attrs["pure"]:
+            if attrs["dtypes"]:
+                raise UnsupportedError(
+                    f"{user_line()}: a gradient runs this branch, loop or remat again, and would "
+                    "repeat its io_callback. Use pure_callback, or call it outside and pass in "
+                    "its result."
+                )
+            return ()
         # A custom backward pass has not run yet, and so keeps its prints.
         held = {
-            name: _without_prints(value)
+            name: without_effects(value)
             for name, value in attrs.items()
             if isa(value, AbstractFunction) and name != "backward"
         }
         return super().execute(op, inputs, op.bind({**attrs, **held}) if held else attrs)
 
 
-def _without_prints(function: AbstractFunction) -> AbstractFunction:
-    """`function` without its prints, which were seen the first time that it ran."""
-    if DEBUG_PRINT.name not in function.op_types:
+def without_effects(function: AbstractFunction) -> AbstractFunction:
+    """`function` without its prints and callbacks, which took effect the first time it ran."""
+    if {DEBUG_PRINT.name, CALLBACK.name}.isdisjoint(function.op_types):
         return function
     f = functools.partial(inline, function=function)
-    return derive(function, "muted", function.input_specs, f, _DroppingPrints)[0]
+    return derive(function, "muted", function.input_specs, f, _DroppingEffects)[0]

@@ -19,7 +19,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, is_symbol, symbols
 from abstract_api._core.host import host_array
 from abstract_api._core.interfaces import AbstractContext, AbstractFunction, AbstractTensorHandle
-from abstract_api._core.promotion import SCALAR_TYPES, default_dtype, kind_rank
+from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
 from abstract_api._core.shapes import collect_equalities, unify
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.scope import Scope, placement
@@ -127,7 +127,9 @@ def numeric_leaves(subject: str, value: Any) -> tuple[list[Any], Any]:
 
 def spec_of_leaf(leaf: Any) -> TensorSpec:
     """The spec that a tensor, an array or a number has as a tensor."""
-    return spec_of_array(leaf) if hasattr(leaf, "dtype") else spec_of((), default_dtype(type(leaf)))
+    if hasattr(leaf, "dtype"):
+        return spec_of_array(leaf)
+    return spec_of((), promote_with_scalars((), [type(leaf)]))
 
 
 def adapted(leaf: Any, other: Any) -> Any:

@@ -20,7 +20,6 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.laziness import evaluating
 from abstract_api._dispatch.scope import restoring_scope
-from abstract_api._support.call_site import user_line
 from abstract_api._transforms.autodiff.maybe_zero import always_carried, certain, filled
 from abstract_api._transforms.base.dependencies import dependencies_of, looped, reached_by
 from abstract_api._transforms.base.disable import runs_in_python
@@ -30,6 +29,7 @@ from abstract_api._transforms.base.wrapping import innermost
 from abstract_api._transforms.control.carry import Carry, spread_carry
 from abstract_api._transforms.control.cond import PREDICATE, cond, predicate, readable
 from abstract_api._transforms.control.define import check_alike, higher_order, inline, results_of
+from abstract_api._transforms.control.loop_reversal import LoopReversal
 from abstract_api._transforms.control.subgraph_rules import (
     always_has_tangent,
     batch_of,
@@ -39,7 +39,6 @@ from abstract_api._transforms.control.subgraph_rules import (
     present,
 )
 from abstract_api._transforms.control.subgraphs import Subgraphs
-from abstract_api.errors import UnsupportedError
 from abstract_api.rtti import cast
 
 _CONDITION = "while_loop: the result of `cond_fun`"
@@ -51,7 +50,8 @@ def while_loop(
 ) -> Any:
     """Start with the tree `init_val`, and apply `body_fun` to it for as long as `cond_fun` holds.
 
-    The tree keeps its structure, shapes and dtypes. Inside `jit`, `grad` needs `scan` instead.
+    The tree keeps its structure, shapes and dtypes. Inside `jit`, `grad` keeps 33 copies of it,
+    and computes the steps between those again.
     """
     names = function_name(cond_fun), function_name(body_fun)
     carry = Carry("while_loop", init_val)
@@ -70,6 +70,13 @@ def while_loop(
     inputs = *carry.tensors(subgraphs.device), *constants
     outputs = WHILE_LOOP.run(subgraphs.device, *inputs, condition=functions[0], body=functions[1])
     return carry.structure.unflatten(outputs)
+
+
+def repeat_while(going: Callable[[Any], Tensor], step: Callable[[Any], Any], value: Any) -> Any:
+    """`while_loop`, for the library's own functions. Eagerly it needs no trace at each call."""
+    while goes := readable(going(value)):
+        value = step(value)
+    return while_loop(going, step, value) if goes is None else value
 
 
 def _in_python(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], carry: Carry) -> Any:
@@ -168,14 +175,8 @@ def _jvp(
 
 
 def _vjp(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors, Pullback]:
-    def refuse(cotangents: AnyDerivatives) -> AnyDerivatives:
-        raise UnsupportedError(
-            f"{user_line()}: a traced while_loop has no reverse gradient, as a graph cannot keep "
-            "an unknown number of steps. Use ab.scan with a fixed length, or ab.jvp, or take "
-            "ab.grad outside ab.jit."
-        )
-
-    return WHILE_LOOP.outputs(*inputs, **attrs), refuse
+    dependencies = _dependencies(True, **attrs)
+    return LoopReversal(while_loop, inputs, wanted, dependencies, **attrs).value_and_pullback()
 
 
 def _batch(lanes: Lanes) -> Any:

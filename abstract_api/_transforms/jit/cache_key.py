@@ -6,6 +6,8 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from abstract_api._core.default_float import default_float
+from abstract_api._core.dtypes import DType
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support import pytrees
@@ -23,6 +25,7 @@ class CacheKey(NamedTuple):
     device: AbstractContext
     device_is_default: bool
     """Whether no argument is a tensor, so that a captured tensor may choose another device."""
+    default_float: DType
 
 
 def cache_key(call: FlatCall) -> CacheKey:
@@ -30,7 +33,9 @@ def cache_key(call: FlatCall) -> CacheKey:
     pairs = zip(call.leaves, call.specs, strict=True)
     leaves = tuple([spec or exact_key(leaf) for leaf, spec in pairs])
     labels = labels_of(call.structure)
-    return CacheKey(call.structure, labels, leaves, call.device, call.device_is_default)
+    return CacheKey(
+        call.structure, labels, leaves, call.device, call.device_is_default, default_float()
+    )
 
 
 def labels_of(structure: pytrees.PyTreeSpec) -> Hashable:
@@ -86,6 +91,8 @@ def difference(old: CacheKey, new: CacheKey, names: Sequence[str]) -> str:
                 return f"the argument `{where}`, which is not an array, changed"
     if old.structure != new.structure:
         return "the order of the keyword arguments changed"
+    if old.default_float is not new.default_float:
+        return f"the default dtype changed to {new.default_float}"
     return f"the device changed from {old.device} to {new.device}"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._array.views import locking
+from abstract_api._core.default_float import default_float, maybe_double
 from abstract_api._core.specs import TensorSpec, as_packed
 from abstract_api._dispatch.immediate import ImmediateContext
 from abstract_api._dispatch.laziness import evaluating
@@ -102,7 +103,7 @@ def fast_key(structure: Hashable, leaves: Sequence[Any]) -> tuple[Any, ...] | No
     Equal fast keys imply equal `CacheKey`s, but for the labels. The first item is `structure`.
     It is None if a leaf is another library's array. Hashing it may raise TypeError.
     """
-    key, placed = [structure], False
+    key, placed = [structure, maybe_double() and default_float()], False
     for leaf in leaves:
         if type(leaf) is Tensor:
             handle = leaf._handle

@@ -25,6 +25,7 @@ from abstract_api import tree
 from abstract_api._array.tensor import Tensor, rebind, store_handle, stored_handle
 from abstract_api._array.views import bases_of
 from abstract_api._core.attributes import AXES
+from abstract_api._core.default_float import maybe_double
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.shapes import collect_equalities
 from abstract_api._core.specs import bind_dimensions
@@ -48,6 +49,7 @@ from abstract_api._transforms.jit.function import assigns_to_alias, run_flat
 from abstract_api._transforms.jit.matcher import Matcher, matcher_for
 from abstract_api._transforms.jit.side_effects import fill_in
 from abstract_api._transforms.jit.signals import hold_signals, releasing_signals
+from abstract_api._transforms.jit.static_arguments import StaticArguments
 from abstract_api._transforms.jit.trace_cache import Trace, TraceCache
 from abstract_api.errors import ArgumentError, TracingError
 from abstract_api.rtti import dyn_cast, isa
@@ -65,6 +67,8 @@ def jit(
     donate_argnums: int | Sequence[int] = (),
     *,
     executor: str | None = None,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Sequence[str] | None = None,
 ) -> Callable[_P, _R]:
     """`f`, traced at its first call and then run as optimised code on its arguments' backend.
 
@@ -78,8 +82,12 @@ def jit(
     The tensors in the arguments numbered by `donate_argnums` give their memory to the
     call, and using them afterwards raises. `executor` names another way that the backend has of
     running the graph, such as "torch.compile". Neither has any effect under another transform.
+
+    `static_argnums` and `static_argnames` are as in JAX. What is not an array is static without
+    them, so all that they add is an error if an array is given there.
     """
-    jitted = _Jitted(f, specs, donate_argnums, executor)
+    static = StaticArguments(f, static_argnums, static_argnames)
+    jitted = _Jitted(f, specs, donate_argnums, executor, static)
     call = jitted.call
 
     def compiled(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -106,7 +114,12 @@ class _FastPath:
 
 class _Jitted:
     def __init__(
-        self, f: Callable[..., Any], specs: Sequence[Any] | None, donated: Any, executor: str | None
+        self,
+        f: Callable[..., Any],
+        specs: Sequence[Any] | None,
+        donated: Any,
+        executor: str | None,
+        static: StaticArguments,
     ) -> None:
         if not isinstance(executor, str | None):
             raise ArgumentError(f"jit: `executor` is a name or None, not {executor!r:.80}")
@@ -116,7 +129,7 @@ class _Jitted:
             message = f"jit: donate_argnums is an int or a list of ints, not {donated!r:.80}"
             raise ArgumentError(message) from None
         self._f, self._name, self._executor = f, function_name(f), executor
-        self._declared = declared_specs(specs)
+        self._declared, self._static = declared_specs(specs), static
         self._cache = TraceCache(f, self._name)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,7 +137,7 @@ class _Jitted:
         if (any_active() and active()) or DISABLED.get():
             return self._general_call(args, kwargs, None)
         path, key = self._cache.recent, None
-        if path is None or kwargs or (leaves := path.match(args)) is None:
+        if path is None or kwargs or maybe_double() or (leaves := path.match(args)) is None:
             key, path, leaves = self._look_up(args, kwargs)
         if path is not None and not (trace := path.trace).guards.changed():
             if path.positions is not None:
@@ -154,7 +167,7 @@ class _Jitted:
             return key, path if path and path.labels == labels_of(structure) else None, leaves
         path.lookups += 1
         # Without a tensor, the key depends on the placement.
-        if path.lookups == _LOOKUPS_BEFORE_MATCHER and leaves and not kwargs:
+        if path.lookups == _LOOKUPS_BEFORE_MATCHER and leaves and not (kwargs or maybe_double()):
             path.match = matcher_for(args)
         self._cache.recent = path if path.match else None
         return key, path, leaves
@@ -162,6 +175,7 @@ class _Jitted:
     @restoring_scope
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Any:
         """Any call. `key` is its `fast_key`, or None if it cannot have a fast path."""
+        self._static.check(args, kwargs)
         call = FlatCall(self._name, args, kwargs, self._declared)
         donated = donated_leaves(self._f, self.donated, call.structure)
         tracer = dyn_cast(home(call.device), TracingContext)

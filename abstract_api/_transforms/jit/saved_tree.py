@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import pkgutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,14 @@ _KINDS: dict[object, str] = {
     collections.OrderedDict: "dict",
     collections.defaultdict: "dict",
 }
+_PLAIN_MODULES = {("KeyValueCache", ("keys", "values", "length"))}
+"""The classes of `ab.nn` that hold only these tensors, and so can be stored by their name."""
+
+
+def _static_of(cls: type, data: Any) -> Any:
+    """The static data of a class, or for one of `_PLAIN_MODULES` the names of its tensors."""
+    names = getattr(data, "names", None) if cls.__module__ == "abstract_api.nn" else None
+    return names if (cls.__name__, names) in _PLAIN_MODULES else data
 
 
 @dataclass
@@ -29,7 +38,7 @@ class Outline:
 
     Where a named tuple or a class was traced, it takes one of the same fields, or of the same name
     and static data, or else a plain tuple of the children. It builds a look-alike for a named
-    tuple, and a plain tuple for a class.
+    tuple, and a plain tuple for a class other than `nn.KeyValueCache`.
     """
 
     kind: str
@@ -66,7 +75,7 @@ class Outline:
                 return Outline(kind, children)
             if data is cls and hasattr(cls, "_fields"):
                 return Outline("namedtuple", children, cls.__name__, tuple(cls._fields))
-            return Outline("class", children, cls.__name__, data)
+            return Outline("class", children, cls.__name__, _static_of(cls, data))
 
         leaves: list[Any] = [Outline("leaf")] * structure.num_leaves
         return structure.walk(leaves, node)
@@ -91,6 +100,10 @@ class Outline:
                 return dict(zip(self.static, items, strict=True))
             case "namedtuple":
                 return self._named_tuple(*items)
+            case "class" if (self.name, self.static, len(items)) in [
+                (*x, len(x[1])) for x in _PLAIN_MODULES
+            ]:
+                return pkgutil.resolve_name(f"abstract_api.nn:{self.name}")(*items)
         return tuple(items)
 
     def flatten_up_to(self, value: Any) -> list[Any]:
@@ -116,7 +129,9 @@ class Outline:
             level = pytrees.load_optree().tree_flatten_one_level(
                 value, namespace=pytrees.AS_WRITTEN
             )
-            return level[0] if exact_key(level[1]) == exact_key(self.static) else None
+            return (
+                level[0] if exact_key(_static_of(cls, level[1])) == exact_key(self.static) else None
+            )
         return None
 
     def _describe(self) -> str:
