@@ -103,7 +103,7 @@ class Report:
     wrong: list[str] = field(default_factory=list)
 
     def run(self, subject: str, dtype: DType, mode: str, sample: Sample) -> None:
-        declines = (mode, sample.refuses) in [("jvp", "jvp"), ("grad", "traced gradient")]
+        declines = mode == sample.refuses
         outcome = RAISES if sample.raises or not sample.traceable or declines else AGREES
         try:
             MODES[mode](TARGET, sample)

@@ -1,4 +1,4 @@
-"""Linear algebra: the standard's `linalg` extension. Functions take stacks of matrices.
+"""Linear algebra: the standard's `linalg` extension, and more of SciPy's. All take stacks.
 
 Results are the same on every backend. Where a matrix is singular, not positive definite or not
 finite, its result is NaN, and the rest of the stack is unharmed.
@@ -28,12 +28,20 @@ from abstract_api.linalg._factors import (
     svd as svd,
     svdvals as svdvals,
 )
+from abstract_api.linalg._functions import expm as expm, sqrtm as sqrtm
 from abstract_api.linalg._norms import matrix_norm as matrix_norm, vector_norm as vector_norm
 from abstract_api.linalg._products import (
     cross as cross,
     diagonal as diagonal,
     outer as outer,
     trace as trace,
+)
+from abstract_api.linalg._solving import (
+    cho_factor as cho_factor,
+    cho_solve as cho_solve,
+    lstsq as lstsq,
+    lu as lu,
+    solve_triangular as solve_triangular,
 )
 
 _export_all(globals())

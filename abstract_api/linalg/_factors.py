@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal, NamedTuple
 
 from abstract_api._array import namespace as xp
@@ -15,11 +14,11 @@ from abstract_api._array.linalg.pseudo_inverse import PINV
 from abstract_api._array.reduce.sets import lexical_order
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
-from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import larger, smaller
+from abstract_api._core.dims import smaller
 from abstract_api._support.public_paths import pickled
 from abstract_api.errors import ArgumentError
 from abstract_api.linalg._products import diagonal
+from abstract_api.linalg._stack import Matrices
 
 # An entry counts as large above this share of the largest. It is no round number, so that the
 # entries of textbook matrices do not fall on it.
@@ -51,40 +50,6 @@ class Slogdet(NamedTuple):
     logabsdet: Tensor
 
 
-class _Matrices:
-    """A stack of matrices, with those that are not finite set aside: LAPACK may hang on them."""
-
-    def __init__(self, name: str, x: Operand, square: bool = True) -> None:
-        x = tensor_of(x)
-        check_matrices(name, x, square=square)
-        self._half = x.dtype if x.dtype in dt.HALF else None
-        x = x if x.dtype in dt.FLOATING - dt.HALF else xp.astype(x, dt.float32)
-        self._finite = xp.all(xp.isfinite(x), axis=(-2, -1), keepdims=True)
-        self.x = xp.where(self._finite, x, 0)
-        # Made from `x`, so that the gradient is NaN where the result is.
-        self._nan = xp.sum(x * xp.where(self._finite, 0, math.nan), axis=(-2, -1), keepdims=True)
-
-    @property
-    def hermitian(self) -> Tensor:
-        return self.x / 2 + adjoint(self.x) / 2
-
-    def tolerance(self, rtol: Operand | None) -> Tensor:
-        """`rtol`, or by default what rounding to the given dtype could account for."""
-        dtype, device = dt.real_dtype(self.x.dtype), self.x.device
-        if rtol is None:
-            size = xp.asarray(larger(*self.x.shape[-2:]), dtype=dtype, device=device)
-            return size * xp.finfo(self._half or dtype).eps
-        return xp.asarray(rtol, dtype=dtype, device=None if isinstance(rtol, Tensor) else device)
-
-    def finish(self, result: Tensor, own_axes: int = 2) -> Tensor:
-        """`result`, with NaN for the matrices that were set aside."""
-        key = (..., *[0] * (2 - own_axes))
-        nan = self._nan if result.dtype in dt.COMPLEX else xp.real(self._nan)
-        result = xp.where(self._finite[key], result, nan[key])
-        narrows = self._half is not None and result.dtype not in dt.COMPLEX
-        return xp.astype(result, self._half) if self._half and narrows else result
-
-
 def _phases(columns: Tensor) -> Tensor:
     """For each column, the factor that makes its first large entry real and positive."""
     size = abs(xp.stop_gradient(columns))
@@ -98,39 +63,39 @@ def _phases(columns: Tensor) -> Tensor:
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """The Cholesky factor of the Hermitian part of `x`."""
-    stack = _Matrices("cholesky", x)
+    stack = Matrices("cholesky", x)
     lower = stack.finish(CHOLESKY(stack.hermitian))
     return adjoint(lower) if upper else lower
 
 
 def det(x: Operand, /) -> Tensor:
     """The determinant."""
-    stack = _Matrices("det", x)
+    stack = Matrices("det", x)
     return stack.finish(DET(stack.x), 0)
 
 
 def slogdet(x: Operand, /) -> Slogdet:
     """The sign of the determinant, and the logarithm of its absolute value."""
-    stack = _Matrices("slogdet", x)
+    stack = Matrices("slogdet", x)
     return Slogdet(*(stack.finish(part, 0) for part in SLOGDET.outputs(stack.x)))
 
 
 def eigh(x: Operand, /) -> Eig:
     """The ascending eigenvalues of the Hermitian part of `x`, and their unit eigenvectors."""
-    stack = _Matrices("eigh", x)
+    stack = Matrices("eigh", x)
     w, v = spectral.EIGH.outputs(stack.hermitian)
     return Eig(stack.finish(w, 1), stack.finish(v * _phases(v)))
 
 
 def eigvalsh(x: Operand, /) -> Tensor:
     """The ascending eigenvalues of the Hermitian part of `x`."""
-    stack = _Matrices("eigvalsh", x)
+    stack = Matrices("eigvalsh", x)
     return stack.finish(spectral.EIGVALSH(stack.hermitian), 1)
 
 
 def eig(x: Operand, /) -> Eig:
     """The complex eigenvalues, by real and then imaginary part, and their unit eigenvectors."""
-    stack = _Matrices("eig", x)
+    stack = Matrices("eig", x)
     w, v = spectral.EIG.outputs(stack.x)
     order = lexical_order(w)
     w, v = xp.take_along_axis(w, order), xp.take_along_axis(v, order[..., None, :])
@@ -140,7 +105,7 @@ def eig(x: Operand, /) -> Eig:
 
 def eigvals(x: Operand, /) -> Tensor:
     """The complex eigenvalues, by real and then imaginary part."""
-    stack = _Matrices("eigvals", x)
+    stack = Matrices("eigvals", x)
     w = spectral.EIG.outputs(stack.x)[0]
     return stack.finish(xp.take_along_axis(w, lexical_order(w)), 1)
 
@@ -149,7 +114,7 @@ def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR
     """`x = Q @ R`, where the diagonal of R is real and not negative."""
     if mode not in ("reduced", "complete"):
         raise ArgumentError(f'qr: `mode` must be "reduced" or "complete", not {mode!r}')
-    stack = _Matrices("qr", x, square=False)
+    stack = Matrices("qr", x, square=False)
     q, r = factorizations.QR.outputs(stack.x, full=mode == "complete")
     flips = xp.where(xp.real(diagonal(r)) < 0, -1, 1)
     flips = xp.ones_like(r[..., :, :0].sum(axis=-1)).at[..., : flips.shape[-1]].set(flips)
@@ -158,7 +123,7 @@ def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR
 
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVD:
     """`x = U @ diag(S) @ Vh`, with the singular values descending."""
-    stack = _Matrices("svd", x, square=False)
+    stack = Matrices("svd", x, square=False)
     u, s, vh = spectral.SVD.outputs(stack.x, full=full_matrices)
     k = smaller(*stack.x.shape[-2:])
     left = _phases(u)
@@ -168,7 +133,7 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVD:
 
 def svdvals(x: Operand, /) -> Tensor:
     """The singular values, descending."""
-    stack = _Matrices("svdvals", x, square=False)
+    stack = Matrices("svdvals", x, square=False)
     return stack.finish(spectral.SVDVALS(stack.x), 1)
 
 
@@ -176,7 +141,7 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
     """The solution of `x1 @ y = x2`. `x2` is one vector, or else a stack of matrices."""
     a, b = tensors_of((x1, x2))
     dtype = xp.result_type(a, b, 1.0)
-    stack = _Matrices("solve", xp.astype(a, dtype, copy=False))
+    stack = Matrices("solve", xp.astype(a, dtype, copy=False))
     columns = xp.astype(b[:, None] if b.ndim == 1 else b, stack.x.dtype, copy=False)
     solution = stack.finish(SOLVE(stack.x, columns))
     return solution[..., 0] if b.ndim == 1 else solution
@@ -184,19 +149,19 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
 
 def inv(x: Operand, /) -> Tensor:
     """The inverse."""
-    stack = _Matrices("inv", x)
+    stack = Matrices("inv", x)
     return stack.finish(SOLVE(stack.x, identity_like(stack.x)))
 
 
 def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
-    stack = _Matrices("pinv", x, square=False)
+    stack = Matrices("pinv", x, square=False)
     return stack.finish(PINV(stack.x, stack.tolerance(rtol)))
 
 
 def matrix_rank(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. It is 0 if `x` is not finite."""
-    stack = _Matrices("matrix_rank", x, square=False)
+    stack = Matrices("matrix_rank", x, square=False)
     s = spectral.SVDVALS(xp.stop_gradient(stack.x))
     return xp.count_nonzero(s > stack.tolerance(rtol)[..., None] * finite_peak(s, -1), axis=-1)
 

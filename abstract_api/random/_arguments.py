@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_count
 from abstract_api._array.define.op import tensor_of
+from abstract_api._array.literals import flattened
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt, shapes
-from abstract_api._core.dims import same
-from abstract_api._core.dtypes import DType, DTypes, as_dtype
+from abstract_api._core.default_float import or_default
+from abstract_api._core.dims import Dim, same
+from abstract_api._core.dtypes import DType, DTypes
 from abstract_api._core.host import SEQUENCE_TYPES
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api.errors import ArgumentError, BackendError, DTypeError, ShapeError
@@ -30,9 +35,9 @@ def checked_key(name: str, key: object) -> Tensor:
     return key
 
 
-def checked_dtype(name: str, dtype: object, accepted: DTypes) -> DType:
+def checked_dtype(name: str, dtype: DType | None, accepted: DTypes) -> DType:
     """The dtype asked of the function `name`."""
-    found = as_dtype(dtype)
+    found = or_default(dtype)
     if found not in accepted:
         listed = ", ".join(map(str, dt.in_order(accepted)))
         raise DTypeError(f"random.{name}: `dtype` must be one of {listed}, not {found}")
@@ -77,3 +82,28 @@ def beside(key: Tensor, name: str, argument: str, value: Operand, dtype: DType |
 def is_number(value: object) -> bool:
     """Whether `value` is a real number that can be read here, even under tracing."""
     return isinstance(value, int | float | np.integer | np.floating)
+
+
+def parameter_within(
+    key: Tensor, name: str, argument: str, value: Any, dtype: DType, limits: str
+) -> Tensor:
+    """A parameter as a tensor. One that is no tensor is checked here to be within `limits`."""
+    parameter = beside(key, name, argument, value, dtype)
+    if not any(isinstance(leaf, Tensor | Dim) for leaf in flattened(value)) and not np.all(
+        _LIMITS[limits](np.asarray(value, float))
+    ):
+        raise ArgumentError(f"random.{name}: `{argument}` must be {limits}, not {value!r:.80}")
+    return parameter
+
+
+_LIMITS: dict[str, Callable[[Any], Any]] = {
+    "above 0": lambda x: x > 0,
+    "0 or more": lambda x: x >= 0,
+    "from 0 to 1": lambda x: (x >= 0) & (x <= 1),
+}
+
+
+def dtype_for(dtype: DType | None, *parameters: Any) -> DType | None:
+    """`dtype`, which is by default float64 if a parameter is a tensor or an array of that."""
+    arrays = [x for x in parameters if isinstance(x, Tensor | np.ndarray)]
+    return dt.float64 if dtype is None and any(dt.float64 == x.dtype for x in arrays) else dtype

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
+from abstract_api import linalg
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import BITCAST
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.op import floats_of
 from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api._core.shapes import Shape
-from abstract_api.errors import ArgumentError
+from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.random._arguments import (
     beside,
     checked_dtype,
@@ -45,7 +49,7 @@ def unit(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 def uniform(
     key: Tensor,
     shape: ShapeLike = (),
-    dtype: DType = dt.float32,
+    dtype: DType | None = None,
     minval: Operand = 0.0,
     maxval: Operand = 1.0,
 ) -> Tensor:
@@ -77,7 +81,7 @@ def uniform(
     return x if numbers else xp.where(low <= high, x, math.nan)
 
 
-def normal(key: Tensor, shape: ShapeLike = (), dtype: DType = dt.float32) -> Tensor:
+def normal(key: Tensor, shape: ShapeLike = (), dtype: DType | None = None) -> Tensor:
     """Floats from the normal distribution with mean 0 and variance 1."""
     key, dtype = checked_key("normal", key), checked_dtype("normal", dtype, dt.REAL_FLOATING)
     u = unit(key, checked_shape("normal", shape), widened(dtype))
@@ -85,12 +89,78 @@ def normal(key: Tensor, shape: ShapeLike = (), dtype: DType = dt.float32) -> Ten
     return xp.astype(math.sqrt(2) * inverse_erf(2 * u + above_minus_one), dtype, copy=False)
 
 
+def _from_unit(
+    name: str, key: Tensor, shape: ShapeLike, dtype: DType | None, f: Callable[[Tensor], Tensor]
+) -> Tensor:
+    key, dtype = checked_key(name, key), checked_dtype(name, dtype, dt.REAL_FLOATING)
+    return xp.astype(f(unit(key, checked_shape(name, shape), widened(dtype))), dtype, copy=False)
+
+
+def exponential(key: Tensor, shape: ShapeLike = (), dtype: DType | None = None) -> Tensor:
+    """Floats with the density `exp(-x)`, from 0 up."""
+    return _from_unit("exponential", key, shape, dtype, lambda u: -xp.log1p(-u))
+
+
+def gumbel(key: Tensor, shape: ShapeLike = (), dtype: DType | None = None) -> Tensor:
+    """Floats from the standard Gumbel distribution."""
+
+    def quantile(u: Tensor) -> Tensor:
+        return -xp.log(-xp.log(u + float(xp.finfo(u.dtype).smallest_normal)))
+
+    return _from_unit("gumbel", key, shape, dtype, quantile)
+
+
+def laplace(key: Tensor, shape: ShapeLike = (), dtype: DType | None = None) -> Tensor:
+    """Floats with the density `exp(-abs(x)) / 2`."""
+
+    def quantile(u: Tensor) -> Tensor:
+        signed = 2 * u + (float(xp.finfo(u.dtype).eps) / 2 - 1)
+        return xp.sign(signed) * xp.log1p(-abs(signed))
+
+    return _from_unit("laplace", key, shape, dtype, quantile)
+
+
+def multivariate_normal(
+    key: Tensor,
+    mean: Operand,
+    cov: Operand,
+    shape: ShapeLike | None = None,
+    dtype: DType | None = None,
+    method: Literal["cholesky", "eigh", "svd"] = "cholesky",
+) -> Tensor:
+    """Normal vectors with a `mean` (..., n) and a covariance (..., n, n), as `(*shape, n)`.
+
+    The dtype is by default theirs. A singular covariance needs the method "eigh" or "svd", and
+    one that is no covariance gives NaN.
+    """
+    name = "multivariate_normal"
+    key = checked_key(name, key)
+    given = beside(key, name, "mean", mean, dtype), beside(key, name, "cov", cov, dtype)
+    centre, spread = floats_of(*given)
+    dtype = checked_dtype(name, centre.dtype, dt.REAL_FLOATING)
+    if not centre.ndim or not sizes_agree(centre, spread.shape[-2:], centre.shape[-1:] * 2):
+        raise ShapeError(
+            f"random.{name}: a mean of {centre.spec} and a covariance of {spread.spec} do not fit"
+        )
+    if method not in ("cholesky", "eigh", "svd"):
+        raise ArgumentError(
+            f'random.{name}: `method` is "cholesky", "eigh" or "svd", not {method!r}'
+        )
+    sizes = checked_shape(name, shape, mean=centre.shape[:-1], cov=spread.shape[:-2])
+    factor = (linalg.cholesky if method == "cholesky" else linalg.sqrtm)(
+        xp.astype(spread, widened(dtype))
+    )
+    noise = normal(key, (*sizes, centre.shape[-1]), factor.dtype)
+    scaled = noise @ factor.mT if factor.ndim == 2 else (factor @ noise[..., None])[..., 0]
+    return xp.astype(centre + scaled, dtype, copy=False)
+
+
 def truncated_normal(
     key: Tensor,
     lower: Operand,
     upper: Operand,
     shape: ShapeLike | None = None,
-    dtype: DType = dt.float32,
+    dtype: DType | None = None,
 ) -> Tensor:
     """Standard normal floats, given that they lie strictly between `lower` and `upper`.
 

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import checked_axis, checked_count
+from abstract_api._array.define.arguments import checked_axis, checked_count, sizes_agree
+from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import Dim, Size, bounds, same
+from abstract_api._core.default_float import default_float
+from abstract_api._core.dims import Dim, Size, bounds, larger, same, smaller
 from abstract_api._core.dtypes import DType
-from abstract_api.errors import ArgumentError, DTypeError, IndexingError, RangeError, ShapeError
+from abstract_api._core.shapes import Shape, element_count
+from abstract_api.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from abstract_api.random._arguments import (
     beside,
     checked_dtype,
@@ -21,7 +24,7 @@ from abstract_api.random._arguments import (
     checked_shape,
     is_number,
 )
-from abstract_api.random._continuous import unit, widened
+from abstract_api.random._continuous import gumbel, unit, widened
 from abstract_api.random._keys import bits, split
 
 # Sorting by 32 random bits leaves ties in order. Above each of these sizes, which are the cube
@@ -34,7 +37,7 @@ def bernoulli(key: Tensor, p: Any = 0.5, shape: ShapeLike | None = None) -> Tens
     key = checked_key("bernoulli", key)
     if is_number(p) and not 0 <= p <= 1:
         raise ArgumentError(f"random.bernoulli: `p` must be from 0 to 1, not {p}")
-    chance = beside(key, "bernoulli", "p", p, dt.float32 if is_number(p) else None)
+    chance = beside(key, "bernoulli", "p", p, default_float() if is_number(p) else None)
     sizes = checked_shape("bernoulli", shape, p=chance.shape)
     return unit(key, sizes, widened(chance.dtype)) < chance
 
@@ -55,12 +58,11 @@ def categorical(
         raise ShapeError(f"random.categorical: axis {axis} of {scores.spec} is empty")
     sizes = checked_shape("categorical", shape, logits=batch)
     place = axis + len(sizes) - len(batch)
-    u = unit(key, (*sizes[:place], count, *sizes[place:]), widened(scores.dtype))
-    gumbel = -xp.log(-xp.log(u + float(xp.finfo(u.dtype).smallest_normal)))
+    noise = gumbel(key, (*sizes[:place], count, *sizes[place:]), widened(scores.dtype))
     # Large logits would round the noise away.
-    scores = xp.astype(scores, u.dtype)
+    scores = xp.astype(scores, noise.dtype)
     top = xp.max(scores, axis=axis, keepdims=True)
-    return xp.argmax(gumbel + (scores - xp.where(xp.isfinite(top), top, 0)), axis=place)
+    return xp.argmax(noise + (scores - xp.where(xp.isfinite(top), top, 0)), axis=place)
 
 
 def randint(
@@ -81,24 +83,16 @@ def randint(
     start = xp.astype(low, dt.uint64)
     span = xp.astype(high, dt.uint64) - start + xp.astype(beyond, dt.uint64)
     if len(numbers) < 2:
-        start = start + _zero_unless(too_high | ((high <= low) & ~beyond), dtype)
+        fault = (
+            f"random.randint: there is no {dtype} from `minval` to below `maxval` to draw. "
+            "Make sure that minval < maxval in every element, as with ab.maximum."
+        )
+        start = start + xp.astype(zero_if(~too_high & ((high > low) | beyond), fault), dt.uint64)
     # Twice the bits of the result make the bias of reducing them negligible.
     word = dt.uint64 if dtype.bits == 64 else dt.uint32
     upper, lower = (xp.astype(bits(part, sizes, word), dt.uint64) for part in split(key))
     offset = _below(upper, lower, span) if word is dt.uint64 else (upper << 32 | lower) % span
     return xp.astype(start + offset, dtype)
-
-
-def _zero_unless(is_empty: Tensor, dtype: DType) -> Tensor:
-    """A zero, or an error if some range is empty. In a graph, only an index can be checked."""
-    zero = xp.zeros(1, dtype=dt.uint64, device=is_empty.device)
-    try:
-        return zero[xp.astype(xp.any(is_empty), dt.int64)]
-    except IndexingError:
-        raise IndexingError(
-            f"random.randint: there is no {dtype} from `minval` to below `maxval` to draw. "
-            "Make sure that minval < maxval in every element, as with ab.maximum."
-        ) from None
 
 
 def _bound(key: Tensor, argument: str, value: Any, dtype: DType) -> tuple[Tensor, Tensor]:
@@ -159,3 +153,47 @@ def _order(key: Tensor, size: Size) -> Tensor:
             shuffled = xp.where(xp.asarray(size, device=key.device) > limit, shuffled, order)
         order = shuffled
     return order
+
+
+def choice(
+    key: Tensor,
+    a: Operand,
+    shape: ShapeLike = (),
+    replace: bool = True,
+    p: Operand | None = None,
+    axis: int = 0,
+) -> Tensor:
+    """Slices of `a` along `axis`, or integers below it, drawn evenly or with the weights `p`.
+
+    Weights that are negative, or too few above 0 to draw from, raise `IndexingError`.
+    """
+    key, sizes = checked_key("choice", key), checked_shape("choice", shape)
+    items = None if is_number(a) or isinstance(a, Dim) else beside(key, "choice", "a", a, None)
+    if items is None:
+        count = checked_count("random.choice", "a", a)
+    else:
+        count = items.shape[checked_axis("random.choice", axis, items.ndim)]
+    draws = element_count(sizes)
+    if bounds(count - (smaller(draws, 1) if replace else draws))[1] < 0:
+        raise ArgumentError(f"random.choice: cannot draw {draws} of {count}, with {replace=}")
+    if p is not None:
+        picks = _weighted(key, beside(key, "choice", "p", p, None), count, sizes, replace)
+    elif replace:
+        picks = randint(key, sizes, 0, larger(count, 1))
+    else:
+        picks = xp.reshape(_order(key, count)[:draws], sizes)
+    return picks if items is None else xp.take(items, picks, axis=axis)
+
+
+def _weighted(key: Tensor, p: Tensor, count: Size, sizes: Shape, replace: bool) -> Tensor:
+    if not sizes_agree(p, p.shape, [count]):
+        raise ShapeError(f"random.choice: `p` needs the shape ({count},), not {p.shape}")
+    p, draws = xp.astype(xp.stop_gradient(p), widened(p.dtype)), element_count(sizes)
+    is_enough = xp.count_nonzero(p) >= (1 if replace else draws)
+    fault = "random.choice: `p` must be finite and not negative, with enough above 0 to draw from"
+    zero = zero_if((p >= 0) & xp.isfinite(p) & is_enough, fault)
+    if not replace:
+        best = xp.top_k(gumbel(key, p.shape, p.dtype) + xp.log(p), draws).indices
+        return xp.reshape(best, sizes) + zero
+    totals = xp.cumulative_sum(p)
+    return xp.searchsorted(totals, totals[-1] * (1 - unit(key, sizes, p.dtype))) + zero

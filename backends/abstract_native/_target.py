@@ -19,7 +19,7 @@ from abstract_native._plan.sorting import LONGEST_SORT
 _MOVERS = frozenset(["concat", "copy", "full", "gather", "scatter", "update_slice", "where"])
 # Their decompositions sort, factorise or take many passes, and a backend's kernel does better.
 _BETTER_WHOLE = frozenset(
-    ["cofactors", "eigvalsh", "linear_recurrence", "pinv", "svdvals", "true_first"]
+    ["cofactors", "eigvalsh", "linear_recurrence", "lu", "pinv", "svdvals", "true_first"]
 )
 
 
@@ -63,13 +63,10 @@ class NativeTarget(ir.Target):
         op = signature.op
         if signature.dtype in dt.HALF:
             return "it is on 16-bit floats"
-        if op.capability:
+        if op.capability or op.name == "solve_triangular":
             is_small = max(n for spec in signature.inputs for n in spec.shape[-2:]) <= LARGEST_ORDER
-            return (
-                None
-                if is_small and op.capability in self._backend.capabilities
-                else "its matrices are large"
-            )
+            is_allowed = op.capability in (None, *self._backend.capabilities)
+            return None if is_small and is_allowed else "its matrices are large"
         if (
             op.name == "argsort"
             and signature.inputs[0].shape[signature.params["axis"]] > LONGEST_SORT

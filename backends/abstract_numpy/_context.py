@@ -15,7 +15,7 @@ from abstract_api.backend import (
     TensorSpec,
     read_only,
 )
-from abstract_numpy import _indexing, _linalg, _neural  # noqa: F401 - they add kernels
+from abstract_numpy import _indexing, _linalg, _neural, _special  # noqa: F401 - they add kernels
 from abstract_numpy._buffers import NumpyBuffers
 from abstract_numpy._kernels import KERNELS
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,51 @@ def _lapack(signature: Signature, context: object) -> Kernel:
         # Real eigenvalues come back in a real dtype.
         results = [np.asarray(x, spec.dtype.numpy) for x, spec in zip(results, specs, strict=True)]
         return results if multiple else results[0]
+
+    return kernel
+
+
+@KERNELS.specialize("solve_triangular", dtypes=dt.FLOATING - dt.HALF)
+def _solve_triangular(signature: Signature, context: object) -> Kernel | None:
+    (result,), lower, unit = signature.outputs, signature.params["lower"], signature.params["unit"]
+    *batch, size, _ = result.shape
+    if 0 in result.shape or math.prod(batch) > 8 * size:
+        return None  # The decomposition loops over the rows, and this over the stack.
+    from scipy.linalg import get_lapack_funcs
+
+    routine = get_lapack_funcs("trtrs", dtype=result.dtype.numpy)
+
+    def solve(a: Array, b: Array) -> Any:
+        # LAPACK reads by columns, so rows are handed over as a transpose, with no copy.
+        flips = not a.flags.f_contiguous
+        return routine(a.T if flips else a, b, lower != flips, int(flips), unit)[0]
+
+    def stacked(a: Array, b: Array) -> Array:
+        a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+        return np.reshape([solve(a[i], b[i]) for i in np.ndindex(*batch)], result.shape)
+
+    return stacked if batch else solve
+
+
+@KERNELS.specialize("lu", dtypes=dt.FLOATING - dt.HALF)
+def _lu(signature: Signature, context: object) -> Kernel | None:
+    packed, _ = signature.outputs
+    *batch, rows, _ = packed.shape
+    if 0 in packed.shape or math.prod(batch) > 8 * rows:
+        return None
+    from scipy.linalg import get_lapack_funcs
+
+    routine = get_lapack_funcs("getrf", dtype=packed.dtype.numpy)
+
+    def kernel(x: Array) -> tuple[Array, Array]:
+        factors, orders = np.empty_like(x), np.empty(x.shape[:-1], np.int64)
+        for index in np.ndindex(*batch):
+            factors[index], swaps, _ = routine(x[index])
+            order = list(range(rows))
+            for i, j in enumerate(swaps.tolist()):
+                order[i], order[j] = order[j], order[i]
+            orders[index] = order
+        return factors, orders
 
     return kernel
 

@@ -154,7 +154,7 @@ class TorchContext(TorchDevice):
 
     def _raise_held_error(self) -> None:
         try:
-            self.bad_indices.check(None if self.on_host else self.bad_indices.take())
+            self.bad_indices.check_now()
         except IndexingError as error:
             raise IndexingError(
                 f'{error}, in an earlier op on {self.name}. Run on "torch:cpu" to find out which.'

@@ -23,6 +23,7 @@ __all__ = [
     "outputs",
     "put",
     "run",
+    "squared",
     "u8",
     "u32",
     "u64",
@@ -59,6 +60,15 @@ def cube(x: ab.Tensor) -> ab.Tensor:
 
 
 cube.defvjp(lambda x: (cube(x), x), lambda x, g: (g * ab.conj(3 * x * x),))
+
+
+@ab.custom_jvp
+def squared(x: ab.Tensor) -> ab.Tensor:
+    """`x ** 2`, whose derivative can come only from its rule."""
+    return ab.asarray(ab.stop_gradient(x * x))
+
+
+squared.defjvp(lambda xs, ts: (squared(xs[0]), 2 * xs[0] * ts[0]))
 
 
 def outputs(name: str, *inputs: ab.Tensor, **attrs: Any) -> list[ab.Tensor]:

@@ -22,7 +22,9 @@ def rows(heading):
     return [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")][2:]
 
 
-REFUSED = {name for row in rows("What is refused") for name in re.findall(r"`(\w+)`", row[1])}
+KINDS = {kind.strip(): set(re.findall(r"`(\w+)`", ops)) for kind, ops in rows("What is refused")}
+IF_SYMBOLIC = KINDS.pop("At a symbolic size only")
+REFUSED = set().union(*KINDS.values())
 
 
 def some_cases(subject):
@@ -44,7 +46,7 @@ def test_samples_agree_or_are_refused_as_the_manual_says(subject):
     for case in some_cases(subject):
         report.run(subject, *case)
     assert not report.wrong
-    assert set(report.refused) <= {*REFUSED, COMPLEX}
+    assert set(report.refused) <= {*REFUSED, *IF_SYMBOLIC, COMPLEX}
     if subject in REFUSED:
         assert subject in report.refused
         assert not report.counts["concrete", AGREES]

@@ -23,9 +23,9 @@ def results(context, expression):
 
 
 def test_every_op_has_samples():
-    # A move involves two backends and a print has no result, so the interface checks cover them.
+    # A move involves two backends and an effect needs Python, so the interface checks cover them.
     # A rank has no one value to expect, and takes no kernel.
-    assert set(OPS) - set(GENERATORS) == {"to_device", "debug_print", "rank"}
+    assert set(OPS) - set(GENERATORS) == {"to_device", "debug_print", "callback", "rank"}
 
 
 def test_every_array_function_has_samples():

@@ -82,11 +82,28 @@ def _in_pieces(w: Writer, a: View, b: View, piece: int) -> View:
 
 @rule("solve", "cholesky")
 def _factorise(w: Writer, step: ir.Step, *inputs: View) -> View:
-    (y,) = step.outputs
+    return _routine(w, step.op.name, step.outputs[0], *inputs)
+
+
+def _routine(w: Writer, name: str, y: ir.Value, *inputs: View) -> View:
     result = views.new(y.shape, y.dtype)
     operands = [w.in_memory(x).broadcast((*y.shape[:-2], *x.shape[-2:])) for x in inputs]
-    w.add(Routine(operands, [result], step.op.name))
+    w.add(Routine(operands, [result], name))
     return result
+
+
+@rule("solve_triangular")
+def _solve_triangular(w: Writer, step: ir.Step, a: View, b: View) -> View:
+    """Elimination leaves an upper triangle as it is, and a lower one read backwards is one."""
+    order = slice(None, None, -1 if step.params["lower"] else 1)
+    a, b, size = _along(_along(a, -1, order), -2, order), _along(b, -2, order), a.shape[-1]
+    rows, columns = views.iota((size, 1)), views.iota((size,))
+    is_below = w.elementwise("less", columns, rows, dtype=dt.bool)
+    a = w.elementwise("where", is_below, views.filled(0, a.dtype), a)
+    if step.params["unit"]:
+        is_diagonal = w.elementwise("equal", columns, rows, dtype=dt.bool)
+        a = w.elementwise("where", is_diagonal, views.filled(1, a.dtype), a)
+    return _along(_routine(w, "solve", step.outputs[0], a, b), -2, order)
 
 
 @rule("qr")

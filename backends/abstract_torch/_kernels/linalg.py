@@ -1,4 +1,4 @@
-"""The torch kernels for the `linalg` and `fft` capabilities."""
+"""The torch kernels for linear algebra, Fourier transforms and special functions."""
 
 from __future__ import annotations
 
@@ -24,6 +24,17 @@ def _solve(a: Tensor, b: Tensor) -> Tensor:
     return _nan_where_failed(*torch.linalg.solve_ex(a, b))
 
 
+def _solve_triangular(a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Any:
+    return torch.linalg.solve_triangular(a, b, upper=not lower, unitriangular=unit)
+
+
+def _lu(x: Tensor) -> tuple[Tensor, Tensor]:
+    packed, swaps, _ = torch.linalg.lu_factor_ex(x)
+    if not x.numel():
+        return packed, torch.arange(x.shape[-2], device=x.device).expand(x.shape[:-1]).clone()
+    return packed, torch.lu_unpack(packed, swaps, unpack_data=False)[0].real.argmax(-2)
+
+
 def _det(x: Tensor) -> Tensor:
     # The running product of the pivots may leave the range, although the whole does not.
     product, (sign, log) = torch.linalg.det(x), torch.linalg.slogdet(x)
@@ -38,6 +49,8 @@ KERNELS.add(
     {
         "solve": _solve,
         "cholesky": lambda x: _nan_where_failed(*torch.linalg.cholesky_ex(x)),
+        "solve_triangular": _solve_triangular,
+        "lu": _lu,
         "det": _det,
         "slogdet": torch.linalg.slogdet,
         "eigh": torch.linalg.eigh,
@@ -49,6 +62,8 @@ KERNELS.add(
     },
     dt.FLOATING - dt.HALF,
 )
+# Its other special functions lose digits in places, or differ at their poles.
+KERNELS.add_from(torch.special, "erfcx gammaln i0e i1e", dt.WIDE_REAL_FLOATING)
 
 
 @KERNELS.specialize("fft", "ifft", "rfft", "irfft")

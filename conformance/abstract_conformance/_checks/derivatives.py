@@ -62,10 +62,10 @@ def _results(target: Target, sample: Sample, f: Function, mode: str) -> Iterator
     # Rules trace alike for all dtypes of a kind, and the kernels have been run eagerly.
     if sample.traceable and (target.traces or slope.dtypes[-1] in ONE_OF_EACH_KIND):
         ways["traced"] = staged(target, f, sample.symbolic)
-    for name, way in ways.items():
+    for way in ways.values():
         with target.host:
             tensors = [ab.asarray(array.copy()) for array in slope.arrays]
-            if sample.refuses in (mode, f"{name} {mode}"):
+            if sample.refuses == mode:
                 with raising(ab.errors.UnsupportedError):
                     way(*tensors)
                 continue

@@ -425,3 +425,17 @@ def prints_come_in_order(w: Workbench) -> None:
     parts = ab.distributed.world_size(w.host) if isa(w.host, ab.ParallelContext) else 1
     expected = (loop + last) * parts if w.traced else loop * parts + last * parts
     require_equal(printed.getvalue(), expected)
+
+
+@rule()
+def callbacks_run_once_for_each_step(w: Workbench) -> None:
+    seen: list[float] = []
+
+    def step(total: ab.Tensor, x: ab.Tensor) -> tuple[ab.Tensor, None]:
+        ab.io_callback(lambda x: seen.append(float(x)), None, x)
+        return ab.pure_callback(lambda a, b: 10 * a + b, total, total, x), None
+
+    total = ab.scan(step, 0.0, ab.Tensor(w.input([1.0, 2.0])))[0]
+    require_equal(w.read(total.handle), [12])
+    parts = ab.distributed.world_size(w.host) if isa(w.host, ab.ParallelContext) else 1
+    require_equal(sorted(seen), [1] * parts + [2] * parts)

@@ -55,7 +55,7 @@ class Sample:
     fresh: bool = False
     """Whether the result must not share memory with an input, if that may ever be written."""
     refuses: str | None = None
-    """The derivative that must raise `UnsupportedError`: "jvp" or "traced gradient"."""
+    """The derivative that must raise `UnsupportedError`: "jvp" or "gradient"."""
     needs: str | None = None
     """The capability that it takes."""
     imports: str = ""

@@ -6,14 +6,15 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
+import abstract_api as ab
 from abstract_api.backend import ImmediateContext, Kernel, Signature, TensorSpec
 from abstract_api.errors import Error
+from abstract_api.rtti import cast
 from abstract_jax._faults import Status, current
 from abstract_jax._kernels import KERNELS
 
@@ -124,36 +125,40 @@ def _scan(signature: Signature, context: ImmediateContext) -> Kernel:
     return kernel
 
 
-@KERNELS.specialize("debug_print")
+@KERNELS.specialize("callback", "debug_print")
 def _on_host(signature: Signature, context: ImmediateContext) -> Kernel:
     assert signature.op.driver is not None
-    effect = signature.op.driver(signature, context)
+    host = cast(ab.context("numpy"), ImmediateContext)
+    effect, specs = signature.op.driver(signature, host), signature.outputs
+    blanks = [_packed(np.zeros(spec.shape, spec.dtype.numpy)) for spec in specs]
 
-    def kernel(*arrays: Array) -> tuple[()]:
+    def kernel(*arrays: Array) -> Arrays:
         raised: list[Exception] = []
 
         def callback(is_clear: Array, *packed: Array) -> Any:
             try:
-                if is_clear:
-                    effect(*map(_unpacked, packed, signature.inputs))
+                found = effect(*map(_unpacked, packed, signature.inputs)) if is_clear else None
             except Exception as error:  # XLA would turn it into text.
                 raised.append(error)
-                return np.True_
-            return np.False_
+                return np.True_, blanks
+            return np.False_, blanks if found is None else list(map(_packed, found))
 
         def raiser(detail: int) -> NoReturn:
             raise raised.pop()
 
         # Each callback reads the status and changes it, which orders it among the others.
-        faults, flag = current.get(), jax.ShapeDtypeStruct((), np.bool_)
-        failed = io_callback(callback, flag, faults.status.fault == 0, *map(_packed, arrays))
+        faults, like = current.get(), (np.False_, blanks)
+        failed, found = io_callback(callback, like, faults.status.fault == 0, *map(_packed, arrays))
         faults.report(failed, raiser)
-        return ()
+        return tuple(
+            x.view(spec.dtype.numpy).reshape(spec.shape)
+            for x, spec in zip(found, specs, strict=True)
+        )
 
     return kernel
 
 
-def _packed(x: Array) -> Array:
+def _packed(x: Any) -> Any:
     """The bytes of `x`. A callback runs in a thread of XLA's, where JAX would narrow 64 bits."""
     return x.ravel().view(np.uint8)
 

@@ -31,6 +31,17 @@ def _solve(a: Array, b: Array) -> Any:
     return jnp.where(is_singular, b * np.nan, solution(lu, swaps, b))
 
 
+def _solve_triangular(a: Array, b: Array, *, lower: bool, unit: bool) -> Any:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return lax.linalg.triangular_solve(a, b, left_side=True, lower=lower, unit_diagonal=unit)
+
+
+def _lu(x: Array) -> Any:
+    packed, _, order = lax.linalg.lu(x)
+    return packed, order.astype(np.int64)
+
+
 def _cholesky(x: Array) -> Any:
     lower = jnp.linalg.cholesky(x, symmetrize_input=False)
     return jnp.where(jnp.isnan(lower).any((-2, -1), keepdims=True), lower * np.nan, lower)
@@ -49,6 +60,8 @@ KERNELS.add(
     {
         "solve": _solve,
         "cholesky": _cholesky,
+        "solve_triangular": _solve_triangular,
+        "lu": _lu,
         "det": _det,
         "slogdet": lambda x: tuple(jnp.linalg.slogdet(x)),
         "eigh": lambda x: tuple(jnp.linalg.eigh(x, symmetrize_input=False)),

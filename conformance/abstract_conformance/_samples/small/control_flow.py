@@ -40,7 +40,7 @@ def _while_loop(dtype: DType) -> Iterator[Sample]:
     code = "ab.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[2], c[1]), (0, x, y))[1]"
     for count, shape in [(3, (2, 3)), (0, ()), (2, (0,))]:
         inputs = {"n": typed(count, dt.int64), **_pair(shape, dtype)}
-        yield Sample(code, inputs, _swapped, dtype, smooth=True, refuses="traced gradient")
+        yield Sample(code, inputs, _swapped, dtype, smooth=True)
 
 
 def _running_products(reverse: bool, x: HostArray, y: HostArray) -> HostArray:
@@ -72,3 +72,9 @@ def _remat(dtype: DType) -> Iterator[Sample]:
 def _custom_vjp(dtype: DType) -> Iterator[Sample]:
     inputs, reference = {"x": ordinary((2, 3), dtype)}, each(lambda x: x * x * x)
     yield Sample("cube(x)", inputs, reference, dtype, ulps=4, smooth=True, refuses="jvp")
+
+
+@samples("custom_jvp", dt.FLOATING)
+def _custom_jvp(dtype: DType) -> Iterator[Sample]:
+    inputs, reference = {"x": ordinary((2, 3), dtype)}, each(lambda x: x * x)
+    yield Sample("squared(x)", inputs, reference, dtype, ulps=2, smooth=True)

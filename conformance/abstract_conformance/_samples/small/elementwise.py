@@ -238,3 +238,9 @@ def _promotion(dtype: DType) -> Iterator[Sample]:
         yield Sample(
             "x * y", inputs, (lambda x, y: [1, 0]) if common else errors.DTypeError, common
         )
+
+
+@samples("sqrt", dt.REAL_FLOATING)
+def _rsqrt(dtype: DType) -> Iterator[Sample]:
+    inputs = {"x": ordinary((2, 3), dtype, within=(0.1, 9))}
+    yield Sample("ab.rsqrt(x)", inputs, each(lambda x: x**-0.5), dtype, ulps=2, smooth=True)

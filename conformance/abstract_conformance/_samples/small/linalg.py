@@ -276,3 +276,70 @@ for _subject, _full in [
 def _rank_at_low_precision(dtype: DType) -> Iterator[Sample]:
     x = {"x": typed([[1, 1 / 3], [3, 1]], dtype)}
     yield Sample("ab.linalg.matrix_rank(x)", x, lambda x: 1, dt.int64, needs="linalg")
+
+
+def _lu(a: Any) -> tuple[Any, Any]:
+    """Of the matrix with its rows reversed, which the pivoting puts back."""
+    _, lower, upper = mp.lu(a)
+    return mp.matrix(lower.tolist()[::-1]), upper
+
+
+def _slope_of_root(a: Any) -> Any:
+    """The `y` for which `root @ y + y @ root` is all ones, as four equations."""
+    root, one, places = mp.sqrtm(_hermitian(a)), mp.eye(2), [(0, 0), (0, 1), (1, 0), (1, 1)]
+    rows = [[root[i, k] * one[m, j] + one[i, k] * root[m, j] for k, m in places] for i, j in places]
+    y = mp.lu_solve(mp.matrix(rows), mp.ones(4, 1))
+    return [[y[0], y[1]], [y[2], y[3]]]
+
+
+def _triangle(a: Any, lower: bool, unit: bool = False) -> Any:
+    kept = [
+        [x if (j <= i if lower else j >= i) else 0 for j, x in enumerate(row)]
+        for i, row in enumerate(a.tolist())
+    ]
+    return mp.matrix(
+        [[1 if unit and i == j else x for j, x in enumerate(row)] for i, row in enumerate(kept)]
+    )
+
+
+_define(
+    "solve_triangular",
+    "solve_triangular(x, x)",
+    lambda a: _triangle(a, False) ** -1 * a,
+    needs=None,
+)
+_define(
+    "solve_triangular",
+    "solve_triangular(x, x, 'C', True, True)",
+    lambda a: _triangle(a, True, True).H ** -1 * a,
+    needs=None,
+)
+_define(
+    "solve_triangular", "cho_solve(ab.linalg.cho_factor(x), x)", lambda a: _hermitian(a) ** -1 * a
+)
+_define("lu", "lu(ab.flip(x, axis=-2), True)[0]", lambda a: _lu(a)[0], shapes=[(3, 3)], needs=None)
+_define("lu", "lu(x)[2]", lambda a: _lu(a)[1], shapes=[(2, 2, 2)], needs=None)
+_define(
+    "sqrtm", "sqrtm((x + ab.conj(ab.matrix_transpose(x))) / 2)", lambda a: mp.sqrtm(_hermitian(a))
+)
+_special(
+    "solve_triangular",
+    "ab.linalg.solve_triangular(x, x)",
+    [[[1, 2], [0, 0]], _GOOD],
+    [_NAN, [[1, 0], [0, 1]]],
+    needs=None,
+)
+_special("lu", "ab.linalg.lu(x)[2]", _SINGULAR, [[2, 4], [0, 0]], needs=None)
+_special("lu", "ab.matmul(*ab.linalg.lu(x, True))", _TALL, lambda x: x, True, needs=None)
+_special(
+    "sqrtm",
+    "ab.linalg.sqrtm(x)",
+    [[[1, 2], [0, 1]], [[-1, 0], [0, 1]], _GOOD],
+    [_NAN, _NAN, [[2, 0], [0, 1]]],
+)
+_special("sqrtm", "d(ab.linalg.sqrtm, x)", [[4, 0], [0, 4]], _stacked(_slope_of_root, True), True)
+_special(
+    "expm", "ab.linalg.expm(x)", [[0.5, -2], [1, 0]], _stacked(mp.expm, True), True, needs=None
+)
+_special("pinv", "ab.linalg.lstsq(x, y).x", _SINGULAR, [0.2, 0.4], y=[1, 2])
+_special("lyapunov", "run('lyapunov', x, y)", _GOOD, [[1, 1], [2, 3]], y=[[8, 5], [10, 6]])

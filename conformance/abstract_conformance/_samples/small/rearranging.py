@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from abstract_api import errors
 from abstract_api.backend import DType, HostArray, dtypes as dt
-from abstract_conformance._samples.exact import build, elements
+from abstract_conformance._samples.exact import build, elements, typed
 from abstract_conformance._samples.inputs import ordinary
 from abstract_conformance._samples.sample import Sample, samples
 from abstract_conformance._samples.small.manipulation import moving
@@ -114,3 +115,13 @@ def _linspace(dtype: DType) -> Iterator[Sample]:
     )
     yield Sample(f"ab.linspace(3, 4, 1, dtype=ab.{dtype})", {}, lambda: [3], dtype)
     yield Sample(f"ab.arange(0.5, 2, 0.5, dtype=ab.{dtype})", {}, lambda: [0.5, 1, 1.5], dtype)
+
+
+@samples("swapaxes", frozenset([dt.int32, dt.float32]))
+def _merged_and_swapped(dtype: DType) -> Iterator[Sample]:
+    inputs = {"x": typed([[[1, 2], [3, 4]], [[5, 6], [7, 8]]], dtype)}
+
+    def expected(x: Any) -> Any:
+        return [[x[i, j, k] for j in (0, 1) for i in (0, 1)] for k in (0, 1)]
+
+    yield Sample("ab.flatten(ab.swapaxes(x, 0, -1), 1)", inputs, expected, dtype, smooth=True)

@@ -124,3 +124,10 @@ def _top_k(dtype: DType) -> Iterator[Sample]:
         smooth=True,
     )
     yield Sample("ab.top_k(x, 5).values", x, errors.ShapeError)
+
+
+@samples("searchsorted", frozenset([dt.int32, dt.float32]))
+def _of_a_fixed_size(dtype: DType) -> Iterator[Sample]:
+    inputs = {"x": typed([3, 0, 1, 3], dtype)}
+    yield Sample("ab.unique(x, size=4, fill_value=9)", inputs, returning([0, 1, 3, 9]), dtype)
+    yield Sample("ab.nonzero(x, size=4)[0]", inputs, returning([0, 2, 3, 0]), dt.int64)
