@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -25,7 +25,50 @@ from abstract_api._dispatch.scope import as_device
 from abstract_api.errors import ArgumentError, RangeError
 from abstract_api.rtti import isa
 
+_K = TypeVar("_K")
+_T = TypeVar("_T")
 
+
+@overload
+def load(
+    path: Path,
+    like: None = None,
+    device: Device = None,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    storage_options: Options = None,
+) -> dict[str, Tensor]: ...
+@overload
+def load(
+    path: Path,
+    like: TensorSpec,
+    device: Device = None,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    storage_options: Options = None,
+) -> Tensor: ...
+@overload
+def load(
+    path: Path,
+    like: Mapping[_K, TensorSpec],
+    device: Device = None,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    storage_options: Options = None,
+) -> dict[_K, Tensor]: ...
+@overload
+def load(
+    path: Path,
+    like: _T,
+    device: Device = None,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    storage_options: Options = None,
+) -> _T: ...
 def load(
     path: Path,
     like: Any = None,

@@ -12,7 +12,9 @@ from abstract_api._array.define.op import tensor_of
 from abstract_api._array.index.gathering import CHECKED_INDEX
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import or_default
 from abstract_api._core.dims import Size, bounds
+from abstract_api._core.dtypes import DType
 from abstract_api.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracingError
 
 _T = TypeVar("_T")
@@ -66,3 +68,10 @@ def within_range(
         raise IndexingError(
             f"{name}: {culprit} is out of range. It must be from 0 to {count - 1}."
         ) from None
+
+
+def parameter_dtype(name: str, dtype: DType | None) -> DType:
+    """The `dtype=` of a layer."""
+    if (dtype := or_default(dtype)) not in dt.REAL_FLOATING:
+        raise DTypeError(f"{name}: `dtype` must be a real float, not {dtype}")
+    return dtype

@@ -13,6 +13,7 @@ from abstract_api._array.nn.cross_entropy import CROSS_ENTROPY
 from abstract_api._array.nn.softmax import log_softmax
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import as_floating, or_default
 from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType
 from abstract_api._core.promotion import promote
@@ -22,12 +23,12 @@ from abstract_api.nn._arguments import checked_fraction, checked_size, look_up, 
 _Reduction = Literal["mean", "sum", "none"]
 
 
-def one_hot(labels: Operand, /, classes: Size, *, dtype: DType = dt.float32) -> Tensor:
+def one_hot(labels: Operand, /, classes: Size, *, dtype: DType | None = None) -> Tensor:
     """A new last axis, with 1 at each label and 0 elsewhere. A label out of range raises."""
     labels = tensor_of(labels)
     every = xp.arange(checked_size("one_hot", "classes", classes), device=labels.device)
     labels = look_up("one_hot", "label", labels, classes, every.__getitem__)
-    return xp.astype(labels[..., None] == every, dtype)
+    return xp.astype(labels[..., None] == every, or_default(dtype))
 
 
 def cross_entropy(
@@ -152,10 +153,32 @@ def huber_loss(
     return _reduced("huber_loss", inner * (error - inner / 2), reduction)
 
 
+def kl_div(
+    log_prediction: Operand,
+    target: Operand,
+    /,
+    *,
+    reduction: _Reduction | Literal["batchmean"] = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """`target * (log(target) - log_prediction)`, where `target` is given as logs if `log_target`.
+
+    As in torch, "mean" is over all elements. The divergence of each sample, averaged over the first
+    axis, is "batchmean".
+    """
+    logs, target = _matching("kl_div", log_prediction, target)
+    shares = xp.exp(target) if log_target else target
+    own = target if log_target else xp.log(xp.where(shares == 0, 1, shares))
+    losses = _times_log(shares, own) - _times_log(shares, logs)
+    if reduction == "batchmean":
+        return xp.sum(losses) / (losses.shape[0] if losses.ndim else 1)
+    return _reduced("kl_div", losses, reduction)
+
+
 def _widened(name: str, x: Tensor) -> Tensor:
     if x.dtype in dt.COMPLEX:
         raise DTypeError(f"{name}: takes real numbers, not {x.dtype}")
-    return xp.astype(x, promote(x.dtype, dt.float32), copy=False)
+    return xp.astype(x, promote(as_floating(x.dtype), dt.float32), copy=False)
 
 
 def _operands(name: str, first: Operand, second: Operand) -> tuple[Tensor, Tensor]:
@@ -174,7 +197,7 @@ def _matching(name: str, first: Operand, second: Operand) -> tuple[Tensor, Tenso
             f"{name}: {x.spec} and {y.spec} must have the same shape. Reshape "
             "one, or use ab.broadcast_to."
         )
-    return x, _widened(name, y)
+    return x, _widened(name, y if y.dtype in dt.FLOATING else xp.astype(y, x.dtype))
 
 
 def _count(size: Size, like: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from abstract_api import linalg, random
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import or_default
 from abstract_api._core.dtypes import DType
 from abstract_api._core.promotion import promote
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
@@ -25,14 +26,14 @@ _RELU_GAIN = math.sqrt(2)
 
 
 def xavier_uniform(
-    key: Tensor, shape: Sequence[int], dtype: DType = dt.float32, *, gain: float = 1.0
+    key: Tensor, shape: Sequence[int], dtype: DType | None = None, *, gain: float = 1.0
 ) -> Tensor:
     """Uniform, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
     return _uniform(key, shape, dtype, gain * math.sqrt(2 / sum(_fans("xavier_uniform", shape))))
 
 
 def xavier_normal(
-    key: Tensor, shape: Sequence[int], dtype: DType = dt.float32, *, gain: float = 1.0
+    key: Tensor, shape: Sequence[int], dtype: DType | None = None, *, gain: float = 1.0
 ) -> Tensor:
     """Normal, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
     deviation = gain * math.sqrt(2 / sum(_fans("xavier_normal", shape)))
@@ -42,7 +43,7 @@ def xavier_normal(
 def kaiming_uniform(
     key: Tensor,
     shape: Sequence[int],
-    dtype: DType = dt.float32,
+    dtype: DType | None = None,
     *,
     gain: float = _RELU_GAIN,
     mode: _Mode = "fan_in",
@@ -54,7 +55,7 @@ def kaiming_uniform(
 def kaiming_normal(
     key: Tensor,
     shape: Sequence[int],
-    dtype: DType = dt.float32,
+    dtype: DType | None = None,
     *,
     gain: float = _RELU_GAIN,
     mode: _Mode = "fan_in",
@@ -64,11 +65,11 @@ def kaiming_normal(
 
 
 def orthogonal(
-    key: Tensor, shape: Sequence[int], dtype: DType = dt.float32, *, gain: float = 1.0
+    key: Tensor, shape: Sequence[int], dtype: DType | None = None, *, gain: float = 1.0
 ) -> Tensor:
     """`gain` times an (out, fan_in) matrix with orthonormal rows, or columns if they are fewer."""
     columns, rows = _fans("orthogonal", shape)[0], shape[0]
-    if (dtype := dt.as_dtype(dtype)) not in dt.REAL_FLOATING:
+    if (dtype := or_default(dtype)) not in dt.REAL_FLOATING:
         raise DTypeError(f"init.orthogonal: `dtype` must be a real float, not {dtype}")
     tall = max(rows, columns), min(rows, columns)
     q, r = linalg.qr(random.normal(key, tall, promote(dtype, dt.float32)))
@@ -77,7 +78,7 @@ def orthogonal(
     return xp.astype(xp.reshape(q.mT if rows < columns else q, tuple(shape)), dtype)
 
 
-def _uniform(key: Tensor, shape: Sequence[int], dtype: DType, deviation: float) -> Tensor:
+def _uniform(key: Tensor, shape: Sequence[int], dtype: DType | None, deviation: float) -> Tensor:
     bound = math.sqrt(3) * abs(deviation)
     return random.uniform(key, shape, dtype, -bound, bound)
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import abc
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from abstract_api import tree
@@ -33,29 +32,52 @@ class State(NamedTuple):
     slots: dict[str, Slots]
 
 
+class Step(NamedTuple):
+    """What `Optimizer.step` is told about this update."""
+
+    rate: Tensor
+    """The learning rate, in the parameter's dtype."""
+    number: Tensor
+    """Which update this is, from 1, in that dtype too."""
+    decay: float
+    """The weight decay for this parameter."""
+
+
 @dataclass(frozen=True)
-class Optimizer(abc.ABC):
-    """A pair of pure functions, `init` and `update`, as made by `sgd`, `adam` and `adamw`."""
+class Optimizer:
+    """A pair of pure functions, `init` and `update`, as made by `sgd`, `adam` and the like.
+
+    To write one, subclass it as a frozen dataclass, and define `slot_names` and `step`. It then has
+    trees, schedules, frozen and 16-bit parameters, groups and checkpoints.
+    """
 
     learning_rate: float | Tensor | Schedule
-    weight_decay: float
-    decays: Callable[[str, Tensor], bool] | None
+    weight_decay: float = field(default=0.0, kw_only=True)
+    decays: Callable[[str, Tensor], bool] | None = field(default=None, kw_only=True)
 
-    @abc.abstractmethod
-    def _slot_names(self) -> list[str]:
-        """The tensors to keep for each parameter, which start as zeros."""
+    def slot_names(self) -> list[str]:
+        """The tensors to keep for each parameter. They have its shape, and start as zeros."""
+        return []
 
-    @abc.abstractmethod
-    def _step(
-        self, rate: Tensor, count: Tensor, decay: float, members: list[Member]
-    ) -> list[tuple[Tensor, Slots]]:
-        """The new parameters and slots at update number `count`, from 1. All have one dtype."""
+    def step(
+        self, parameter: Tensor, gradient: Tensor, slots: Slots, now: Step
+    ) -> tuple[Tensor, Slots]:
+        """One parameter and its slots after an update. All are in float32 or wider."""
+        raise NotImplementedError(f"{type(self).__name__} must define `step`")
+
+    def _step_all(self, members: list[Member], now: Step) -> list[tuple[Tensor, Slots]]:
+        """`step` for parameters of one dtype and device, which a kernel might take at once."""
+        return [self.step(p, g, dict(slots), now) for p, g, slots in members]
+
+    def _rule_for(self, name: str, parameter: Tensor) -> Optimizer:
+        """The optimiser that steps this parameter."""
+        return self
 
     def init(self, params: Any) -> State:
         """The state before the first step, on the parameters' device."""
-        names, leaves = _unique_names(params), trained("init", params)
+        names, leaves = unique_names(params), trained("init", params)
         slots = {
-            names[i]: {slot: xp.zeros_like(widened(p)) for slot in self._slots_for(p)}
+            names[i]: {slot: xp.zeros_like(widened(p)) for slot in self._slots_for(names[i], p)}
             for i, p in leaves.items()
         }
         step = xp.zeros((), dtype=dt.int64, device=device_of(tree.leaves(params)))
@@ -75,29 +97,26 @@ class Optimizer(abc.ABC):
                 f"but the second is a {type(state).__name__}"
             )
         leaves, structure = tree.flatten(params)
-        try:
-            gradients: list[Any] = structure.flatten_up_to(grads)
-        except ValueError as error:
-            raise ArgumentError(
-                f"optim.update: the gradients and parameters differ in structure: {error!s:.400}"
-            ) from None
-
+        gradients = gradients_for(grads, structure)
         step = xp.asarray(state.step, device=device_of([state.step, *leaves]))
-        rate = self.learning_rate if learning_rate is None else learning_rate
-        rate = checked_scalar("update", "learning_rate", rate(step) if callable(rate) else rate)
         names, slots = tree.names(params), dict(state.slots)
         groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
-        tensors = trained("update", params)
+        tensors, rules = trained("update", params), dict[int, tuple[Optimizer, Any]]()
         for i, p in tensors.items():
             if gradients[i] is not None:
-                decay = self.weight_decay if self.decays is None or self.decays(names[i], p) else 0
+                rule = self._rule_for(names[i], p)
+                if id(rule) not in rules:
+                    rules[id(rule)] = rule, self._rate(rule, learning_rate, step)
+                decay = rule.weight_decay if rule.decays is None or rule.decays(names[i], p) else 0
                 # A 16-bit parameter goes alone, so that only one float32 copy exists at a time.
-                groups[p.dtype, p.device, float(decay), p.dtype in dt.HALF and i].append(i)
-        for (dtype, device, decay, _), group in groups.items():
+                groups[id(rule), p.dtype, p.device, float(decay), p.dtype in dt.HALF and i].append(
+                    i
+                )
+        for (which, dtype, device, decay, _), group in groups.items():
             members = [self._member(names[i], tensors[i], gradients[i], state) for i in group]
-            wide = members[0][0].dtype
-            scalars = [xp.asarray(x, dtype=wide, device=device) for x in (rate, step + 1)]
-            stepped = self._step(scalars[0], scalars[1], decay, members)
+            (rule, rate), wide = rules[which], members[0][0].dtype
+            rate, number = (xp.asarray(x, dtype=wide, device=device) for x in (rate, step + 1))
+            stepped = rule._step_all(members, Step(rate, number, decay))
             for i, (exact, own) in zip(group, stepped, strict=True):
                 leaves[i], slots[names[i]] = xp.astype(exact, dtype, copy=False), own
                 if dtype in dt.HALF:
@@ -105,18 +124,24 @@ class Optimizer(abc.ABC):
                     own["residual"] = xp.where(xp.isfinite(leaves[i]), exact - leaves[i], 0)
         return tree.unflatten(structure, leaves), State(step + 1, slots)
 
+    def _rate(self, rule: Optimizer, given: float | Tensor | None, step: Tensor) -> float | Tensor:
+        if given is not None and rule is not self:
+            raise ArgumentError("optim.update: groups have their own rates. Give each a schedule.")
+        rate = rule.learning_rate if given is None else given
+        return checked_scalar("update", "learning_rate", rate(step) if callable(rate) else rate)
+
     def _member(self, name: str, p: Tensor, gradient: Any, state: State) -> Member:
         exact = widened(p)
-        g, own = _gradient(name, gradient, exact), self._checked_slots(name, p, state)
+        g, own = checked_gradient(name, gradient, exact), self._checked_slots(name, p, state)
         return exact + own["residual"] if p.dtype in dt.HALF else exact, g, own
 
-    def _slots_for(self, p: Tensor) -> list[str]:
+    def _slots_for(self, name: str, p: Tensor) -> list[str]:
         # The residual is what rounding to 16 bits took off. Unlike a float32 copy of the parameter,
         # it does not undo what the caller does to the parameter between steps.
-        return self._slot_names() + ["residual"] * (p.dtype in dt.HALF)
+        return self._rule_for(name, p).slot_names() + ["residual"] * (p.dtype in dt.HALF)
 
     def _checked_slots(self, name: str, p: Tensor, state: State) -> Slots:
-        own, wanted = state.slots.get(name, {}), self._slots_for(p)
+        own, wanted = state.slots.get(name, {}), self._slots_for(name, p)
         if set(own) != set(wanted) or not all(
             sizes_agree(p, slot.shape, p.shape) for slot in own.values()
         ):
@@ -129,14 +154,26 @@ class Optimizer(abc.ABC):
         return own
 
 
-def _unique_names(params: Any) -> list[str]:
+def unique_names(params: Any) -> list[str]:
+    """The names of the leaves, by which a state knows them."""
     names = tree.names(params)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ArgumentError(f"optim.init: several parameters have the names {repeated}")
     return names
 
 
-def _gradient(name: str, given: Any, p: Tensor) -> Tensor:
+def gradients_for(grads: Any, structure: Any) -> list[Any]:
+    """The gradient, or None, for each leaf of the parameters."""
+    try:
+        return structure.flatten_up_to(grads)  # type: ignore[no-any-return]
+    except ValueError as error:
+        raise ArgumentError(
+            f"optim.update: the gradients and parameters differ in structure: {error!s:.400}"
+        ) from None
+
+
+def checked_gradient(name: str, given: Any, p: Tensor) -> Tensor:
+    """The gradient of `p`, as a tensor like it."""
     g = xp.asarray(given, dtype=p.dtype, device=None if isinstance(given, Tensor) else p.device)
     if not sizes_agree(g, g.shape, p.shape):
         raise ShapeError(

@@ -14,8 +14,15 @@ from abstract_api._array.nn.attention import attend
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
+from abstract_api._core.dtypes import DType
+from abstract_api._core.promotion import promote
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
-from abstract_api.nn._arguments import checked_fraction, checked_size, with_features
+from abstract_api.nn._arguments import (
+    checked_fraction,
+    checked_size,
+    parameter_dtype,
+    with_features,
+)
 from abstract_api.nn._layers.dropout import dropout
 from abstract_api.nn._layers.key_value_cache import KeyValueCache
 from abstract_api.nn._layers.linear import Linear, affine
@@ -50,6 +57,7 @@ class MultiHeadAttention(Module):
         value_width: int | None = None,
         dropout: float = 0.0,
         bias: bool = True,
+        dtype: DType | None = None,
         key: Tensor,
     ) -> None:
         width = checked_size(_NAME, "width", width)
@@ -61,18 +69,22 @@ class MultiHeadAttention(Module):
         value_width = (
             key_width if value_width is None else checked_size(_NAME, "value_width", value_width)
         )
-        keys = random.split(key, 4)
+        keys, dtype = random.split(key, 4), parameter_dtype(_NAME, dtype)
+
+        def weights(i: int, *shape: int) -> Tensor:
+            return xp.astype(xavier_uniform(keys[i], shape, promote(dtype, dt.float32)), dtype)
+
         if width == key_width == value_width:
-            self.in_proj_weight = xavier_uniform(keys[0], (3 * width, width))
+            self.in_proj_weight = weights(0, 3 * width, width)
             self.q_proj_weight = self.k_proj_weight = self.v_proj_weight = None
         else:
             self.in_proj_weight = None
-            self.q_proj_weight = xavier_uniform(keys[0], (width, width))
-            self.k_proj_weight = xavier_uniform(keys[1], (width, key_width))
-            self.v_proj_weight = xavier_uniform(keys[2], (width, value_width))
-        self.in_proj_bias = xp.zeros(3 * width) if bias else None
-        out_proj = Linear(width, width, bias=False, key=keys[3])
-        self.out_proj = out_proj.replace(bias=xp.zeros(width) if bias else None)
+            self.q_proj_weight = weights(0, width, width)
+            self.k_proj_weight = weights(1, width, key_width)
+            self.v_proj_weight = weights(2, width, value_width)
+        self.in_proj_bias = xp.zeros(3 * width, dtype=dtype) if bias else None
+        out_proj = Linear(width, width, bias=False, dtype=dtype, key=keys[3])
+        self.out_proj = out_proj.replace(bias=xp.zeros(width, dtype=dtype) if bias else None)
 
     @overload
     def __call__(

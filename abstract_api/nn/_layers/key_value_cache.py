@@ -32,7 +32,7 @@ class KeyValueCache(Module):
         capacity: Size,
         head_size: int,
         *,
-        dtype: DType = dt.float32,
+        dtype: DType | None = None,
         device: Device = None,
     ) -> KeyValueCache:
         """A cache with no position filled."""

@@ -6,19 +6,24 @@ import math
 
 from abstract_api import random
 from abstract_api._array import namespace as xp
+from abstract_api._array.define.arguments import checked_int
 from abstract_api._array.define.op import tensor_of, tensors_of
 from abstract_api._array.nn.linear import LINEAR
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
-from abstract_api.nn._arguments import checked_size, look_up, with_features
+from abstract_api._core.dtypes import DType
+from abstract_api._core.promotion import promote
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._arguments import checked_size, look_up, parameter_dtype, with_features
 from abstract_api.nn._modules.module import Module
 
 
-def default_weights(key: Tensor, shape: tuple[int, ...], fan: int) -> Tensor:
+def default_weights(key: Tensor, shape: tuple[int, ...], fan: int, dtype: DType) -> Tensor:
     """Uniform within `1 / sqrt(fan)` of zero, as most of torch's layers start."""
     bound = 1 / math.sqrt(fan)
-    return random.uniform(key, shape, dt.float32, -bound, bound)
+    drawn = random.uniform(key, shape, promote(dtype, dt.float32), -bound, bound)
+    return xp.astype(drawn, dtype, copy=False)
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None, *, padded: bool = False) -> Tensor:
@@ -47,13 +52,19 @@ class Linear(Module):
     bias: Tensor | None
 
     def __init__(
-        self, in_features: int, out_features: int, *, bias: bool = True, key: Tensor
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        dtype: DType | None = None,
+        key: Tensor,
     ) -> None:
         fan = checked_size("Linear", "in_features", in_features)
         size = checked_size("Linear", "out_features", out_features)
-        first, second = random.split(key)
-        self.weight = default_weights(first, (size, fan), fan)
-        self.bias = default_weights(second, (size,), fan) if bias else None
+        dtype, (first, second) = parameter_dtype("Linear", dtype), random.split(key)
+        self.weight = default_weights(first, (size, fan), fan, dtype)
+        self.bias = default_weights(second, (size,), fan, dtype) if bias else None
 
     def __call__(self, x: Operand) -> Tensor:
         """From (..., in_features) to (..., out_features)."""
@@ -61,15 +72,38 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A table of `count` vectors of `size`, which start as standard normal."""
+    """A table of `count` vectors of `size`, which start as standard normal.
+
+    The vector of the token `padding_idx` starts as zeros, and gets no gradient.
+    """
 
     weight: Tensor
+    padding_idx: int | None = None
 
-    def __init__(self, count: int, size: int, *, key: Tensor) -> None:
+    def __init__(
+        self,
+        count: int,
+        size: int,
+        *,
+        padding_idx: int | None = None,
+        dtype: DType | None = None,
+        key: Tensor,
+    ) -> None:
         shape = checked_size("Embedding", "count", count), checked_size("Embedding", "size", size)
-        self.weight = random.normal(key, shape)
+        self.weight = random.normal(key, shape, parameter_dtype("Embedding", dtype))
+        if padding_idx is not None:
+            if not -count <= checked_int("Embedding", "padding_idx", padding_idx) < count:
+                raise ArgumentError(
+                    f"Embedding: padding_idx={padding_idx} is not among {count} tokens"
+                )
+            self.padding_idx = int(padding_idx) % count
+            self.weight = self.weight.at[self.padding_idx].set(0)
 
     def __call__(self, tokens: Operand) -> Tensor:
         """The vector of each token. One that is negative, or `count` or more, raises."""
-        table = tensor_of(self.weight)
-        return look_up("Embedding", "token", tensor_of(tokens), table.shape[0], table.__getitem__)
+        table, tokens = tensor_of(self.weight), tensor_of(tokens)
+        found = look_up("Embedding", "token", tokens, table.shape[0], table.__getitem__)
+        if self.padding_idx is None:
+            return found
+        is_padding = xp.astype(tokens, dt.int64)[..., None] == self.padding_idx
+        return xp.where(is_padding, xp.stop_gradient(found), found)

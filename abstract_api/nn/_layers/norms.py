@@ -12,11 +12,13 @@ from abstract_api._array.define.op import tensor_of
 from abstract_api._array.nn.normalization import batch_norm, conditioned, layer_norm, rms_norm
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.default_float import as_floating
 from abstract_api._core.dims import smaller
-from abstract_api._core.promotion import floating_dtype, promote
+from abstract_api._core.dtypes import DType
+from abstract_api._core.promotion import promote
 from abstract_api._core.shapes import element_count
 from abstract_api.errors import ArgumentError, ShapeError
-from abstract_api.nn._arguments import checked_fraction, checked_size
+from abstract_api.nn._arguments import checked_fraction, checked_size, parameter_dtype
 from abstract_api.nn._modules.module import Module
 
 
@@ -32,8 +34,15 @@ class LayerNorm(Module):
     bias: Tensor | None
     eps: float
 
-    def __init__(self, size: int | Sequence[int], *, eps: float = 1e-5, bias: bool = True) -> None:
-        self.weight = xp.ones(_shape("LayerNorm", size))
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        *,
+        eps: float = 1e-5,
+        bias: bool = True,
+        dtype: DType | None = None,
+    ) -> None:
+        self.weight = xp.ones(_shape("LayerNorm", size), dtype=parameter_dtype("LayerNorm", dtype))
         self.bias = xp.zeros_like(self.weight) if bias else None
         self.eps = eps
 
@@ -48,8 +57,10 @@ class RMSNorm(Module):
     weight: Tensor
     eps: float
 
-    def __init__(self, size: int | Sequence[int], *, eps: float = 1e-6) -> None:
-        self.weight = xp.ones(_shape("RMSNorm", size))
+    def __init__(
+        self, size: int | Sequence[int], *, eps: float = 1e-6, dtype: DType | None = None
+    ) -> None:
+        self.weight = xp.ones(_shape("RMSNorm", size), dtype=parameter_dtype("RMSNorm", dtype))
         self.eps = eps
 
     def __call__(self, x: Operand) -> Tensor:
@@ -75,8 +86,11 @@ class BatchNorm(Module):
     eps: float
     momentum: float
 
-    def __init__(self, channels: int, *, eps: float = 1e-5, momentum: float = 0.1) -> None:
-        self.weight = xp.ones(checked_size("BatchNorm", "channels", channels))
+    def __init__(
+        self, channels: int, *, eps: float = 1e-5, momentum: float = 0.1, dtype: DType | None = None
+    ) -> None:
+        channels = checked_size("BatchNorm", "channels", channels)
+        self.weight = xp.ones(channels, dtype=parameter_dtype("BatchNorm", dtype))
         self.bias = xp.zeros_like(self.weight)
         self.eps = eps
         self.momentum = checked_fraction("BatchNorm", "momentum", momentum)
@@ -111,7 +125,7 @@ class BatchNorm(Module):
         along = (..., *[None] * (x.ndim - 2))
         scale = self.weight / xp.sqrt(widened(var) + self.eps)
         y = (x - widened(mean)[along]) * scale[along] + self.bias[along]
-        dtype = floating_dtype(xp.result_type(x, self.weight, self.bias))
+        dtype = as_floating(xp.result_type(x, self.weight, self.bias))
         return xp.astype(y, dtype, copy=False), BatchNormState(mean, var)
 
     def _updated(self, x: Tensor, mean: Tensor, var: Tensor) -> BatchNormState:

@@ -12,9 +12,16 @@ from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._array.define.op import tensor_of
 from abstract_api._array.nn.activations import sigmoid
 from abstract_api._array.tensor import Operand, Tensor
+from abstract_api._core.dtypes import DType
 from abstract_api._transforms.control.scan import scan
 from abstract_api.errors import ArgumentError, ShapeError
-from abstract_api.nn._arguments import checked_fraction, checked_size, look_up, with_features
+from abstract_api.nn._arguments import (
+    checked_fraction,
+    checked_size,
+    look_up,
+    parameter_dtype,
+    with_features,
+)
 from abstract_api.nn._layers.dropout import dropout
 from abstract_api.nn._layers.linear import affine, default_weights
 from abstract_api.nn._modules.module import Module
@@ -38,6 +45,7 @@ class _Recurrent(Module, ABC):
         bidirectional: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
+        dtype: DType | None = None,
         key: Tensor,
     ) -> None:
         name = type(self).__name__
@@ -57,7 +65,7 @@ class _Recurrent(Module, ABC):
         for (field, shape), part in zip(
             shapes.items(), random.split(key, len(shapes)), strict=True
         ):
-            setattr(self, field, default_weights(part, shape, hidden))
+            setattr(self, field, default_weights(part, shape, hidden, parameter_dtype(name, dtype)))
 
     @staticmethod
     @abstractmethod

@@ -1,4 +1,4 @@
-"""`Sequential`."""
+"""`Sequential`, and the layers that only fill a place in one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from abstract_api import random
-from abstract_api._array.tensor import Tensor
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.op import fresh
+from abstract_api._array.tensor import Operand, Tensor
 from abstract_api.errors import ArgumentError, IndexingError
 from abstract_api.nn._modules.module import Module, fields_of
 
@@ -91,6 +93,25 @@ class Sequential(Module):
         if not -len(layers) <= operator.index(index) < len(layers):
             raise IndexingError(f"there is no layer {index} in a Sequential of {len(layers)}")
         return layers[index]
+
+
+class Identity(Module):
+    """A layer that does nothing, to stand in for another."""
+
+    def __call__(self, x: Any) -> Any:
+        """`x`. A tensor comes back under a new name, so an assignment to that spares `x`."""
+        return fresh(x) if isinstance(x, Tensor) else x
+
+
+class Flatten(Module):
+    """`ab.flatten` as a layer. By default it keeps the batch, and merges all other axes."""
+
+    start_axis: int = 1
+    end_axis: int = -1
+
+    def __call__(self, x: Operand) -> Tensor:
+        """`x` with the axes merged."""
+        return xp.flatten(x, self.start_axis, self.end_axis)
 
 
 @functools.lru_cache(256)

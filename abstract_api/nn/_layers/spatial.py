@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from abstract_api import random
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.op import tensor_of
 from abstract_api._array.nn.convolution import conv, conv_transpose
 from abstract_api._array.nn.pooling import avg_pool, max_pool
-from abstract_api._array.nn.windows import Ints, Padding, per_axis, widths_of
+from abstract_api._array.nn.windows import (
+    Ints,
+    Padding,
+    padding_to_cover,
+    per_axis,
+    spans_of,
+    widths_of,
+)
+from abstract_api._array.shape.rearranging import PADDING_MODES
 from abstract_api._array.tensor import Operand, Tensor
-from abstract_api.errors import ArgumentError
-from abstract_api.nn._arguments import checked_size
+from abstract_api._core.dtypes import DType
+from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.nn._arguments import checked_size, parameter_dtype
+from abstract_api.nn._functions.adaptive_pooling import Sizes, adaptive_avg_pool, adaptive_max_pool
 from abstract_api.nn._layers.linear import default_weights
 from abstract_api.nn._modules.module import Module
 
@@ -23,6 +35,7 @@ class _Convolution(Module):
     padding: Padding
     dilation: tuple[int, ...]
     groups: int
+    padding_mode: str = "zeros"
     _rank: ClassVar[int]
     _transposed: ClassVar[bool] = False
 
@@ -37,6 +50,8 @@ class _Convolution(Module):
         dilation: Ints = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        dtype: DType | None = None,
         key: Tensor,
     ) -> None:
         name = type(self).__name__
@@ -52,29 +67,41 @@ class _Convolution(Module):
         self.stride = per_axis(name, "stride", stride, self._rank)
         self.dilation = per_axis(name, "dilation", dilation, self._rank)
         widths_of(name, padding, [0] * self._rank)
-        self.padding = padding
+        if padding_mode not in PADDING_MODES:
+            modes = ", ".join(PADDING_MODES)
+            raise ArgumentError(f"{name}: the padding modes are {modes}; not {padding_mode!r}")
+        self.padding, self.padding_mode = padding, padding_mode
 
         whole, grouped = (inputs, outputs) if self._transposed else (outputs, inputs)
         shape = whole, grouped // groups, *window
         fan, (first, second) = math.prod(shape[1:]), random.split(key)
-        self.weight = default_weights(first, shape, fan)
-        self.bias = default_weights(second, (outputs,), fan) if bias else None
+        self.weight = default_weights(first, shape, fan, dtype := parameter_dtype(name, dtype))
+        self.bias = default_weights(second, (outputs,), fan, dtype) if bias else None
 
     def __call__(self, x: Operand) -> Tensor:
         """`nn.conv` with this layer's parameters."""
+        is_plain = self.padding_mode == "zeros"
         return conv(
-            x,
+            x if is_plain else self._padded(tensor_of(x, self.weight)),
             self.weight,
             self.bias,
             stride=self.stride,
-            padding=self.padding,
+            padding=self.padding if is_plain else 0,
             dilation=self.dilation,
             groups=self.groups,
         )
 
+    def _padded(self, x: Tensor) -> Tensor:
+        name = type(self).__name__
+        if x.ndim != self.weight.ndim:
+            raise ShapeError(f"{name}: takes an input of {self.weight.ndim} axes, not a {x.spec}")
+        spans = spans_of(self.weight.shape[2:], self.dilation)
+        widths = widths_of(name, self.padding, padding_to_cover(x.shape[2:], spans, self.stride))
+        return xp.pad(x, [(0, 0), (0, 0), *widths], PADDING_MODES[self.padding_mode])
+
 
 class _Transposed(_Convolution):
-    output_padding: tuple[int, ...]
+    output_padding: tuple[int, ...] = ()
     _transposed: ClassVar[bool] = True
 
     def __init__(
@@ -89,6 +116,7 @@ class _Transposed(_Convolution):
         dilation: Ints = 1,
         groups: int = 1,
         bias: bool = True,
+        dtype: DType | None = None,
         key: Tensor,
     ) -> None:
         super().__init__(
@@ -100,6 +128,7 @@ class _Transposed(_Convolution):
             dilation=dilation,
             groups=groups,
             bias=bias,
+            dtype=dtype,
             key=key,
         )
         name = type(self).__name__
@@ -134,6 +163,13 @@ class Conv2d(_Convolution):
     __init__ = _Convolution.__init__
 
 
+class Conv3d(_Convolution):
+    """Convolution over (batch, channels, depth, rows, columns). `weight` is as for `Conv2d`."""
+
+    _rank = 3
+    __init__ = _Convolution.__init__
+
+
 class ConvTranspose1d(_Transposed):
     """The transpose of `Conv1d`. `weight` is (in, out / groups, kernel)."""
 
@@ -148,16 +184,25 @@ class ConvTranspose2d(_Transposed):
     __init__ = _Transposed.__init__
 
 
+class ConvTranspose3d(_Transposed):
+    """The transpose of `Conv3d`. `weight` is (in, out / groups, *kernel)."""
+
+    _rank = 3
+    __init__ = _Transposed.__init__
+
+
 class MaxPool(Module):
     """`nn.max_pool` as a layer, for any number of spatial axes."""
 
     window: Ints
     stride: Ints | None = None
     padding: Padding = 0
+    dilation: Ints = 1
+    ceil_mode: bool = False
 
     def __call__(self, x: Operand) -> Tensor:
         """The greatest value in each window."""
-        return max_pool(x, self.window, self.stride, self.padding)
+        return max_pool(x, self.window, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class AvgPool(Module):
@@ -166,7 +211,29 @@ class AvgPool(Module):
     window: Ints
     stride: Ints | None = None
     padding: Padding = 0
+    dilation: Ints = 1
+    ceil_mode: bool = False
 
     def __call__(self, x: Operand) -> Tensor:
         """The mean of each window, in which padding does not count."""
-        return avg_pool(x, self.window, self.stride, self.padding)
+        return avg_pool(x, self.window, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class AdaptiveAvgPool(Module):
+    """`nn.adaptive_avg_pool` as a layer."""
+
+    output_size: Sizes
+
+    def __call__(self, x: Operand) -> Tensor:
+        """The mean of each window."""
+        return adaptive_avg_pool(x, self.output_size)
+
+
+class AdaptiveMaxPool(Module):
+    """`nn.adaptive_max_pool` as a layer."""
+
+    output_size: Sizes
+
+    def __call__(self, x: Operand) -> Tensor:
+        """The greatest value in each window."""
+        return adaptive_max_pool(x, self.output_size)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from abstract_api import tree as trees
 from abstract_api._array.stop_gradient import stop_gradient
+from abstract_api._core import dtypes as dt
 from abstract_api._dispatch.scope import active
 from abstract_api._support import pytrees
 from abstract_api._support.suggest import suggest
@@ -37,6 +38,19 @@ def trainable(tree: Any, /) -> list[bool]:
     return [not frozen for frozen in pytrees.frozen_flags(trees.structure(tree))]
 
 
+def partition(module: Module, /) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The parameters that train and those that do not, each by name.
+
+    `module.replace(trainable)` puts them back, so they can be differentiated or saved alone.
+    Integers and bools count as frozen.
+    """
+    _chosen("partition", module, ())
+    halves: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+    for (name, x), trains in zip(module.named_parameters().items(), trainable(module), strict=True):
+        halves[not trains or dt.as_dtype(x.dtype) not in dt.FLOATING][name] = x
+    return halves
+
+
 def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:
     layout, leaves = layout_of(module), list(leaves_of(module))
     if active() is not None:
@@ -44,6 +58,11 @@ def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:
         for i in frozen - layout.frozen_leaves:
             leaves[i] = stop_gradient(leaves[i])
     return layout.with_frozen(frozen).fill(tuple(leaves))  # type: ignore[no-any-return]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether `pattern`, which may have wildcards, names this parameter or a module around it."""
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def _chosen(subject: str, module: Module, patterns: tuple[str, ...]) -> set[int]:
@@ -57,11 +76,7 @@ def _chosen(subject: str, module: Module, patterns: tuple[str, ...]) -> set[int]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ArgumentError(f"{subject}: each name is a string, not {pattern!r:.80}")
-        found = [
-            number
-            for name, number in index.items()
-            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        ]
+        found = [number for name, number in index.items() if matches(name, pattern)]
         if not found:
             raise ArgumentError(
                 f"{subject}: no parameter matches {pattern!r}. {suggest(pattern, index)}"

@@ -6,6 +6,7 @@ So two fields can share one leaf. The layout is worked out once, when the module
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
@@ -146,7 +147,8 @@ class Layout:
         index: dict[str, int],
         frozen: frozenset[int],
     ) -> None:
-        self.cls, self.fields = cls, fields
+        self.cls = cls
+        self.fields = fields = _with_new_fields(cls, fields)
         self.frozen_leaves = frozen
         self.slots, self.index = slots, index
         first: dict[int, str] = {}
@@ -216,6 +218,17 @@ class Layout:
             Text("*frozen" if i in self.frozen_leaves else "*") for i in range(len(self.names))
         ]
         return repr(self.fill(tuple(stars)))
+
+
+def _with_new_fields(cls: Any, fields: dict[str, Node]) -> dict[str, Node]:
+    """A pickle lacks the fields that its class has gained since. They take their defaults."""
+    declared = dataclasses.fields(cls)
+    new = {f.name: f.default for f in declared if f.name not in fields}
+    if not new or any(default is dataclasses.MISSING for default in new.values()):
+        return fields
+    return {
+        f.name: fields[f.name] if f.name in fields else Static(new[f.name]) for f in declared
+    } | fields
 
 
 class Text(str):

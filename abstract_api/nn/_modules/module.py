@@ -6,20 +6,26 @@ import dataclasses
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self, dataclass_transform
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from abstract_api import tree
+from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dtypes import DType
 from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import PLACEMENT
+from abstract_api._core.specs import TensorSpec
 from abstract_api._support.suggest import suggest
-from abstract_api.errors import ArgumentError, Error
+from abstract_api.errors import ArgumentError, DTypeError, Error
 from abstract_api.nn._modules.layout import Layout, ModuleBase, Text, layout_of, leaves_of
 from abstract_api.nn._modules.layout_builder import build_layout, flatten_one_level
+from abstract_api.nn._modules.notebook import as_html
 
 _STATIC = "abstract_api.static"
 _LINE = 88
+_M = TypeVar("_M", bound="Module")
 
 
 class _AssignmentError(Error, dataclasses.FrozenInstanceError):
@@ -75,6 +81,31 @@ class Module(ModuleBase):
         """The leaves by their dotted names. A tied one is listed once, under its first name."""
         return dict(zip(tree.names(self), tree.leaves(self), strict=True))
 
+    def named_modules(self) -> dict[str, Module]:
+        """This module under the name "", and all that are in it, by their dotted names."""
+        return dict(_modules_in(self, ""))
+
+    def map_modules(self, f: Callable[[str, Any], Any]) -> Self:
+        """A copy with `f(name, module)` in place of each of the `named_modules`, innermost first.
+
+        A module that is in several places goes through `f` once, and stays shared.
+        """
+        return _mapped(self, "", f, {})  # type: ignore[no-any-return]
+
+    def astype(self, dtype: DType) -> Self:
+        """A copy whose real floating parameters have this dtype. Ties and frozen ones stay so."""
+        if (dtype := dt.as_dtype(dtype)) not in dt.REAL_FLOATING:
+            raise DTypeError(
+                f"Module.astype: takes a real float, not {dtype}. For integers, see nn.quantize."
+            )
+
+        def cast(x: Any) -> Any:
+            if not hasattr(x, "dtype") or dt.as_dtype(x.dtype) not in dt.REAL_FLOATING:
+                return x
+            return TensorSpec(x.shape, dtype) if isinstance(x, TensorSpec) else xp.astype(x, dtype)
+
+        return tree.map(cast, self)  # type: ignore[no-any-return]
+
     def replace(self, changes: Mapping[str, Any] | None = None, /, **fields: Any) -> Self:
         """A copy with other values: `replace(bias=None)`, or `replace({"layers.0.weight": w})`.
 
@@ -108,15 +139,20 @@ class Module(ModuleBase):
         parts = [f"{name}={_shown(value)}" for name, value in fields.items()]
         return _bracketed(f"{type(self).__name__}(", parts, ")")
 
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
 
 def fields_of(module: Module) -> dict[str, Any]:
     """The values of its fields, declared or not."""
     return {name: vars(module)[name] for name in layout_of(module).fields}
 
 
-def _built(cls: Any, fields: dict[str, Any], before: Module | None = None) -> Any:
-    declared = [field.name for field in dataclasses.fields(cls) if field.metadata.get(_STATIC)]
-    return Layout.fill(*build_layout(cls, fields, declared, before))
+def module_of(cls: type[_M], fields: dict[str, Any], before: Module | None = None) -> _M:
+    """A module with these fields, made without its `__init__`. See `build_layout` for `before`."""
+    kind: Any = cls
+    declared = [field.name for field in dataclasses.fields(kind) if field.metadata.get(_STATIC)]
+    return Layout.fill(*build_layout(cls, fields, declared, before))  # type: ignore[no-any-return]
 
 
 def _sealing(init: Callable[..., None]) -> Callable[..., None]:
@@ -135,7 +171,7 @@ def _sealing(init: Callable[..., None]) -> Callable[..., None]:
         # A subclass has more to assign after `super().__init__()`.
         if cls.__init__ is __init__:
             declared = {field.name: _value(self, field) for field in dataclasses.fields(cls)}
-            vars(self).update(vars(_built(cls, {**declared, **vars(self)})))
+            vars(self).update(vars(module_of(cls, {**declared, **vars(self)})))
 
     return __init__
 
@@ -193,8 +229,42 @@ def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
     for step, inner in deeper.items():
         items[step] = _changed(items[step], inner, f"{prefix}{step}.")
     if isinstance(value, Module):
-        return _built(type(value), items, value)
+        return module_of(type(value), items, value)
     return structure.unflatten(items.values())
+
+
+def _parts_of(value: Any) -> dict[str, Any]:
+    """The fields of a module, or the items of a container, by name."""
+    if isinstance(value, Module):
+        return fields_of(value)
+    steps, children, _ = flatten_one_level(value) or ([], [], None)
+    return dict(zip(steps, children, strict=True))
+
+
+def _modules_in(value: Any, name: str) -> Iterator[tuple[str, Module]]:
+    if isinstance(value, Module):
+        yield name, value
+    for step, part in _parts_of(value).items():
+        yield from _modules_in(part, f"{name}.{step}" if name else step)
+
+
+def _mapped(value: Any, name: str, f: Callable[[str, Any], Any], seen: dict[Any, Any]) -> Any:
+    # A module is rebuilt for each place that holds it, so it is known by its layout and leaves.
+    is_module = isinstance(value, Module)
+    identity = is_module and leaves_of(value) and (layout_of(value), *map(id, leaves_of(value)))
+    if identity in seen:
+        return seen[identity]
+    changes = {
+        step: new
+        for step, old in _parts_of(value).items()
+        if (new := _mapped(old, f"{name}.{step}" if name else step, f, seen)) is not old
+    }
+    value = _changed(value, changes, "") if changes else value
+    if is_module and (value := f(name, value)) is None:
+        raise ArgumentError(
+            f"map_modules: the function gave None for {name!r}. Return the module to keep it."
+        )
+    return seen.setdefault(identity, value) if identity else value
 
 
 def _shown(value: Any) -> str:

@@ -1,0 +1,1 @@
+"""The functions of `ab.nn` that are plain Python over ops."""
