@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import abstract_api as ab
 from abstract_api import Tensor, nn
 from abstract_api.errors import ArgumentError, FormatError
-from pretrained import locate, read_config, read_json
+from pretrained import load_weights, locate, read_config, read_json
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(
@@ -157,19 +157,10 @@ def load(name: str) -> tuple[GPT2, Tokenizer, list[int]]:
 
 
 def load_model(folder: Path, config: Config) -> GPT2:
-    with ab.CheckpointReader(folder) as reader:
-        stored = {name.removeprefix("transformer."): name for name in reader.specs}
-    if config.tie_word_embeddings:  # Either name may be the one that was saved.
-        stored.setdefault("lm_head.weight", stored.get("wte.weight", "wte.weight"))
-        stored.setdefault("wte.weight", stored["lm_head.weight"])
     # Shapes alone: no time or memory goes into weights that are about to be replaced.
-    shapes = ab.infer_shapes(partial(GPT2, config), ab.random.key(0))
-    specs, structure = ab.tree.flatten(shapes)
-    names = [stored.get(name, name) for name in ab.tree.names(shapes)]
-    # Not strict, as older checkpoints also hold each layer's attention mask.
-    weights = ab.load(folder, dict(zip(names, specs, strict=True)), strict=False, cast=True)
-    model: GPT2 = ab.tree.unflatten(structure, [weights[name] for name in names])
-    return model
+    shapes: GPT2 = ab.infer_shapes(partial(GPT2, config), ab.random.key(0))
+    tied = ("wte.weight", "lm_head.weight") if config.tie_word_embeddings else ()
+    return load_weights(folder, shapes, "transformer.", tied)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -1,15 +1,18 @@
-"""Finding a pretrained model: in a folder, or on the Hugging Face hub."""
+"""Finding a pretrained model, in a folder or on the Hugging Face hub, and reading it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
+import abstract_api as ab
 from abstract_api.errors import ArgumentError, FormatError
+
+Model = TypeVar("Model")
 
 
 def locate(model: str, *patterns: str) -> Path:
@@ -35,6 +38,20 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (TypeError, ValueError) as error:
         raise FormatError(f"{path} is not JSON settings: {error}") from None
+
+
+def load_weights(folder: Path, shapes: Model, prefix: str, tied: Sequence[str] = ()) -> Model:
+    """A model like `shapes`. Stored names may have a `prefix`, and one of `tied` serves for all."""
+    with ab.CheckpointReader(folder) as reader:
+        stored = {name.removeprefix(prefix): name for name in reader.specs}
+    for name in [name for name in tied if name in stored][:1]:
+        stored |= dict.fromkeys(set(tied) - set(stored), stored[name])
+    specs, structure = ab.tree.flatten(shapes)
+    names = [stored.get(name, name) for name in ab.tree.names(shapes)]
+    # Not strict, as older checkpoints also hold attention masks and rotary frequencies.
+    weights = ab.load(folder, dict(zip(names, specs, strict=True)), strict=False, cast=True)
+    model: Model = ab.tree.unflatten(structure, [weights[name] for name in names])
+    return model
 
 
 def _fetched(download: Callable[..., Any], model: str, **options: Any) -> Path:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +27,13 @@ UNTIMED = 3
 """The first tokens pay for the prompt and for tracing, and wake the threads."""
 
 
+def example(name: str) -> Any:
+    """The module of a script in examples/."""
+    if EXAMPLES not in sys.path:
+        sys.path.append(EXAMPLES)
+    return importlib.import_module(name)
+
+
 def per_token(generate: Callable[[int], Iterator[tuple[int, Any]]], timed: int) -> Contestant:
     """`generate` yields so many tokens, each with its logits. Each call starts from the prompt."""
 
@@ -46,10 +55,7 @@ def _is_weight(x: Any) -> bool:
 
 
 def ours(name: str, timed: int, device: str, stored: ab.DType = ab.float32) -> Contestant:
-    if EXAMPLES not in sys.path:
-        sys.path.append(EXAMPLES)
-    import gpt2
-
+    gpt2 = example("gpt2")
     with ab.context(device):
         model, _, _ = gpt2.load(name)
     model = ab.tree.map(lambda x: ab.astype(x, stored, copy=False) if _is_weight(x) else x, model)
@@ -69,14 +75,21 @@ def with_transformers(
     if rounded:  # It computes in float32 all the same.
         for parameter in filter(_is_weight, model.parameters()):
             parameter.data.copy_(parameter.data.bfloat16())
+    return in_a_bare_loop(model, timed)
 
-    # A bare loop, which spares transformers the bookkeeping of its own `generate`.
+
+def in_a_bare_loop(model: Any, timed: int) -> Contestant:
+    """That spares transformers the bookkeeping of its own `generate`."""
+    import transformers
+
+    names = inspect.signature(model.forward).parameters
+    keyword = "cache" if "cache" in names else "past_key_values"  # It differs between versions.
+
     def generate(count: int) -> Iterator[tuple[int, Any]]:
         tokens, cache = PROMPT, transformers.DynamicCache(config=model.config)
         for _ in range(count):
             with torch.inference_mode():
-                # The cache goes by position, as its keyword differs between versions.
-                logits = model(torch.tensor([tokens]), cache, use_cache=True).logits[0, -1]
+                logits = model(torch.tensor([tokens]), **{keyword: cache}).logits[0, -1]
                 tokens = [int(logits.argmax())]
             yield tokens[0], logits
 
