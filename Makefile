@@ -17,6 +17,9 @@ NEWEST_PYTHON ?= $(CONDA_PYTHON)/bin/python
 # Every test, but for a sample of the conformance suite and none of the suite's own.
 SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_conformance_*"
 
+# The tests start hundreds of Pythons, and each would compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
 .PHONY: test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
@@ -76,6 +79,7 @@ site: $(INSTALLED)
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/chain.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/traffic.py

@@ -80,8 +80,10 @@ nav:
           - guide/jit.md
           - guide/control-flow.md
           - guide/random.md
+          - guide/science.md
       - Models:
           - guide/models.md
+          - guide/language-models.md
           - guide/training.md
           - guide/checkpoints.md
           - guide/pretrained.md
@@ -122,6 +124,7 @@ nav:
           - reference/api/arrays.md
           - reference/api/linalg.md
           - reference/api/fft.md
+          - reference/api/special.md
           - reference/api/transforms.md
           - reference/api/tree.md
           - reference/api/nn.md
