@@ -87,7 +87,8 @@ _NAMES_IN = {
     "_numerics.counting": "bincount histogram segment_max segment_mean segment_min "
     "segment_prod segment_sum",
     "_numerics.curves": "convolve interp polyval",
-    "_numerics.matrices": "cov diag kron",
+    "_numerics.covariance": "cov",
+    "_numerics.matrices": "diag kron",
     "_numerics.quantiles": "median nanmedian nanquantile quantile",
     "_numerics.spectrograms": "blackman_window hamming_window hann_window istft stft",
     "_numerics.without_nans": "nan_to_num nanargmax nanargmin nanmax nanmean "
@@ -101,11 +102,12 @@ _NAMES_IN = {
     "_transforms.base.disable": "disable_jit",
     "_transforms.batch.vmap": "vmap",
     "_transforms.control.callback": "io_callback pure_callback",
-    "_transforms.control.cond": "cond",
+    "_transforms.control.cond": "cond switch",
     "_transforms.control.custom_jvp": "custom_jvp",
     "_transforms.control.custom_vjp": "custom_vjp",
     "_transforms.control.debug_print": "debug_print",
-    "_transforms.control.derived": "associative_scan fori_loop switch",
+    "_transforms.control.associative_scan": "associative_scan",
+    "_transforms.control.fori_loop": "fori_loop",
     "_transforms.control.remat": "remat",
     "_transforms.control.scan": "scan",
     "_transforms.control.while_loop": "while_loop",
@@ -161,12 +163,13 @@ if _typing.TYPE_CHECKING:
         segment_prod as segment_prod,
         segment_sum as segment_sum,
     )
+    from abstract_api._numerics.covariance import cov as cov
     from abstract_api._numerics.curves import (
         convolve as convolve,
         interp as interp,
         polyval as polyval,
     )
-    from abstract_api._numerics.matrices import cov as cov, diag as diag, kron as kron
+    from abstract_api._numerics.matrices import diag as diag, kron as kron
     from abstract_api._numerics.quantiles import (
         median as median,
         nanmedian as nanmedian,
@@ -212,19 +215,18 @@ if _typing.TYPE_CHECKING:
     )
     from abstract_api._transforms.base.disable import disable_jit as disable_jit
     from abstract_api._transforms.batch.vmap import vmap as vmap
+    from abstract_api._transforms.control.associative_scan import (
+        associative_scan as associative_scan,
+    )
     from abstract_api._transforms.control.callback import (
         io_callback as io_callback,
         pure_callback as pure_callback,
     )
-    from abstract_api._transforms.control.cond import cond as cond
+    from abstract_api._transforms.control.cond import cond as cond, switch as switch
     from abstract_api._transforms.control.custom_jvp import custom_jvp as custom_jvp
     from abstract_api._transforms.control.custom_vjp import custom_vjp as custom_vjp
     from abstract_api._transforms.control.debug_print import debug_print as debug_print
-    from abstract_api._transforms.control.derived import (
-        associative_scan as associative_scan,
-        fori_loop as fori_loop,
-        switch as switch,
-    )
+    from abstract_api._transforms.control.fori_loop import fori_loop as fori_loop
     from abstract_api._transforms.control.remat import remat as remat
     from abstract_api._transforms.control.scan import scan as scan
     from abstract_api._transforms.control.while_loop import while_loop as while_loop

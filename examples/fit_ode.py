@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,7 +18,13 @@ from abstract_api import Tensor, random
 TRUTH = {"rates": [1.1, 0.4, 0.4, 0.1], "start": [10.0, 2.0]}
 NOISE, STARTS, TOLERANCE, MOST_STEPS = 0.1, 8, 1e-7, 2000
 Params = dict[str, Tensor]
-State = tuple[Tensor, ...]
+
+
+class State(NamedTuple):
+    t: Any
+    y: Tensor
+    proposed: Any  # The length of the next step.
+    steps: Any
 
 
 def lotka_volterra(rates: Tensor, logs: Tensor) -> Tensor:
@@ -38,7 +45,7 @@ def solve(f: Callable[[Tensor], Tensor], start: Tensor, times: Tensor) -> Tensor
         error = ab.stop_gradient(h * abs(-5 * k1 + 6 * k2 + 8 * k3 - 9 * f(new)).max() / 72)
         is_good, factor = error <= TOLERANCE, (0.9 * (TOLERANCE / error) ** (1 / 3)).clip(0.2, 5)
         t = ab.where(is_good, ab.where(h < proposed, end, t + h), t)
-        return (
+        return State(
             t,
             ab.where(is_good, new, y),
             ab.where(is_good & (h < proposed), proposed, h * factor),
@@ -46,13 +53,13 @@ def solve(f: Callable[[Tensor], Tensor], start: Tensor, times: Tensor) -> Tensor
         )
 
     def advance(state: State, end: Tensor) -> tuple[State, Tensor]:
-        state = *state[:3], ab.asarray(0)
+        state = state._replace(steps=ab.asarray(0))
         state = ab.while_loop(
-            lambda s: (s[0] < end) & (s[3] < MOST_STEPS), partial(attempt, end), state
+            lambda s: (s.t < end) & (s.steps < MOST_STEPS), partial(attempt, end), state
         )
-        return state, ab.where(state[0] < end, ab.nan, state[1])
+        return state, ab.where(state.t < end, ab.nan, state.y)
 
-    solution: Tensor = ab.scan(advance, (0.0, start, 0.1, 0), times)[1]
+    solution: Tensor = ab.scan(advance, State(0.0, start, 0.1, 0), times)[1]
     return solution
 
 

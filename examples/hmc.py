@@ -16,10 +16,10 @@ from abstract_api.special import gammaln
 
 NAMES, TRUTH = ("intercept", "slope", "log dispersion"), (1.5, 0.8, 1.6)
 CHAINS, LEAPS, BLOCK = 4, 12, 50
-Data = tuple[Tensor, Tensor]
+Pair = tuple[Tensor, Tensor]
 
 
-def simulate(key: Tensor, size: int = 200) -> Data:
+def simulate(key: Tensor, size: int = 200) -> Pair:
     """A negative binomial count is a Poisson count whose mean has gamma noise."""
     keys, shape = random.split(key, 3), np.exp(TRUTH[2])
     x = random.uniform(keys[0], size, minval=-2, maxval=2)
@@ -27,8 +27,8 @@ def simulate(key: Tensor, size: int = 200) -> Data:
     return x, random.poisson(keys[2], ab.exp(TRUTH[0] + TRUTH[1] * x) * noise)
 
 
-def log_posterior(theta: Tensor, data: Data) -> Tensor:
-    """But for a constant. Each parameter has a normal prior with a deviation of 3."""
+def log_posterior(theta: Tensor, data: Pair) -> Tensor:
+    """Up to a constant. Each parameter has a normal prior with a deviation of 3."""
     (x, y), log_r = data, theta[2]
     log_mean, r = theta[0] + theta[1] * x, ab.exp(log_r)
     logs = (
@@ -41,13 +41,14 @@ def log_posterior(theta: Tensor, data: Data) -> Tensor:
     return logs.sum() - ab.sum(theta**2) / 18
 
 
-def transition(key: Tensor, theta: Tensor, step: Tensor, data: Data) -> tuple[Tensor, Tensor]:
+def transition(key: Tensor, theta: Tensor, step: Tensor, data: Pair) -> tuple[Tensor, Tensor]:
     """The chain's next state, and the probability with which a move was accepted."""
     keys = random.split(key, 3)
     momentum = random.normal(keys[0], theta.shape)
-    step = step * random.uniform(keys[1], minval=0.5, maxval=1.5)  # No orbit then closes each time.
+    # With one fixed step, a path could always end where it began.
+    step = step * random.uniform(keys[1], minval=0.5, maxval=1.5)
 
-    def leap(i: Tensor, state: Data) -> Data:
+    def leap(i: Tensor, state: Pair) -> Pair:
         position = state[0] + step / 2 * state[1]
         momentum = state[1] + step * ab.grad(log_posterior)(position, data)
         return position + step / 2 * momentum, momentum
@@ -62,11 +63,11 @@ def transition(key: Tensor, theta: Tensor, step: Tensor, data: Data) -> tuple[Te
 
 @ab.jit
 def advance(
-    key: Tensor, thetas: Tensor, step: Tensor, tuning: Tensor, data: Data
-) -> tuple[Data, Data]:
+    key: Tensor, thetas: Tensor, step: Tensor, tuning: Tensor, data: Pair
+) -> tuple[Pair, Pair]:
     """A block of draws for all chains. While `tuning`, the step seeks an acceptance of 0.8."""
 
-    def draw(state: Data, keys: Tensor) -> tuple[Data, Data]:
+    def draw(state: Pair, keys: Tensor) -> tuple[Pair, Pair]:
         thetas, chances = ab.vmap(transition, (0, 0, None, None))(keys, *state, data)
         step = state[1] * ab.where(tuning, ab.exp((chances.mean() - 0.8) / 4), 1)
         return (thetas, step), (thetas, chances)
@@ -74,7 +75,7 @@ def advance(
     return ab.scan(draw, (thetas, step), random.split(key, (BLOCK, CHAINS)))
 
 
-def sample(key: Tensor, data: Data, blocks: int) -> tuple[Tensor, Tensor]:
+def sample(key: Tensor, data: Pair, blocks: int) -> tuple[Tensor, Tensor]:
     """Draws as (draws, chains, parameters) and their acceptance, after as many to warm up."""
     state, kept = (ab.zeros((CHAINS, len(NAMES))), ab.asarray(0.01)), []
     for i in track(range(2 * blocks), "Sampling", console=Console(stderr=True)):
@@ -83,7 +84,7 @@ def sample(key: Tensor, data: Data, blocks: int) -> tuple[Tensor, Tensor]:
     return ab.concat([draws for draws, _ in kept]), ab.concat([chances for _, chances in kept])
 
 
-def plot(path: str, data: Data, draws: Tensor) -> None:
+def plot(path: str, data: Pair, draws: Tensor) -> None:
     figure = Figure(figsize=(11, 3), layout="constrained")
     fit, *marginals = figure.subplots(1, 4, width_ratios=[2, 1, 1, 1])
     grid = ab.linspace(-2, 2, 50)

@@ -17,10 +17,11 @@ import abstract_api as ab
 from abstract_api import Tensor, nn
 from abstract_api.errors import ArgumentError, FormatError
 from chat import Chat
-from pretrained import load_weights, locate, read_config
+from pretrained import load_weights, locate, read_config, stores_apart
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BITS: dict[str, Literal[4, 8]] = {"int8": 8, "int4": 4}
+TIED = "embed_tokens.weight", "lm_head.weight"
 Caches = Sequence[nn.KeyValueCache | None]
 
 
@@ -147,10 +148,13 @@ def generate(
 def load(name: str, dtype: ab.DType = ab.float32) -> Llama:
     """The model, with weights of this dtype."""
     config = config_of(name, read_config(name))
+    folder = locate(name, "*.json", "model*.safetensors")
+    # As in transformers, a head that is stored with values of its own is not tied.
+    if config.tie_word_embeddings and stores_apart(folder, "model.", TIED):
+        config = dataclasses.replace(config, tie_word_embeddings=False)
     # Shapes alone: no time or memory goes into weights that are about to be replaced.
     shapes: Llama = ab.infer_shapes(partial(Llama, config), ab.random.key(0)).astype(dtype)
-    tied = ("embed_tokens.weight", "lm_head.weight") if config.tie_word_embeddings else ()
-    return load_weights(locate(name, "*.json", "model*.safetensors"), shapes, "model.", tied)
+    return load_weights(folder, shapes, "model.", TIED if config.tie_word_embeddings else ())
 
 
 def config_of(name: str, settings: dict[str, Any]) -> Config:
@@ -164,13 +168,17 @@ def config_of(name: str, settings: dict[str, Any]) -> Config:
     )
     size = config.head_dim or config.hidden_size // config.num_attention_heads
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    try:
+        frequencies = rotary_frequencies(
+            size, {"rope_theta": settings.get("rope_theta", 1e4), **rope}
+        )
+    except KeyError as error:
+        raise FormatError(f"the rope settings of {name!r} lack {error}") from None
     return dataclasses.replace(
         config,
         num_key_value_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=size,
-        frequencies=rotary_frequencies(
-            size, {"rope_theta": settings.get("rope_theta", 1e4), **rope}
-        ),
+        frequencies=frequencies,
     )
 
 
@@ -183,7 +191,7 @@ def rotary_frequencies(size: int, rope: dict[str, Any]) -> tuple[float, ...]:
         turns = rates * rope["original_max_position_embeddings"] / math.tau
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         rates *= kept + (1 - kept) / rope["factor"]
-    elif kind not in ("default", "dynamic"):  # That differs only beyond the model's positions.
+    elif kind not in ("default", "dynamic"):  # Within the model's positions, those two are equal.
         raise FormatError(f"the rope type {kind!r} is not default, dynamic, linear or llama3")
     return tuple(rates.tolist())
 
@@ -198,7 +206,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--quantize", choices=BITS)
     parser.add_argument("--tokens", type=int, default=128, help="how many to add, at most")
-    parser.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token")
+    parser.add_argument(
+        "--temperature", type=float, help="by default 0, or 1 with --top-k or --top-p"
+    )
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int, default=0)
@@ -209,7 +219,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         with Console(stderr=True).status("Loading the model"), ab.context(given.backend):
             model, chat = load(given.model, getattr(ab, given.dtype)), Chat(given.model)
             model = nn.quantize(model, BITS[given.quantize]) if given.quantize else model
-        sampling = {"temperature": given.temperature, "top_k": given.top_k, "top_p": given.top_p}
+        sampling = {"top_k": given.top_k, "top_p": given.top_p}
+        usual = int(any(value is not None for value in sampling.values()))
+        sampling["temperature"] = usual if given.temperature is None else given.temperature
         steps = generate(model, chat.prompt(given.prompt), given.tokens, given.seed, **sampling)
         chat.stream(token for token, _ in steps)
     except (ab.errors.Error, OSError) as error:

@@ -70,6 +70,8 @@ class Trainer:
         value, (self.adapters, self.state) = self._step(
             self.adapters, self.state, self.model, *batch
         )
+        if not ab.isfinite(value):
+            raise ArgumentError(f"the loss has become {float(value)}. Try a lower --rate.")
         return float(value)
 
     def merged(self) -> llama.Llama:
@@ -100,13 +102,15 @@ def encoded(chat: Chat, pairs: Sequence[tuple[str, str]]) -> tuple[NDArray[np.in
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     try:
         lines = filter(str.strip, path.read_text("utf-8-sig").split("\n"))
-        pairs = [(str(row["prompt"]), str(row["reply"])) for row in map(json.loads, lines)]
+        pairs = [(row["prompt"], row["reply"]) for row in map(json.loads, lines)]
     except (KeyError, TypeError, ValueError) as error:
         raise FormatError(
             f'each line of {path} is JSON with a "prompt" and a "reply": {error!r}'
         ) from None
     if not pairs:
         raise FormatError(f"{path} is empty")
+    if wrong := [text for pair in pairs for text in pair if not isinstance(text, str)]:
+        raise FormatError(f"a prompt or a reply in {path} is {json.dumps(wrong[0])}, not a string")
     return pairs
 
 
@@ -118,15 +122,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--rate", type=float, default=1e-3)
-    parser.add_argument("--save", metavar="FILE", help="where to store the adapters")
+    parser.add_argument("--save", type=Path, help="a .safetensors file to store the adapters in")
+    parser.add_argument("--load", type=Path, help="stored adapters of this rank to go on from")
     given, console = parser.parse_args(argv), Console(stderr=True)
     try:
         if given.steps < 1:
             raise ArgumentError(f"--steps must be 1 or more, not {given.steps}")
+        if given.save and given.save.suffix != ".safetensors":
+            raise ArgumentError(f"--save needs a .safetensors file, not {given.save}")
         pairs = read_pairs(given.data) if given.data else PAIRS
         with console.status("Loading the model"), ab.context(given.backend):
             model, chat, key = llama.load(given.model), Chat(given.model), ab.random.key(0)
         trainer, data = Trainer(with_lora(model, given.rank, key), given.rate), encoded(chat, pairs)
+        if given.load:
+            trainer.adapters = ab.load(given.load, trainer.adapters)
         epochs = (
             ab.batches(data, min(4, len(pairs)), key=ab.random.fold_in(key, i), drop_last=True)
             for i in itertools.count()
@@ -137,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             for batch in track(batches, "Training", given.steps, console=console)
         ]
         if given.save:
-            ab.save(given.save, trainer.adapters)
+            ab.save(given.save, trainer.adapters, metadata={"alpha": str(2 * given.rank)})
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.\n\n{pairs[0][0]}")
         chat.stream(
             token for token, _ in llama.generate(trainer.merged(), chat.prompt(pairs[0][0]), 24)

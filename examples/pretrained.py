@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from huggingface_hub import hf_hub_download, snapshot_download
 
 import abstract_api as ab
@@ -29,7 +30,9 @@ def read_config(model: str) -> dict[str, Any]:
         path = _fetched(hf_hub_download, model, filename=path.name)
     elif not path.exists():
         raise FormatError(f"{model!r} has no config.json. Give the folder that holds the model.")
-    return read_json(path)
+    if (settings := read_json(path)).get("quantization_config"):
+        raise FormatError(f"{model!r} is quantised already. Give the model that it was made from.")
+    return settings
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,8 +43,17 @@ def read_json(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} is not JSON settings: {error}") from None
 
 
+def stores_apart(folder: Path, prefix: str, tied: Sequence[str]) -> bool:
+    """Whether the checkpoint has different values under names that its config says are tied."""
+    with ab.CheckpointReader(folder) as reader:
+        names = [name for name in reader.specs if name.removeprefix(prefix) in tied]
+        return len(names) > 1 and not np.array_equal(reader.read(names[0]), reader.read(names[1]))
+
+
 def load_weights(folder: Path, shapes: Model, prefix: str, tied: Sequence[str] = ()) -> Model:
     """A model like `shapes`. Stored names may have a `prefix`, and one of `tied` serves for all."""
+    if stores_apart(folder, prefix, tied):
+        raise FormatError(f"{' and '.join(tied)} should be tied, but differ in {folder}")
     with ab.CheckpointReader(folder) as reader:
         stored = {name.removeprefix(prefix): name for name in reader.specs}
     for name in [name for name in tied if name in stored][:1]:

@@ -217,6 +217,7 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`, along a new first axis.
 
     Between numbers they are computed in double precision. Ends that are tensors may be traced.
+    For an integer `dtype` they are rounded down.
     """
     count = checked_count("linspace", "num", num)
     if not all(isinstance(x, int | float | complex | np.generic) for x in (start, stop, count)):
@@ -231,7 +232,9 @@ def linspace(
     values[:1] = first
     if endpoint and count > 1:
         values[-1] = last
-    return xp.asarray(values, dtype=natural if dtype is None else dtype, device=device)
+    dtype = natural if dtype is None else as_dtype(dtype)
+    is_rounded = dtype in dt.INTEGRAL and natural not in dt.COMPLEX
+    return xp.asarray(np.floor(values) if is_rounded else values, dtype=dtype, device=device)
 
 
 def _between_tensors(
@@ -249,7 +252,8 @@ def _between_tensors(
     # Each half counts from its own end, which is then exact. Halving the ends avoids overflow.
     step = (last / 2 - first / 2) / steps
     from_first, from_last = first + step * (2 * i), last - step * (2 * (steps - i))
-    return xp.astype(xp.where(2 * i <= steps, from_first, from_last), dtype, copy=False)
+    values = xp.where(2 * i <= steps, from_first, from_last)
+    return xp.astype(xp.floor(values) if dtype in dt.INTEGRAL else values, dtype, copy=False)
 
 
 def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:

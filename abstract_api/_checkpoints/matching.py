@@ -11,7 +11,7 @@ import numpy as np
 from abstract_api._array.tensor import Tensor
 from abstract_api._checkpoints import leaves
 from abstract_api._checkpoints.reader import OpenCheckpoint
-from abstract_api._core.dtypes import DType, as_dtype
+from abstract_api._core.dtypes import FLOATING, INTEGRAL, DType, as_dtype
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.promotion import kind_rank
 from abstract_api._core.specs import TensorSpec, bind_dimensions
@@ -47,7 +47,9 @@ def match(
         if not request.sources:
             faults.append(f"{name!r} is missing from the checkpoint")
         for source in request.sources:
-            if fault := _misfit(reader.specs[source], request.spec, like[name], cast):
+            if scale := _unused_scale(reader, source, request.spec, like):
+                faults.append(f"{source!r} is quantised, and means nothing without {scale!r}")
+            elif fault := _misfit(reader.specs[source], request.spec, like[name], cast):
                 faults.append(f"{source!r} {fault}")
     for name in [*reader.specs, *reader.strings] if strict else []:
         if name not in aliases and (name not in like or leaves.is_code(like[name])):
@@ -88,6 +90,16 @@ def _dtype_of_number(number: object) -> DType:
     if isinstance(number, np.generic):
         return as_dtype(number.dtype)
     return next(as_dtype(kind) for kind in (bool, int, float, complex) if isinstance(number, kind))
+
+
+def _unused_scale(
+    reader: OpenCheckpoint, name: str, wanted: TensorSpec, like: Mapping[str, Any]
+) -> str | None:
+    """For integers that would be cast to floats, a scale stored beside them that `like` lacks."""
+    if reader.specs[name].dtype not in INTEGRAL or wanted.dtype not in FLOATING:
+        return None
+    beside = f"{name}_scale", f"{name.removesuffix('weight')}scale"
+    return next((scale for scale in beside if scale in reader.specs and scale not in like), None)
 
 
 def _misfit(found: TensorSpec, wanted: TensorSpec, leaf: object, cast: bool) -> str | None:

@@ -8,18 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from abstract_api import random, tree
-from abstract_api._array.define.arguments import (
-    checked_count,
-)
-from abstract_api._array.define.op import (
-    fresh,
-)
+from abstract_api._array.define.arguments import checked_count
+from abstract_api._array.define.op import fresh
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.host import HostArray, is_array
-from abstract_api.errors import (
-    ArgumentError,
-    ShapeError,
-)
+from abstract_api.errors import ArgumentError, ShapeError
 
 _T = TypeVar("_T")
 

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.op import (
-    as_tensors,
-    common_dtype,
-    floats_of,
-)
+from abstract_api._array.define.op import as_tensors, common_dtype, floats_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 

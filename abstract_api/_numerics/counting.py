@@ -6,29 +6,17 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import (
-    checked_count,
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    check_dtype,
-    floats_of,
-    fresh,
-    tensor_of,
-    tensors_of,
-)
+from abstract_api._array.conversion import widened, with_all_digits
+from abstract_api._array.define.arguments import checked_count, sizes_agree
+from abstract_api._array.define.op import check_dtype, floats_of, fresh, tensor_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.index.masks import data_dependent
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.promotion import promote
-from abstract_api.errors import (
-    ArgumentError,
-    DTypeError,
-    ShapeError,
-)
+from abstract_api._numerics.precision import working_floats
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 
 def _size_for(name: str, argument: str, ids: Tensor) -> int:
@@ -122,16 +110,17 @@ def histogram(
     """How many elements fall in each bin, and the bins' edges. The last bin holds both of its own.
 
     `bins` is the edges, or a number of equal bins over `range`, or else from the least element to
-    the greatest. With `density`, the result integrates to 1.
+    the greatest. With `density`, the result integrates to 1. The edges are float64 for int32 and
+    int64 data, which float32 could not tell apart.
     """
-    (x,) = floats_of(a)
-    check_dtype(x.dtype, dt.REAL_FLOATING)
+    dtype, (x,) = working_floats(a)
+    check_dtype(dtype, dt.REAL_FLOATING)
     shares = (
         xp.ones_like(x, dtype=dt.int64) if weights is None else _summable(tensor_of(weights, x))
     )
     if not sizes_agree(x, x.shape, shares.shape):
         raise ShapeError(f"histogram: the weights {shares.spec} do not fit a {x.spec}")
-    x, shares = xp.flatten(widened(x)), xp.flatten(shares)
+    x, shares = xp.flatten(x), xp.flatten(shares)
     edges = _edges(xp.stop_gradient(x), bins, range)
     count = edges.shape[0] - 1
     fault = "histogram: the edges must rise, and so the data or `range` must be finite"
@@ -142,7 +131,7 @@ def histogram(
 
 def _edges(x: Tensor, bins: Any, limits: tuple[Any, Any] | None) -> Tensor:
     if isinstance(bins, list | tuple | range) or (hasattr(bins, "shape") and bins.shape):
-        edges = tensor_of(bins, x)
+        edges = with_all_digits(tensor_of(bins, x))
         if edges.ndim != 1 or bounds(edges.shape[0])[1] < 2:
             raise ShapeError(f"histogram: `bins` is a count or a vector of edges, not {edges.spec}")
         return xp.astype(edges, promote(edges.dtype, x.dtype))

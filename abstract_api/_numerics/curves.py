@@ -6,25 +6,15 @@ from typing import Any, Literal
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import assignable, widened
-from abstract_api._array.define.arguments import (
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    as_tensors,
-    common_dtype,
-    device_of,
-    floats_of,
-    tensors_of,
-)
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.op import as_tensors, common_dtype, device_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, bounds, larger, same, smaller
 from abstract_api._core.promotion import promote
-from abstract_api.errors import (
-    ArgumentError,
-    ShapeError,
-)
+from abstract_api._numerics.precision import working_floats
+from abstract_api.errors import ArgumentError, ShapeError
 
 _MOST_ROWS = 64
 """A convolution makes this many copies of its longer vector at a time."""
@@ -43,8 +33,8 @@ def interp(
     Beyond its ends it is `left` and `right`, by default the end values; or it repeats by `period`.
     Points out of order raise `IndexingError`.
     """
-    at, knots, values = floats_of(x, xp, fp)
-    return _interp(at, knots, values, left, right, period)
+    dtype, (at, knots, values) = working_floats(x, xp, fp)
+    return _interp(at.real, knots.real, values, left, right, period).astype(dtype)
 
 
 def _interp(x: Tensor, knots: Tensor, values: Tensor, left: Any, right: Any, period: Any) -> Tensor:
@@ -52,7 +42,6 @@ def _interp(x: Tensor, knots: Tensor, values: Tensor, left: Any, right: Any, per
         raise ShapeError(
             f"interp: `xp` and `fp` are vectors of one length, not {knots.spec} and {values.spec}"
         )
-    dtype, x, knots, values = values.dtype, widened(x.real), widened(knots.real), widened(values)
     if period is not None:
         if not (period := abs(period)):
             raise ArgumentError("interp: `period` cannot be 0")
@@ -66,12 +55,12 @@ def _interp(x: Tensor, knots: Tensor, values: Tensor, left: Any, right: Any, per
     j = xp.minimum(i + 1, last)
     width, offset = knots[j] - knots[i], xp.where(is_before | is_after, 0, x - knots[i])
     y = values[i] + offset / xp.where(width > 0, width, 1) * (values[j] - values[i])
+    y = xp.where(xp.isinf(values[i]) & ~xp.isnan(x), values[i] + values[j], y)
     # At a knot the value is exact, even if its neighbour's is not finite.
-    y = xp.where((x == knots[i]) & xp.isnan(y), values[i], y)
+    y = xp.where((x == knots[i]) & ~xp.isfinite(y), values[i], y)
     y = xp.where((x == knots[-1]) & (y != values[-1]), values[-1], y)
     y = xp.where(is_before, values[0] if left is None else assignable(left, y), y)
-    y = xp.where(is_after, values[-1] if right is None else assignable(right, y), y)
-    return xp.astype(y, dtype, copy=False)
+    return xp.where(is_after, values[-1] if right is None else assignable(right, y), y)
 
 
 def polyval(p: Operand, x: Operand) -> Tensor:

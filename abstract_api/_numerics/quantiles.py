@@ -9,21 +9,16 @@ from typing import Literal
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import (
-    checked_axes,
-)
-from abstract_api._array.define.op import (
-    check_dtype,
-    floats_of,
-)
+from abstract_api._array.conversion import widest_float
+from abstract_api._array.define.arguments import checked_axes
+from abstract_api._array.define.op import check_dtype
+from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
 from abstract_api._core.shapes import element_count
-from abstract_api.errors import (
-    ArgumentError,
-)
+from abstract_api._numerics.precision import working_floats
+from abstract_api.errors import ArgumentError
 
 _Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 _POSITIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -40,33 +35,36 @@ def _quantile(
 ) -> Tensor:
     if method not in _POSITIONS:
         raise ArgumentError(f"{name}: the methods are {', '.join(_POSITIONS)}; not {method!r}")
-    (x,) = floats_of(a)
-    check_dtype(x.dtype, dt.REAL_FLOATING)
+    dtype, (x,) = working_floats(a)
+    check_dtype(dtype, dt.REAL_FLOATING)
     fractions = _fractions(name, q, x)
     axes = checked_axes(name, axis, x.ndim)
     kept = [n for i, n in enumerate(x.shape) if i not in axes]
     shape = [1 if i in axes else n for i, n in enumerate(x.shape)] if keepdims else kept
     count = element_count([x.shape[i] for i in axes])
     if same(count, 0):
-        return xp.full((*fractions.shape, *shape), math.nan, dtype=x.dtype, device=x.device)
+        return xp.full((*fractions.shape, *shape), math.nan, dtype=dtype, device=x.device)
     rows = xp.reshape(xp.moveaxis(x, axes, range(-len(axes), 0)), (element_count(kept), count))
-    ordered = widened(xp.sort(rows))  # NaN comes last.
+    ordered = xp.sort(rows)  # NaN comes last.
     numbers, flat = xp.sum(~xp.isnan(rows), axis=1, keepdims=True), xp.flatten(fractions)
-    is_valid = (flat >= 0) & (flat <= 1) & (numbers > 0 if skips_nan else numbers == count)
+    is_valid = numbers > 0 if skips_nan else numbers == count
     at = _POSITIONS[method](xp.where(is_valid, flat * (numbers - 1), 0))
     below = xp.astype(xp.floor(at), dt.int64)
     low = xp.take_along_axis(ordered, below)
     high = xp.take_along_axis(ordered, xp.minimum(below + 1, xp.maximum(numbers - 1, 0)))
     found = xp.where(is_valid, _between(low, high, xp.astype(at - below, low.dtype)), math.nan)
-    return xp.astype(xp.reshape(found.T, (*fractions.shape, *shape)), x.dtype, copy=False)
+    return xp.astype(xp.reshape(found.T, (*fractions.shape, *shape)), dtype, copy=False)
 
 
 def _fractions(name: str, q: Operand, x: Tensor) -> Tensor:
     """`q` in double precision if the device has it, since it multiplies a count."""
     if not isinstance(q, Tensor) and not all(0 <= value <= 1 for value in np.ravel(np.array(q))):
         raise ArgumentError(f"{name}: `q` must be from 0 to 1, not {q!r:.80}")
-    has_double = dt.float64 in getattr(x.device, "dtypes", dt.ALL_DTYPES)
-    return xp.asarray(q, dtype=dt.float64 if has_double else dt.float32, device=x.device)
+    shares = xp.asarray(q, dtype=widest_float(x), device=x.device)
+    if not isinstance(q, Tensor):
+        return shares
+    is_valid = (shares >= 0) & (shares <= 1)
+    return xp.where(is_valid, shares, 0) + zero_if(is_valid, f"{name}: `q` must be from 0 to 1")
 
 
 def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
@@ -84,7 +82,7 @@ def quantile(
 ) -> Tensor:
     """The values below which the fractions `q` of the elements lie. The axes of `q` come first.
 
-    It is NaN if there is a NaN among them, or a traced `q` is not from 0 to 1.
+    It is NaN if there is a NaN among them.
     """
     return _quantile("quantile", a, q, axis, method, keepdims, skips_nan=False)
 

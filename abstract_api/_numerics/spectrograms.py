@@ -9,17 +9,8 @@ import numpy as np
 
 from abstract_api import fft
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    check_matrices,
-    checked_count,
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    check_dtype,
-    floats_of,
-    fresh,
-    tensor_of,
-)
+from abstract_api._array.define.arguments import check_matrices, checked_count, sizes_agree
+from abstract_api._array.define.op import check_dtype, floats_of, fresh, tensor_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.shape.rearranging import PADDING_MODES
 from abstract_api._array.tensor import Device, Operand, Tensor
@@ -27,10 +18,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.default_float import or_default
 from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.dtypes import DType
-from abstract_api.errors import (
-    ArgumentError,
-    ShapeError,
-)
+from abstract_api.errors import ArgumentError, ShapeError
 
 
 def _cosine_sum(
@@ -51,7 +39,7 @@ def _cosine_sum(
 def hann_window(
     window_length: int, periodic: bool = True, *, dtype: DType | None = None, device: Device = None
 ) -> Tensor:
-    """A raised cosine. A `periodic` one, which suits `stft`, is a longer one less its end."""
+    """A raised cosine. If `periodic`, as suits `stft`, it stops a sample short of the period."""
     return _cosine_sum("hann_window", (0.5, -0.5), window_length, periodic, dtype, device)
 
 

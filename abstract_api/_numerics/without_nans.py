@@ -7,20 +7,15 @@ from collections.abc import Callable
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import assignable, widened
-from abstract_api._array.define.op import (
-    floats_of,
-    fresh,
-    tensor_of,
-)
+from abstract_api._array.define.op import floats_of, fresh, tensor_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.math.complex_numbers import from_parts
 from abstract_api._array.reduce.statistics import finite_peak, root
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
-from abstract_api.errors import (
-    ArgumentError,
-)
+from abstract_api._numerics.precision import working_floats
+from abstract_api.errors import ArgumentError
 
 
 def nan_to_num(
@@ -80,8 +75,8 @@ def nanmean(
 
 
 def _spread(a: Operand, axis: Axes, ddof: float, keepdims: bool, rooted: bool) -> Tensor:
-    (given,) = floats_of(a)
-    x, counted = widened(given), ~xp.isnan(given)
+    dtype, (x,) = working_floats(a)
+    counted = ~xp.isnan(x)
     for _ in range(2):  # The second time takes off the rounding error of the mean.
         x = xp.where(counted, x - _mean_of(x, counted, axis, True), 0)
     # The squares of the deviations may leave the range, although their root does not.
@@ -89,7 +84,7 @@ def _spread(a: Operand, axis: Axes, ddof: float, keepdims: bool, rooted: bool) -
     x = x / xp.where(scale > 0, scale, 1)
     variance = _mean_of((x * xp.conj(x)).real, counted, axis, keepdims, ddof)
     result = root(variance) * xp.reshape(scale, variance.shape) if rooted else variance
-    return xp.astype(result, dt.real_dtype(given.dtype), copy=False)
+    return xp.astype(result, dt.real_dtype(dtype), copy=False)
 
 
 def nanvar(a: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:

@@ -19,7 +19,8 @@ _FUNCTIONS = {
     "cumprod": "ab.cumulative_prod",
     "cumsum": "ab.cumulative_sum",
     "detach": "ab.stop_gradient(x)",
-    "dot": "ab.vecdot",
+    "dot": "x @ y",
+    "ravel": "x.flatten()",
     "gather": "ab.take_along_axis",
     "index_add index_add_ scatter_add scatter_add_": "x.at[index].add(values)",
     "index_select": "ab.take",
@@ -35,6 +36,9 @@ _FUNCTIONS = {
     "unsqueeze": "ab.expand_dims",
     **{name: f"ab.nn.{name}" for name in ("log_softmax", "relu", "sigmoid", "softmax")},
 }
+_ONLY_FUNCTIONS = (
+    "abs argsort conj cos exp flip log pow round rsqrt sin sort split sqrt square tanh"
+)
 _METHODS = {
     **_FUNCTIONS,
     "add_ sub_ mul_ div_": "an operator such as x += y",
@@ -49,25 +53,7 @@ _METHODS = {
     "repeat": "ab.tile",
     "t": "x.T",
     "view view_as": "x.reshape",
-    **{
-        name: f"ab.{name}(x)"
-        for name in [
-            "abs",
-            "argsort",
-            "cos",
-            "exp",
-            "flip",
-            "log",
-            "pow",
-            "rsqrt",
-            "sin",
-            "sort",
-            "split",
-            "sqrt",
-            "square",
-            "tanh",
-        ]
-    },
+    **{name: f"ab.{name}(x)" for name in _ONLY_FUNCTIONS.split()},
 }
 _BY_MODULE = {
     "abstract_api": {
@@ -85,7 +71,8 @@ _BY_MODULE = {
         "randn randn_like": "ab.random.normal",
         "randperm": "ab.random.permutation",
         "set_default_dtype": "with ab.default_dtype(dtype)",
-        "transpose": "ab.swapaxes",
+        "percentile": "ab.quantile",
+        "transpose": "ab.swapaxes for two axes, or ab.permute_dims for all",
         **{name: f"ab.special.{name}" for name in ("digamma", "erfinv", "logit", "xlogy")},
         "lgamma": "ab.special.gammaln",
     },

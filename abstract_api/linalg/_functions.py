@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.linalg.factorizations import (
-    adjoint,
-    identity_like,
-)
+from abstract_api._array.define.op import floats_of
+from abstract_api._array.linalg.factorizations import adjoint, identity_like
 from abstract_api._array.linalg.spectral_gaps import magnitude, nan_where
 from abstract_api._array.linalg.square_root import SQRTM
 from abstract_api._array.reduce.statistics import finite_peak
@@ -18,18 +17,24 @@ from abstract_api._core import dtypes as dt
 from abstract_api._transforms.control.while_loop import repeat_while
 from abstract_api.linalg._stack import Matrices
 
-_ASYMMETRY = 1e-3
-"""How far from Hermitian, beside its largest entry, a matrix may be and still count as that."""
+
+def _diagonal(x: Tensor) -> Tensor:
+    """The diagonal of each matrix, as a column."""
+    return xp.sum(xp.where(identity_like(x) == 1, x, 0), axis=-1, keepdims=True)
 
 
 def sqrtm(a: Operand, /) -> Tensor:
     """The positive semidefinite square root of a Hermitian matrix that is so itself.
 
     Its derivatives are exact where eigenvalues repeat, and NaN where one is 0. It is NaN for a
-    matrix with a negative eigenvalue, or which differs from its adjoint by over 0.1%.
+    matrix with a negative eigenvalue, or which is Hermitian to under half the digits of its dtype.
     """
     stack = Matrices("sqrtm", a)
-    is_general = abs(stack.x - adjoint(stack.x)) > _ASYMMETRY * magnitude(stack.x)
+    eps = xp.finfo(floats_of(a)[0].dtype).eps
+    # An entry of such a matrix is at most the geometric mean of two on the diagonal.
+    roots = xp.sqrt(_diagonal(abs(xp.stop_gradient(stack.x))))
+    allowed = math.sqrt(eps) * roots * roots.mT + 4 * eps * magnitude(stack.x)
+    is_general = abs(stack.x - adjoint(stack.x)) > allowed
     return stack.finish(nan_where(is_general, SQRTM(stack.hermitian)))
 
 
@@ -46,6 +51,18 @@ def _halvings(x: Tensor) -> Tensor:
     return xp.maximum(xp.ceil(xp.log2(scale) + xp.log2(growth)), 0)
 
 
+class _Squaring(NamedTuple):
+    """The matrix `diag(ones) + rest`, which is still to be squared `left` times.
+
+    Added to the identity, the small rates of a stiff matrix would be rounded away. So each 1 on
+    the diagonal is kept apart until its entry has decayed, when it would swallow that in turn.
+    """
+
+    left: Tensor
+    ones: Tensor
+    rest: Tensor
+
+
 def expm(a: Operand, /) -> Tensor:
     """The exponential of each square matrix, by scaling and squaring its Taylor series."""
     stack = Matrices("expm", a)
@@ -55,7 +72,7 @@ def expm(a: Operand, /) -> Tensor:
     powers, fourth = [identity_like(x), x, square, square @ x], square @ square
 
     def block(start: int) -> Tensor:
-        terms = [power * (1 / math.factorial(k)) for k, power in enumerate(powers, start)]
+        terms = [power * (1 / math.factorial(k)) for k, power in enumerate(powers, start) if k]
         return functools.reduce(xp.add, reversed(terms))
 
     *starts, last = range(0, 20 if dt.real_dtype(x.dtype) is dt.float64 else 12, 4)
@@ -63,10 +80,12 @@ def expm(a: Operand, /) -> Tensor:
         lambda y, start: block(start) + y @ fourth, reversed(starts), block(last)
     )
 
-    def squared(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        left, y = state
-        return left - 1, y @ xp.where(left > 0, y, identity_like(y))
+    def squared(state: _Squaring) -> _Squaring:
+        y = xp.where(state.left > 0, state.rest, 0)
+        rest = xp.where(state.left > 0, (state.ones + state.ones.mT) * y + y @ y, state.rest)
+        leaving = xp.where(abs(1 + _diagonal(rest)) < 0.5, state.ones, 0)
+        return _Squaring(state.left - 1, state.ones - leaving, rest + leaving * identity_like(y))
 
-    return stack.finish(
-        repeat_while(lambda state: xp.any(state[0] > 0), squared, (count, series))[1]
-    )
+    start = _Squaring(count, xp.ones_like(_diagonal(x)), series)
+    end = repeat_while(lambda state: xp.any(state.left > 0), squared, start)
+    return stack.finish(end.rest + end.ones * identity_like(x))

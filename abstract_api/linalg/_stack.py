@@ -5,15 +5,9 @@ from __future__ import annotations
 import math
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import (
-    check_matrices,
-)
-from abstract_api._array.define.op import (
-    tensor_of,
-)
-from abstract_api._array.linalg.factorizations import (
-    adjoint,
-)
+from abstract_api._array.define.arguments import check_matrices
+from abstract_api._array.define.op import tensor_of
+from abstract_api._array.linalg.factorizations import adjoint
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.default_float import as_floating

@@ -8,10 +8,8 @@ from abstract_api.nn._functions.adaptive_pooling import (
     adaptive_max_pool as adaptive_max_pool,
 )
 from abstract_api.nn._functions.ctc import ctc_loss as ctc_loss
-from abstract_api.nn._functions.resampling import (
-    grid_sample as grid_sample,
-    interpolate as interpolate,
-)
+from abstract_api.nn._functions.grid_sampling import grid_sample as grid_sample
+from abstract_api.nn._functions.resampling import interpolate as interpolate
 from abstract_api.nn._functions.rotary import rotary_embedding as rotary_embedding
 from abstract_api.nn._functions.sampling import (
     filter_logits as filter_logits,

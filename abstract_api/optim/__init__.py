@@ -5,7 +5,8 @@ An optimiser holds no state: `state = optimizer.init(params)` makes it, and
 """
 
 from abstract_api._support.public_paths import export_all as _export_all
-from abstract_api.optim._averaging import Accumulator as Accumulator, WeightAverage as WeightAverage
+from abstract_api.optim._accumulation import Accumulator as Accumulator
+from abstract_api.optim._averaging import WeightAverage as WeightAverage
 from abstract_api.optim._clipping import (
     clip_by_global_norm as clip_by_global_norm,
     clip_by_value as clip_by_value,

@@ -10,9 +10,7 @@ from abstract_api import tree
 from abstract_api._array.tensor import Tensor
 from abstract_api._support.public_paths import pickled
 from abstract_api._support.suggest import suggest
-from abstract_api.errors import (
-    ArgumentError,
-)
+from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.freezing import matches
 from abstract_api.optim._optimizer import Optimizer, State
 
@@ -59,4 +57,6 @@ def groups(optimizers: Mapping[Any, Optimizer], /) -> Optimizer:
             'optim.groups: takes a dict such as {"head": optim.adam(1e-3), "*": optim.sgd(0.1)}, '
             f"not {optimizers!r:.80}"
         )
+    if "*" in list(optimizers)[:-1]:
+        raise ArgumentError('optim.groups: "*" takes every parameter, so it must come last')
     return _Groups(0.0, tuple(optimizers.items()))

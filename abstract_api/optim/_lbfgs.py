@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
@@ -15,10 +15,9 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._support.public_paths import pickled
 from abstract_api._transforms.autodiff.grad import value_and_grad
+from abstract_api._transforms.control.custom_vjp import custom_vjp
 from abstract_api._transforms.control.while_loop import repeat_while
-from abstract_api.errors import (
-    ArgumentError,
-)
+from abstract_api.errors import ArgumentError, UnsupportedError
 from abstract_api.linalg import vector_norm
 from abstract_api.optim._arguments import checked_number, checked_steps
 from abstract_api.optim._leaves import trained
@@ -103,6 +102,25 @@ def _direction(gradient: Tensor, moves: Tensor, changes: Tensor) -> Tensor:
     return q
 
 
+@custom_vjp
+def lbfgs_minimum(x: Tensor, gradient: Tensor) -> Tensor:
+    """`x`, with no derivative. `gradient` depends on whatever moves the minimum, even if x doesn't.
+
+    The derivative of the search is not that of its goal: after a start at the minimum, it is 0.
+    """
+    return x
+
+
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "optim.lbfgs: the parameters that it finds have no derivative, though their `value` has. "
+        "Pass them through ab.stop_gradient, or give the search a derivative with ab.custom_jvp."
+    )
+
+
+lbfgs_minimum.defvjp(lambda x, gradient: (x, None), _refuse_derivative)
+
+
 def lbfgs(
     f: Callable[[_T], Tensor],
     params: _T,
@@ -115,7 +133,8 @@ def lbfgs(
 
     It has `converged` if no element of the gradient exceeds `tolerance`. It also stops after
     `max_steps`, or when rounding leaves no way down. `f` must give the same value each time.
-    Frozen parameters stay as they are. Under `jit`, the whole search is compiled.
+    Frozen parameters stay as they are. Under `jit`, the whole search is compiled. A gradient
+    may pass through `value`, but not through `params`.
     """
     max_steps, history = (
         checked_steps("lbfgs", "max_steps", max_steps, 0),
@@ -162,4 +181,5 @@ def lbfgs(
     steps, point, *_ = repeat_while(
         goes_on, step, _Descent(xp.astype(no, dt.int64), start, rows, rows, no)
     )
-    return Minimum(unflattened(point.x), point.value, steps, has_converged(point))
+    found = unflattened(lbfgs_minimum(point.x, point.gradient))
+    return Minimum(found, point.value, steps, has_converged(point))

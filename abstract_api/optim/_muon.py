@@ -10,10 +10,7 @@ from typing import Literal
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._support.public_paths import pickled
-from abstract_api.errors import (
-    ArgumentError,
-    ShapeError,
-)
+from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.linalg import vector_norm
 from abstract_api.optim._arguments import checked_number, checked_steps
 from abstract_api.optim._optimizer import Optimizer, Slots, Step

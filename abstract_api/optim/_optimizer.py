@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import sizes_agree
-from abstract_api._array.define.op import device_of
+from abstract_api._array.define.op import device_of, tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError, ShapeError
@@ -180,3 +180,20 @@ def checked_gradient(name: str, given: Any, p: Tensor) -> Tensor:
             f"optim.update: {name!r} has shape {p.shape}, but its gradient has shape {g.shape}"
         )
     return g
+
+
+def by_name(name: str, params: Any) -> dict[str, Tensor]:
+    """The parameters that train, in float32 or wider. `name` is the caller's, for errors."""
+    names = unique_names(params)
+    return {names[i]: widened(x) for i, x in trained(name, params).items()}
+
+
+def with_values(params: _T, values: Mapping[str, Tensor], keeps_dtype: bool) -> _T:
+    """`params` with these leaves replaced, by name."""
+    leaves, structure = tree.flatten(params)
+    for i, name in enumerate(tree.names(params)):
+        if name in values:
+            leaves[i] = (
+                xp.astype(values[name], tensor_of(leaves[i]).dtype) if keeps_dtype else values[name]
+            )
+    return tree.unflatten(structure, leaves)  # type: ignore[no-any-return]

@@ -31,7 +31,7 @@ from abstract_api.random._quantiles import TAIL, central_quantile, inverse_erf, 
 _MANTISSA_BITS = {dt.bfloat16: 7, dt.float16: 10, dt.float32: 23, dt.float64: 52}
 
 
-def widened(dtype: DType) -> DType:
+def drawn_in(dtype: DType) -> DType:
     """The dtype to draw in. A 16-bit uniform has too few values to reach a distribution's tails."""
     return dt.float64 if dtype is dt.float64 else dt.float32
 
@@ -84,7 +84,7 @@ def uniform(
 def normal(key: Tensor, shape: ShapeLike = (), dtype: DType | None = None) -> Tensor:
     """Floats from the normal distribution with mean 0 and variance 1."""
     key, dtype = checked_key("normal", key), checked_dtype("normal", dtype, dt.REAL_FLOATING)
-    u = unit(key, checked_shape("normal", shape), widened(dtype))
+    u = unit(key, checked_shape("normal", shape), drawn_in(dtype))
     above_minus_one = float(xp.finfo(u.dtype).eps) / 2 - 1
     return xp.astype(math.sqrt(2) * inverse_erf(2 * u + above_minus_one), dtype, copy=False)
 
@@ -93,7 +93,7 @@ def _from_unit(
     name: str, key: Tensor, shape: ShapeLike, dtype: DType | None, f: Callable[[Tensor], Tensor]
 ) -> Tensor:
     key, dtype = checked_key(name, key), checked_dtype(name, dtype, dt.REAL_FLOATING)
-    return xp.astype(f(unit(key, checked_shape(name, shape), widened(dtype))), dtype, copy=False)
+    return xp.astype(f(unit(key, checked_shape(name, shape), drawn_in(dtype))), dtype, copy=False)
 
 
 def exponential(key: Tensor, shape: ShapeLike = (), dtype: DType | None = None) -> Tensor:
@@ -148,7 +148,7 @@ def multivariate_normal(
         )
     sizes = checked_shape(name, shape, mean=centre.shape[:-1], cov=spread.shape[:-2])
     factor = (linalg.cholesky if method == "cholesky" else linalg.sqrtm)(
-        xp.astype(spread, widened(dtype))
+        xp.astype(spread, drawn_in(dtype))
     )
     noise = normal(key, (*sizes, centre.shape[-1]), factor.dtype)
     scaled = noise @ factor.mT if factor.ndim == 2 else (factor @ noise[..., None])[..., 0]
@@ -169,8 +169,8 @@ def truncated_normal(
     """
     name = "truncated_normal"
     key, dtype = checked_key(name, key), checked_dtype(name, dtype, dt.REAL_FLOATING)
-    low = beside(key, name, "lower", lower, widened(dtype))
-    high = beside(key, name, "upper", upper, widened(dtype))
+    low = beside(key, name, "lower", lower, drawn_in(dtype))
+    high = beside(key, name, "upper", upper, drawn_in(dtype))
     numbers = _numbers(lower, upper)
     if numbers and not numbers[0] < numbers[1]:
         raise ArgumentError(f"random.{name}: needs lower < upper, not {lower} and {upper}")

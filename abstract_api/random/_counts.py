@@ -25,7 +25,7 @@ from abstract_api.random._arguments import (
     dtype_for,
     parameter_within,
 )
-from abstract_api.random._continuous import unit, widened as drawn_in
+from abstract_api.random._continuous import drawn_in, unit
 from abstract_api.random._keys import split
 from abstract_api.random._rejection import until_accepted
 from abstract_api.special._gamma import gammaln
@@ -153,7 +153,7 @@ def _binomial_by_rejection(key: Tensor, n: Tensor, p: Tensor) -> Tensor:
     fraction = mean - whole
 
     def log_chance(k: Tensor) -> Tensor:
-        """But for a constant. Successes and failures are Poisson counts, given their sum."""
+        """Up to a constant: successes and failures are Poisson counts with a fixed sum."""
         successes = _log_poisson(whole + k, mean, fraction - k)
         return successes + _log_poisson(n - whole - k, n - mean, k - fraction)
 

@@ -24,7 +24,7 @@ from abstract_api.random._arguments import (
     checked_shape,
     is_number,
 )
-from abstract_api.random._continuous import gumbel, unit, widened
+from abstract_api.random._continuous import drawn_in, gumbel, unit
 from abstract_api.random._keys import bits, split
 
 # Sorting by 32 random bits leaves ties in order. Above each of these sizes, which are the cube
@@ -39,7 +39,7 @@ def bernoulli(key: Tensor, p: Any = 0.5, shape: ShapeLike | None = None) -> Tens
         raise ArgumentError(f"random.bernoulli: `p` must be from 0 to 1, not {p}")
     chance = beside(key, "bernoulli", "p", p, default_float() if is_number(p) else None)
     sizes = checked_shape("bernoulli", shape, p=chance.shape)
-    return unit(key, sizes, widened(chance.dtype)) < chance
+    return unit(key, sizes, drawn_in(chance.dtype)) < chance
 
 
 def categorical(
@@ -58,7 +58,7 @@ def categorical(
         raise ShapeError(f"random.categorical: axis {axis} of {scores.spec} is empty")
     sizes = checked_shape("categorical", shape, logits=batch)
     place = axis + len(sizes) - len(batch)
-    noise = gumbel(key, (*sizes[:place], count, *sizes[place:]), widened(scores.dtype))
+    noise = gumbel(key, (*sizes[:place], count, *sizes[place:]), drawn_in(scores.dtype))
     # Large logits would round the noise away.
     scores = xp.astype(scores, noise.dtype)
     top = xp.max(scores, axis=axis, keepdims=True)
@@ -168,7 +168,11 @@ def choice(
     Weights that are negative, or too few above 0 to draw from, raise `IndexingError`.
     """
     key, sizes = checked_key("choice", key), checked_shape("choice", shape)
-    items = None if is_number(a) or isinstance(a, Dim) else beside(key, "choice", "a", a, None)
+    items = (
+        None
+        if is_number(a) or isinstance(a, Dim) or getattr(a, "shape", None) == ()
+        else beside(key, "choice", "a", a, None)
+    )
     if items is None:
         count = checked_count("random.choice", "a", a)
     else:
@@ -188,7 +192,7 @@ def choice(
 def _weighted(key: Tensor, p: Tensor, count: Size, sizes: Shape, replace: bool) -> Tensor:
     if not sizes_agree(p, p.shape, [count]):
         raise ShapeError(f"random.choice: `p` needs the shape ({count},), not {p.shape}")
-    p, draws = xp.astype(xp.stop_gradient(p), widened(p.dtype)), element_count(sizes)
+    p, draws = xp.astype(xp.stop_gradient(p), drawn_in(p.dtype)), element_count(sizes)
     is_enough = xp.count_nonzero(p) >= (1 if replace else draws)
     fault = "random.choice: `p` must be finite and not negative, with enough above 0 to draw from"
     zero = zero_if((p >= 0) & xp.isfinite(p) & is_enough, fault)

@@ -17,9 +17,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api._transforms.autodiff.grad import jvp
 from abstract_api._transforms.control.custom_jvp import custom_jvp
-from abstract_api.errors import (
-    ShapeError,
-)
+from abstract_api.errors import ShapeError
 from abstract_api.random._arguments import (
     checked_dtype,
     checked_key,
@@ -27,7 +25,7 @@ from abstract_api.random._arguments import (
     dtype_for,
     parameter_within,
 )
-from abstract_api.random._continuous import normal, unit, widened as drawn_in
+from abstract_api.random._continuous import drawn_in, normal, unit
 from abstract_api.random._keys import split
 from abstract_api.random._rejection import until_accepted
 from abstract_api.special._incomplete import gamma_density, gammainc

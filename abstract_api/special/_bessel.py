@@ -8,9 +8,7 @@ import operator
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import unary
-from abstract_api._array.define.op import (
-    Op,
-)
+from abstract_api._array.define.op import Op
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.special._series import by_precision, polynomial

@@ -9,20 +9,13 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import unary
-from abstract_api._array.define.op import (
-    Op,
-    define,
-    promoting,
-    tensor_of,
-)
+from abstract_api._array.define.op import Op, define, promoting, tensor_of
 from abstract_api._array.define.rules import broadcasting, per_input, summed
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT
 from abstract_api._core.specs import TensorSpec
-from abstract_api.errors import (
-    ArgumentError,
-)
+from abstract_api.errors import ArgumentError
 from abstract_api.special._series import by_precision, in_wide_floats, polynomial
 from abstract_api.special._stirling import ASYMPTOTIC, BERNOULLI, HALF_LOG_TAU, stirling_series
 

@@ -11,14 +11,10 @@ from typing import TypeVar
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.op import (
-    floats_of,
-)
+from abstract_api._array.define.op import floats_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api.errors import (
-    DTypeError,
-)
+from abstract_api.errors import DTypeError
 
 _T = TypeVar("_T")
 

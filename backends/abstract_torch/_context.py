@@ -28,14 +28,7 @@ from abstract_torch._device import CAPTURING, TorchDevice
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._executors.opaque_ops import is_opaque, opaque
 from abstract_torch._executors.table import executors_for
-from abstract_torch._kernels import (  # noqa: F401 - they add kernels
-    adam,
-    cumulative,
-    indexing,
-    linalg,
-    reductions,
-    unsigned,
-)
+from abstract_torch._kernels import adam, cumulative, indexing, linalg, reductions, unsigned  # noqa: F401 - they add kernels
 from abstract_torch._kernels.basic import KERNELS
 from abstract_torch._kernels.fusions import fusions_for
 from abstract_torch._kernels.in_place import as_array

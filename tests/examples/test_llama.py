@@ -131,6 +131,8 @@ llama.main(["--model", {write()!r}, *options])
     [
         ("config.json", {"model_type": "gpt2"}, "not llama"),
         ("config.json", {"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
+        ("config.json", {"rope_parameters": {"rope_type": "llama3"}}, "lack 'original_max"),
+        ("config.json", {"quantization_config": {"bits": 8}}, "quantised already"),
         ("config.json", {"max_position_embeddings": 4}, "4 positions"),
         ("chat_template.jinja", "{{ ''.__class__.__mro__ }}", "chat template failed"),
     ],
@@ -170,3 +172,23 @@ def test_lora_learns_from_a_file_and_saves_its_adapters(write, tmp_path, capsys)
     words = capsys.readouterr().out.split()
     assert float(words[6].rstrip(".")) < float(words[4]) - 2
     assert len(ab.load(saved)) == 2 * 2 * 2
+    example("lora").main(["--model", str(tmp_path), *options, "--load", str(saved), "--steps", "1"])
+    assert float(capsys.readouterr().out.split()[4]) < float(words[4]) - 2
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [(["--save", "a.pt"], "safetensors"), (["--rate", "1e30"], "lower --rate")],
+)
+@pytest.mark.filterwarnings("ignore::abstract_api.errors.RetraceWarning")
+def test_lora_stops_rather_than_lose_or_save_a_run(options, words, write):
+    folder = write()
+    with pytest.raises(SystemExit, match=words):
+        example("lora").main(["--model", folder, *options])
+
+
+def test_a_head_with_values_of_its_own_is_not_tied(write, tmp_path):
+    folder, path = write(), tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    stored = ab.load(folder)["lm_head.weight"]
+    np.testing.assert_array_equal(example("llama").load(folder).lm_head.weight, stored)

@@ -117,7 +117,7 @@ def test_a_quantised_model_is_saved_and_loaded_like_its_shapes(tmp_path):
 
 def test_what_cannot_be_quantised_is_named():
     layer = nn.Linear(3, 1, key=ab.random.key(0))
-    with pytest.raises(errors.ArgumentError, match="of 0: `group_size`"):
+    with pytest.raises(errors.ArgumentError, match="of 0: 4 bits need rows of an even length"):
         nn.quantize(nn.Sequential(layer), 4)
     with pytest.raises(errors.IndexingError, match="not finite"):
         nn.quantize(layer.replace(weight=ab.asarray([[1, ab.nan, 0]])))
@@ -137,3 +137,26 @@ for i in range(3):
 print(type(cache).__name__, int(cache.length), np.allclose(y, data["y"][:, 2:], atol=1e-5))
 """
     assert python("-c", code) == "KeyValueCache 3 True\n"
+
+
+def test_sampling_takes_a_setting_for_each_row(mode):
+    logits, top_p = ab.tile(ab.asarray([1.0, 2, 3, 4]), (4, 1)), ab.asarray([0.1, 0.1, 1, 1])
+    kept = ab.isfinite(mode(nn.filter_logits)(logits, top_p=top_p)).sum(1)
+    assert kept.tolist() == [1, 1, 4, 4]
+    heat, masked = ab.asarray([0, np.inf] * 50), ab.tile(ab.asarray([1, 2, -np.inf]), (100, 1))
+    tokens = mode(nn.sample_logits)(ab.random.key(0), masked, temperature=heat)
+    assert (set(tokens[::2].tolist()), set(tokens[1::2].tolist())) == ({1}, {0, 1})
+    with pytest.raises(ab.errors.ShapeError, match="one for each row"):
+        nn.filter_logits(logits[:3], top_p=top_p)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_sampling_refuses_what_has_no_answer(temperature, mode):
+    draw = mode(
+        lambda x, **more: nn.sample_logits(ab.random.key(0), x, temperature=temperature, **more)
+    )
+    for row in [1, np.nan], [-np.inf, -np.inf]:
+        with pytest.raises(ab.errors.IndexingError, match="has a NaN, or is all -inf"):
+            draw(ab.asarray([[0, 1], row]))
+    with pytest.raises(ab.errors.ArgumentError, match="top_p"):
+        draw(ab.ones(2), top_p=7)

@@ -32,7 +32,7 @@ def test_mapping_keeps_sharing_ties_and_freezing():
         return layer.replace(weight=ab.ones((2, 2))) if isinstance(layer, nn.Linear) else layer
 
     mapped = model.map_modules(widen)
-    assert seen == ["blocks.0.a", "blocks.0.b", "blocks.1", ""]
+    assert seen == ["blocks.0.a", "blocks.0.b", "blocks.1.0", "blocks.1", ""]
     assert mapped.blocks[1][0].weight.tolist() == [[1, 1], [1, 1]]
     assert ab.tree.structure(mapped) == ab.tree.structure(model)
     with pytest.raises(ab.errors.ArgumentError, match="gave None"):
@@ -117,8 +117,12 @@ def loss(model: nn.Linear, x: Tensor) -> Tensor:
 
 key, x = ab.random.key(0), ab.ones(2)
 model = nn.Linear(2, 2, key=key, dtype=ab.float32)
-nn.Conv3d(1, 1, 3, key=key)
-nn.TransformerEncoderLayer(4, 2, key=key)
+class Mine(nn.Linear, init=False): ...
+
+assert_type(Mine(2, 2, key=key), Mine)
+assert_type(nn.Conv3d(1, 1, 3, key=key), nn.Conv3d)
+assert_type(nn.LSTM(1, 1, key=key), nn.LSTM)
+assert_type(nn.TransformerEncoderLayer(4, 2, key=key)(x), Tensor)
 assert_type(ab.grad(loss)(model, x), nn.Linear)
 assert_type(ab.jit(ab.value_and_grad(loss))(model, x), tuple[Tensor, nn.Linear])
 assert_type(ab.vmap(loss, (None, 0))(model, x), Tensor)
@@ -138,3 +142,31 @@ assert_type(nn.quantize(nn.Sequential(model)).astype(ab.float16), nn.Sequential)
         "program.py",
         PYTHONPATH=root,
     )
+
+
+def test_a_constructor_s_error_shows_what_it_takes():
+    with pytest.raises(TypeError, match=r"TransformerEncoderLayer\(width, heads, .*'d_model'"):
+        nn.TransformerEncoderLayer(d_model=8, key=ab.random.key(0))
+
+
+def test_layers_that_share_weights_are_mapped_by_name():
+    layer = nn.Linear(4, 4, bias=False, key=ab.random.key(0))
+    for chosen in "01":
+        model = nn.quantize(nn.Sequential(layer, layer), where=lambda name, _: name == chosen)  # noqa: B023
+        assert [str(i) for i in (0, 1) if type(model[i]) is nn.QuantizedLinear] == [chosen]
+
+
+def test_casting_a_quantised_model_keeps_its_scales():
+    weight = np.random.default_rng(0).normal(0, 1e-5, (3, 64)).astype("f")
+    layer = nn.Linear(64, 3, bias=False, key=ab.random.key(0)).replace(weight=ab.asarray(weight))
+    half = nn.quantize(nn.Sequential(layer)).astype(ab.float16)
+    y = half(ab.asarray(1e4 * np.sign(weight), dtype=ab.float16))
+    assert y.dtype is ab.float16
+    np.testing.assert_allclose(ab.diag(y), 1e4 * abs(weight).sum(1), 3e-3)
+
+
+def test_quantised_weights_are_not_loaded_as_plain_floats(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4, key=ab.random.key(0)))
+    ab.save(tmp_path / "m.safetensors", nn.quantize(model))
+    with pytest.raises(ab.errors.FormatError, match=r"quantised, and means nothing .* '0.scale'"):
+        ab.load(tmp_path / "m.safetensors", model, strict=False, cast=True)

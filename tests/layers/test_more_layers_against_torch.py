@@ -92,7 +92,7 @@ def test_a_decoder_layer_is_torch_s_and_decodes_by_steps():
 
 
 def test_a_dilated_mean_leaves_out_the_padding():
-    assert nn.avg_pool([[[1.0, 2, 4, 8]]], 2, 1, 1, 2).tolist() == [[[2, 2.5, 5, 4]]]
+    assert nn.avg_pool([[[1.0, 2, 4, 8]]], 2, 1, 1, dilation=2).tolist() == [[[2, 2.5, 5, 4]]]
 
 
 def test_the_padding_token_starts_at_zero_and_never_trains():
@@ -230,3 +230,12 @@ def test_the_keys_are_not_repeated():
 def test_bad_input_is_named(code, error, words):
     with pytest.raises(error, match=words):
         eval(code, {"ab": ab, "nn": nn, "x": IMAGE})
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("kind", ["bilinear", "bicubic"])
+def test_a_factor_that_leaves_a_size_as_it_is(kind, antialias):
+    x = np.random.default_rng(0).random((1, 2, 5, 5))
+    options = {"scale_factor": (1.1, 1.7), "mode": kind, "antialias": antialias}
+    expected = torch.nn.functional.interpolate(torch.from_numpy(x), **options)
+    np.testing.assert_allclose(nn.interpolate(x, **options), expected, 1e-9)

@@ -112,7 +112,7 @@ def test_an_average_of_weights(decay, expected, mode):
     for value in (1, 2, 4):
         layer = ab.tree.map(lambda x: ab.full_like(x, value), layer)  # noqa: B023
         state = mode(averager.update)(state, layer)
-    assert state.slots["weight"]["mean"].item() == pytest.approx(expected)
+    assert state.slots["weight"]["average"].item() == pytest.approx(expected)
     average = averager.average(state, layer)
     assert (average.weight.dtype, average.bias.item()) == (ab.bfloat16, 4)
 
@@ -175,3 +175,27 @@ def test_batches_cover_the_rows_once_and_keep_them_together(device):
 def test_bad_input_is_named(code, error, words):
     with pytest.raises(error, match=words):
         eval(code, {"ab": ab, "optim": optim, "x": ab.ones(2), "sgd": optim.sgd(0.1)})
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    params, accumulator = {"a": ab.ones(1), "b": ab.ones(1)}, optim.Accumulator(optim.sgd(0.1), 1)
+    with pytest.raises(ab.errors.ArgumentError, match="no sum for 'b'"):
+        accumulator.update(params, accumulator.init({"a": ab.ones(1)}), params)
+    with pytest.raises(ab.errors.ArgumentError, match="gradient of 'b' is None"):
+        accumulator.update({**params, "b": None}, accumulator.init(params), params)
+    average = optim.WeightAverage()
+    for state in optim.adam(0.1).init(params), average.init({"c": ab.ones(1)}), params:
+        with pytest.raises(ab.errors.ArgumentError, match="state from its own init"):
+            average.average(state, params)
+    with pytest.raises(ab.errors.ArgumentError, match="must come last"):
+        optim.groups({"*": optim.sgd(0.1), "a": optim.sgd(0.2)})
+
+
+def test_only_the_value_of_a_minimum_has_a_gradient(mode):
+    def minimum(c):
+        return optim.lbfgs(lambda p: (p - c) ** 2 + p**4, ab.asarray(1.0), history=1)
+
+    # It starts at the minimum, where the envelope theorem gives 2 * (c - p).
+    assert mode(ab.grad(lambda c: minimum(c).value))(ab.asarray(3.0)) == 4
+    with pytest.raises(ab.errors.UnsupportedError, match="have no derivative"):
+        mode(ab.grad(lambda c: minimum(c).params))(ab.asarray(3.0))

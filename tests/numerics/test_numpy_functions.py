@@ -205,3 +205,51 @@ def test_windows_are_torch_s(name):
 def test_bad_input_is_named(code, error, words):
     with pytest.raises(error, match=words):
         eval(code, {"ab": ab, "x": ab.asarray(X)})
+
+
+TIMES = 1_700_000_000 + np.arange(0, 600, 60)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, t: xp.histogram(t, 5)[0],
+        lambda xp, t: xp.histogram(t, t[::3])[0],
+        lambda xp, t: xp.histogram(t, TIMES[::3].tolist())[0],
+        lambda xp, t: xp.interp(t + 20, t, t % 7),
+        lambda xp, t: xp.std(t),
+        lambda xp, t: t.var(ddof=1),
+        lambda xp, t: xp.nanstd(t),
+        lambda xp, t: xp.cov(t, t % 7),
+    ],
+)
+def test_large_integers_keep_their_digits(f, device, mode):
+    np.testing.assert_allclose(mode(lambda t: f(ab, t))(ab.asarray(TIMES)), f(np, TIMES), 1e-6)
+
+
+def test_corners_are_numpy_s():
+    assert ab.cov(ab.full(3, 1.7e9)) == 0
+    at, values = np.arange(0, 4.5, 0.5), np.array([np.inf, 1, -np.inf, -np.inf, np.inf])
+    np.testing.assert_array_equal(ab.interp(at, at[::2], values), np.interp(at, at[::2], values))
+    for start in -3, ab.asarray(-3):
+        assert (
+            ab.linspace(start, 7, 5, dtype=ab.int64).tolist()
+            == np.linspace(-3, 7, 5, dtype=int).tolist()
+        )
+    with pytest.raises(ab.errors.DTypeError, match="float32 as int32"):
+        ab.matmul(ab.ones((1, 1)), ab.ones((1, 1)), dtype=ab.int32)
+
+
+@pytest.mark.parametrize("executor", ["python", "native"])
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: ab.bincount(x, length=3), "an element is negative"),
+        (lambda x: ab.interp(x, x, x), "must rise"),
+        (lambda x: ab.quantile(x, x), "from 0 to 1"),
+        (lambda x: x[(i := x[1]) : i + 2], "differ in sign"),
+    ],
+)
+def test_a_compiled_check_names_its_fault(f, message, executor, device):
+    with pytest.raises(ab.errors.IndexingError, match=message):
+        ab.jit(f, executor=executor)(ab.asarray([2, -1]))

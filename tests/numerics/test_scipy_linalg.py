@@ -1,3 +1,4 @@
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -85,3 +86,26 @@ def test_a_singular_covariance_has_a_square_root_and_a_least_squares_solution():
 def test_the_gradients_of_factors_use_no_general_solution():
     f = ab.grad(lambda a: linalg.cholesky(a).sum() + linalg.qr(a).Q.sum())
     assert "solve" not in ab.trace(f, P).op_types
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_cho_factor_reads_one_triangle(lower):
+    a, b = np.array([[4, 2 + 1j], [-1j, 3]]), np.array([1.0, 2])
+    expected = scipy.linalg.cho_solve(scipy.linalg.cho_factor(a, lower), b)
+    np.testing.assert_allclose(
+        linalg.cho_solve(linalg.cho_factor(a, lower, check_finite=True), b), expected
+    )
+    with pytest.raises(ab.errors.IndexingError, match="NaN or an infinity"):
+        linalg.cho_solve((a, lower), b * np.nan, check_finite=True)
+
+
+def test_sqrtm_sees_asymmetry_beside_a_large_entry():
+    assert ab.isnan(linalg.sqrtm(ab.asarray([[1e4, 5], [0, 1]]))).all()
+
+
+@pytest.mark.parametrize(
+    "a", [[[-3e7, 0], [0, -1]], [[1, 1e14], [0, 1]], [[-1e4, 0], [1e4, -1]], [[-60, 1], [0, -30]]]
+)
+def test_expm_keeps_slow_rates_beside_fast_ones(a, mode):
+    expected = np.array(mpmath.expm(mpmath.matrix(a)).tolist(), float)
+    np.testing.assert_allclose(mode(linalg.expm)(np.float32(a)), expected, 2e-5)

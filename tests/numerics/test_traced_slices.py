@@ -60,3 +60,14 @@ def test_a_slice_that_python_would_shorten_raises(start):
 def test_a_length_that_varies_is_refused(f):
     with pytest.raises(ab.errors.TracingError, match="fixed length"):
         ab.jit(f)(ab.arange(6), ab.asarray(1))
+
+
+@pytest.mark.parametrize("dtype", [ab.uint8, ab.int16, ab.uint32, ab.int64])
+def test_a_start_may_be_any_integer_or_a_quotient(dtype):
+    window = ab.jit(lambda x, i: x[i // 2 : i // 2 + 2])
+    assert window(ab.arange(9), ab.asarray(7, dtype=dtype)).tolist() == [3, 4]
+
+
+def test_a_stop_that_wraps_around_raises():
+    with pytest.raises(ab.errors.IndexingError, match="overflow"):
+        ab.jit(lambda x, i: x[i : i + 2])(ab.arange(300), ab.asarray(255, dtype=ab.uint8))

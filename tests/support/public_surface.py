@@ -97,7 +97,8 @@ def _declared(cls):
     """The public attributes of one of our classes, each with the class that defines it."""
     found = {}
     for base in cls.__mro__:
-        if base.__module__.startswith("abstract_"):
+        # The attributes of TorchMethods only raise.
+        if base.__module__.startswith("abstract_") and base.__name__ != "TorchMethods":
             for name in (*inspect.get_annotations(base), *vars(base)):
                 if name == "__call__" or not name.startswith("_"):
                     found.setdefault(name, base)

@@ -132,3 +132,30 @@ def test_what_a_callback_cannot_do_is_refused(tmp_path):
         ab.grad(looped(lambda x: x * ab.io_callback(lambda: 2.0, x)))(x)
     with pytest.raises(errors.FormatError, match="without code"):
         ab.trace(sine, x).save(tmp_path / "f.abf")
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda t: ab.clip(t, -1, 1), lambda t: t * t, abs, lambda t: 1 / t, ab.max]
+)
+def test_a_gradient_refuses_a_rule_that_is_not_linear(rule, mode):
+    f = ab.custom_jvp(lambda x: x)
+    f.defjvp(lambda p, t: (p[0], rule(t[0])))
+    with pytest.raises(ab.errors.UnsupportedError, match="linear in its tangents"):
+        mode(ab.grad(f))(ab.asarray(1.0))
+
+
+def test_a_callback_keeps_the_default_dtype_and_is_not_given_vmap_method(mode):
+    def tenth(x):
+        return ab.pure_callback(lambda _: ab.asarray(0.1), x, x, vmap_method="sequential")
+
+    with ab.default_dtype(ab.float64):
+        assert mode(ab.vmap(tenth))(ab.ones(2)).tolist() == [0.1, 0.1]
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: ab.nn.attention(x, x, x), ab.linalg.inv, ab.sort, ab.nn.layer_norm, ab.std]
+)
+def test_a_rule_may_be_the_library_s_own_jvp(f):
+    wrapped, x = ab.custom_jvp(f), ab.asarray([[[2.0, 1], [0.5, 3]]], dtype=ab.float64)
+    wrapped.defjvp(lambda primals, tangents: ab.jvp(f, primals, tangents))
+    ab.check_grads(wrapped, [x], order=1)

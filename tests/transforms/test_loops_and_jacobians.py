@@ -136,3 +136,12 @@ def test_static_arguments_are_accepted_and_checked():
     for wrong in ({"static_argnums": 2}, {"static_argnames": ["y"]}, {"static_argnums": "x"}):
         with pytest.raises(errors.ArgumentError, match="static"):
             ab.jit(lambda x: x, **wrong)
+
+
+def test_errors_name_what_the_user_called():
+    x = ab.ones(3)
+    with pytest.raises(ab.errors.ShapeError, match=r"switch: .* branch 1 returns \{'second'"):
+        ab.switch(0, [lambda x: {"second": x}, lambda x: {"second": x[:2]}], x)
+    for upper in 3, ab.asarray(3):
+        with pytest.raises(ab.errors.ShapeError, match=r"fori_loop: the pairs \(i, value\)"):
+            ab.fori_loop(0, upper, lambda i, x: x[:2], x, unroll=2)

@@ -14,7 +14,7 @@ import numpy as np
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import Op, check_dtype, define
 from abstract_api._array.define.rules import Lanes, linear, per_input
-from abstract_api._array.index.slicing import out_of_range
+from abstract_api._array.index.slicing import index_for, out_of_range
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import SIZE
@@ -169,9 +169,6 @@ CHECKED_INDEX = define(
 """A copy of `index`, for tokens and labels. One that is negative, or `size` or more, raises."""
 
 
-def zero_if(holds: Tensor, message: str) -> Tensor:
-    """An int64 zero, or `IndexingError` unless all of `holds` does. A graph checks only indices."""
-    try:
-        return CHECKED_INDEX(xp.astype(~xp.all(holds), dt.int64), size=1)
-    except IndexingError:
-        raise IndexingError(message) from None
+def zero_if(holds: Tensor, fault: str) -> Tensor:
+    """An int64 zero, or unless all of `holds` does, an `IndexingError` with this message."""
+    return CHECKED_INDEX(xp.astype(~xp.all(holds), dt.int64) * index_for(fault), size=1)

@@ -18,7 +18,6 @@ from abstract_api._dispatch.scope import any_active
 _Terms = dict[Any, Any]
 """The factor of each handle in a sum. That of None is the constant term."""
 _MOST_TERMS = 8
-_INDEX_DTYPES = dt.int32, dt.int64
 
 
 def _terms(x: Any) -> _Terms:
@@ -36,15 +35,20 @@ def _sum(a: _Terms, b: _Terms, sign: int) -> _Terms:
 def noted(result: Tensor, op: Any, x: Any, y: Any) -> Tensor:
     """`result`, which is `op(x, y)`, and now remembers that if it may be a slice's bound."""
     spec = result.spec
-    if spec.shape != () or spec.dtype.category != "signed integer" or not any_active():
+    if spec.shape != () or spec.dtype not in dt.INTEGRAL or not any_active():
         return result
-    a, b, terms = _terms(x), _terms(y), None
+    a, b = _terms(x), _terms(y)
     if op.name in ("add", "subtract"):
         terms = _sum(a, b, 1 if op.name == "add" else -1)
     elif op.name == "multiply" and [None] in (list(a), list(b)):
         constant, other = (a, b) if list(a) == [None] else (b, a)
         terms = {key: factor * constant[None] for key, factor in other.items()}
-    if terms and len(terms) <= _MOST_TERMS and spec.dtype in _INDEX_DTYPES:
+    elif all(type(key) is not tuple for key in (*a, *b)):
+        # So that both halves of x[i // 2 : i // 2 + 4] are the same term.
+        terms = {(op, frozenset(a.items()), frozenset(b.items())): 1}
+    else:
+        return result
+    if len(terms) <= _MOST_TERMS:
         note_terms(result, terms)
     return result
 

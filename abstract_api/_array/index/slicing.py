@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -69,8 +70,20 @@ def is_full(entry: object) -> bool:
     return isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
 
 
+_faults: dict[object, str] = {}
+
+
+def index_for(fault: str) -> int:
+    """An index beyond any axis, whose error has this message. A graph can check only indices."""
+    index = (1 << 62) + zlib.crc32(fault.encode())
+    _faults[index] = fault
+    return index
+
+
 def out_of_range(index: object, size: object) -> IndexingError:
     """The error for an index beyond its axis."""
+    if index in _faults:
+        return IndexingError(_faults[index])
     return IndexingError(f"index {index} is out of range for an axis of size {size}")
 
 

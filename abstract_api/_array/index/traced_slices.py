@@ -9,14 +9,14 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.index import masks
 from abstract_api._array.index.offsets import distance
-from abstract_api._array.index.slicing import Key
+from abstract_api._array.index.slicing import Key, index_for
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import bounds
 from abstract_api._support.call_site import user_line
 from abstract_api.errors import TracingError
 
-_BEYOND_ANY_AXIS = 1 << 62
+_WRAPS = "the traced bounds of a slice differ in sign, or overflow their dtype"
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,14 @@ def as_traced_slice(entry: Any) -> Any:
     if span is None or bounds(span * step)[1] <= 0:
         raise TracingError(
             f"{user_line()}: a slice that starts at {start.handle.describe()} needs a fixed length "
-            "above 0, as in x[i : i + 4]. For a length that varies, mask with ab.where."
+            "above 0. Compute the start once, as i, and write x[i : i + 4]. For a length that "
+            "varies, mask with ab.where."
         )
-    start = xp.astype(start, dt.int64)
+    start, stop = xp.astype(start, dt.int64), xp.astype(entry.stop, dt.int64)
     positions = start + xp.arange(0, span, step, device=start.device)
     # Python counts a negative bound from the end, so x[-2:2] is not four elements in a row.
-    return TracedSlice(xp.where((start < 0) == (start + span < 0), positions, _BEYOND_ANY_AXIS))
+    is_a_run = ((start < 0) == (stop < 0)) & (stop - start == span)
+    return TracedSlice(xp.where(is_a_run, positions, index_for(_WRAPS)))
 
 
 def _can_be_read(x: Tensor) -> bool:

@@ -12,13 +12,21 @@ from abstract_api._array.define.arguments import (
     sizes_agree,
 )
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import apply2, as_tensors, define, promoting, tensors_of
+from abstract_api._array.define.op import (
+    apply2,
+    as_tensors,
+    common_dtype,
+    define,
+    promoting,
+    tensors_of,
+)
 from abstract_api._array.define.rules import ForwardStep, Lanes, summed
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.promotion import kind_rank
 from abstract_api._core.shapes import Shape, broadcast, element_count, unify
 from abstract_api._core.specs import TensorSpec
-from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = ["matmul", "tensordot", "vecdot"]
 
@@ -95,6 +103,9 @@ def matmul(x1: Operand, x2: Operand, /, *, dtype: dt.DType | None = None) -> Ten
     With a `dtype`, both are cast to it first, so that int8 can be multiplied and added as int32.
     """
     if dtype is not None:
+        given, dtype = tensors_of((x1, x2)), dt.as_dtype(dtype)
+        if kind_rank(common := common_dtype(given)) > kind_rank(dtype):
+            raise DTypeError(f"matmul: cannot multiply {common} as {dtype}. Cast it with astype.")
         x1, x2 = (xp.astype(x, dtype, copy=False) for x in as_tensors((x1, x2), None, dtype))
     return apply2(MATMUL, x1, x2)
 

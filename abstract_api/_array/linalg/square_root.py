@@ -9,11 +9,7 @@ from __future__ import annotations
 import math
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import (
-    Op,
-    define,
-    promoting,
-)
+from abstract_api._array.define.op import Op, define, promoting
 from abstract_api._array.define.rules import ForwardStep, all_spread, summed
 from abstract_api._array.linalg.factorizations import (
     adjoint,

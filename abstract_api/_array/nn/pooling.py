@@ -304,8 +304,9 @@ def avg_pool(
     window: Ints,
     stride: Ints | None = None,
     padding: Padding = 0,
-    dilation: Ints = 1,
     ceil_mode: bool = False,
+    *,
+    dilation: Ints = 1,
 ) -> Tensor:
     """The mean of the values in each window. The arguments are as for `max_pool`."""
     x = tensor_of(x)

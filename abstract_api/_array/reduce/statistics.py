@@ -1,4 +1,4 @@
-"""Means, variances and logsumexp. Integers are taken as float32."""
+"""Means, variances and logsumexp. Integers give float32."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened
-from abstract_api._array.define.op import promoting
+from abstract_api._array.conversion import widened, with_all_digits
+from abstract_api._array.define.op import Op, promoting, tensor_of
 from abstract_api._array.define.rules import linear
 from abstract_api._array.reduce.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import FLOAT
+from abstract_api._core.default_float import as_floating
 from abstract_api._core.promotion import floating_dtype
 
 __all__ = ["logsumexp", "mean", "std", "var"]
@@ -60,6 +61,12 @@ def spread_dtype(x: dt.DType, **_: Any) -> tuple[list[dt.DType], dt.DType]:
     return [operand], dt.real_dtype(operand)
 
 
+def _spread_of(op: Op, given: Operand, **attrs: Any) -> Tensor:
+    if (x := tensor_of(given)).dtype not in dt.INTEGRAL:
+        return op(x, **attrs)
+    return xp.astype(op(with_all_digits(x), **attrs), as_floating(x.dtype), copy=False)
+
+
 _CORRECTION = {"correction": FLOAT.optional(0.0)}
 
 VAR = reduction(
@@ -71,7 +78,7 @@ def var(
     x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
     """The variance: squared deviations over `N - correction`, or NaN if that is not positive."""
-    return VAR(x, axis=axis, keepdims=keepdims, correction=correction)
+    return _spread_of(VAR, x, axis=axis, keepdims=keepdims, correction=correction)
 
 
 def root(squares: Tensor) -> Tensor:
@@ -89,7 +96,7 @@ def std(
     x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    return STD(x, axis=axis, keepdims=keepdims, correction=correction)
+    return _spread_of(STD, x, axis=axis, keepdims=keepdims, correction=correction)
 
 
 def _finite_peak(x: Tensor, **params: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -67,7 +68,8 @@ def _transposed_jvp(step: ForwardStep, cotangents: Derivatives) -> Derivatives:
         return list(map(or_zeros, found, step.outputs))
 
     zeros = list(map(xp.zeros_like, step.inputs))
-    return Linearized(jvp, zeros, step.wanted, zeros[0].device, transposes=False).vjp(cotangents)
+    new_tape = functools.partial(TapeContext, transposes=False)
+    return Linearized(jvp, zeros, step.wanted, zeros[0].device, new_tape).vjp(cotangents)
 
 
 def _conjugates(values: Derivatives) -> Derivatives:
@@ -269,9 +271,9 @@ class Linearized:
         inputs: Tensors,
         wanted: Sequence[bool],
         device: AbstractContext,
-        transposes: bool = True,
+        new_tape: Callable[[AbstractContext], TapeContext] = TapeContext,
     ) -> None:
-        self.tape = tape = TapeContext(device, transposes)
+        self.tape = tape = new_tape(device)
         source = user_line()
         pairs = zip(inputs, wanted, strict=True)
         self._inputs = tuple(tape.watch(x.handle, source) if w else x.handle for x, w in pairs)

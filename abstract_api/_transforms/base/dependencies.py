@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
+from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import (
     AbstractContext,
     AbstractFunction,
@@ -20,7 +21,7 @@ from abstract_api._core.interfaces import (
     Handles,
 )
 from abstract_api._core.op_record import OpRecord
-from abstract_api._core.specs import TensorSpec
+from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api._transforms.base.higher_order import HigherOrderOp
@@ -87,6 +88,9 @@ class _DependencyContext(TransformContext):
         )
         return handle
 
+    def constant(self, array: HostArray) -> AbstractTensorHandle:
+        return self.value(spec_of(array.shape, dt.as_dtype(array.dtype)), 0)
+
     def execute(self, op: OpRecord, inputs: Any, attrs: Attrs) -> Handles:
         specs = op.resolve(tuple([handle.spec for handle in inputs]), attrs).outputs
         given = [handle.dependencies for handle in inputs]
@@ -95,6 +99,16 @@ class _DependencyContext(TransformContext):
         else:
             found = [union(given) if op.differentiable or not self._by_gradient else 0] * len(specs)
         return tuple(map(self.value, specs, found))
+
+
+def depends_on(
+    f: Callable[[Handles], Handles], specs: Sequence[TensorSpec], flagged: Sequence[bool]
+) -> bool:
+    """Whether a result of `f`, called on values of these specs, depends on a flagged one."""
+    tracker = _DependencyContext(by_gradient=False)
+    with Scope(tracker, tracker):
+        outputs: Any = f(tuple(map(tracker.value, specs, flagged)))
+    return any(handle.dependencies for handle in outputs)
 
 
 def dependencies_of(by_gradient: bool, *, function: AbstractFunction) -> Sequence[int]:

@@ -9,14 +9,11 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import (
-    check_dtype,
-    define,
-    device_of,
-)
+from abstract_api._array.define.op import check_dtype, define, device_of
 from abstract_api._array.define.rules import ForwardStep
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL, DTYPE, SHAPE, AttrType
+from abstract_api._core.default_float import default_dtype, default_float
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType
 from abstract_api._core.host import HostArray, host_array, is_array
@@ -29,23 +26,22 @@ from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import function_name, on_device
 from abstract_api._transforms.control.debug_print import for_enabled_lanes
-from abstract_api.errors import (
-    ArgumentError,
-    DTypeError,
-    ShapeError,
-    UnsupportedError,
-)
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from abstract_api.rtti import cast
 
 
 def pure_callback(
-    callback: Callable[..., Any], result_shape_dtypes: Any, *args: Any, **kwargs: Any
+    callback: Callable[..., Any],
+    result_shape_dtypes: Any,
+    *args: Any,
+    vmap_method: str | None = None,
+    **kwargs: Any,
 ) -> Any:
     """`callback(*args, **kwargs)`, run with NumPy arrays for the tensors when those have values.
 
     `result_shape_dtypes` is a tree of `TensorSpec`s, or of tensors, that its result must fit. It
-    works under `jit`, in loops, and lane by lane under `vmap`. A gradient may call it again. To
-    differentiate it, wrap it in a `custom_jvp` or a `custom_vjp`.
+    works under `jit`, in loops, and lane by lane under `vmap`, whatever `vmap_method` is. A
+    gradient may call it again. To differentiate it, wrap it in a `custom_jvp` or a `custom_vjp`.
     """
     return _call("pure_callback", callback, result_shape_dtypes, args, kwargs)
 
@@ -78,12 +74,15 @@ def _call(name: str, callback: Callable[..., Any], results: Any, args: Any, kwar
     values = [on_device(leaves[i], device) for i in places]
     static = [None if i in places else x for i, x in enumerate(leaves)]
 
+    floats = default_float()
+
     def flat(*arrays: HostArray) -> list[Any]:
         given = dict(zip(places, arrays, strict=True))
         positional, named = tree.unflatten(
             structure, (given.get(i, x) for i, x in enumerate(static))
         )
-        result = callback(*positional, **named)
+        with default_dtype(floats):
+            result = callback(*positional, **named)
         try:
             return shell.flatten_up_to(result) if wanted else []
         except ValueError:

@@ -25,8 +25,8 @@ from abstract_api._transforms.control.subgraphs import (
 class Carry:
     """The initial carry of the loop `name`. A Python number takes the dtype of its successor."""
 
-    def __init__(self, name: str, init: Any) -> None:
-        self._name = name
+    def __init__(self, name: str, init: Any, called: str = "the carries") -> None:
+        self.name, self.init, self._called = name, init, called
         self.leaves, self.structure = numeric_leaves(f"{name}: the carry", init)
         self._given = self.leaves
         self._changes = 0
@@ -46,7 +46,7 @@ class Carry:
         A step that was not `traced` is kept anyway, unless the old dtype had rounded the number.
         """
         result, rest = body(self.structure.unflatten(values))
-        leaves, structure = numeric_leaves(f"{self._name}: the carry", result)
+        leaves, structure = numeric_leaves(f"{self.name}: the carry", result)
         if structure == self.structure:
             leaves = list(map(adapted, leaves, self.leaves))
             # A dtype spreads by one leaf at each try, unless the body keeps changing it.
@@ -58,7 +58,7 @@ class Carry:
                     if traced or any(map(_is_rounded, self._given)):
                         return None
         check_agreement(
-            f"{self._name}: the carries",
+            f"{self.name}: {self._called}",
             ("the body gets", self.leaves, self.structure),
             ("returns", leaves, structure),
         )

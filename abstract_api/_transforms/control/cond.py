@@ -1,10 +1,10 @@
-"""`cond`: running one of two functions."""
+"""`cond` and `switch`: running one of several functions."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
@@ -41,8 +41,9 @@ from abstract_api._transforms.control.subgraphs import (
     numeric_leaves,
     spec_of_leaf,
 )
-from abstract_api.errors import DTypeError, ShapeError, TracingError
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
 
+_T = TypeVar("_T")
 PREDICATE = spec_of((), dt.bool)
 
 
@@ -54,29 +55,41 @@ def cond(
 
     Both are traced, and must return trees of the same structure, shapes and dtypes. Only one runs.
     """
+    return choose("cond", ("true_fun", "false_fun"), pred, true_fun, false_fun, operands)
+
+
+def choose(
+    name: str,
+    labels: Sequence[str],
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    operands: Sequence[Any],
+) -> Any:
+    """`cond`, whose errors give this `name`, and these `labels` for the branches."""
     names = function_name(true_fun), function_name(false_fun)
     pred = predicate("cond: `pred`", pred)
     device = device_of([pred, *tree.leaves(operands)])
     if runs_in_python(device) and (taken := readable(pred)) is not None:
         with device:
-            result = call_on_tensors("cond", device, true_fun if taken else false_fun, *operands)
+            result = call_on_tensors(name, device, true_fun if taken else false_fun, *operands)
             leaves, structure = numeric_leaves("the result of a branch", result)
             return structure.unflatten(map(xp.asarray, leaves))  # Tensors, as the op would give.
 
-    with Subgraphs("cond", (pred, operands)) as subgraphs:
+    with Subgraphs(name, (pred, operands)) as subgraphs:
         sides = []
         for f in (true_fun, false_fun):
             with subgraphs.trace() as (subgraph, _):
-                result = call_on_tensors("cond", subgraph.device, f, *operands)
+                result = call_on_tensors(name, subgraph.device, f, *operands)
                 sides.append((subgraph, *numeric_leaves("the result of a branch", result)))
         (if_true, first, structure), (if_false, second, other) = sides
         if structure == other:
             second = list(map(adapted, second, first))
             first = list(map(adapted, first, second))
         check_agreement(
-            "cond: the branches",
-            ("true_fun returns", first, structure),
-            ("false_fun returns", second, other),
+            f"{name}: the branches",
+            (f"{labels[0]} returns", first, structure),
+            (f"{labels[1]} returns", second, other),
         )
         functions, inputs = subgraphs.finish(
             (if_true, names[0], first), (if_false, names[1], second)
@@ -84,6 +97,30 @@ def cond(
     pred = xp.astype(on_device(pred, subgraphs.device), dt.bool, copy=False)
     outputs = COND.outputs(pred, *inputs, if_true=functions[0], if_false=functions[1])
     return structure.unflatten(outputs)
+
+
+@restoring_scope
+def switch(index: Any, branches: Sequence[Callable[..., _T]], *operands: Any) -> _T:
+    """`branches[index](*operands)`. As in JAX, an index out of range takes the nearest branch.
+
+    All are traced, and must return trees of the same structure, shapes and dtypes. Only one runs.
+    """
+    if not isinstance(branches, Sequence) or not branches:
+        raise ArgumentError(f"switch: `branches` is a list of functions, not {branches!r:.80}")
+    index = integer("switch: `index`", index)
+    padded = [*branches, branches[0]] if len(branches) == 1 else branches
+
+    def among(start: int, stop: int) -> Callable[..., _T]:
+        if stop - start == 1:
+            return padded[start]
+        middle = (start + stop) // 2
+        labels, halves = (
+            (f"branch {start}", f"branch {middle}"),
+            (among(start, middle), among(middle, stop)),
+        )
+        return lambda *xs: choose("switch", labels, index < middle, *halves, xs)
+
+    return among(0, len(padded))(*operands)
 
 
 def predicate(subject: str, value: Any) -> Any:
@@ -97,6 +134,14 @@ def predicate(subject: str, value: Any) -> Any:
             "choose element by element with ab.where."
         )
     return leaves[0]
+
+
+def integer(subject: str, value: Any) -> Any:
+    """`value`, checked to be an integer scalar."""
+    value = predicate(subject, value)
+    if (dtype := spec_of_leaf(value).dtype) not in dt.INTEGRAL:
+        raise DTypeError(f"{subject} must be an integer, not {dtype}")
+    return value
 
 
 def readable(pred: Any) -> bool | None:

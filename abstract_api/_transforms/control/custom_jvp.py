@@ -19,15 +19,12 @@ from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api._support.call_site import user_line
 from abstract_api._transforms.autodiff.forward import ForwardContext
+from abstract_api._transforms.autodiff.linearity import LinearTape
 from abstract_api._transforms.autodiff.maybe_zero import plain
 from abstract_api._transforms.autodiff.tape import Linearized, TapeContext
 from abstract_api._transforms.base.dependencies import dependencies_of, reached_by
 from abstract_api._transforms.base.flat_tensors import shaped_like
-from abstract_api._transforms.base.higher_order import (
-    AnyDerivatives,
-    Pullback,
-    Tensors,
-)
+from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name
 from abstract_api._transforms.base.wrapping import DerivativeContext
 from abstract_api._transforms.control.custom_rules import (
@@ -123,6 +120,7 @@ def _transposed(
         list(map(xp.zeros_like, inputs)),
         wanted,
         device_of(inputs),
+        LinearTape,
     )
     return run, lambda cotangents: run.raw_vjp([*[None] * len(cotangents), *cotangents], keep=True)
 

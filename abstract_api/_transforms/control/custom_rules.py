@@ -20,9 +20,7 @@ from abstract_api._support.call_site import user_line
 from abstract_api._transforms.base.array_arguments import assignments
 from abstract_api._transforms.base.dependencies import dependencies_of
 from abstract_api._transforms.base.flat_tensors import TreeTemplate
-from abstract_api._transforms.base.higher_order import (
-    Tensors,
-)
+from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api._transforms.base.leaves import positions_of
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.batch.context import BatchContext

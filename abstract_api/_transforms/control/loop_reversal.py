@@ -107,7 +107,7 @@ class LoopReversal:
             lambda state: (state[0] - 1, inline(*state[1], *self.constants, function=body)),
             (stride, carry),
         )[1]
-        # The place above the top is spare, so writing it always spares the stack a branch.
+        # The slot above the top of the stack is unused, so it is written without a test.
         pairs = zip(checkpoints, carry, strict=True)
         return _Sweep(
             xp.where(is_there, end - 1, end),

@@ -62,8 +62,14 @@ def scan(
     Returns the last carry and the `y`s, stacked in the order of `xs`. The carry starts as `init`,
     and keeps its structure, shapes and dtypes. Without `xs`, give the `length`.
     """
-    name = function_name(f)
-    carry = Carry("scan", init)
+    return scan_from(Carry("scan", init), f, xs, length, reverse)
+
+
+def scan_from(
+    carry: Carry, f: _Body, xs: Any, length: Size | None, reverse: bool = False
+) -> tuple[Any, Any]:
+    """`scan`, whose errors name the loop that `carry` was made for."""
+    name, init = function_name(f), carry.init
     sequences, treedef = numeric_leaves("scan: `xs`", xs)
     length = _length(list(map(spec_of_leaf, sequences)), length)
 
@@ -79,7 +85,7 @@ def scan(
             tensors = [on_device(x, device) for x in sequences]
             return _in_python(step, carry, tensors, int(length), reverse)
 
-    with Subgraphs("scan", (init, xs)) as subgraphs:
+    with Subgraphs(carry.name, (init, xs)) as subgraphs:
         slices = [spec_of(spec.shape[1:], spec.dtype) for spec in map(spec_of_leaf, sequences)]
         body, carried, (ys, structure) = carry.trace(subgraphs, step, slices)
         (function,), constants = subgraphs.finish((body, name, [*carried, *ys]))

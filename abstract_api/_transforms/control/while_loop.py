@@ -53,13 +53,17 @@ def while_loop(
     The tree keeps its structure, shapes and dtypes. Inside `jit`, `grad` keeps 33 copies of it,
     and computes the steps between those again.
     """
-    names = function_name(cond_fun), function_name(body_fun)
-    carry = Carry("while_loop", init_val)
+    return loop_from(Carry("while_loop", init_val), cond_fun, body_fun)
+
+
+def loop_from(carry: Carry, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any]) -> Any:
+    """`while_loop`, whose errors name the loop that `carry` was made for."""
+    names, init_val = (function_name(cond_fun), function_name(body_fun)), carry.init
     if runs_in_python(device := device_of(tree.leaves(init_val))):
         with device:
             return _in_python(cond_fun, body_fun, carry)
 
-    with Subgraphs("while_loop", init_val) as subgraphs:
+    with Subgraphs(carry.name, init_val) as subgraphs:
         body, results, _ = carry.trace(subgraphs, lambda value, _: (body_fun(value), None))
         with subgraphs.trace(carry.specs) as (condition, given):
             pred = predicate(_CONDITION, cond_fun(carry.structure.unflatten(given)))

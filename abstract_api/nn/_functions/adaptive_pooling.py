@@ -6,20 +6,12 @@ from collections.abc import Callable, Sequence
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.op import (
-    floats_of,
-    fresh,
-    tensor_of,
-)
+from abstract_api._array.define.op import floats_of, fresh, tensor_of
 from abstract_api._array.nn.windows import spatial_rank
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dims import same
-from abstract_api.errors import (
-    ShapeError,
-)
-from abstract_api.nn._arguments import (
-    checked_size,
-)
+from abstract_api.errors import ShapeError
+from abstract_api.nn._arguments import checked_size
 
 Sizes = int | Sequence[int | None]
 

@@ -8,25 +8,14 @@ from typing import Literal
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import (
-    checked_int,
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    floats_of,
-    tensors_of,
-)
+from abstract_api._array.define.arguments import checked_int, sizes_agree
+from abstract_api._array.define.op import floats_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import bounds, same
 from abstract_api._transforms.control.scan import scan
-from abstract_api.errors import (
-    ArgumentError,
-    DTypeError,
-    ShapeError,
-    TracingError,
-)
+from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
 
 
 def ctc_loss(
@@ -34,7 +23,6 @@ def ctc_loss(
     targets: Operand,
     input_lengths: Operand,
     target_lengths: Operand,
-    /,
     blank: int = 0,
     reduction: Literal["mean", "sum", "none"] = "mean",
     zero_infinity: bool = False,

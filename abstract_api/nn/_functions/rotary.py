@@ -6,17 +6,10 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import (
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    floats_of,
-    tensor_of,
-)
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.op import floats_of, tensor_of
 from abstract_api._array.tensor import Operand, Tensor
-from abstract_api.errors import (
-    ShapeError,
-)
+from abstract_api.errors import ShapeError
 
 
 def rotary_embedding(

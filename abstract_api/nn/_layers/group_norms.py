@@ -6,28 +6,16 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import (
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    common_dtype,
-    floats_of,
-    tensor_of,
-)
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.op import common_dtype, floats_of, tensor_of
 from abstract_api._array.nn.normalization import layer_norm
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core.default_float import as_floating
 from abstract_api._core.dtypes import DType
 from abstract_api._core.shapes import element_count
-from abstract_api.errors import (
-    ArgumentError,
-    ShapeError,
-)
+from abstract_api.errors import ArgumentError, ShapeError
 from abstract_api.linalg import vector_norm
-from abstract_api.nn._arguments import (
-    checked_size,
-    parameter_dtype,
-)
+from abstract_api.nn._arguments import checked_size, parameter_dtype
 from abstract_api.nn._modules.module import Module
 
 
@@ -37,7 +25,6 @@ def group_norm(
     groups: int,
     weight: Operand | None = None,
     bias: Operand | None = None,
-    *,
     eps: float = 1e-5,
 ) -> Tensor:
     """Each group of channels of (batch, channels, ...) with a mean of 0 and a variance of 1.
@@ -62,7 +49,7 @@ def group_norm(
 
 
 def instance_norm(
-    x: Operand, /, weight: Operand | None = None, bias: Operand | None = None, *, eps: float = 1e-5
+    x: Operand, /, *, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`group_norm` of (batch, channels, *spatial), with each channel a group."""
     x = tensor_of(x, weight, bias)
@@ -100,9 +87,9 @@ class GroupNorm(Module):
         self,
         groups: int,
         channels: int,
-        *,
         eps: float = 1e-5,
         affine: bool = True,
+        *,
         dtype: DType | None = None,
     ) -> None:
         self.weight, self.bias = _scale_and_shift("GroupNorm", channels, affine, dtype)
@@ -134,4 +121,4 @@ class InstanceNorm(Module):
         x = tensor_of(x, self.weight)
         if not sizes_agree(x, x.shape[1:2], [self.channels]):
             raise ShapeError(f"InstanceNorm: takes (batch, {self.channels}, ...), not a {x.spec}")
-        return instance_norm(x, self.weight, self.bias, eps=self.eps)
+        return instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)

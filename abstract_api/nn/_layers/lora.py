@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import (
-    tensor_of,
-)
+from abstract_api._array.define.op import tensor_of
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.promotion import promote
-from abstract_api.errors import (
-    ArgumentError,
-)
-from abstract_api.nn._arguments import (
-    checked_fraction,
-    checked_size,
-)
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._arguments import checked_fraction, checked_size
 from abstract_api.nn._layers.dropout import dropout
 from abstract_api.nn._layers.linear import Linear, default_weights
 from abstract_api.nn._layers.quantized import QuantizedLinear

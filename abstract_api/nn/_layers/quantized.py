@@ -13,13 +13,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import (
-    sizes_agree,
-)
-from abstract_api._array.define.op import (
-    floats_of,
-    tensor_of,
-)
+from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.op import floats_of, tensor_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -27,14 +22,8 @@ from abstract_api._core.dims import same
 from abstract_api._core.dtypes import DType
 from abstract_api._core.promotion import promote
 from abstract_api._core.shapes import Shape
-from abstract_api.errors import (
-    ArgumentError,
-    ShapeError,
-)
-from abstract_api.nn._arguments import (
-    checked_size,
-    look_up,
-)
+from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.nn._arguments import checked_size, look_up
 from abstract_api.nn._layers.linear import Embedding, Linear
 from abstract_api.nn._modules.freezing import freeze, unfreeze
 from abstract_api.nn._modules.module import Module, module_of
@@ -53,6 +42,8 @@ def _quantized(name: str, weight: Tensor, bits: int, group_size: int | None) -> 
     rows, columns = weight.shape
     if bits not in (4, 8):
         raise ArgumentError(f"{name}: `bits` is 8 or 4, not {bits!r}")
+    if bits == 4 and columns % 2:
+        raise ArgumentError(f"{name}: 4 bits need rows of an even length, not {columns}")
     if group_size is None:
         group_size = columns if bits == 8 else math.gcd(columns, _GROUP_SIZE)
     if columns % checked_size(name, "group_size", group_size) or (bits == 4 and group_size % 2):
@@ -91,7 +82,8 @@ class _Quantized(Module):
     scale: Tensor
     offset: Tensor | None
     dtype: DType
-    """That of the weights that it was made from."""
+    """The dtype of the weights that the integers stand for."""
+    _scales = "scale", "offset"
 
     @property
     def bits(self) -> int:
@@ -100,7 +92,7 @@ class _Quantized(Module):
 
     @property
     def shape(self) -> Shape:
-        """That of the weights that it was made from."""
+        """The shape of the weights that the integers stand for."""
         return self.weight.shape[0], self.weight.shape[1] * 8 // self.bits
 
     def _weights(self) -> Tensor:
@@ -121,7 +113,8 @@ class QuantizedLinear(_Quantized):
             )
         wide = widened(floats_of(x)[0])
         if self.offset is None and same(self.scale.shape[1], 1):
-            y = (wide @ self.weight.mT) * self.scale[:, 0]  # Compiled code widens them as it reads.
+            # Compiled code converts the integers as it reads them, and never stores the floats.
+            y = (wide @ self.weight.mT) * self.scale[:, 0]
         else:
             y = wide @ _floats(self.weight, self.scale, self.offset).mT
         y = y if self.bias is None else y + self.bias
@@ -134,6 +127,8 @@ class QuantizedLinear(_Quantized):
 
 class QuantizedEmbedding(_Quantized):
     """A frozen `Embedding` with integer weights, as `nn.quantize` makes it."""
+
+    padding_idx: int | None = None
 
     def __call__(self, tokens: Operand) -> Tensor:
         """The vector of each token. One that is negative, or beyond the table, raises."""
@@ -148,7 +143,7 @@ class QuantizedEmbedding(_Quantized):
 
     def dequantize(self) -> Embedding:
         """The `Embedding` that it equals."""
-        return module_of(Embedding, {"weight": self._weights(), "padding_idx": None})
+        return module_of(Embedding, {"weight": self._weights(), "padding_idx": self.padding_idx})
 
 
 def quantize(
@@ -181,6 +176,6 @@ def quantize(
         table, dtype = tables[id(layer.weight)], dt.as_dtype(layer.weight.dtype)
         if isinstance(layer, Linear):
             return freeze(QuantizedLinear(*table, dtype, layer.bias))
-        return freeze(QuantizedEmbedding(*table, dtype))
+        return freeze(QuantizedEmbedding(*table, dtype, layer.padding_idx))
 
     return module.map_modules(convert)

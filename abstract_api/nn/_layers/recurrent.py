@@ -150,7 +150,7 @@ class _Recurrent(Module, ABC):
         return xp.moveaxis(steps[:-1] < lengths[..., None], -1, 0)[..., None]
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent, init=False):
     """Long short-term memory over (..., length, input_size), with torch's gates and parameters.
 
     `dropout` is the rate between layers.
@@ -158,7 +158,6 @@ class LSTM(_Recurrent):
 
     _gates = 4
     _state_parts = 2
-    __init__ = _Recurrent.__init__  # Or type checkers would assume the generated one.
 
     def __call__(
         self,
@@ -185,7 +184,7 @@ class LSTM(_Recurrent):
         return sigmoid(leave) * xp.tanh(cell), cell
 
 
-class GRU(_Recurrent):
+class GRU(_Recurrent, init=False):
     """Gated recurrent units over (..., length, input_size), with torch's gates and parameters.
 
     `dropout` is the rate between layers.
@@ -193,7 +192,6 @@ class GRU(_Recurrent):
 
     _gates = 3
     _state_parts = 1
-    __init__ = _Recurrent.__init__
 
     def __call__(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import field
 from typing import ClassVar, Literal
 
 from abstract_api import random
@@ -148,47 +149,40 @@ class _Transposed(_Convolution):
         )
 
 
-# Each names its `__init__`, or type checkers would take it to have the generated one.
-class Conv1d(_Convolution):
+class Conv1d(_Convolution, init=False):
     """Convolution over (batch, channels, length). `weight` is (out, in / groups, kernel)."""
 
     _rank = 1
-    __init__ = _Convolution.__init__
 
 
-class Conv2d(_Convolution):
+class Conv2d(_Convolution, init=False):
     """Convolution over (batch, channels, rows, columns). `weight` is (out, in/groups, *kernel)."""
 
     _rank = 2
-    __init__ = _Convolution.__init__
 
 
-class Conv3d(_Convolution):
+class Conv3d(_Convolution, init=False):
     """Convolution over (batch, channels, depth, rows, columns). `weight` is as for `Conv2d`."""
 
     _rank = 3
-    __init__ = _Convolution.__init__
 
 
-class ConvTranspose1d(_Transposed):
+class ConvTranspose1d(_Transposed, init=False):
     """The transpose of `Conv1d`. `weight` is (in, out / groups, kernel)."""
 
     _rank = 1
-    __init__ = _Transposed.__init__
 
 
-class ConvTranspose2d(_Transposed):
+class ConvTranspose2d(_Transposed, init=False):
     """The transpose of `Conv2d`. `weight` is (in, out / groups, *kernel)."""
 
     _rank = 2
-    __init__ = _Transposed.__init__
 
 
-class ConvTranspose3d(_Transposed):
+class ConvTranspose3d(_Transposed, init=False):
     """The transpose of `Conv3d`. `weight` is (in, out / groups, *kernel)."""
 
     _rank = 3
-    __init__ = _Transposed.__init__
 
 
 class MaxPool(Module):
@@ -211,12 +205,14 @@ class AvgPool(Module):
     window: Ints
     stride: Ints | None = None
     padding: Padding = 0
-    dilation: Ints = 1
     ceil_mode: bool = False
+    dilation: Ints = field(default=1, kw_only=True)
 
     def __call__(self, x: Operand) -> Tensor:
         """The mean of each window, in which padding does not count."""
-        return avg_pool(x, self.window, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return avg_pool(
+            x, self.window, self.stride, self.padding, self.ceil_mode, dilation=self.dilation
+        )
 
 
 class AdaptiveAvgPool(Module):

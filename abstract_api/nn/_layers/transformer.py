@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, overload
 
 from abstract_api import random
-from abstract_api._array.define.op import (
-    tensor_of,
-)
+from abstract_api._array.define.op import tensor_of
 from abstract_api._array.nn.activations import gelu, relu
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dtypes import DType
-from abstract_api.errors import (
-    ArgumentError,
-)
-from abstract_api.nn._arguments import (
-    checked_fraction,
-)
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._arguments import checked_fraction
 from abstract_api.nn._layers.attention import MultiHeadAttention
 from abstract_api.nn._layers.dropout import dropout
 from abstract_api.nn._layers.key_value_cache import KeyValueCache
@@ -43,9 +37,9 @@ class _Block(Module):
         width: int,
         heads: int,
         hidden: int = 2048,
-        *,
         dropout: float = 0.1,
         activation: Callable[[Tensor], Tensor] | Literal["relu", "gelu"] = "relu",
+        *,
         eps: float = 1e-5,
         norm_first: bool = False,
         bias: bool = True,
@@ -100,15 +94,34 @@ class _Block(Module):
         return y if cache is None else (y, cache)
 
 
-class TransformerEncoderLayer(_Block):
+class TransformerEncoderLayer(_Block, init=False):
     """Self-attention and then a feed-forward network of `hidden` units, each with a residual.
 
     Each is followed by a layer norm, or with `norm_first` preceded by it.
     """
 
     _attends_to_memory = False
-    __init__ = _Block.__init__
 
+    @overload
+    def __call__(
+        self,
+        x: Operand,
+        *,
+        mask: Operand | None = None,
+        causal: bool = False,
+        cache: None = None,
+        key: Tensor | None = None,
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        x: Operand,
+        *,
+        mask: Operand | None = None,
+        causal: bool = False,
+        cache: KeyValueCache,
+        key: Tensor | None = None,
+    ) -> tuple[Tensor, KeyValueCache]: ...
     def __call__(
         self,
         x: Operand,
@@ -122,12 +135,35 @@ class TransformerEncoderLayer(_Block):
         return self._run(x, mask, causal, cache, key)
 
 
-class TransformerDecoderLayer(_Block):
+class TransformerDecoderLayer(_Block, init=False):
     """`TransformerEncoderLayer`, with attention to an encoder's output between its two parts."""
 
     _attends_to_memory = True
-    __init__ = _Block.__init__
 
+    @overload
+    def __call__(
+        self,
+        x: Operand,
+        memory: Operand,
+        *,
+        mask: Operand | None = None,
+        memory_mask: Operand | None = None,
+        causal: bool = False,
+        cache: None = None,
+        key: Tensor | None = None,
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        x: Operand,
+        memory: Operand,
+        *,
+        mask: Operand | None = None,
+        memory_mask: Operand | None = None,
+        causal: bool = False,
+        cache: KeyValueCache,
+        key: Tensor | None = None,
+    ) -> tuple[Tensor, KeyValueCache]: ...
     def __call__(
         self,
         x: Operand,
@@ -139,6 +175,6 @@ class TransformerDecoderLayer(_Block):
         cache: KeyValueCache | None = None,
         key: Tensor | None = None,
     ) -> Any:
-        """`memory_mask` is true where a position may look at `memory`. The rest are for itself."""
+        """`memory_mask` is true where `x` may look at `memory`. `mask` is for self-attention."""
         to_memory = functools.partial(self.multihead_attn, context=memory, mask=memory_mask)
         return self._run(x, mask, causal, cache, key, to_memory)

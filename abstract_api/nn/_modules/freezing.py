@@ -44,7 +44,8 @@ def partition(module: Module, /) -> tuple[dict[str, Any], dict[str, Any]]:
     `module.replace(trainable)` puts them back, so they can be differentiated or saved alone.
     Integers and bools count as frozen.
     """
-    _chosen("partition", module, ())
+    if not isinstance(module, Module):
+        raise ArgumentError(f"partition takes a Module, not a {type(module).__name__}")
     halves: tuple[dict[str, Any], dict[str, Any]] = {}, {}
     for (name, x), trains in zip(module.named_parameters().items(), trainable(module), strict=True):
         halves[not trains or dt.as_dtype(x.dtype) not in dt.FLOATING][name] = x

@@ -7,6 +7,7 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from abstract_api import tree
@@ -50,10 +51,13 @@ class Module(ModuleBase):
     """
 
     _writes_init: ClassVar[bool] = False
+    _scales: ClassVar[tuple[str, ...]] = ()
+    """The fields that scale integer weights. `astype` keeps them, and sets the field `dtype`."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, init: bool = True, **kwargs: Any) -> None:
+        """`init=False` tells type checkers that the class keeps the `__init__` of its base."""
         super().__init_subclass__(**kwargs)
-        cls._writes_init = cls._writes_init or "__init__" in vars(cls)
+        cls._writes_init = cls._writes_init or not init or "__init__" in vars(cls)
         dataclasses.dataclass(cls, init=not cls._writes_init, repr=False, eq=False)
         cls.__init__ = _sealing(cls.__init__)  # type: ignore[method-assign]
         caller = next((base for base in cls.__mro__ if "__call__" in vars(base)), Module)
@@ -88,23 +92,33 @@ class Module(ModuleBase):
     def map_modules(self, f: Callable[[str, Any], Any]) -> Self:
         """A copy with `f(name, module)` in place of each of the `named_modules`, innermost first.
 
-        A module that is in several places goes through `f` once, and stays shared.
+        A module in several places stays shared among those where `f` changes it in the same way.
         """
         return _mapped(self, "", f, {})  # type: ignore[no-any-return]
 
     def astype(self, dtype: DType) -> Self:
-        """A copy whose real floating parameters have this dtype. Ties and frozen ones stay so."""
+        """A copy with its real floating parameters in this dtype, tied and frozen as before."""
         if (dtype := dt.as_dtype(dtype)) not in dt.REAL_FLOATING:
             raise DTypeError(
                 f"Module.astype: takes a real float, not {dtype}. For integers, see nn.quantize."
             )
 
-        def cast(x: Any) -> Any:
-            if not hasattr(x, "dtype") or dt.as_dtype(x.dtype) not in dt.REAL_FLOATING:
+        quantized = {f"{name}.".lstrip("."): m for name, m in _modules_in(self, "") if m._scales}
+        kept = {prefix + field for prefix, m in quantized.items() for field in m._scales}
+
+        def cast(name: str, x: Any) -> Any:
+            if (
+                name in kept
+                or not hasattr(x, "dtype")
+                or dt.as_dtype(x.dtype) not in dt.REAL_FLOATING
+            ):
                 return x
             return TensorSpec(x.shape, dtype) if isinstance(x, TensorSpec) else xp.astype(x, dtype)
 
-        return tree.map(cast, self)  # type: ignore[no-any-return]
+        module: Self = tree.unflatten(
+            tree.structure(self), map(cast, tree.names(self), tree.leaves(self))
+        )
+        return module.replace({f"{prefix}dtype": dtype for prefix in quantized})
 
     def replace(self, changes: Mapping[str, Any] | None = None, /, **fields: Any) -> Self:
         """A copy with other values: `replace(bias=None)`, or `replace({"layers.0.weight": w})`.
@@ -167,13 +181,29 @@ def _sealing(init: Callable[..., None]) -> Callable[..., None]:
                 f"{cls.__name__} is a Module, and so an immutable dataclass already. Remove its "
                 "@dataclass."
             )
-        placed(self, *args, **kwargs)
+        try:
+            placed(self, *args, **kwargs)
+        except TypeError:
+            _check_arguments(cls, init, args, kwargs)
+            raise
         # A subclass has more to assign after `super().__init__()`.
         if cls.__init__ is __init__:
             declared = {field.name: _value(self, field) for field in dataclasses.fields(cls)}
             vars(self).update(vars(module_of(cls, {**declared, **vars(self)})))
 
     return __init__
+
+
+def _check_arguments(cls: type, init: Callable[..., None], args: Any, kwargs: Any) -> None:
+    """Raise with the names that the constructor takes, if these arguments do not fit it."""
+    signature = inspect.signature(MethodType(init, cls))
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        wrong = [name for name in kwargs if name not in signature.parameters]
+        fault = f"got an unexpected keyword argument {wrong[0]!r}" if wrong else error
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        raise TypeError(f"{cls.__name__}{inspect.Signature(bare)}: {fault}") from None
 
 
 def _value(module: Module, field: dataclasses.Field[Any]) -> Any:
@@ -249,22 +279,25 @@ def _modules_in(value: Any, name: str) -> Iterator[tuple[str, Module]]:
 
 
 def _mapped(value: Any, name: str, f: Callable[[str, Any], Any], seen: dict[Any, Any]) -> Any:
-    # A module is rebuilt for each place that holds it, so it is known by its layout and leaves.
-    is_module = isinstance(value, Module)
-    identity = is_module and leaves_of(value) and (layout_of(value), *map(id, leaves_of(value)))
-    if identity in seen:
-        return seen[identity]
     changes = {
         step: new
         for step, old in _parts_of(value).items()
         if (new := _mapped(old, f"{name}.{step}" if name else step, f, seen)) is not old
     }
     value = _changed(value, changes, "") if changes else value
-    if is_module and (value := f(name, value)) is None:
+    if not isinstance(value, Module):
+        return value
+    if (new := f(name, value)) is None:
         raise ArgumentError(
             f"map_modules: the function gave None for {name!r}. Return the module to keep it."
         )
-    return seen.setdefault(identity, value) if identity else value
+    if new is value or not leaves_of(value):
+        return new
+    # A module is rebuilt for each place that holds it, so it is known by its layout and leaves.
+    # Keeping it here keeps the ids of those leaves its own.
+    shapes = tuple(getattr(x, "spec", None) for x in tree.leaves(new))
+    change = layout_of(value), *map(id, leaves_of(value)), tree.structure(new), shapes
+    return seen.setdefault(change, (new, value))[0]
 
 
 def _shown(value: Any) -> str:
