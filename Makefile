@@ -21,14 +21,17 @@ SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
-.PHONY: test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: test-conformance test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
 # Two workers with a thread each: more threads than cores make torch spin.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages --conformance-sample 600
+
+test-conformance: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages tests/suite/test_conformance.py
 
 # These two have no torch, so the tests that need it are skipped.
 test-oldest: $(OLDEST_VENV)/.installed

@@ -92,7 +92,8 @@ def test_first_and_second_derivatives_are_mpmath_s(name, f, points):
         return getattr(special, name)(*v)
 
     count = len(points[0])
-    first, second = (ab.vmap(d(ours))(np.array(points, float)) for d in (ab.grad, ab.hessian))
+    first = ab.vmap(ab.grad(ours))(np.array(points, float))
+    second = [ab.hessian(ours)(np.array(point, float)) for point in points]
     for point, slopes, curvatures in zip(points, first, second, strict=True):
         with mpmath.workdps(30):
             expected = [

@@ -62,7 +62,7 @@ def source_paths():
 def test_the_source_paths_in_a_page_exist(page, source_paths):
     words = re.findall(r"`([\w.][\w./-]*)(?:::\w+)?`", page.read_text(encoding="utf-8"))
     paths = [word for word in words if word.endswith(".py") or re.match(r"\.?\w{2,}/", word)]
-    hub_models = "distilbert/", "microsoft/", "openai-community/", "timm/"
+    hub_models = "distilbert/", "HuggingFaceTB/", "microsoft/", "openai-community/", "timm/"
     paths = [path.rstrip("/") for path in paths if not path.startswith(hub_models)]
     assert [path for path in paths if path not in source_paths] == []
 
