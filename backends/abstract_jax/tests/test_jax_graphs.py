@@ -191,3 +191,13 @@ def test_collectives_join_jax_to_another_backend_also_inside_a_loop():
     assert [y.item() for y in devices.unpack(ab.jit(f)(x))] == [50, 50]
     # The two losses add up to 4 * (a * a + b * b) ** 2.
     assert [g.item() for g in devices.unpack(ab.jit(ab.grad(f))(x))] == [80, 160]
+
+
+def test_a_callback_and_a_check_of_values_run_inside_a_compiled_loop():
+    def step(total, x):
+        return total + ab.pure_callback(np.exp2, x, x), ab.nanargmax(ab.stack([x, x]))
+
+    run = ab.jit(lambda xs: ab.scan(step, ab.zeros_like(xs[0]), xs)[0])
+    assert run(ab.asarray([1.0, 3], dtype=ab.float64, device="jax:cpu")).item() == 10
+    with pytest.raises(IndexingError, match="a slice is all NaN"):
+        run(ab.asarray([1.0, np.nan], dtype=ab.float64, device="jax:cpu"))

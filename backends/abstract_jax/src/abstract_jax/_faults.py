@@ -69,17 +69,15 @@ class Faults:
         if id(index) in self._inputs and self.status is _CLEAR:
             self._host_checks[self._inputs[id(index)][1], low, size] = None
             return
-        first = index.ravel()[0]
-        if size:
-            errors = DeferredIndexErrors(jnp)
-            errors.in_range(index, size, from_end=from_end)
-            moved, safe = errors.take()
-            first = moved + safe
-        self.report(
-            moved != 0 if size else True,
-            lambda found: check_indices([size], [np.array(found)], from_end=from_end),
-            first,
-        )
+        if not size:
+            self.report(True, lambda found: check_indices([0], [np.array(found)]), index.ravel()[0])
+            return
+        errors = DeferredIndexErrors(jnp)
+        errors.in_range(index, size, from_end=from_end)
+        moved = errors.take()[0]
+        # Of the pair that `check` takes, only the first is unknown before the run.
+        signed = size if from_end else -size
+        self.report(moved != 0, lambda by: errors.check(np.array([by, signed])), moved)
 
     def report(self, failed: Any, raiser: Callable[[int], object], detail: Any = 0) -> None:
         """If `failed` turns out true, have the caller run `raiser(detail)`, which must raise."""
