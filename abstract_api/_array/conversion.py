@@ -181,16 +181,6 @@ def widened(x: Tensor) -> Tensor:
     return astype(x, dt.float32) if x.dtype in dt.HALF else x
 
 
-def widest_float(x: Tensor) -> DType:
-    """float64, or float32 if the device of `x` lacks that."""
-    return dt.float64 if dt.float64 in getattr(x.device, "dtypes", dt.ALL_DTYPES) else dt.float32
-
-
-def with_all_digits(x: Tensor) -> Tensor:
-    """`x` as the widest float if it holds integers that float32 would round, such as timestamps."""
-    return astype(x, widest_float(x)) if x.dtype in dt.INTEGRAL and x.dtype.bits > 16 else x
-
-
 def _bitcast_dtype(source: DType, *, dtype: DType) -> tuple[Sequence[DType], DType]:
     if source not in dt.REAL or dtype not in dt.REAL or source.bits != dtype.bits:
         raise DTypeError(f"takes real numeric dtypes of one width, not {source} and {dtype}")

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened, with_all_digits
+from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_count, sizes_agree
 from abstract_api._array.define.op import check_dtype, floats_of, fresh, tensor_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
@@ -15,7 +15,7 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, bounds, same
 from abstract_api._core.promotion import promote
-from abstract_api._numerics.precision import working_floats
+from abstract_api._numerics.precision import with_all_digits, working_floats
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError
 
 

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widest_float
 from abstract_api._array.define.arguments import checked_axes
 from abstract_api._array.define.op import check_dtype
 from abstract_api._array.index.gathering import zero_if
@@ -17,7 +16,7 @@ from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
 from abstract_api._core.shapes import element_count
-from abstract_api._numerics.precision import working_floats
+from abstract_api._numerics.precision import widest_float, working_floats
 from abstract_api.errors import ArgumentError
 
 _Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]

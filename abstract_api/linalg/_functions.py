@@ -17,6 +17,9 @@ from abstract_api._core import dtypes as dt
 from abstract_api._transforms.control.while_loop import repeat_while
 from abstract_api.linalg._stack import Matrices
 
+_STEP = 1e-4
+"""An asymmetry that sqrtm allows in any dtype, so that finite differences can check it."""
+
 
 def _diagonal(x: Tensor) -> Tensor:
     """The diagonal of each matrix, as a column."""
@@ -27,13 +30,13 @@ def sqrtm(a: Operand, /) -> Tensor:
     """The positive semidefinite square root of a Hermitian matrix that is so itself.
 
     Its derivatives are exact where eigenvalues repeat, and NaN where one is 0. It is NaN for a
-    matrix with a negative eigenvalue, or which is Hermitian to under half the digits of its dtype.
+    matrix with a negative eigenvalue, or which is not Hermitian to about four digits.
     """
     stack = Matrices("sqrtm", a)
     eps = xp.finfo(floats_of(a)[0].dtype).eps
     # An entry of such a matrix is at most the geometric mean of two on the diagonal.
     roots = xp.sqrt(_diagonal(abs(xp.stop_gradient(stack.x))))
-    allowed = math.sqrt(eps) * roots * roots.mT + 4 * eps * magnitude(stack.x)
+    allowed = max(math.sqrt(eps), _STEP) * roots * roots.mT + 4 * eps * magnitude(stack.x)
     is_general = abs(stack.x - adjoint(stack.x)) > allowed
     return stack.finish(nan_where(is_general, SQRTM(stack.hermitian)))
 

@@ -13,6 +13,7 @@ SHORT = [ab.float16, ab.bfloat16, ab.float32, ab.complex64]
 
 
 def peak_of(f, *args):
+    ab.jit(lambda y: ab.sum(y * y))(ab.ones(1 << 16))  # The first use imports the compiler.
     tracemalloc.start()
     try:
         f(*args)

@@ -57,9 +57,9 @@ def test_expm_of_hard_matrices(a):
 def test_the_gradient_of_expm_compiles_for_a_stack_of_different_sizes():
     stack = np.array([A * 1e-3, A])
     found = ab.jit(ab.grad(lambda a: linalg.expm(a).sum()))(stack)
-    assert_trees_close(
-        found, np.array([scipy.linalg.expm_frechet(a.T, np.ones((5, 5)))[1] for a in stack])
-    )
+    # The derivative along a direction is a corner of the exponential of this block matrix.
+    blocks = [np.block([[a.T, np.ones((5, 5))], [0 * a, a.T]]) for a in stack]
+    assert_trees_close(found, np.array([scipy.linalg.expm(b)[:5, 5:] for b in blocks]))
 
 
 def test_the_square_root_has_exact_derivatives_at_repeated_eigenvalues(device):

@@ -37,11 +37,18 @@ ARGUMENTS = {
 }
 
 
+def exact_logit(ps):
+    """An older SciPy's loses digits near 0.5."""
+    with mpmath.workdps(30):
+        return [float(mpmath.log(p) - mpmath.log(1 - mpmath.mpf(p))) for p in ps]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_it_is_scipy_s(name, dtype):
     xs = [x.astype(dtype) for x in ARGUMENTS[name]]
-    expected = getattr(scipy.special, name)(*(x.astype(float) for x in xs))
+    reference = exact_logit if name == "logit" else getattr(scipy.special, name)
+    expected = reference(*(x.astype(float) for x in xs))
     f = getattr(special, name)
     # With large parameters, SciPy's own last digits are off, and ours follow the rounding of x.
     rtol = (

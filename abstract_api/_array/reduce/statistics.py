@@ -7,8 +7,9 @@ import math
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened, with_all_digits
-from abstract_api._array.define.op import Op, promoting, tensor_of
+from abstract_api._array.conversion import widened
+from abstract_api._array.define.arguments import checked_axes
+from abstract_api._array.define.op import promoting, tensor_of
 from abstract_api._array.define.rules import linear
 from abstract_api._array.reduce.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor
@@ -61,10 +62,17 @@ def spread_dtype(x: dt.DType, **_: Any) -> tuple[list[dt.DType], dt.DType]:
     return [operand], dt.real_dtype(operand)
 
 
-def _spread_of(op: Op, given: Operand, **attrs: Any) -> Tensor:
-    if (x := tensor_of(given)).dtype not in dt.INTEGRAL:
-        return op(x, **attrs)
-    return xp.astype(op(with_all_digits(x), **attrs), as_floating(x.dtype), copy=False)
+def _with_exact_differences(name: str, given: Operand, axis: Axes) -> Tensor:
+    """Wide integers less the first along the axes, so that rounding them keeps their spread."""
+    x = tensor_of(given)
+    if x.dtype not in dt.INTEGRAL or x.dtype.bits <= 16 or x.spec.shape is None:
+        return x
+    axes = checked_axes(name, axis, x.ndim)
+    head = x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+    first = xp.sum(head, axis=axes, keepdims=True, dtype=x.dtype)
+    gap = xp.astype(xp.maximum(x, first) - xp.minimum(x, first), as_floating(x.dtype))
+    gap = xp.where(gap < 0, gap + 2.0**x.dtype.bits, gap)  # A signed difference may have wrapped.
+    return xp.where(x < first, -gap, gap)
 
 
 _CORRECTION = {"correction": FLOAT.optional(0.0)}
@@ -78,7 +86,9 @@ def var(
     x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
     """The variance: squared deviations over `N - correction`, or NaN if that is not positive."""
-    return _spread_of(VAR, x, axis=axis, keepdims=keepdims, correction=correction)
+    return VAR(
+        _with_exact_differences("var", x, axis), axis=axis, keepdims=keepdims, correction=correction
+    )
 
 
 def root(squares: Tensor) -> Tensor:
@@ -96,7 +106,9 @@ def std(
     x: Operand, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    return _spread_of(STD, x, axis=axis, keepdims=keepdims, correction=correction)
+    return STD(
+        _with_exact_differences("std", x, axis), axis=axis, keepdims=keepdims, correction=correction
+    )
 
 
 def _finite_peak(x: Tensor, **params: Any) -> Tensor:

@@ -72,10 +72,10 @@ def define(
             yield Sample(f"ab.{name}(x)", {"x": ordinary((2,), dtype)}, errors.DTypeError)
             return
         out = result(dtype)
-        # Integers that are taken as floats are rounded first.
+        # Integers that are taken as floats are rounded first, unless their spread is asked for.
         meaning = (
             f
-            if out not in dt.FLOATING or dtype in dt.FLOATING
+            if out not in dt.FLOATING or dtype in dt.FLOATING or name in ("var", "std")
             else lambda xs: f([exact.rounded(x, out) for x in xs])
         )
 
