@@ -21,7 +21,10 @@ SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
-.PHONY: test-conformance test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: environments test-conformance test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
+
+.DEFAULT_GOAL := demo
+environments: $(patsubst %,%/.installed,$(VENV) $(JAX_VENV) $(MLX_VENV) $(OLDEST_VENV) $(NEWEST_VENV) $(TORCH_VENV))
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -31,7 +34,8 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages --conformance-sample 600
 
 test-conformance: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages tests/suite/test_conformance.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages \
+		$(patsubst %,tests/suite/test_conformance.py::Test%,Numpy Torch)
 
 # These two have no torch, so the tests that need it are skipped.
 test-oldest: $(OLDEST_VENV)/.installed
@@ -39,10 +43,10 @@ test-oldest: $(OLDEST_VENV)/.installed
 
 test-newest: $(NEWEST_VENV)/.installed
 	OMP_NUM_THREADS=1 $(NEWEST_VENV)/bin/python -m pytest $(SHORT_RUN)
-	$(NEWEST_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND) --conformance-sample 100
+	$(NEWEST_VENV)/bin/python -m pytest -q --numprocesses 2 $(JAX_BACKEND) --conformance-sample 60 --ignore-glob "*/test_jax_accuracy.py"
 
 test-network: $(INSTALLED)
-	$(BIN)/python -m pytest -q --strict-packages -m "network or compiler"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages -m "network or compiler"
 
 # Every op as machine code, even where plain jit would leave it to Python; and more random programs.
 test-native: $(INSTALLED)

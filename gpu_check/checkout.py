@@ -34,7 +34,9 @@ def environment(folder: Path, wheels: Path | None) -> dict[str, str]:
         _unpack(wheels, folder)
     extras = project["optional-dependencies"]
     needed = [*project["dependencies"], *extras["torch"], *extras["conformance"]]
-    if missing := [r for r in needed if not r.startswith("pytest") and not _is_there(r, folder)]:
+    # Only jit on a CPU uses llvmlite, and it does without.
+    needed = [r for r in needed if not r.startswith(("pytest", "llvmlite"))]
+    if missing := [r for r in needed if not _is_there(r, folder)]:
         raise Unusable(_advice(missing))
     _declare_backends(project, folder)
     path = [folder, *(ROOT / name for name in _SOURCES), os.environ.get("PYTHONPATH")]

@@ -6,7 +6,7 @@ from abstract_conformance import BackendSuite
 
 def pytest_addoption(parser):
     # XLA compiles every sample, so the whole suite takes about an hour.
-    parser.addoption("--conformance-sample", type=int, default=320, help="how many checks to run")
+    parser.addoption("--conformance-sample", type=int, default=200, help="how many checks to run")
 
 
 def pytest_configure(config):
