@@ -22,7 +22,7 @@ from harness import bounds, report, turns
 from harness.agreement import Disagreement
 from harness.figures import Figure
 from harness.processes import in_process
-from harness.rows import Row
+from harness.rows import Row, Work
 from workloads import cpu_rows, gpu, science
 
 
@@ -40,10 +40,12 @@ def selected(
             yield dataclasses.replace(row, pairs=pairs, rounds=rounds or row.rounds)
 
 
-def run_all(rows: Sequence[Row]) -> tuple[list[Figure], list[str]]:
-    """The figures, and what went wrong. One row's failure does not cost the others' figures."""
-    figures, failures = [], []
+def run_all(rows: Sequence[Row]) -> tuple[list[Figure], list[str], list[Work]]:
+    """The figures, what went wrong, and the machine's rates. A failure costs only its own row."""
+    figures, failures, rates = [], [], []
     for row in rows:
+        if row.work:  # The machine's speed varies, so its best is sought all through the run.
+            rates.append(in_process("fork", bounds.rates))
         start = time.perf_counter()
         try:
             # This process has only imported the libraries, so a fork inherits no threads or caches.
@@ -54,7 +56,7 @@ def run_all(rows: Sequence[Row]) -> tuple[list[Figure], list[str]]:
             traceback.print_exc()
             failures.append(f"{row.name}: {type(error).__name__}: {error}")
         print(f"{row.name} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
-    return figures, failures
+    return figures, failures, rates
 
 
 def parser() -> argparse.ArgumentParser:
@@ -99,9 +101,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if card is None:
             sys.exit("error: the GPU rows need a CUDA device, and torch finds none")
         machine = f"{card}, {machine}"
-    figures, failures = run_all(rows)
+    figures, failures, rates = run_all(rows)
     if works := {row.name: row.work for row in rows if row.work}:
-        rate = in_process("fork", bounds.rates)
+        rate = Work(max(r.bytes for r in rates), max(r.flops for r in rates))
         machine += (
             f". The bounds are {rate.bytes / 1e9:.0f} GB/s and {rate.flops / 1e9:.0f} GFLOP/s"
         )

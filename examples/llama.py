@@ -120,6 +120,7 @@ class Llama(nn.Module):
 # The caches never change shape, so there is one trace for a prompt and one for all tokens.
 # Donating them lets each step write its keys and values in place.
 step = ab.jit(Llama.step, donate_argnums=2)
+sample = ab.jit(nn.sample_logits)
 
 
 def generate(
@@ -138,7 +139,7 @@ def generate(
     tokens, sampling = prompt, {"temperature": 0, **sampling}
     for key in ab.random.split(ab.random.key(seed, device), count):
         logits, caches = step(model, ab.asarray([tokens], device=device), caches)
-        tokens = [int(nn.sample_logits(key, logits[0], **sampling))]
+        tokens = [int(sample(key, logits, **sampling)[0])]
         yield tokens[0], logits[0]
 
 
