@@ -319,6 +319,11 @@ _define(
     "cho_solve((ab.linalg.cholesky(x), True), x)",
     lambda a: _hermitian(a) ** -1 * a,
 )
+_define(
+    "solve_triangular",
+    "cho_solve(ab.linalg.cho_factor(ab.triu(x + ab.conj(ab.matrix_transpose(x))) / 2), x)",
+    lambda a: _hermitian(a) ** -1 * a,
+)
 _define("lu", "lu(ab.flip(x, axis=-2), True)[0]", lambda a: _lu(a)[0], shapes=[(3, 3)], needs=None)
 _define("lu", "lu(x)[2]", lambda a: _lu(a)[1], shapes=[(2, 2, 2)], needs=None)
 _define(
