@@ -22,8 +22,6 @@ from abstract_api.nn._modules.leaf_paths import leaf_paths
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["from_torch", "to_torch", "torch_module"]
-
 
 def to_torch(tensors: Any, /) -> Any:
     """A tensor, or a tree of them, as torch's. They share its memory, so do not write to them.

@@ -1,0 +1,11 @@
+"""Working with other frameworks: their models here, and our code inside their programs."""
+
+from abstract_api._support.public_paths import export_all as _export_all
+from abstract_api.interop._imported import ImportedModule as ImportedModule
+from abstract_api.interop._torch import (
+    from_torch as from_torch,
+    to_torch as to_torch,
+    torch_module as torch_module,
+)
+
+_export_all(globals())
