@@ -21,7 +21,7 @@ SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
-.PHONY: environments test-conformance test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: environments test-conformance test-interop test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 .DEFAULT_GOAL := demo
 environments: $(patsubst %,%/.installed,$(VENV) $(JAX_VENV) $(MLX_VENV) $(OLDEST_VENV) $(NEWEST_VENV) $(TORCH_VENV))
@@ -47,6 +47,9 @@ test-newest: $(NEWEST_VENV)/.installed
 
 test-network: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages -m "network or compiler"
+
+test-interop: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages -m interop
 
 # Every op as machine code, even where plain jit would leave it to Python; and more random programs.
 test-native: $(INSTALLED)
