@@ -184,9 +184,20 @@ class AbstractFunction(Kinded, ABC):
         """The graph in Graphviz's DOT language, with a cluster for each subgraph."""
         return self._recorded.to_dot()
 
-    def to_onnx(self) -> Any:
-        """The function as an `onnx.ModelProto`. Raises `UnsupportedError` for what ONNX lacks."""
-        return self._recorded.to_onnx()
+    def to_onnx(
+        self,
+        *,
+        opset: int = 18,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+    ) -> Any:
+        """The function as an `onnx.ModelProto`. Raises `UnsupportedError` for what ONNX lacks.
+
+        `opset` is from 14 to the newest that onnx knows. Names are by default the function's own.
+        """
+        return self._recorded.to_onnx(
+            opset=opset, input_names=input_names, output_names=output_names
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is derived from it."""

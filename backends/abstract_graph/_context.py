@@ -46,7 +46,13 @@ class GraphFunction(RecordedFunction):
 
         save(self, path, GraphFunction)
 
-    def to_onnx(self) -> Any:
+    def to_onnx(
+        self,
+        *,
+        opset: int = 18,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+    ) -> Any:
         try:
             import onnx  # noqa: F401
         except ImportError as error:
@@ -56,7 +62,7 @@ class GraphFunction(RecordedFunction):
             ) from error
         from abstract_graph._onnx.export.model import export
 
-        return export(self, self.graph.equalities)
+        return export(self, self.graph.equalities, opset, input_names, output_names)
 
     def to_dot(self) -> str:
         return to_dot(self)
