@@ -12,6 +12,7 @@ from guard_pages import LAYOUTS, guarded
 
 import abstract_api as ab
 
+PROGRAMS = int(os.environ.get("NATIVE_PROGRAMS", 60))
 SIZES = 1, 2, 3, 4, 5, 8, 16, 17, 33, 70
 # Each gives an array of n by m from two, a and b. `i` indexes a row, and `js` holds n such.
 STEPS = [
@@ -96,7 +97,7 @@ def program(source):
     return f, lines
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NATIVE_PROGRAMS", 60))))
+@pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_machine_code_agrees_with_eager_execution(seed, strict):
     source, rng, at_end = random.Random(seed), np.random.default_rng(seed), strict(seed)
     shape, dtype = source.choices(SIZES, k=2), source.choice(["f8", "f8", "i4", "i8", "f4"])
@@ -123,7 +124,7 @@ def test_machine_code_agrees_with_eager_execution(seed, strict):
         assert (view.tolist(), z.tolist()) == (before, arrays[2].tolist())
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NATIVE_PROGRAMS", 60))))
+@pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_products_of_any_shape_layout_and_dtype(seed, strict):
     source, rng, at_end = random.Random(seed), np.random.default_rng(seed), strict(seed)
     m, n, k = (source.choice([*SIZES, 6, 7, 64, 129, 200, 300]) for _ in "mnk")
@@ -142,3 +143,41 @@ def test_products_of_any_shape_layout_and_dtype(seed, strict):
 
     f = ab.jit(lambda a, b: a @ ab.astype(b, dtype), executor="native")
     np.testing.assert_array_equal(f(given(a, dtype), given(b, stored)), a.astype(float) @ b)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 2))
+def test_convolutions_of_any_geometry_and_layout(seed, strict):
+    source, rng, at_end = random.Random(seed), np.random.default_rng(seed), strict(seed)
+    rank, groups = source.choice([1, 2, 2, 3]), source.choice([1, 1, 2, 3])
+    window, stride, dilation, padding = (
+        [source.choice(choices) for _ in range(rank)]
+        for choices in ([1, 2, 3, 5], [1, 1, 2, 3, 5], [1, 1, 2], [0, 0, 1, 2])
+    )
+    extra = [0, 1, 4, 15, 33, 70][: 8 - 2 * rank]
+    sizes = [(n - 1) * d + 1 + source.choice(extra) for n, d in zip(window, dilation, strict=True)]
+    inputs, outputs = source.choice([1, 2, 7, 30]), source.choice([1, 3, 6, 13])
+    x = rng.integers(-4, 5, (source.choice([1, 1, 3]), groups * inputs, *sizes))
+    w = rng.integers(-4, 5, (groups * outputs, inputs, *window))
+    dtype = source.choice([ab.float32, ab.float32, ab.float64])
+    stored = [source.choice([dtype, dtype, ab.bfloat16, ab.int8]) for _ in "xw"]
+
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(padding, padding, strict=True)])
+    spans = [(n - 1) * d + 1 for n, d in zip(window, dilation, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, rank + 2)))
+    windows = windows[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+    summed = [1, *range(-rank, 0)]
+    parts = [
+        np.tensordot(a, b, [summed, summed])
+        for a, b in zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    ]
+
+    def convolve(x, w):
+        geometry = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+        return ab.nn.conv(ab.astype(x, dtype), ab.astype(w, dtype), **geometry)
+
+    given = [
+        guarded(array.astype(kind.numpy), at_end, source.choice(["contiguous", *LAYOUTS]))
+        for array, kind in zip((x, w), stored, strict=True)
+    ]
+    found = ab.jit(convolve, executor="native")(*given)
+    np.testing.assert_array_equal(found, np.moveaxis(np.concatenate(parts, -1), -1, 1))

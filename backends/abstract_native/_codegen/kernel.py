@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from abstract_native._codegen.builder import Function, Reg, Symbol
@@ -48,6 +49,16 @@ class KernelFunction(Function):
         self._numbers.append(n)
         with self.at_entry():
             return self._table.at(8 * (len(self._numbers) - 1)).load("i64")
+
+    def table(self, numbers: Sequence[int]) -> Reg:
+        """A pointer to these 64-bit words. Only a general kernel has any."""
+        assert self.is_general
+        self._numbers += numbers
+        return self._table.at(8 * (len(self._numbers) - len(numbers)))
+
+    def divmod(self, x: Reg, n: int) -> tuple[Reg, Reg]:
+        divisor = self.number(n)
+        return x.binary("udiv", divisor), x.binary("urem", divisor)
 
     def helper(self, symbol: Symbol) -> Reg:
         """The address of a function that it calls."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from abstract_api.backend import DType
 from abstract_native._codegen import lanes
@@ -19,7 +19,8 @@ from abstract_native._codegen.elements import convert, kind_of
 from abstract_native._codegen.kernel import Kernel, KernelFunction
 from abstract_native._codegen.lanes import Lanes
 from abstract_native._codegen.machine import Machine
-from abstract_native._plan.views import Shape
+from abstract_native._codegen.panels import Panel, Part, Windows, pack_windows, packer
+from abstract_native._plan.views import Shape, View, merged
 
 _PANEL_BYTES = 1 << 15
 """A packed panel stays in the first-level cache."""
@@ -28,6 +29,8 @@ _BLOCK_ROWS = 32 * _TILE_ROWS
 _ENOUGH_TASKS = 8
 _FEW_ROWS = 64
 _FEWEST_GENERAL_CYCLES = 2000
+_FEWEST_PREFETCHED = 1 << 16
+_Operand = Literal["a", "b"]
 
 
 class Matrices(NamedTuple):
@@ -36,6 +39,16 @@ class Matrices(NamedTuple):
     shape: Shape
     strides: Shape
     stored: DType
+    windows: Windows | None = None
+    """If given, this says where the rows and columns are, and the last two strides are 0."""
+
+
+def window_matrices(view: View) -> Matrices:
+    """Of a view of (groups, channels, *window, batch, *positions)."""
+    halves = slice(1, middle := (len(view.shape) + 1) // 2), slice(middle, None)
+    shape = view.shape[0], *(math.prod(view.shape[half]) for half in halves)
+    windows = Windows(*(merged(view.shape[half], view.strides[half]) for half in halves))
+    return Matrices(shape, (view.strides[0], 0, 0), view.buffer.dtype, windows)
 
 
 def stack_offsets(
@@ -45,19 +58,12 @@ def stack_offsets(
     sizes, moved = operands[0].shape[:-2], list(pointers)
     for axis in reversed(range(len(sizes))):
         if sizes[axis] > 1:
-            task, i = (
-                _divmod(fn, task, sizes[axis]) if math.prod(sizes[:axis]) > 1 else (task, task)
-            )
+            task, i = fn.divmod(task, sizes[axis]) if math.prod(sizes[:axis]) > 1 else (task, task)
             moved = [
                 p.at(i * fn.number(x.strides[axis] * x.stored.numpy.itemsize))
                 for p, x in zip(moved, operands, strict=True)
             ]
     return moved
-
-
-def _divmod(fn: KernelFunction, x: Reg, n: int) -> tuple[Reg, Reg]:
-    divisor = fn.number(n)
-    return x.binary("udiv", divisor), x.binary("urem", divisor)
 
 
 class _Tiling(NamedTuple):
@@ -91,6 +97,15 @@ def _tiling(a: Matrices, b: Matrices, dtype: DType, machine: Machine) -> _Tiling
     return _Tiling(height, width, depth, block_rows, group, not (streams or is_packed_already))
 
 
+def _prefetched(a: Matrices, b: Matrices, tiling: _Tiling) -> _Operand | None:
+    """The operand that the tiles would wait for, as weights that are read only a few times."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if m <= _FEW_ROWS and b.strides[-2:] == (1, k) and k * n >= _FEWEST_PREFETCHED:
+        return "b"
+    # Tiles jump between short pieces of long rows, which the processor does not foresee.
+    return "a" if a.strides[-1] == 1 and k > tiling.depth and m * k >= _FEWEST_PREFETCHED else None
+
+
 @functools.lru_cache(1024)
 def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> Kernel:
     (m, k), n, dtype = a.shape[-2:], b.shape[-1], c.stored
@@ -100,30 +115,31 @@ def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> K
     groups = math.ceil(panels / tiling.group)
     cycles = stack * k * math.ceil(n / vector) * max(m, 6) // 2
 
-    fn = KernelFunction("product", 3, is_general=cycles >= _FEWEST_GENERAL_CYCLES)
+    fn = KernelFunction(
+        "product", 3, is_general=bool(b.windows) or cycles >= _FEWEST_GENERAL_CYCLES
+    )
     height, width, depth, block_rows, group = map(fn.number, tiling[:5])
     b_row, b_column = (fn.number(s * b.stored.numpy.itemsize) for s in b.strides[-2:])
     a_row, a_column, c_row = (fn.number(s * size) for s in (*a.strides[-2:], n))
     packed = fn.allocate(f"[{_PANEL_BYTES} x i8]")
 
-    # With few rows, waiting for weights would take as long as using them.
-    prefetches = m <= _FEW_ROWS and b.strides[-2:] == (1, k) and k * n >= 1 << 16
+    prefetched = _prefetched(a, b, tiling)
 
     def helpers(columns: int) -> list[Reg]:
         """For a panel: its columns, its pitch or 0, its packer, and its whole and last tiles."""
-        form = _Panel(math.ceil(columns / vector), vector, bool(columns % vector))
+        form = Panel(math.ceil(columns / vector), vector, bool(columns % vector))
         packs = tiling.packs or form.is_ragged
         stored, heights = dtype if packs else b.stored, (min(m, tiling.height), m % tiling.height)
-        tiles = [_tile(rows or tiling.height, form, stored, dtype, prefetches) for rows in heights]
+        tiles = [_tile(rows or tiling.height, form, stored, dtype, prefetched) for rows in heights]
         unit_axis = next((axis for axis in (-1, -2) if b.strides[axis] == 1), None)
-        packer = _packer(form, unit_axis, b.stored, dtype) if packs else tiles[0]
+        pack = packer(form, unit_axis, b.stored, dtype) if packs else tiles[0]
         numbers = columns, form.vectors * vector * size * packs
-        return [*map(fn.number, numbers), *map(fn.helper, (packer, *tiles))]
+        return [*map(fn.number, numbers), *map(fn.helper, (pack, *tiles))]
 
     ordinary, last = helpers(min(n, tiling.width)), helpers((n - 1) % tiling.width + 1)
     with fn.loop(fn.start_task, fn.stop_task) as task:
-        task, first_panel = _divmod(fn, task, groups)
-        task, first_row = _divmod(fn, task, blocks)
+        task, first_panel = fn.divmod(task, groups)
+        task, first_row = fn.divmod(task, blocks)
         first_panel, first_row = first_panel * group, first_row * block_rows
         rows = (fn.number(m) - first_row).intrinsic("smin", block_rows)
         at_a, at_b, at_c = stack_offsets(fn, task, (a, b, c), list(map(fn.array, range(3))))
@@ -134,8 +150,12 @@ def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> K
             columns, pitch, pack, whole_tile, last_tile = map(is_last.select, last, ordinary)
             count = (fn.number(k) - level).intrinsic("smin", depth)
             source, is_packed = at_b.at(level * b_row + j * width * b_column), pitch > 0
-            with fn.when(is_packed):
-                fn.call(pack, [source, packed, count, columns, b_row, b_column])
+            if b.windows:
+                part = Part(level, count, j * width, columns, pitch)
+                pack_windows(fn, b.windows, part, at_b, packed, vector, b.stored, dtype)
+            else:
+                with fn.when(is_packed):
+                    fn.call(pack, [source, packed, count, columns, b_row, b_column])
             source, pitch = is_packed.select(packed, source), is_packed.select(pitch, b_row)
             # If the columns of b are dense, this is as far through the next panel's memory.
             coming = at_b.at(((j + 1) * b_column + level * b_row) * width)
@@ -156,23 +176,10 @@ def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> K
     return fn.kernel(stack * blocks * groups, cycles)
 
 
-class _Panel(NamedTuple):
-    """The width of a panel, as far as the code depends on it."""
-
-    vectors: int
-    lanes: int
-    is_ragged: bool
-    """Whether its last vector is not full. The lanes that are left over hold any numbers."""
-
-    def masks(self, columns: Reg) -> list[tuple[int, Reg | None]]:
-        """The first column of each vector, and its mask if it needs one."""
-        *starts, last = range(0, self.vectors * self.lanes, self.lanes)
-        mask = columns.fn.first_lanes(columns - last, self.lanes) if self.is_ragged else None
-        return [*((start, None) for start in starts), (last, mask)]
-
-
 @functools.cache
-def _tile(rows: int, panel: _Panel, stored: DType, dtype: DType, prefetches: bool) -> Symbol:
+def _tile(
+    rows: int, panel: Panel, stored: DType, dtype: DType, prefetched: _Operand | None
+) -> Symbol:
     """Adds `count` steps' products to a tile of `c`, or if it is not to `add`, overwrites it."""
     fn = Function("tile", *["ptr"] * 4, *["i64"] * 6, "i1")
     a, b, c, ahead, count, columns, a_row, a_column, b_row, c_row, add = fn.arguments
@@ -181,11 +188,13 @@ def _tile(rows: int, panel: _Panel, stored: DType, dtype: DType, prefetches: boo
     lefts = [a.at(a_row * i) for i in range(rows)]
     with fn.loop(0, count) as step:
         row, along = b.at(step * b_row), step * a_column
-        for line in (0, 64) if prefetches else ():
-            fn.call(
-                "llvm.prefetch.p0",
-                [ahead.at(step * 128 + line), *(fn.literal(n, "i32") for n in (0, 2, 1))],
-            )
+        coming = []
+        if prefetched == "b":
+            coming = [ahead.at(step * 128 + line) for line in (0, 64)]
+        elif prefetched == "a":  # Each of the next tile's rows in turn.
+            coming = [a.at(((step & 7) + rows) * a_row + along)]
+        for place in coming:
+            fn.call("llvm.prefetch.p0", [place, *(fn.literal(n, "i32") for n in (0, 2, 1))])
         rights = [
             convert(lanes.load(row, range(j, j + vector), stored), stored, dtype) for j, _ in masks
         ]
@@ -203,58 +212,4 @@ def _tile(rows: int, panel: _Panel, stored: DType, dtype: DType, prefetches: boo
             total.set(total.get() + Lanes(dtype, vector, mask=mask).load(place))
     for place, mask, total in parts:
         Lanes(dtype, vector, mask=mask).store(place, total.get())
-    return fn.finish()
-
-
-@functools.cache
-def _packer(panel: _Panel, unit_axis: int | None, stored: DType, dtype: DType) -> Symbol:
-    """Copies `count` rows of a panel, whose elements are neighbours along `unit_axis`."""
-    fn = Function("pack", "ptr", "ptr", *["i64"] * 4)
-    source, target, count, columns, b_row, b_column = fn.arguments
-    vector, size, done = panel.lanes, dtype.numpy.itemsize, fn.index(0)
-    pitch = fn.index(panel.vectors * vector * size)
-    if unit_axis == -2:
-        whole = count.binary("udiv", vector)
-        done, transposer = whole * vector, _transposer(vector, panel.is_ragged, stored, dtype)
-        with fn.loop(0, panel.vectors) as j, fn.loop(0, whole) as i:
-            at = source.at((j * b_column + i * b_row) * vector)
-            to = target.at((j * size + i * pitch) * vector)
-            fn.call(transposer, [at, to, b_column, pitch, columns - j * vector])
-    with fn.loop(done, count) as i:
-        row, packed = source.at(i * b_row), target.at(i * pitch)
-        if unit_axis == -1:
-            for start, mask in panel.masks(columns):
-                x = Lanes(stored, vector, mask=mask).load(row.at(start * stored.numpy.itemsize))
-                packed.at(start * size).store(convert(x, stored, dtype))
-        else:
-            packed.at((panel.vectors - 1) * vector * size).store(
-                fn.literal(0, kind_of(dtype), vector)
-            )
-            with fn.loop(0, columns) as j:
-                x = lanes.load(row.at(j * b_column), [0], stored)
-                packed.at(j * size).store(convert(x, stored, dtype))
-    return fn.finish()
-
-
-@functools.cache
-def _transposer(vector: int, is_ragged: bool, stored: DType, dtype: DType) -> Symbol:
-    """Transposes a square. If it is ragged, the last of its `count` rows stands in for the rest."""
-    fn = Function("transpose", "ptr", "ptr", *["i64"] * 3)
-    source, target, source_pitch, target_pitch, count = fn.arguments
-    numbers = [(count - 1).intrinsic("smin", i) if is_ragged else i for i in range(vector)]
-    rows = [
-        convert(lanes.load(source.at(source_pitch * i), range(vector), stored), stored, dtype)
-        for i in numbers
-    ]
-    # Each round swaps the off-diagonal blocks of one size.
-    block = vector // 2
-    while block:
-        low = [j if j & block == 0 else vector + j - block for j in range(vector)]
-        high = [j + block for j in low]
-        for i in (i for i in range(vector) if i & block == 0):
-            first, second = rows[i], rows[i + block]
-            rows[i], rows[i + block] = first.shuffle(low, second), first.shuffle(high, second)
-        block //= 2
-    for i, row in enumerate(rows):
-        target.at(target_pitch * i).store(row)
     return fn.finish()

@@ -16,7 +16,7 @@ from abstract_native._codegen.lanes import stored_kind
 from abstract_native._codegen.loop_kernels import loop_kernel
 from abstract_native._codegen.loop_nests import describe, exchange
 from abstract_native._codegen.machine import Machine
-from abstract_native._codegen.products import Matrices, product_kernel
+from abstract_native._codegen.products import Matrices, product_kernel, window_matrices
 from abstract_native._codegen.registers import write_statement
 from abstract_native._plan.items import (
     Block,
@@ -172,7 +172,9 @@ class _Writer:
         if isinstance(item, Routine):
             views = [*item.reads, *item.writes]
             operands = [Matrices(view.shape, view.strides, view.buffer.dtype) for view in views]
-            if item.name == "matmul":
+            if item.name == "conv":
+                operands[1] = window_matrices(views[1])
+            if item.name in ("conv", "matmul"):
                 kernel = product_kernel(*operands, self._machine)
             else:
                 kernel = factorization_kernel(item.name, *operands)

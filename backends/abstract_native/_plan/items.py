@@ -86,7 +86,7 @@ class Move(Item):
 
 @dataclass(eq=False)
 class Routine(Item):
-    """A matrix product or a factorisation, of each matrix of a stack. Its result is contiguous."""
+    """A product, convolution or factorisation, for each of a stack. Its result is contiguous."""
 
     name: str
 

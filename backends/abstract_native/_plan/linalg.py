@@ -18,6 +18,8 @@ LARGEST_ORDER = 32
 _ALL = slice(None)
 # A longer inner dimension is cut into pieces, whose products are added with extra digits.
 _PIECE = 2048
+LONGEST_PLAIN_SUM = 32 * _PIECE
+"""It always is past this length, and below it where the result is small."""
 
 
 def _transposed(x: View) -> View:
@@ -33,16 +35,16 @@ def _along(x: View, axis: int, key: slice | None) -> View:
 def _matmul(w: Writer, step: ir.Step, a: View, b: View) -> View:
     a = a.sliced([None]) if len(a.shape) == 1 else a
     b = b.sliced([_ALL, None]) if len(b.shape) == 1 else b
-    return w.reshape(_product(w, a, b), step.outputs[0].shape)
+    return w.reshape(product(w, a, b), step.outputs[0].shape)
 
 
-def _product(w: Writer, a: View, b: View) -> View:
+def product(w: Writer, a: View, b: View) -> View:
     (m, k), n = a.shape[-2:], b.shape[-1]
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if n == 1 and m > 1:
-        return _transposed(_product(w, _transposed(b), _transposed(a)))
+        return _transposed(product(w, _transposed(b), _transposed(a)))
     if math.prod(b.shape[:-2]) == 1 and stack and (rows := a.reshaped((a.size // k, k))):
-        return w.reshape(_product(w, rows, w.reshape(b, (k, n))), (*stack, m, n))
+        return w.reshape(product(w, rows, w.reshape(b, (k, n))), (*stack, m, n))
     is_tiny = (m * n <= FEW and k <= FEW) or k == 1
     # One row against weights that are stored by column is a dot product for each of those.
     if a.dtype not in dt.FLOATING or is_tiny or (m == 1 and (n < 4 or b.strides[-1] != 1)):
@@ -50,7 +52,7 @@ def _product(w: Writer, a: View, b: View) -> View:
             "add", [len(stack) + 1], _along(a, -1, None), _along(b, -3, None), op="dot"
         )
         return w.reshape(terms, (*stack, m, n))
-    if k >= 2 * _PIECE and (m * n <= 1 << 14 or k > 32 * _PIECE):
+    if k >= 2 * _PIECE and (m * n <= 1 << 14 or k > LONGEST_PLAIN_SUM):
         return _in_pieces(w, a, b, max(_PIECE, k * m * n >> 24))
     return _routine_product(w, a, b)
 
@@ -77,7 +79,7 @@ def _in_pieces(w: Writer, a: View, b: View, piece: int) -> View:
     total = w.reshape(w.reduce("add", [len(parts.shape) - 3], parts), (*parts.shape[:-3], m, n))
     if count * piece == k:
         return total
-    return w.elementwise("add", total, _product(w, _along(a, -1, tail), _along(b, -2, tail)))
+    return w.elementwise("add", total, product(w, _along(a, -1, tail), _along(b, -2, tail)))
 
 
 @rule("solve", "cholesky")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from abstract_api.backend import OPS, HostArray, dtypes as dt, ir
-from abstract_native._plan import checks, indexing, linalg, ops, sorting, views  # noqa: F401 - they add rules
+from abstract_native._plan import checks, convolution, indexing, linalg, ops, sorting, views  # noqa: F401 - they add rules
 from abstract_native._plan.items import Block, Branch, HostCall, Loop, Result
 from abstract_native._plan.views import FEW, Buffer, View
 from abstract_native._plan.writer import Writer
