@@ -1,6 +1,7 @@
 """Working with other frameworks: their models here, and our code inside their programs."""
 
 from abstract_api._support.public_paths import export_all as _export_all
+from abstract_api.interop._aten.importing import from_torch_module as from_torch_module
 from abstract_api.interop._imported import ImportedModule as ImportedModule
 from abstract_api.interop._torch import (
     from_torch as from_torch,

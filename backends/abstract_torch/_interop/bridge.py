@@ -28,3 +28,10 @@ def wrap_model(*args: Any, **kwargs: Any) -> torch.nn.Module:
     from abstract_torch._interop.wrapped_model import WrappedModel
 
     return WrappedModel(*args, **kwargs)
+
+
+def export_module(*args: Any, **kwargs: Any) -> Any:
+    """A torch module as plain data. torch.export is slow to import, so that waits until now."""
+    from abstract_torch._interop.exporting.document import export_module
+
+    return export_module(*args, **kwargs)

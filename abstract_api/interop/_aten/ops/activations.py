@@ -1,0 +1,112 @@
+"""Activations, dropout and losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from abstract_api import nn, random
+from abstract_api._array import namespace as xp
+from abstract_api._array.tensor import Tensor
+from abstract_api._core import dtypes as dt
+from abstract_api._core.dtypes import DType
+from abstract_api.interop._aten.ops.elementwise import scaled
+from abstract_api.interop._aten.ops.operands import cast, floating, scalar_as_vector
+from abstract_api.interop._aten.ops.table import NextKey, aten
+
+aten("silu")(nn.silu)
+aten("log_sigmoid")(nn.log_sigmoid)
+aten("leaky_relu")(nn.leaky_relu)
+
+
+@aten("relu")
+def relu(x: Tensor) -> Tensor:
+    return nn.relu(x) if x.dtype in dt.FLOATING else xp.maximum(x, 0)
+
+
+@aten("sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return nn.sigmoid(x if x.dtype in dt.FLOATING else floating(x))
+
+
+@aten("gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return nn.gelu(x, approximate == "tanh")
+
+
+@aten("elu")
+def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    if input_scale == 1:
+        return scaled(nn.elu(x, alpha), scale)  # type: ignore[no-any-return]
+    return scale * xp.where(x > 0, x, alpha * xp.expm1(input_scale * xp.minimum(x, 0)))
+
+
+@aten("softplus")
+def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    y = scaled(x, beta)
+    return xp.where(y > threshold, x, scaled(nn.softplus(y), 1 / beta))
+
+
+@aten("hardtanh")
+def hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
+    # At a limit its gradient is 0, and that of `clip` is not.
+    low, high = cast(low, x.dtype), cast(high, x.dtype)
+    return xp.where(x <= low, low, xp.where(x >= high, high, x))
+
+
+@aten("softmax.int")
+@scalar_as_vector
+def softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    return nn.softmax(cast(x, dtype), dim)
+
+
+@aten("log_softmax.int")
+@scalar_as_vector
+def log_softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    return nn.log_softmax(cast(x, dtype), dim)
+
+
+@aten("_softmax")
+def widening_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    return softmax(floating(x) if half_to_float else x, dim, None)
+
+
+@aten("_log_softmax")
+def widening_log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    return log_softmax(floating(x) if half_to_float else x, dim, None)
+
+
+@aten("native_dropout", random=True)
+def native_dropout(
+    x: Tensor, rate: float, train: bool | None, *, next_key: NextKey
+) -> tuple[Tensor, Tensor]:
+    if train is False or rate == 0:
+        return x, xp.ones(x.shape, dtype=dt.bool)
+    kept = random.bernoulli(next_key(), 1 - rate, x.shape)
+    return xp.where(kept, x * (1 / (1 - rate) if rate < 1 else 0), 0), kept
+
+
+@aten("cross_entropy_loss")
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Tensor:
+    are_classes = labels.dtype not in dt.FLOATING
+    if are_classes and logits.ndim == 1:
+        labels = xp.reshape(labels, ())
+    loss = nn.cross_entropy(
+        logits,
+        labels,
+        axis=min(1, logits.ndim - 1),
+        weight=weight,
+        label_smoothing=label_smoothing,
+        ignore_index=ignore_index if are_classes else None,
+        reduction=("none", "mean", "sum")[reduction],  # type: ignore[arg-type]
+    )
+    if are_classes and reduction == 1:  # Our mean of no labels is 0.
+        return xp.where(xp.any(labels != ignore_index), loss, math.nan)
+    return loss
