@@ -3,6 +3,8 @@
 from abstract_api._support.public_paths import export_all as _export_all
 from abstract_api.interop._aten.importing import from_torch_module as from_torch_module
 from abstract_api.interop._imported import ImportedModule as ImportedModule
+from abstract_api.interop._native.function import native as native
+from abstract_api.interop._onnx.entry import from_onnx as from_onnx
 from abstract_api.interop._torch import (
     from_torch as from_torch,
     to_torch as to_torch,

@@ -1,0 +1,1 @@
+"""The ONNX importer. Only the folder `reading` needs the package onnx."""
