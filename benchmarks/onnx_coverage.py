@@ -12,7 +12,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ import onnx
 import onnxruntime
 
 import abstract_api as ab
-from abstract_api.backend import OPS, AbstractTensorHandle, DType, HostArray
+from abstract_api.backend import OPS, AbstractTensorHandle, DType, HostArray, dtypes as dt
 from abstract_api.rtti import cast
 from abstract_conformance._checks import derivatives, modes
 from abstract_conformance._checks.collection import _applies
@@ -35,7 +35,18 @@ MODES = {
     "jvp": derivatives.jvp,
 }
 AGREES, RAISES, REFUSED, WRONG = OUTCOMES = "agrees", "raises as it must", "refused", "wrong"
-COMPLEX = "complex numbers"
+COMPLEX, OPSET = "complex numbers", "the opset"
+
+# The samples of these subjects reach an op of ONNX whose error is absolute, as docs/guide/onnx.md
+# states. In float32 and narrower, their own tolerance is taken at no less than this magnitude.
+ABSOLUTE = dict.fromkeys(
+    [
+        *("sigmoid", "silu", "gelu", "gelu_tanh", "elu", "log_softmax", "cross_entropy"),
+        *("silu_backward", "gelu_backward", "gelu_tanh_backward", "cross_entropy_backward"),
+        *("softplus", "log_sigmoid"),
+    ],
+    1.0,
+) | {"tanh": 1e-35}
 
 
 class ModelFailed(ab.errors.IndexingError, ab.errors.ShapeError):
@@ -75,12 +86,27 @@ def _array_of(value: Any) -> HostArray:
     return result
 
 
+def as_pairs(x: Any) -> HostArray:
+    """An array as a model takes it: a complex one has its parts along a last axis."""
+    array = np.asarray(x)
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
+def from_pairs(array: HostArray, dtype: DType) -> HostArray:
+    """An output of a model as an array of the function's dtype."""
+    return array.view(dtype.numpy)[..., 0] if dtype in dt.COMPLEX else array
+
+
 class _ExportingGraph(GraphContext):
+    opset = 18
+
     def finalize(self, outputs: Sequence[AbstractTensorHandle], name: str = "function") -> Any:
-        run = load(super().finalize(outputs, name).to_onnx())
+        function = super().finalize(outputs, name)
+        run = load(function.to_onnx(opset=self.opset))
 
         def call(*tensors: ab.Tensor) -> Any:
-            results = [ab.asarray(array) for array in run(*map(np.asarray, tensors))]
+            arrays = zip(run(*map(as_pairs, tensors)), function.output_specs, strict=True)
+            results = [ab.asarray(from_pairs(array, spec.dtype)) for array, spec in arrays]
             return results[0] if len(results) == 1 else results
 
         return call
@@ -105,6 +131,8 @@ class Report:
     def run(self, subject: str, dtype: DType, mode: str, sample: Sample) -> None:
         declines = mode == sample.refuses
         outcome = RAISES if sample.raises or not sample.traceable or declines else AGREES
+        if subject in ABSOLUTE and dt.real_dtype(dtype) is not dt.float64:
+            sample = replace(sample, scale=max(sample.scale, ABSOLUTE[subject]))
         try:
             MODES[mode](TARGET, sample)
         except Exception as error:
@@ -121,10 +149,13 @@ class Report:
 def _cause_of_refusal(error: Exception) -> str | None:
     if not isinstance(error, ab.errors.UnsupportedError) or "to_onnx" not in str(error):
         return None
+    if "Pass opset=" in str(error):
+        return OPSET
     named = re.search(r"export (\w+) on \w+(?:, a part of (\w+))?", str(error))
-    if named and (OPS[named[1]].capability in ("linalg", "fft") or "complex" not in str(error)):
-        return named[2] or named[1]
-    return COMPLEX if "no complex arithmetic" in str(error) else None
+    if not named:
+        return None
+    is_linalg = OPS[named[1]].capability == "linalg" or named[1] in ("lu", "solve_triangular")
+    return COMPLEX if " on complex" in named[0] and not is_linalg else named[2] or named[1]
 
 
 def cases(subject: str) -> Iterator[tuple[DType, str, Sample]]:
@@ -140,7 +171,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="*", help="ops and functions; by default all")
     parser.add_argument("--share", type=float, default=1, help="run a seeded share of the samples")
+    parser.add_argument("--opset", type=int, default=_ExportingGraph.opset)
     arguments = parser.parse_args()
+    _ExportingGraph.opset = arguments.opset
     if unknown := set(arguments.subjects) - set(GENERATORS):
         parser.error(f"there are no samples of {', '.join(sorted(unknown))}")
 

@@ -34,12 +34,12 @@ def main() -> int:
 
     def classify(images: ab.Tensor) -> dict[str, ab.Tensor]:
         logits = predict(params, images)
-        probabilities = ab.exp(logits - ab.logsumexp(logits, axis=1, keepdims=True))
+        probabilities = ab.nn.softmax(logits, axis=1)
         return {"digit": ab.argmax(logits, axis=1), "probabilities": probabilities}
 
     # The weights become constants of the model, and "batch" stays open.
     function = ab.trace(classify, ab.TensorSpec(("batch", WIDTHS[0]), ab.float32))
-    model = function.to_onnx()
+    model = function.to_onnx(output_names=["digit", "probabilities"])
     onnx.checker.check_model(model, full_check=True)
     onnx.save(model, arguments.path)
     print(f"Wrote {arguments.path}, {arguments.path.stat().st_size:,} bytes.")

@@ -3,6 +3,7 @@
 import inspect
 import runpy
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,36 @@ def test_inputs_and_outputs_have_the_functions_names_and_dimensions():
     }
 
 
+def test_names_can_be_chosen_even_those_that_nodes_would_have():
+    function = ab.trace(lambda x, y: (x * y + 1, x), spec(2), spec(2))
+    model = function.to_onnx(input_names=["v0", "y"], output_names=("v1", "x"))
+    assert [*declared(model.graph.input), *declared(model.graph.output)] == ["v0", "y", "v1", "x"]
+    assert [y.tolist() for y in load(model)(counting(2), counting(2) + 3)] == [[1, 5], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(({"opset": n}, r"`opset` is an int from 14 to \d+") for n in (13, 999, "18", 18.0, None)),
+        ({"output_names": ["a"]}, r"each output, which makes 2 \(.*\), and not 1"),
+        ({"input_names": []}, "each input, which makes 1"),
+        ({"output_names": "ab"}, "a list of non-empty strs"),
+        ({"output_names": ["a", ""]}, "a list of non-empty strs"),
+        ({"output_names": ["a", "a"]}, "2 of the inputs and outputs would be called 'a'"),
+        ({"output_names": ["a", "x"]}, "would be called 'x'"),
+    ],
+)
+def test_a_bad_opset_or_name_is_refused(arguments, message):
+    with pytest.raises(ab.errors.ArgumentError, match=message):
+        ab.trace(lambda x: (x, -x), spec(2)).to_onnx(**arguments)
+
+
+def test_an_op_that_the_opset_lacks_names_the_one_that_it_needs():
+    function = ab.trace(lambda x, i: x.at[i].max(1), spec(3), spec(2, dtype=ab.int64))
+    with pytest.raises(UnsupportedError, match=r"scatter_max at .* opset 17, .* Pass opset=18"):
+        function.to_onnx(opset=17)
+
+
 def test_sizes_that_may_differ_never_share_a_name():
     specs = spec(None, None, "size_0"), spec("n", "2*n")
     model = ab.trace(lambda x, y: (x, ab.concat([y, y])), *specs).to_onnx()
@@ -91,6 +122,32 @@ def test_equal_constants_are_stored_once_and_in_their_own_dtype():
     assert w.nbytes < model.ByteSize() < 1.5 * w.nbytes
 
 
+def test_a_weight_is_stored_transposed_unless_it_is_also_read_as_it_is():
+    w = np.random.default_rng(0).normal(size=(300, 100)).astype("float32")
+    table, tokens = ab.asarray(w), np.array([4, 7])
+    plain = ab.trace(lambda x: x @ table.T, spec(2, 100)).to_onnx()
+    assert [node.op_type for node in plain.graph.node] == ["MatMul"]
+    tied = ab.trace(lambda i: table[i] @ table.T, tokens).to_onnx()
+    assert tied.ByteSize() < 1.1 * w.nbytes
+    for found in load(plain)(w[tokens])[0], load(tied)(tokens)[0]:
+        np.testing.assert_allclose(found, w[tokens] @ w.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_weights_are_copied_one_at_a_time_and_can_be_saved_apart(count, tmp_path):
+    arrays = np.random.default_rng(0).random((count, 2100, 2100 // count), "float32")
+    weights = list(map(ab.asarray, arrays))
+    function = ab.trace(lambda x: sum(x @ w.T for w in weights), spec(1, 2100 // count))
+    tracemalloc.start()
+    model = function.to_onnx()
+    peak = tracemalloc.get_traced_memory()[1]  # Protobuf's own copy is not counted.
+    tracemalloc.stop()
+    assert peak < 0.6 * arrays.nbytes
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    (found,) = load(onnx.load(tmp_path / "model.onnx"))(np.ones((1, 2100 // count), "float32"))
+    np.testing.assert_allclose(found[0], arrays.sum((0, 2), float), rtol=1e-5)
+
+
 def test_a_model_holds_no_folder_of_the_machine_and_is_reproducible():
     function = ab.trace(lambda x, y: x + y, spec("n"), spec("m"))
     data = function.to_onnx().SerializeToString()
@@ -102,7 +159,7 @@ def test_a_model_holds_no_folder_of_the_machine_and_is_reproducible():
 def test_calls_are_inlined_and_unused_ops_dropped():
     inner = ab.trace(lambda x: (ab.stop_gradient(x) * 2, x * 1j), ab.TensorSpec(None))
     model = ab.trace(lambda x: inner(x)[0], spec(3)).to_onnx()
-    assert [node.op_type for node in model.graph.node] == ["Mul", "Identity"]
+    assert [node.op_type for node in model.graph.node] == ["Mul"]
 
 
 def test_a_long_chain_of_sizes_needs_no_recursion():
@@ -306,8 +363,7 @@ def test_the_gradient_of_a_model_is_that_of_the_formula():
     [
         (lambda x: ab.linalg.det(x), "det on float32"),
         (lambda x: ab.linalg.pinv(x), "svd on float32, a part of pinv"),
-        (lambda x: ab.abs(ab.fft.fft(x)), "fft on complex64"),
-        (lambda x: x * 1j, "multiply on complex64"),
+        (lambda x: ab.sqrt(ab.fft.fft(x)), "sqrt on complex64"),
     ],
 )
 def test_a_refusal_names_the_op_its_dtype_and_its_line(f, message):
@@ -321,7 +377,6 @@ def test_a_refusal_names_the_op_its_dtype_and_its_line(f, message):
     ("f", "x", "message"),
     [
         (lambda x: -x, ab.TensorSpec(None), "the input x .* needs its rank"),
-        (lambda x: -x, spec(2, dtype=ab.complex64), r"the input x is complex64\[2\]"),
         (lambda x: 3, spec(2), "returns no tensor"),
     ],
 )

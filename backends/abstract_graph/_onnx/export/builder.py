@@ -1,22 +1,21 @@
-"""Writing ONNX nodes, with Python's operators."""
+"""Collecting the nodes of a model, in its main graph and its subgraphs."""
 
 from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from abstract_api import Dim
-from abstract_api.backend import DType, HostArray, dtypes as dt
+from abstract_api.backend import DType, dtypes as dt
 from abstract_api.backend.tracing import printable
 from abstract_api.errors import UnsupportedError
-
-Operand: TypeAlias = "Expr | float"
+from abstract_graph._onnx.export.constants import Constants
+from abstract_graph._onnx.export.expr import Expr, element_type
 
 # Protobuf parses 100 levels of messages. Each subgraph takes three, and its values take six more.
 _DEEPEST_NESTING = 30
@@ -30,118 +29,7 @@ _REARRANGING = {
     "Transpose",
     "Unsqueeze",
 }
-
-
-def element_type(dtype: DType) -> int:
-    """ONNX's number for a dtype."""
-    names = {dt.float32: "FLOAT", dt.float64: "DOUBLE"}
-    return int(TensorProto.DataType.Value(names.get(dtype, dtype.name.upper())))
-
-
-class Expr:
-    """A tensor of the model. Its operators are ONNX's: `/` truncates integers."""
-
-    def __init__(
-        self, builder: Builder, name: str, dtype: DType, known: HostArray | None = None
-    ) -> None:
-        self.builder = builder
-        self.name = name
-        self.dtype = dtype
-        self.known = known
-        """The elements, if this is a constant."""
-        self.foldable = known is not None
-        """Whether it depends on no input's elements, so that a runtime may make it a constant."""
-        self.computed_by = ""
-        """The kind of the last node that did more than rearrange it."""
-
-    @property
-    def number(self) -> Any:
-        """The element of a constant that has just one, or else None."""
-        return self.known.item() if self.known is not None and self.known.size == 1 else None
-
-    def like(self, other: Operand) -> Expr:
-        """`other`, where a Python number takes this dtype."""
-        return other if isinstance(other, Expr) else self.builder.constant(other, self.dtype)
-
-    def op(self, kind: str, *others: Operand | list[int], **attrs: Any) -> Expr:
-        """The result, of this dtype, of a node. A list is an input such as `axes`."""
-        rest = [
-            self.builder.constant(x, dt.int64) if isinstance(x, list) else self.like(x)
-            for x in others
-        ]
-        return self.builder.node(kind, [self, *rest], [self.dtype], **attrs)[0]
-
-    def test(self, kind: str, *others: Operand) -> Expr:
-        """The result of a node that gives bools."""
-        return self.builder.node(kind, [self, *map(self.like, others)], [dt.bool])[0]
-
-    def cast(self, dtype: DType) -> Expr:
-        if dtype is self.dtype:
-            return self
-        return self.builder.node("Cast", [self], [dtype], to=element_type(dtype))[0]
-
-    def shape(self) -> Expr:
-        return self.builder.node("Shape", [self], [dt.int64])[0]
-
-    def reshape(self, shape: Expr | list[int]) -> Expr:
-        return self.op("Reshape", shape, allowzero=1)
-
-    def equals(self, other: Operand) -> Expr:
-        return self.test("Equal", other)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return self.test("Less", other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return self.test("LessOrEqual", other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return self.test("Greater", other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return self.test("GreaterOrEqual", other)
-
-    def __add__(self, other: Operand) -> Expr:
-        return self.op("Add", other)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return self.op("Sub", other)
-
-    def __rsub__(self, other: float) -> Expr:
-        return self.like(other) - self
-
-    def __mul__(self, other: Operand) -> Expr:
-        return self.op("Mul", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return self.op("Div", other)
-
-    def __rtruediv__(self, other: float) -> Expr:
-        return self.like(other) / self
-
-    def __neg__(self) -> Expr:
-        return self.op("Neg")
-
-    def __abs__(self) -> Expr:
-        return self.op("Abs")
-
-    def _bitwise(self, kind: str, *others: Operand) -> Expr:
-        return self.op(kind if self.dtype is dt.bool else f"Bitwise{kind}", *others)
-
-    def __and__(self, other: Operand) -> Expr:
-        return self._bitwise("And", other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return self._bitwise("Or", other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return self._bitwise("Xor", other)
-
-    def __invert__(self) -> Expr:
-        return self._bitwise("Not")
+_INEXACT = {"Conv", "ConvTranspose", "Gemm", "LayerNormalization", "MatMul", "Softmax"}
 
 
 @dataclass
@@ -149,6 +37,8 @@ class _Scope:
     """The main graph, or a subgraph, while it is being written."""
 
     sizes: ChainMap[Dim, Expr]
+    results: ChainMap[object, list[Expr]]
+    """The outputs of the nodes so far, by kind, inputs and attributes."""
     nodes: list[NodeProto] = field(default_factory=list)
     checks: list[Expr] = field(default_factory=list)
 
@@ -156,14 +46,16 @@ class _Scope:
 class Builder:
     """Collects the nodes and constants of one model. A node goes to the innermost open graph."""
 
-    def __init__(self, reserved: Collection[str]) -> None:
+    def __init__(self, reserved: Collection[str], opset: int) -> None:
+        self.opset = opset
         self.origin = "input"
         """What the next nodes are named after, which is what a runtime's errors show."""
         self._serials = itertools.count()
         self._names = (name for i in itertools.count() if (name := f"v{i}") not in reserved)
-        self._scopes = [_Scope(ChainMap())]
-        self._constants: dict[object, Expr] = {}
-        self._read: set[str] = set()
+        self._scopes = [_Scope(ChainMap(), ChainMap())]
+        self._read_by: dict[str, set[str]] = {}
+        """The names that each subgraph reads."""
+        self.constants = Constants(lambda dtype, array: Expr(self, next(self._names), dtype, array))
 
     @property
     def sizes(self) -> ChainMap[Dim, Expr]:
@@ -171,11 +63,15 @@ class Builder:
         return self._scopes[-1].sizes
 
     def constant(self, data: Any, dtype: DType) -> Expr:
-        array = np.asarray(data, dtype.numpy)
-        key = dtype, array.shape, array.tobytes()
-        if key not in self._constants:
-            self._constants[key] = Expr(self, next(self._names), dtype, array)
-        return self._constants[key]
+        return self.constants.get(data, dtype)
+
+    def require(self, opset: int) -> None:
+        """Raise unless the model has at least this opset."""
+        if self.opset < opset:
+            raise UnsupportedError(
+                f"to_onnx: cannot export {self.origin} with opset {self.opset}, which has no op "
+                f"that computes it. Pass opset={opset} or more."
+            )
 
     def node(
         self,
@@ -187,17 +83,25 @@ class Builder:
         note: str = "",
         **attrs: Any,
     ) -> list[Expr]:
-        """Append a node, with an output for each of `dtypes`. None is an input left out."""
-        sources = [x.name if x else "" for x in inputs]
-        self._read.update(sources)
+        """A node, with an output for each of `dtypes`. None is an input left out.
+
+        Unless it is given `names` or a subgraph, an equal node that exists serves again.
+        """
+        scope, sources = self._scopes[-1], [x.name if x else "" for x in inputs]
+        is_unique = names or kind in ("If", "Loop")
+        key = object() if is_unique else (kind, *sources, len(dtypes), repr(attrs))
+        if key in scope.results:
+            return scope.results[key]
         names = names or [next(self._names) for _ in dtypes]
         label = printable(f"{note or self.origin} #{next(self._serials)}")
-        self._scopes[-1].nodes.append(helper.make_node(kind, sources, names, label, **attrs))
+        scope.nodes.append(helper.make_node(kind, sources, names, label, **attrs))
         outputs = [Expr(self, name, dtype) for name, dtype in zip(names, dtypes, strict=True)]
         given = [x for x in inputs if x]
         for y in outputs:
             y.foldable = kind == "Shape" or all(x.foldable for x in given)
             y.computed_by = given[0].computed_by if kind in _REARRANGING else kind
+            y.inexact = kind != "Shape" and (kind in _INEXACT or any(x.inexact for x in given))
+        scope.results[key] = outputs
         return outputs
 
     def expect(self, holds: Expr, message: str) -> Expr:
@@ -216,7 +120,7 @@ class Builder:
             zero = sum(checks[1:], checks[0])
             results = [x.reshape(x.shape() + zero) for x in results]
         return [
-            self.node("Identity", [x], [x.dtype], names=names[i : i + 1])[0]
+            self.node("Identity", [x], [x.dtype], names=names[i : i + 1] or [next(self._names)])[0]
             for i, x in enumerate(results)
         ]
 
@@ -230,13 +134,15 @@ class Builder:
                 "no reader of ONNX parses that. Flatten the control flow around it."
             )
         origin = self.origin
-        self._scopes.append(_Scope(self.sizes.new_child()))
+        self._scopes.append(_Scope(self.sizes.new_child(), self._scopes[-1].results.new_child()))
         inputs = [Expr(self, next(self._names), dtype) for dtype, _ in parameters]
         outputs = self.finish(body(*inputs))
         self.origin = origin
+        name = next(self._names)
+        nodes, self._read_by[name] = self._needed(self._scopes.pop(), (x.name for x in outputs))
         return helper.make_graph(
-            self._scopes.pop().nodes,
-            next(self._names),
+            nodes,
+            name,
             [_declare(x, rank) for x, (_, rank) in zip(inputs, parameters, strict=True)],
             [_declare(x, None) for x in outputs],
         )
@@ -265,16 +171,37 @@ class Builder:
         inputs = [None, condition(*carry), *carry]
         return self.node("Loop", inputs, [x.dtype for x in carry], body=graph)
 
-    def main_graph(
-        self, name: str, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]
-    ) -> GraphProto:
-        """The outermost graph. It holds the constants of all, as subgraphs can read them."""
-        graph = helper.make_graph(self._scopes[0].nodes, name, inputs, outputs)
-        for x in self._constants.values():
-            if x.name in self._read:
-                assert x.known is not None
-                graph.initializer.add().CopyFrom(numpy_helper.from_array(x.known, x.name))
-        return graph
+    def write(self, graph: GraphProto) -> None:
+        """Fill the outermost graph. It holds the constants of all, as subgraphs can read them."""
+        nodes, read = self._needed(self._scopes[0], (x.name for x in graph.output))
+        self.constants.write(graph, read)
+        graph.node.extend(nodes)
+
+    def _needed(self, scope: _Scope, outputs: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
+        """The nodes that these outputs need, and the names that those read."""
+        wanted, read, nodes = set(outputs), set[str](), []
+        # The Identity of an output goes if the node before it can take the output's name.
+        renamed: dict[str, str] = {}
+        made = {name for node in scope.nodes for name in node.output}
+        for node in reversed(scope.nodes):
+            if wanted.isdisjoint(node.output):
+                continue
+            if node.op_type == "Identity" and node.input[0] in made - {*renamed}:
+                renamed[node.input[0]] = node.output[0]
+                wanted.add(node.input[0])
+                continue
+            inner = [self._read_by[a.g.name] for a in node.attribute if a.HasField("g")]
+            for names in (node.input, *inner):
+                wanted.update(names)
+                read.update(names)
+            nodes.append(node)
+        nodes.reverse()
+        for node in nodes:
+            node.output[:] = [
+                name if name in read else renamed.get(name, name) for name in node.output
+            ]
+        kept = [(a, b) for a, b in renamed.items() if a in read]
+        return nodes + [helper.make_node("Identity", [a], [b]) for a, b in kept], read
 
 
 def _declare(x: Expr, rank: int | None) -> ValueInfoProto:

@@ -13,7 +13,7 @@ from abstract_api import Dim
 from abstract_api.backend import AbstractFunction, TensorSpec, dtypes as dt
 from abstract_api.backend.tracing import is_symbol
 from abstract_api.errors import ArgumentError, UnsupportedError
-from abstract_graph._onnx.export.builder import element_type
+from abstract_graph._onnx.export.expr import element_type
 
 # Before this one, Reshape cannot give a size of 0.
 _OLDEST_OPSET = 14

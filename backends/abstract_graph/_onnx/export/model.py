@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from onnx import ModelProto, helper
 
 from abstract_api import Dim, __version__
-from abstract_api.backend import AbstractFunction, TensorSpec, ir
+from abstract_api.backend import AbstractFunction, DType, TensorSpec, dtypes as dt, ir
 from abstract_api.backend.tracing import Equality, SourceLine, is_symbol
 from abstract_graph._onnx.export import rules  # noqa: F401 - it fills the rule table
-from abstract_graph._onnx.export.builder import Builder, Expr
+from abstract_graph._onnx.export.builder import Builder
 from abstract_graph._onnx.export.carriers import carrier
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.interface import check_specs, checked_names, checked_opset, declare
 from abstract_graph._onnx.export.sizes import size
 from abstract_graph._onnx.export.target import OnnxTarget
@@ -29,9 +30,9 @@ def export(
     check_specs(function)
     opsets = [helper.make_opsetid("", checked_opset(opset))]
     input_names, output_names = checked_names(function, input_names, output_names)
-    builder = Builder({*input_names, *output_names})
+    builder = Builder({*input_names, *output_names}, opsets[0].version)
     specs = function.input_specs
-    inputs = [Expr(builder, n, spec.dtype) for n, spec in zip(input_names, specs, strict=True)]
+    inputs = [Expr(builder, n, dtype) for n, dtype in zip(input_names, _dtypes(specs), strict=True)]
     _bind_symbols(builder, inputs, specs)
 
     carried = [x.cast(carrier(x.dtype)) for x in inputs]
@@ -39,17 +40,23 @@ def export(
     region.equalities.update(assumed)
     results = translate(builder, region, carried)
     builder.origin = "output"
-    pairs = zip(results, function.output_specs, strict=True)
-    builder.finish([x.cast(spec.dtype) for x, spec in pairs], output_names)
+    pairs = zip(results, _dtypes(function.output_specs), strict=True)
+    builder.finish([x.cast(dtype) for x, dtype in pairs], output_names)
 
     declared = declare([*input_names, *output_names], [*specs, *function.output_specs])
-    return helper.make_model(
-        builder.main_graph(function.name, declared[: len(specs)], declared[len(specs) :]),
+    model = helper.make_model(
+        helper.make_graph([], function.name, declared[: len(specs)], declared[len(specs) :]),
         ir_version=helper.find_min_ir_version_for(opsets),
         opset_imports=opsets,
         producer_name="abstract_api",
         producer_version=__version__,
     )
+    builder.write(model.graph)  # In place, as `make_model` would copy the weights.
+    return model
+
+
+def _dtypes(specs: Sequence[TensorSpec]) -> list[DType]:
+    return [dt.real_dtype(spec.dtype) for spec in specs]
 
 
 def _bind_symbols(builder: Builder, inputs: Sequence[Expr], specs: Sequence[TensorSpec]) -> None:

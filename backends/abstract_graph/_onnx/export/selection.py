@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Expr, Operand
+from abstract_graph._onnx.export.expr import Expr, Operand
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
-    """`a` where `condition` holds, and `b` elsewhere. Two Python numbers give float64."""
-    typed = next((x for x in (a, b) if isinstance(x, Expr)), None)
-    a, b = map((typed or condition.builder.constant(0, dt.float64)).like, (a, b))
+    """`a` where `condition` holds, and `b` elsewhere. A Python number takes the other's dtype."""
+    a, b = map(next(x for x in (a, b) if isinstance(x, Expr)).like, (a, b))
     if a.dtype is dt.bool:
         return (condition & a) | (~condition & b)
     if a.dtype is dt.int64 or _is_plain_scalar(a):

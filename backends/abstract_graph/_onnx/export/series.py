@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from abstract_graph._onnx.export.builder import Expr
+from abstract_graph._onnx.export.expr import Expr
 
 
 def odd_series(x: Expr, coefficient: Callable[[int], float], terms: int) -> Expr:

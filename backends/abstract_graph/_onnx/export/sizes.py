@@ -13,11 +13,14 @@ from onnx import numpy_helper
 
 from abstract_api import Dim
 from abstract_api.backend import DType, dtypes as dt
-from abstract_api.backend.tracing import Expression, bounds
-from abstract_graph._onnx.export.builder import Builder, Expr
+from abstract_api.backend.tracing import Expression, bounds, same
+from abstract_graph._onnx.export.builder import Builder
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.selection import where
 
 Shape = Sequence[int | Dim]
+
+_SMALL = 1 << 14
 
 
 def _divisor(b: Expr) -> Expr:
@@ -88,6 +91,8 @@ def expect_no_negative(builder: Builder, sizes: Sequence[int | Dim]) -> None:
 
 
 def reshape(x: Expr, shape: Shape) -> Expr:
+    if x.known is not None and x.known.size <= _SMALL and are_fixed(*shape):
+        return x.builder.constant(x.known.reshape(shape), x.dtype)  # type: ignore[arg-type]
     return x.reshape(vector(x.builder, shape))
 
 
@@ -108,6 +113,14 @@ def expand(x: Expr, shape: Shape) -> Expr:
 
 def iota(builder: Builder, count: int | Dim) -> Expr:
     return size(builder, 0).op("Range", size(builder, count), 1)
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def are_fixed(*sizes: int | Dim) -> bool:
+    return all(isinstance(n, int) for n in sizes)
 
 
 def may_be_zero(count: int | Dim) -> bool:

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import ordered
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, elementwise, lowers, native
 from abstract_graph._onnx.export.rules.bits import shift_right
 from abstract_graph._onnx.export.selection import copysign, isinf, isnan, signbit, some, where
@@ -35,7 +35,7 @@ def _signed_quotient(a: Expr, b: Expr) -> Expr:
     divisor = where(trap, 1, b)
     truncated = a / divisor
     rest = a - truncated * divisor
-    floored = truncated - (~rest.equals(0) & ((rest ^ divisor) < 0)).cast(dt.int64)
+    floored = truncated - (~rest.equals(0) & ((rest < 0) ^ (divisor < 0))).cast(dt.int64)
     return where(trap, a * b, floored)
 
 
@@ -61,7 +61,7 @@ def _integer_power(use: Use, base: Expr, exponent: Expr) -> Expr:
     """By repeated squaring, as onnxruntime's Pow goes through float64."""
 
     def step(result: Expr, square: Expr, bits: Expr) -> list[Expr]:
-        result = where((bits & 1).equals(1), result * square, result)
+        result = where(bits.op("Mod", 2).equals(1), result * square, result)
         return [result, square * square, shift_right(bits, bits.like(1))]
 
     ones = base * 0 + exponent * 0 + 1

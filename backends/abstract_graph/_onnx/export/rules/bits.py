@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, elementwise, lowers
 from abstract_graph._onnx.export.selection import where
 
@@ -18,8 +18,10 @@ elementwise({"bitwise_invert": operator.invert})
 
 def _shift(x: Expr, count: Expr, direction: str) -> Expr:
     """ONNX shifts only unsigned integers, and leaves counts beyond the width undefined."""
-    wide = x.cast(dt.uint64).op("BitShift", (count & 63).cast(dt.uint64), direction=direction)
-    return where((count & ~63).equals(0), wide.cast(dt.int64), 0)
+    wide = x.cast(dt.uint64).op(
+        "BitShift", count.op("Mod", 64).cast(dt.uint64), direction=direction
+    )
+    return where((count >= 0) & (count < 64), wide.cast(dt.int64), 0)
 
 
 def shift_right(x: Expr, count: Expr) -> Expr:

@@ -6,8 +6,8 @@ import math
 
 from abstract_api import finfo
 from abstract_api.backend import DType, dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
-from abstract_graph._onnx.export.carriers import carrier, rounded
+from abstract_graph._onnx.export.carriers import rounded
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.rules.bits import shift_right
 from abstract_graph._onnx.export.selection import isinf, isnan, negated_where, signbit, where
@@ -15,7 +15,7 @@ from abstract_graph._onnx.export.selection import isinf, isnan, negated_where, s
 
 @lowers("astype", exact=True)
 def _astype(use: Use, x: Expr, *, dtype: DType) -> Expr:
-    if dtype is use.dtype:
+    if dtype is use.dtype or (dtype is dt.float32 and use.dtype in dt.HALF):
         return x
     if dtype is dt.bool:
         return ~x.equals(0)
@@ -39,10 +39,10 @@ def _bitcast(use: Use, x: Expr, *, dtype: DType) -> Expr:
     """By arithmetic, as BitCast needs opset 26. A NaN loses its sign and its payload."""
     if dtype is use.dtype:
         return x
-    bits = _encode(x.cast(dt.float64), use.dtype) if use.dtype in dt.REAL_FLOATING else x
+    bits = _encode(x, use.dtype) if use.dtype in dt.REAL_FLOATING else x
     if dtype in dt.INTEGRAL:
         return rounded(bits, dtype)
-    return _decode(bits, dtype).cast(carrier(dtype))
+    return _decode(bits, dtype)
 
 
 def _layout(dtype: DType) -> tuple[int, int]:
@@ -60,7 +60,7 @@ def _encode(x: Expr, dtype: DType) -> Expr:
     special = isnan(x) | isinf(x)
     magnitude = where(special, 0, abs(x))
     nearest = (magnitude.op("Log") / math.log(2)).op("Round").op("Min", bias)
-    exponent = (nearest - (magnitude < _two_to(nearest)).cast(dt.float64)).op("Max", 1 - bias)
+    exponent = (nearest - (magnitude < _two_to(nearest)).cast(x.dtype)).op("Max", 1 - bias)
     # The leading bit of a normal number's significand carries into the exponent's field.
     significand = (magnitude / _two_to(exponent - width)).cast(dt.int64)
     bits = (exponent.cast(dt.int64) + (bias - 1)) * 2**width + significand
@@ -71,10 +71,11 @@ def _encode(x: Expr, dtype: DType) -> Expr:
 
 def _decode(bits: Expr, dtype: DType) -> Expr:
     width, bias = _layout(dtype)
+    real = dt.float32 if dtype in dt.HALF else dtype
     fraction = bits & (2**width - 1)
     field = shift_right(bits, bits.like(width)) & (2 * bias + 1)
-    significand = where(field > 0, fraction + 2**width, fraction).cast(dt.float64)
-    magnitude = significand * _two_to(field.cast(dt.float64).op("Max", 1) - (bias + width))
-    special = where(fraction > 0, math.nan, math.inf)
+    significand = where(field > 0, fraction + 2**width, fraction).cast(real)
+    magnitude = significand * _two_to(field.cast(real).op("Max", 1) - (bias + width))
+    special = where(fraction > 0, magnitude.like(math.nan), math.inf)
     negative = ~(bits & -(1 << (dtype.bits - 1))).equals(0)
     return negated_where(negative, where(field.equals(2 * bias + 1), special, magnitude))

@@ -5,18 +5,22 @@ from __future__ import annotations
 from functools import partial
 
 from abstract_api import Dim
-from abstract_api.backend import AbstractFunction, dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
+from abstract_api.backend import AbstractFunction, TensorSpec, dtypes as dt
 from abstract_graph._onnx.export.carriers import carrier
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.rules.indexing import flip
-from abstract_graph._onnx.export.sizes import expect_no_negative, reshape, size
+from abstract_graph._onnx.export.sizes import Shape, expect_no_negative, reshape, size
 from abstract_graph._onnx.export.translation import translate
+
+
+def _packed_shape(spec: TensorSpec) -> Shape:
+    return (*spec.shape, 2) if spec.dtype in dt.COMPLEX else spec.shape
 
 
 @lowers("cond", exact=True)
 def _cond(use: Use, pred: Expr, *inputs: Expr, **_: object) -> list[Expr]:
-    builder, signature, regions = use
+    builder, signature, regions = use.builder, use.signature, use.step.regions
     branches = (
         partial(translate, builder, regions[name], inputs) for name in ("if_true", "if_false")
     )
@@ -28,7 +32,7 @@ def _while_loop(use: Use, *inputs: Expr, **_: object) -> list[Expr]:
     count = len(use.signature.outputs)
 
     def run(name: str, *carry: Expr) -> list[Expr]:
-        return translate(use.builder, use.regions[name], [*carry, *inputs[count:]])
+        return translate(use.builder, use.step.regions[name], [*carry, *inputs[count:]])
 
     return use.builder.loop(
         lambda *carry: run("condition", *carry)[0], partial(run, "body"), *inputs[:count]
@@ -46,7 +50,7 @@ def _scan(
     reverse: bool,
 ) -> list[Expr]:
     """A Loop, as Scan can neither run zero times nor do without a sequence."""
-    builder, signature, regions = use
+    builder, signature, regions = use.builder, use.signature, use.step.regions
     end = carries + sequences
     expect_no_negative(builder, [length])
     trips = size(builder, length)
@@ -56,7 +60,7 @@ def _scan(
         items = [xs.op("Gather", position) for xs in inputs[carries:end]]
         return [going, *translate(builder, regions["body"], [*carry, *items, *inputs[end:]])]
 
-    state = [(carrier(spec.dtype), len(spec.shape)) for spec in signature.inputs[:carries]]
+    state = [(carrier(spec.dtype), len(_packed_shape(spec))) for spec in signature.inputs[:carries]]
     graph = builder.subgraph(step, (dt.int64, 0), (dt.bool, 0), *state)
     results = builder.node(
         "Loop",
@@ -66,5 +70,5 @@ def _scan(
     )
     # After no trip at all, a runtime cannot know the shape of what would have been stacked.
     pairs = zip(results[carries:], signature.outputs[carries:], strict=True)
-    stacks = [reshape(ys, spec.shape) for ys, spec in pairs]
+    stacks = [reshape(ys, _packed_shape(spec)) for ys, spec in pairs]
     return [*results[:carries], *(flip(ys, [0]) if reverse else ys for ys in stacks)]

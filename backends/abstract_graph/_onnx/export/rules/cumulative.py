@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from abstract_api import Dim
-from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
+from abstract_api.backend import LONGEST_PLAIN_SUM, dtypes as dt
+from abstract_api.backend.tracing import bounds
 from abstract_graph._onnx.export.carriers import HIGHEST
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
-from abstract_graph._onnx.export.sizes import vector
+from abstract_graph._onnx.export.selection import where
+from abstract_graph._onnx.export.sizes import filled, reshape, vector
 
-
-def widened(x: Expr) -> Expr:
-    """`x` in the dtype that long sums and products accumulate in."""
-    return x.cast(dt.float64) if x.dtype is dt.float32 else x
+_BLOCK = 64
 
 
 @lowers("cumulative_sum")
 def _cumulative_sum(use: Use, x: Expr, *, axis: int) -> Expr:
-    return widened(x).op("CumSum", use.builder.constant(axis, dt.int64))
+    """CumSum adds in a row, so a long axis of float32 is cut into blocks."""
+    builder, shape = use.builder, use.result_shape
+    length = shape[axis]
+    if x.dtype is not dt.float32 or bounds(length)[1] <= LONGEST_PLAIN_SUM:
+        return _sums(x, axis)
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    count = (length + _BLOCK - 1) // _BLOCK
+    zeros = filled(builder, [outer, -length % _BLOCK, inner], 0, x.dtype)
+    x = reshape(x, [outer, length, inner]).op("Concat", zeros, axis=1)
+    within = _sums(reshape(x, [outer, count, _BLOCK, inner]), 2)
+    totals = within.op("Slice", [-1], [HIGHEST], [2])
+    before = _sums(totals, 1, exclusive=1)
+    # What each addition of a block's total lost to rounding is added up too.
+    lost = _sums(totals - (_sums(totals, 1) - before), 1, exclusive=1)
+    sums = before + (where(abs(lost) < math.inf, lost, 0) + within)
+    sums = reshape(sums, [outer, count * _BLOCK, inner])
+    return reshape(sums.op("Slice", [0], vector(builder, [length]), [1]), shape)
+
+
+def _sums(x: Expr, axis: int, **attrs: int) -> Expr:
+    return x.op("CumSum", x.builder.constant(axis, dt.int64), **attrs)
 
 
 def _running(
@@ -48,7 +68,7 @@ def running_product(x: Expr, axis: int, length: int | Dim) -> Expr:
 
 @lowers("cumulative_prod")
 def _cumulative_prod(use: Use, x: Expr, *, axis: int) -> Expr:
-    return running_product(widened(x), axis, use.result_shape[axis])
+    return running_product(x, axis, use.result_shape[axis])
 
 
 @lowers("linear_recurrence")

@@ -1,10 +1,11 @@
-"""The error function and its complement in float64. ONNX has only `erf`, and runtimes float32."""
+"""The error function and its complement. ONNX has only `erf`, and runtimes float32."""
 
 from __future__ import annotations
 
 import math
 
-from abstract_graph._onnx.export.builder import Expr
+from abstract_api.backend import dtypes as dt
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import floating
 from abstract_graph._onnx.export.selection import copysign, where
 from abstract_graph._onnx.export.series import odd_series
@@ -24,13 +25,14 @@ def _tail(x: Expr) -> Expr:
 
     The integral is `x / pi * exp(-x * x)` times that of `exp(-t * t) / (t * t + x * x)` over all t.
     """
-    x = where(x > 30, 30, x)
+    reach, grid = (30, 2**20) if x.dtype is dt.float64 else (11, 2**8)
+    x = where(x > reach, reach, x)
     square = x * x
     nodes = [(k * _STEP) ** 2 for k in range(13, 0, -1)]
     terms = [math.exp(-node) / (square + node) for node in nodes]
     total = sum(terms[1:], terms[0]) + 0.5 / square
     # The square of `head` is exact. The exponential would magnify the rounding of x * x.
-    head = (x * 2**20).op("Round") / 2**20
+    head = (x * grid).op("Round") / grid
     scaled = total * x * (2 * _STEP / math.pi) * ((head - x) * (head + x)).op("Exp")
     pole = where(x < math.pi / _STEP, 2 / (1 - (x * (2 * math.pi / _STEP)).op("Exp")), 0)
     return scaled * (-head * head).op("Exp") + pole
@@ -44,7 +46,8 @@ def _erf(x: Expr) -> Expr:
 def _erfc(x: Expr) -> Expr:
     a = abs(x)
     tail = _tail(a)
-    return where(a < _SERIES_BELOW, 1 - _series(x), where(x < 0, 2 - tail, tail))
+    erf = _series(x) if x.dtype is dt.float64 else x.op("Erf")
+    return where(a < _SERIES_BELOW, 1 - erf, where(x < 0, 2 - tail, tail))
 
 
 floating("erf", _erf, "Erf")

@@ -1,13 +1,14 @@
-"""Exponentials, logarithms, roots and hyperbolic functions. The formulas are for float64."""
+"""Exponentials, logarithms, roots and hyperbolic functions."""
 
 from __future__ import annotations
 
 import functools
 import math
 
+from abstract_api import finfo
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
-from abstract_graph._onnx.export.rule_table import elementwise, floating, native
+from abstract_graph._onnx.export.expr import Expr
+from abstract_graph._onnx.export.rule_table import NARROW_FLOATS, elementwise, floating, native
 from abstract_graph._onnx.export.selection import copysign, isinf, where
 
 exp, log, sqrt = native("Exp"), native("Log"), native("Sqrt")
@@ -29,16 +30,20 @@ def _log1p(x: Expr) -> Expr:
 def _logarithm(base: int, x: Expr) -> Expr:
     """The nearest power of the base is split off, so that its logarithm is a whole number."""
     ln = math.log(base)
-    most = int(math.log(2.0**1023, base))
+    most = int(math.log(float(finfo(x.dtype).max) / 2, base))
     whole = (log(x) / ln).op("Round").op("Min", most).op("Max", -most)
     return whole + log(x / x.like(base).op("Pow", whole)) / ln
 
 
 def _hypot(a: Expr, b: Expr) -> Expr:
     larger = abs(a).op("Max", abs(b))
-    scale = where(larger > 2.0**500, 2.0**-600, where(larger < 2.0**-500, 2.0**600, 1))
+    limit, step = (2.0**500, 2.0**600) if a.dtype is dt.float64 else (2.0**50, 2.0**90)
+    scale = where(larger > limit, 1 / step, where(larger < 1 / limit, a.like(step), 1))
     x, y = a * scale, b * scale
     return where(isinf(a) | isinf(b), math.inf, sqrt(x * x + y * y) / scale)
+
+
+# These are for float64, in which onnxruntime has only a Tanh that is off by 7 ULP.
 
 
 def _half_exp(x: Expr) -> Expr:
@@ -93,6 +98,5 @@ floating("cosh", _cosh, "Cosh")
 floating("asinh", _asinh, "Asinh")
 floating("acosh", _acosh, "Acosh")
 floating("atanh", _atanh, "Atanh")
-# onnxruntime's Tanh is off by 7 ULP in float64, and by 100 for the smallest float32.
-elementwise({"tanh": _tanh}, frozenset([dt.float64]))
-elementwise({"tanh": lambda x: x.cast(dt.float64).op("Tanh")}, dt.REAL_FLOATING - {dt.float64})
+floating("tanh", _tanh)
+elementwise({"tanh": native("Tanh")}, NARROW_FLOATS, half=True)

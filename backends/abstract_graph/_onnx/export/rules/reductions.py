@@ -6,27 +6,20 @@ import math
 from typing import Any
 
 from abstract_api import Dim
-from abstract_api.backend import LONGEST_PLAIN_SUM, dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
+from abstract_api.backend import dtypes as dt
 from abstract_graph._onnx.export.carriers import ordered
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
-from abstract_graph._onnx.export.rules.cumulative import running_product, widened
+from abstract_graph._onnx.export.rules.cumulative import running_product
 from abstract_graph._onnx.export.rules.shapes import transpose
 from abstract_graph._onnx.export.selection import isinf, isnan, where
 from abstract_graph._onnx.export.sizes import filled, may_be_zero, reshape, size
 
 Axes = tuple[int, ...]
 
-_BLOCK = 32
-_LEVELS_OF_BLOCKS = 3
-
 
 def _count(use: Use, axis: Axes) -> Any:
     return math.prod(use.shapes[0][i] for i in axis)
-
-
-def _reduce(kind: str, x: Expr, axis: Axes, keepdims: bool) -> Expr:
-    return x.op(kind, list(axis), keepdims=int(keepdims)) if axis else x
 
 
 def _as_rows(use: Use, x: Expr, axis: Axes) -> tuple[Expr, Any, Any]:
@@ -48,22 +41,6 @@ def _integer_sum(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
     return reshape(totals.op("Gather", -1, axis=1), use.result_shape)
 
 
-@lowers("sum", dtypes=dt.REAL_FLOATING)
-def _float_sum(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
-    """ReduceSum adds in a row, so that its error grows with the length."""
-    count = _count(use, axis)
-    if isinstance(count, int) and count <= LONGEST_PLAIN_SUM:
-        return _reduce("ReduceSum", x, axis, keepdims)
-    if x.dtype is dt.float32:
-        return _reduce("ReduceSum", widened(x), axis, keepdims)
-    x, rows, count = _as_rows(use, x, axis)
-    for _ in range(_LEVELS_OF_BLOCKS):
-        x = _append(x, rows, -count % _BLOCK, 0)
-        count = (count + _BLOCK - 1) // _BLOCK
-        x = _reduce("ReduceSum", reshape(x, [rows, count, _BLOCK]), (2,), False)
-    return reshape(_reduce("ReduceSum", x, (1,), False), use.result_shape)
-
-
 @lowers("prod", dtypes=dt.INTEGRAL)
 def _integer_product(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
     x, rows, count = _as_rows(use, x, axis)
@@ -73,11 +50,11 @@ def _integer_product(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
 
 @lowers("prod", dtypes=dt.REAL_FLOATING)
 def _float_product(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
-    return _reduce("ReduceProd", x, axis, keepdims)
+    return x.reduce("ReduceProd", axis, keepdims)
 
 
 def _any(x: Expr, axis: Axes, keepdims: bool) -> Expr:
-    return _reduce("ReduceSum", x.cast(dt.float32), axis, keepdims) > 0
+    return x.cast(dt.float32).reduce("ReduceSum", axis, keepdims) > 0
 
 
 lowers("any")(lambda use, x, axis, keepdims: _any(x, axis, keepdims))
@@ -94,19 +71,19 @@ def _expect_elements(use: Use, axis: Axes) -> None:
 def _float_extremum(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
     _expect_elements(use, axis)
     kind = "ReduceMax" if use.signature.op.name == "max" else "ReduceMin"
-    return where(_any(isnan(x), axis, keepdims), math.nan, _reduce(kind, x, axis, keepdims))
+    return where(_any(isnan(x), axis, keepdims), math.nan, x.reduce(kind, axis, keepdims))
 
 
 @lowers("finite_peak", exact=True)
 def _finite_peak(use: Use, x: Expr, *, axis: Axes, keepdims: bool) -> Expr:
-    peak = _reduce("ReduceMax", x, axis, keepdims)
+    peak = x.reduce("ReduceMax", axis, keepdims)
     return where(_any(isnan(x), axis, keepdims) | isinf(peak), 0, peak)
 
 
-@lowers("vector_norm", exact=True, ord=math.inf)
+@lowers("vector_norm", exact=True, when=lambda signature: signature.params["ord"] == math.inf)
 def _peak_norm(use: Use, x: Expr, *, axis: Axes, keepdims: bool, ord: float) -> Expr:
     """The decomposition has to know whether there are elements. The norm of none is 0."""
-    peak = _reduce("ReduceMax", abs(x), axis, keepdims)
+    peak = abs(x).reduce("ReduceMax", axis, keepdims)
     return where(_any(isnan(x), axis, keepdims), math.nan, peak.op("Max", 0))
 
 

@@ -1,7 +1,8 @@
 """Float arithmetic with a constant of one element, written so that onnxruntime leaves it alone.
 
 Its optimiser drops an added 0 and a factor of 1, judging both in float32; turns `1 / b * c` into
-`c / b`; and moves a factor into a matrix product. Each of those can change the result.
+`c / b`; and moves a factor into a matrix product. Each of those can change the result. Only
+a moderate factor may move, as that changes no more than the order of a product's sums does.
 """
 
 from __future__ import annotations
@@ -13,9 +14,13 @@ import numpy as np
 
 from abstract_api.backend import dtypes as dt
 from abstract_api.backend.tracing import same
-from abstract_graph._onnx.export.builder import Expr
+from abstract_graph._onnx.export.carriers import widened
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.selection import negated_where, signbit
+
+# Values of `computed_by`: a factor that must stay out of a product, and a product that is exact.
+SCALING, OUTER_PRODUCT = "scaling", "outer product"
 
 
 def _scalars(use: Use, *operands: Expr) -> list[bool]:
@@ -29,8 +34,18 @@ def _passes_for(x: Expr, number: int) -> bool:
         return x.known is None or bool(x.known.astype(np.float32).item() == number)
 
 
-@lowers("add", "subtract", dtypes=dt.REAL_FLOATING)
+def is_moderate(factor: float | None) -> bool:
+    return factor is not None and 2.0**-12 <= abs(factor) <= 2.0**12
+
+
+def _operands(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """A runtime may skip the rounding between two nodes of float16, which exact values show."""
+    return (a, b) if a.inexact or b.inexact else (widened(a), widened(b))
+
+
+@lowers("add", "subtract", dtypes=dt.REAL_FLOATING, half=True)
 def _sum(use: Use, a: Expr, b: Expr) -> Expr:
+    a, b = _operands(a, b)
     adds = use.signature.op.name == "add"
     if any(flag and _passes_for(x, 0) for flag, x in zip(_scalars(use, a, b), (a, b), strict=True)):
         return a.op("Sum", b if adds else -b)
@@ -47,12 +62,22 @@ def _by_magnitude(f: Callable[[Expr], Expr], scalar: Expr) -> Expr:
     return negated_where(~signbit(scalar), f(-abs(scalar)))
 
 
-@lowers("multiply", "divide", dtypes=dt.REAL_FLOATING)
+@lowers("multiply", "divide", dtypes=dt.REAL_FLOATING, half=True)
 def _product(use: Use, a: Expr, b: Expr) -> Expr:
     kind = "Mul" if use.signature.op.name == "multiply" else "Div"
+    a, b = _operands(a, b)
     first, second = _scalars(use, a, b)
+    stays = (first and not is_moderate(a.number)) or (second and not is_moderate(b.number))
     if first or second:
-        a, b = (apart(x, shape, "MatMul") for x, shape in zip((a, b), use.shapes, strict=True))
+        kinds = [OUTER_PRODUCT, "MatMul"] if stays else [OUTER_PRODUCT]
+        a, b = (apart(x, shape, *kinds) for x, shape in zip((a, b), use.shapes, strict=True))
+    result = _scaled(use, kind, a, b, first, second)
+    if stays:
+        result.computed_by = SCALING
+    return result
+
+
+def _scaled(use: Use, kind: str, a: Expr, b: Expr, first: bool, second: bool) -> Expr:
     if kind == "Div" and a.number == 1 and not use.shapes[0]:
         return b.op("Reciprocal")
     # In float32, only a factor that is exactly 1 is dropped.

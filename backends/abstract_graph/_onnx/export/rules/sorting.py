@@ -6,14 +6,14 @@ import functools
 import math
 
 from abstract_api.backend import dtypes as dt
-from abstract_graph._onnx.export.builder import Expr
 from abstract_graph._onnx.export.carriers import HIGHEST, ordered
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import Use, lowers
 from abstract_graph._onnx.export.selection import isnan, where
 from abstract_graph._onnx.export.sizes import Shape, filled, may_be_zero, size, vector
 
 
-def _order(keys: Expr, shape: Shape, axis: int) -> Expr:
+def stable_order(keys: Expr, shape: Shape, axis: int) -> Expr:
     """The stable order of numbers: ONNX requires TopK to put equal ones in order of index."""
     builder, padded = keys.builder, list(shape)
     # TopK must not be given an empty tensor, so an axis that may be empty gets a last element.
@@ -30,7 +30,7 @@ def _order(keys: Expr, shape: Shape, axis: int) -> Expr:
 
 @lowers("argsort", exact=True)
 def _argsort(use: Use, x: Expr, *, axis: int) -> Expr:
-    order_of = functools.partial(_order, shape=use.result_shape, axis=axis)
+    order_of = functools.partial(stable_order, shape=use.result_shape, axis=axis)
     if use.dtype not in dt.REAL_FLOATING:
         return order_of(ordered(x, use.dtype))
     # NaN has no place in TopK's order. It is sorted as infinity, and then moved behind those.

@@ -1,10 +1,11 @@
-"""Trigonometry. The formulas are for float64, in which onnxruntime has only Sin and Cos."""
+"""Trigonometry. In float64, onnxruntime has only Sin and Cos."""
 
 from __future__ import annotations
 
 import math
 
-from abstract_graph._onnx.export.builder import Expr
+from abstract_api.backend import dtypes as dt
+from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import floating
 from abstract_graph._onnx.export.selection import copysign, isinf, negated_where, signbit, where
 from abstract_graph._onnx.export.series import odd_series
@@ -36,9 +37,11 @@ def _cos(x: Expr) -> Expr:
 
 def _atan_of_fraction(t: Expr) -> Expr:
     """For `t` from 0 to 1: the angle of a slope near `t`, plus the small angle between the two."""
+    if t.dtype is dt.float32:
+        return t.op("Atan")
     steep, gentle = t > 0.72, t < 0.3
-    slope = where(steep, 1, where(gentle, 0, 0.5))
-    angle = where(steep, math.atan(1), where(gentle, 0, math.atan(0.5)))
+    slope = where(steep, 1, where(gentle, t.like(0), 0.5))
+    angle = where(steep, math.atan(1), where(gentle, t.like(0), math.atan(0.5)))
     between = (t - slope) / (1 + t * slope)
     return angle + odd_series(between, lambda n: (-1) ** n / (2 * n + 1), 15)
 

@@ -1,0 +1,141 @@
+"""Layer and RMS normalisation, and batch normalisation by running statistics."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from abstract_api.backend import HostArray, Signature, dtypes as dt, ir
+from abstract_graph._onnx.export.carriers import rounded, widened
+from abstract_graph._onnx.export.expr import Expr
+from abstract_graph._onnx.export.ranges import SMALLEST_EPSILON, infer
+from abstract_graph._onnx.export.rule_table import (
+    NARROW_FLOATS,
+    Match,
+    Rule,
+    Use,
+    find_rule,
+    lowers,
+    made_by,
+    matches,
+)
+from abstract_graph._onnx.export.rules.sums import total
+from abstract_graph._onnx.export.sizes import same_shape, size
+
+_LARGEST_PLAIN = 2.0**44
+# A runtime adds the elements of a row one by one.
+_LONGEST_ROW = 16384
+# BatchNormalization subtracts after it scales, so it loses the digits that a shift has.
+_LARGEST_SHIFT = 64
+
+
+def _has_ordinary_epsilon(signature: Signature) -> bool:
+    return bool(SMALLEST_EPSILON <= signature.params["eps"] <= 1)
+
+
+@lowers("layer_norm", "rms_norm", dtypes=NARROW_FLOATS, half=True, when=_has_ordinary_epsilon)
+def _norm(use: Use, x: Expr, weight: Expr, *bias: Expr, eps: float) -> Expr:
+    """Of the two, `layer_norm` has the bias, and subtracts the mean."""
+    builder, shape = use.builder, use.shapes[0]
+    last, width = [len(shape) - 1], shape[-1]
+    if x.dtype is not dt.float16 and x.range.reach > _LARGEST_PLAIN:
+        # Rows whose squares could overflow are scaled down. The others are divided by 1.
+        excess = x.reduce("ReduceL1", last, True) * (1 / _LARGEST_PLAIN)
+        x = x / excess.op("Clip", 1, 2.0**128 / _LARGEST_PLAIN)
+        if bias:
+            # These may be raw data far from 0, where the mean's rounding error would show.
+            x = x - x.reduce("ReduceMean", last, True)
+
+    def by_formula(mean: Callable[[Expr], Expr]) -> list[Expr]:
+        y = widened(x)
+        if bias:
+            y = y - mean(y)
+            y = y - mean(y)  # Again, or equal elements could have a variance.
+        y = y / (mean(y.op("Pow", 2)) + eps).op("Sqrt") * widened(weight)
+        return [(y + widened(bias[0]) if bias else y).cast(x.dtype)]
+
+    def of_short_rows() -> list[Expr]:
+        kind, first_opset = ("LayerNormalization", 17) if bias else ("RMSNormalization", 23)
+        if builder.opset >= first_opset:
+            return [x.op(kind, weight, *bias, epsilon=eps)]
+        return by_formula(lambda y: y.reduce("ReduceMean", last, True))  # onnxruntime fuses it.
+
+    def of_any_rows() -> list[Expr]:
+        return by_formula(
+            lambda y: total(y, shape, last, True) / size(builder, width).cast(y.dtype)
+        )
+
+    if isinstance(width, int):
+        return (of_short_rows if 0 < width <= _LONGEST_ROW else of_any_rows)()[0]
+    is_short = (size(builder, width) > 0) & (size(builder, width) <= _LONGEST_ROW)
+    return builder.branch(is_short, [x.dtype], of_short_rows, of_any_rows)[0]
+
+
+@matches("layer_norm")
+def _norm_of_sum(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """A Sum, since onnxruntime would fuse an Add into a kernel that is several times slower."""
+    (x, *vectors), add = step.inputs, made_by(step.inputs[0], "add")
+    if not add or uses[x] > 1 or x.dtype not in NARROW_FLOATS or not find_rule(step.signature):
+        return None
+
+    def emit(use: Use, a: Expr, b: Expr, *rest: Expr) -> Expr:
+        y = rounded(a.op("Sum", b), x.dtype)
+        (y.range,) = infer(add, [a.range, b.range])
+        return _norm(use, y, *rest, **step.params)
+
+    return Match([*add.inputs, *vectors], Rule(emit, half=True))
+
+
+def is_per_channel(vector: ir.Value, x: ir.Value) -> bool:
+    """Whether `vector` broadcasts against `x` with one element for each position along axis 1."""
+    if len(x.shape) < 3 or not isinstance(x.shape[1], int):
+        return False
+    shape = x.shape[1], *[1] * (len(x.shape) - 2)
+    return same_shape(vector.shape, shape) or same_shape(vector.shape, (1, *shape))
+
+
+def _channel_step(x: ir.Value) -> tuple[str, ir.Value, HostArray] | None:
+    """If `x` is arithmetic with a constant for each channel: the op, the operand and that."""
+    step = made_by(x, "add", "subtract", "multiply", "divide")
+    if not step:
+        return None
+    commutes = step.op.name in ("add", "multiply")
+    for operand, other in [step.inputs, step.inputs[::-1]][: 1 + commutes]:
+        constant = made_by(other, "constant")
+        if constant and is_per_channel(other, x) and same_shape(operand.shape, x.shape):
+            return step.op.name, operand, constant.params["value"].astype(np.float64).ravel()
+    return None
+
+
+@matches("add", "subtract", "multiply", "divide")
+def _batch_norm(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """A run of such arithmetic. A runtime folds BatchNormalization into a Conv before it."""
+    x, length = step.outputs[0], 0
+    if x.dtype is not dt.float32:
+        return None
+    scale, shift = np.ones(1), np.zeros(1)
+    with np.errstate(all="ignore"):
+        while (not length or uses[x] == 1) and (found := _channel_step(x)):
+            (name, x, values), length = found, length + 1
+            if name in ("add", "subtract"):
+                shift = shift + scale * (values if name == "add" else -values)
+            else:
+                scale = scale * values if name == "multiply" else scale / values
+    follows_conv = bool(made_by(x, "conv", "conv_backward_input"))
+    # A convolution has lost the digits already.
+    fits = (abs(shift) <= (1e30 if follows_conv else _LARGEST_SHIFT)).all()
+    in_range = ((abs(scale) < 1e30) & ((abs(scale) > 1e-30) | (scale == 0))).all()
+    if length < 3 - follows_conv or not (fits and in_range):
+        return None
+
+    def emit(use: Use, y: Expr) -> Expr:
+        channels = use.result_shape[1]
+        vectors = (
+            use.builder.constant(np.broadcast_to(v, channels), y.dtype)
+            for v in (scale, shift, 0, 1)
+        )
+        return y.op("BatchNormalization", *vectors, epsilon=0.0)
+
+    return Match([x], Rule(emit))

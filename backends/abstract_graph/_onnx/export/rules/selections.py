@@ -1,0 +1,89 @@
+"""Runs of indexing ops that are one Gather, Resize or Pad."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from abstract_api.backend import OPS, dtypes as dt, ir
+from abstract_api.backend.tracing import bounds, same
+from abstract_graph._onnx.export.expr import Expr
+from abstract_graph._onnx.export.rule_table import NARROW_FLOATS, Match, Rule, Use, made_by, matches
+from abstract_graph._onnx.export.sizes import same_shape, vector
+
+
+def _taken(y: ir.Value) -> tuple[ir.Value, ir.Value, int] | None:
+    """If `y` is `take(x, index, axis)`, which moves the axis to the front and back: those three."""
+    back = made_by(y, "permute_dims")
+    gather = back and made_by(back.inputs[0], "gather")
+    front = gather and len(gather.inputs) == 2 and made_by(gather.inputs[0], "permute_dims")
+    if not (back and gather and front):
+        return None
+    (axis, *others), index = front.params["axes"], gather.inputs[1]
+    rank = len(index.shape)
+    order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, len(y.shape))]
+    is_take = others == sorted(others) and list(back.params["axes"]) == order
+    return (front.inputs[0], index, axis) if is_take else None
+
+
+def _repeats(x: ir.Value, index: ir.Value, axis: int) -> int:
+    """How often an index takes each element in turn, if that is all that it does, or else 0."""
+    constant, length = made_by(index, "constant"), x.shape[axis]
+    if not constant or len(index.shape) != 1 or not isinstance(length, int) or not length:
+        return 0
+    positions = constant.params["value"]
+    count = len(positions) // length
+    return count if np.array_equal(positions, np.arange(length).repeat(count)) else 0
+
+
+@matches("permute_dims")
+def _resize(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """Images whose pixels are repeated, as `interpolate` does for a whole factor."""
+    x, scales = step.outputs[0], [1, 1, 1, 1]
+    if x.dtype not in NARROW_FLOATS or len(x.shape) != 4:
+        return None
+    while (found := _taken(x)) and found[2] >= 2 and (count := _repeats(*found)):
+        x = found[0]
+        scales[found[2]] *= count
+    if max(scales) == 1:
+        return None
+
+    def emit(use: Use, y: Expr) -> Expr:
+        inputs = [y, None, use.builder.constant(scales, dt.float32)]
+        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return use.builder.node("Resize", inputs, [y.dtype], **modes)[0]  # type: ignore[arg-type]
+
+    return Match([x], Rule(emit, exact=True, half=True))
+
+
+@matches("permute_dims")
+def _take(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    if not (found := _taken(step.outputs[0])):
+        return None
+    axis = found[2]
+    rule = Rule(lambda use, x, index: x.op("Gather", index, axis=axis), exact=True, half=True)
+    return Match(found[:2], rule)
+
+
+@matches("update_slice")
+def _pad(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """A block written into a tensor of one number."""
+    (border, x), key = step.inputs, step.params["key"]
+    if x.dtype not in NARROW_FLOATS or not isinstance(border.fill, int | float):
+        return None
+    is_block = all(isinstance(entry, slice) and (entry.step or 1) == 1 for entry in key)
+    if not key or not is_block or len(x.shape) != len(key) or any(same(n, 0) for n in x.shape):
+        return None
+    selected = OPS["slice"].resolve((border.spec,), step.signature.attrs).outputs[0]
+    before = [0 if entry.start is None else entry.start for entry in key]
+    after = [
+        whole - n - start for whole, n, start in zip(border.shape, x.shape, before, strict=True)
+    ]
+    if not same_shape(selected.shape, x.shape) or any(bounds(n)[0] < 0 for n in before + after):
+        return None
+
+    def emit(use: Use, y: Expr) -> Expr:
+        return y.op("Pad", vector(use.builder, before + after), border.fill)
+
+    return Match([x], Rule(emit, half=True))
