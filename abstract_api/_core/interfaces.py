@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from threading import get_ident
 from typing import Any, Self, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
 from abstract_api._core.dtypes import DType
@@ -427,10 +428,25 @@ def foreign_handle(subject: str, context: AbstractContext, handle: AbstractTenso
         )
     if handle.device.name == context.device.name:
         return BackendError(f"{subject}: {handle.describe()} belongs to another {context.name}")
-    return BackendError(
+    error = BackendError(
         f"{subject}: {handle.describe()} cannot be used on {context.device.name}. Tensors of two "
         "contexts do not mix: move one with x.to_device(...), or give a graph a parameter for it."
     )
+    return about_devices(error, context.device, handle.device)
+
+
+_devices: WeakKeyDictionary[Error, tuple[AbstractContext, ...]] = WeakKeyDictionary()
+
+
+def about_devices(error: Error, *devices: AbstractContext) -> Error:
+    """`error`, noted to say that these devices met."""
+    _devices[error] = devices
+    return error
+
+
+def devices_in(error: Error) -> tuple[AbstractContext, ...]:
+    """The devices that met, if that is what `error` says."""
+    return _devices.get(error, ())
 
 
 def escaped_handle(subject: str, handle: AbstractTensorHandle) -> TracingError:

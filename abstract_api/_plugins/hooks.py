@@ -37,6 +37,9 @@ class Backend:
     """Wraps one of the framework's own arrays, and gives None for anything else."""
     devices: Callable[[], Iterable[str]] | None = None
     """Lists what `create` accepts on this machine, if there is more than the default."""
+    framework: Callable[[object], Any] | None = None
+    """Gives a `Framework` for one of the framework's own arrays, even a traced one, and None for
+    anything else. With it, `ab.interop.native` works inside the framework's transforms."""
 
 
 class _Hooks:

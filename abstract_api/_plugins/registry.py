@@ -296,6 +296,14 @@ def adopt(array: object) -> AbstractTensorHandle | None:
     return None
 
 
+def framework(array: object) -> Any:
+    """The `Framework` of a backend that has one and whose array this is, or else None."""
+    for backend, _ in _plugins().backends.values():
+        if backend.framework and (found := backend.framework(array)) is not None:
+            return found
+    return None
+
+
 def new_tracer(device: AbstractContext) -> Any:
     """A fresh tracing context that stands in for `device`."""
     if (tracer := _plugins().manager.hook.abstract_api_tracer(device=device)) is not None:

@@ -46,6 +46,8 @@ from abstract_api._eager.kernel_table import (
     product_piece as product_piece,
 )
 from abstract_api._eager.tracing_executor import TracingExecutor as TracingExecutor
+from abstract_api._foreign.framework import Converted as Converted, Framework as Framework
+from abstract_api._foreign.procedure import Procedure as Procedure
 from abstract_api._plugins.additions import (
     ExtraExecutor as ExtraExecutor,
     ExtraKernels as ExtraKernels,

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, hookimpl
+from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, Framework, hookimpl
 from abstract_api.errors import BackendError
 
 ABSTRACT_API_VERSION = 1
@@ -11,7 +11,7 @@ ABSTRACT_API_VERSION = 1
 
 @hookimpl
 def abstract_api_backends() -> list[Backend]:
-    return [Backend("torch", _create, adopt=_adopt, devices=_devices)]
+    return [Backend("torch", _create, adopt=_adopt, devices=_devices, framework=_framework_of)]
 
 
 @hookimpl
@@ -62,3 +62,12 @@ def _adopt(array: object) -> AbstractTensorHandle | None:
     from abstract_torch._context import adopt
 
     return adopt(array)
+
+
+def _framework_of(array: object) -> Framework | None:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return None
+    from abstract_torch._interop.framework import TorchFramework
+
+    return TorchFramework(array.device)

@@ -178,22 +178,25 @@ def context_for(name: str | None) -> TorchContext:
     return _context_on(torch.device("cuda", index))
 
 
+_USE_NATIVE = "Wrap the function in ab.interop.native and pass the tensor as an argument"
+
+
 def _refuse_if_transformed(tensor: torch.Tensor) -> None:
     """Raise if torch is following this tensor: it would take our results for constants."""
     if tensor.requires_grad:
         raise ArgumentError(
             "this torch tensor requires grad, and torch's autograd cannot see through our ops. "
-            "Pass tensor.detach(), and differentiate with ab.grad."
+            f"{_USE_NATIVE}, or pass tensor.detach() and differentiate with ab.grad."
         )
     if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
         raise ArgumentError(
             "this torch tensor is inside a transform of torch.func, which cannot see through our "
-            "ops. Use ab.jvp, ab.grad or ab.vmap."
+            f"ops. {_USE_NATIVE}, or use ab.jvp, ab.grad or ab.vmap."
         )
     if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise ArgumentError(
             "this torch tensor has a tangent, and torch's forward mode cannot see through our ops. "
-            "Pass tensor.detach(), and differentiate with ab.jvp."
+            f"{_USE_NATIVE}, or pass tensor.detach() and differentiate with ab.jvp."
         )
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         raise ArgumentError("torch.jit.trace cannot see through our ops. Use ab.jit or ab.trace.")

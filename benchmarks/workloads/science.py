@@ -19,7 +19,7 @@ TOLERANCE = 1e-6
 MEAN_LIMIT = 0.7
 
 
-def _numbered(results: Any) -> Results:
+def numbered(results: Any) -> Results:
     return {
         f"result {i}": x for i, x in enumerate(results if isinstance(results, tuple) else [results])
     }
@@ -28,7 +28,7 @@ def _numbered(results: Any) -> Results:
 def ours(name: str, device: str) -> Contestant:
     f, arrays = PROGRAMS[name](OURS)
     return repeating(
-        partial(ab.jit(f), *(ab.asarray(x, device=device, copy=True) for x in arrays)), _numbered
+        partial(ab.jit(f), *(ab.asarray(x, device=device, copy=True) for x in arrays)), numbered
     )
 
 
@@ -39,7 +39,7 @@ def with_jax(name: str) -> Contestant:
     flow = jax.lax.scan, jax.lax.while_loop, jax.lax.cond
     f, arrays = PROGRAMS[name](Library(jax.numpy, *flow, jax.grad, jax.vmap, jax.nn.logsumexp))
     call = partial(jax.jit(f), *map(jax.numpy.asarray, arrays))
-    return repeating(lambda: jax.block_until_ready(call()), _numbered)
+    return repeating(lambda: jax.block_until_ready(call()), numbered)
 
 
 def first_calls(entries: Sequence[Entry], cache: str) -> tuple[float, Results]:

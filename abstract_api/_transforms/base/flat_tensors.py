@@ -23,9 +23,13 @@ _HOLE: Any = object()
 class TreeTemplate:
     """A treedef and the static leaves of a tree, with a hole for each tensor."""
 
-    def __init__(self, structure: pytrees.PyTreeSpec, leaves: Sequence[Any]) -> None:
+    def __init__(
+        self, structure: pytrees.PyTreeSpec, leaves: Sequence[Any], holes: Sequence[bool] = ()
+    ) -> None:
+        """`holes` flags the leaves to take out, if those are not just the tensors."""
         self._structure = structure
-        self._leaves = [_HOLE if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        holes = holes or [isinstance(leaf, Tensor) for leaf in leaves]
+        self._leaves = [_HOLE if hole else leaf for leaf, hole in zip(leaves, holes, strict=True)]
 
     @classmethod
     def of(

@@ -16,6 +16,7 @@ from abstract_api._core.interfaces import (
     AbstractContext,
     AbstractTensorHandle,
     Handles,
+    about_devices,
     escaped_handle,
 )
 from abstract_api._core.op_record import OpRecord
@@ -60,10 +61,11 @@ class StagingContext(TransformContext):
 
     def home(self, device: AbstractContext) -> AbstractContext:
         if device is not self._placement and not self._fix_device(device):
-            raise UnsupportedError(
+            message = (
                 f"a traced function runs on one device, here {self.device}, and cannot use "
                 f"{device}. Move tensors before or after the call."
             )
+            raise about_devices(UnsupportedError(message), self.device, device)
         return self.graph
 
     def _fix_device(self, device: AbstractContext) -> bool:
@@ -92,10 +94,11 @@ class StagingContext(TransformContext):
                 )
             return self.graph.constant(np.asarray(handle))
         if not self._fix_device(outer.device):
-            raise BackendError(
+            message = (
                 f"a traced function runs on {self.device}, but uses {outer.describe()}. Move it "
                 "with to_device before the call."
             )
+            raise about_devices(BackendError(message), self.device, outer.device)
         self.captured.append(tensor)
         return self.graph.add_parameter(outer.spec)
 

@@ -22,7 +22,7 @@ from abstract_api._transforms.autodiff.forward import ForwardContext
 from abstract_api._transforms.autodiff.linearity import LinearTape
 from abstract_api._transforms.autodiff.maybe_zero import plain
 from abstract_api._transforms.autodiff.tape import Linearized, TapeContext
-from abstract_api._transforms.base.dependencies import dependencies_of, reached_by
+from abstract_api._transforms.base.dependencies import reached_by
 from abstract_api._transforms.base.flat_tensors import shaped_like
 from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name
@@ -30,6 +30,7 @@ from abstract_api._transforms.base.wrapping import DerivativeContext
 from abstract_api._transforms.control.custom_rules import (
     MAX_ORDER,
     RuleCall,
+    closure_dependencies,
     orders_left,
     refuse_closure,
     rule_dependencies,
@@ -185,7 +186,7 @@ def _stored_rule(
     arguments: int,
 ) -> _Rule:
     outer = [*[False] * arguments, *wanted[arguments:]]
-    if any(reached_by(dependencies_of(True, function=function), outer)):
+    if any(reached_by(closure_dependencies(function), outer)):
         refuse_closure(function.name)
     if rule is None:
         raise UnsupportedError(

@@ -31,6 +31,8 @@ from abstract_api.rtti import isa
 # A rule usually calls the function again, so tracing the rules recurses. This limits the depth.
 MAX_ORDER = 3
 orders_left: ContextVar[int] = ContextVar("abstract_api.orders_left", default=MAX_ORDER)
+NATIVE_CALLBACK = "native_callback"
+"""The op by which a function under `ab.interop.native` calls one of the caller's."""
 
 
 @contextmanager
@@ -115,8 +117,15 @@ def transform_for_rules(inputs: Tensors) -> tuple[TransformContext | None, list[
 def refuse_closure(name: str) -> NoReturn:
     raise UnsupportedError(
         f"{user_line()}: {name} uses an outer tensor that is being differentiated, and its "
-        "rules give no derivative for that. Pass it as an argument."
+        "rules give no derivative for that. Pass it as an argument, also if it is one that a "
+        "callback closes over."
     )
+
+
+def closure_dependencies(function: AbstractFunction) -> Sequence[int]:
+    """For each output of a function that has rules, the inputs that it owes a derivative."""
+    # A caller cannot know that a solver only compares its callback's results, as bisection does.
+    return dependencies_of(NATIVE_CALLBACK not in function.op_types, function=function)
 
 
 def rule_dependencies(
@@ -125,4 +134,4 @@ def rule_dependencies(
     if not by_gradient:
         return [(1 << len(function.input_specs)) - 1] * len(function.output_specs)
     # The rules may give a gradient to any argument, whatever the function does with it.
-    return [own | (1 << arguments) - 1 for own in dependencies_of(True, function=function)]
+    return [own | (1 << arguments) - 1 for own in closure_dependencies(function)]

@@ -33,6 +33,7 @@ from abstract_api._transforms.base.wrapping import DerivativeContext
 from abstract_api._transforms.control.custom_rules import (
     MAX_ORDER,
     RuleCall,
+    closure_dependencies,
     orders_left,
     refuse_closure,
     rule_dependencies,
@@ -212,7 +213,7 @@ def _vjp(
     arguments: int,
 ) -> tuple[Tensors, Pullback]:
     outer = [*[False] * arguments, *wanted[arguments:]]
-    if any(reached_by(dependencies_of(True, function=function), outer)):
+    if any(reached_by(closure_dependencies(function), outer)):
         refuse_closure(function.name)
     count = len(function.output_specs)
     results = inline(*inputs, function=forward or function)

@@ -35,3 +35,10 @@ def export_module(*args: Any, **kwargs: Any) -> Any:
     from abstract_torch._interop.exporting.document import export_module
 
     return export_module(*args, **kwargs)
+
+
+def compiler() -> Any:
+    """What `torch.compile` traces in place of a native function. It imports torch's compiler."""
+    from abstract_torch._interop import compiled
+
+    return compiled

@@ -2,14 +2,14 @@
 
 import sys
 
-from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, hookimpl
+from abstract_api.backend import AbstractContext, AbstractTensorHandle, Backend, Framework, hookimpl
 
 ABSTRACT_API_VERSION = 1
 
 
 @hookimpl
 def abstract_api_backends() -> list[Backend]:
-    return [Backend("jax", _create, adopt=_adopt, devices=_devices)]
+    return [Backend("jax", _create, adopt=_adopt, devices=_devices, framework=_framework_of)]
 
 
 def _create(device: str | None) -> AbstractContext:
@@ -31,3 +31,12 @@ def _adopt(array: object) -> AbstractTensorHandle | None:
     from abstract_jax._context import adopt
 
     return adopt(array)
+
+
+def _framework_of(array: object) -> Framework | None:
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(array, jax.Array):
+        return None
+    from abstract_jax._framework import framework_of
+
+    return framework_of(array)

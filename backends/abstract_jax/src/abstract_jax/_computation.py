@@ -35,7 +35,7 @@ _MAX_OP_EXECUTABLES = 2048
 
 
 @contextlib.contextmanager
-def _our_settings() -> Iterator[None]:
+def our_settings() -> Iterator[None]:
     """What kernels are traced under. Each setting holds for this thread alone."""
     with (
         jax.enable_x64(True),
@@ -89,7 +89,7 @@ class Computation:
         executable, faults = self._compiled or self._compile()
         faults.check_inputs(arrays)
         if jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit:
-            with _our_settings():
+            with our_settings():
                 results, status = executable(*arrays)
         else:
             results, status = executable(*arrays)
@@ -105,7 +105,7 @@ class Computation:
                 return self._function(*arrays), faults.final_status()
 
         here = jax.sharding.make_single_device_sharding(self._device)
-        with compiling(self._name), _our_settings():
+        with compiling(self._name), our_settings():
             inputs = [
                 jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy, sharding=here)
                 for spec in self._inputs

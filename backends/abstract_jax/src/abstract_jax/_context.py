@@ -69,7 +69,9 @@ class JaxContext(EagerContext):
         jax.block_until_ready(jax.live_arrays(self.jax_device.platform))
 
     def kernel(self, signature: Signature) -> Kernel | None:
-        if signature.op.driver and signature.has_collectives:
+        # A user's JAX function runs as it is, since compiling it for one call would not pay.
+        is_users = signature.op.name == "native_callback"
+        if signature.op.driver and (signature.has_collectives or is_users):
             return signature.op.driver(signature, self)
         kernel = super().kernel(signature)
         if kernel is None:
@@ -121,16 +123,22 @@ def adopt(array: Any) -> ImmediateTensorHandle:
     if isinstance(array, jax.core.Tracer):
         raise TracingError(
             "this array is being traced by JAX, whose transforms cannot see through our ops. "
-            "Use ab.jit, ab.grad or ab.vmap."
+            "Wrap the function in ab.interop.native and pass the array as an argument, or use "
+            "ab.jit, ab.grad or ab.vmap."
         )
     if not isinstance(array.dtype, np.dtype):
         raise DTypeError(f"cannot make a tensor from a JAX array of {array.dtype}")
     spec = TensorSpec(array.shape, dtypes.as_dtype(array.dtype))
+    return context_of(array).wrap(_alias(array), spec)
+
+
+def context_of(array: Any) -> JaxContext:
+    """The context for the device that a user's JAX array is on."""
     if array.is_deleted():
         raise BackendError("this JAX array has been deleted, or donated to a call of jax.jit")
     for name, device in devices().items():
         if array.devices() == {device}:
-            return context_for(name).wrap(_alias(array), spec)
+            return context_for(name)
     raise BackendError(
         "this JAX array is spread over several devices. Put it on one with jax.device_put."
     )

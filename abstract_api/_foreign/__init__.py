@@ -1,0 +1,1 @@
+"""Running our code inside another framework's program, for `ab.interop.native`."""

@@ -1,0 +1,91 @@
+"""The context whose kernels become a part of a user's own `jax.jit`.
+
+There JAX's options hold, and the user expects JAX's speed. So the ops below round as JAX's own do,
+where the backend's kernels take up to twice as long for their last digits.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt
+from abstract_jax._context import JaxContext
+
+_AS_IN_JAX = KernelTable()
+_AS_IN_JAX.add(
+    {
+        "multiply": jnp.multiply,
+        "sigmoid": jax.nn.sigmoid,
+        "softmax": jax.nn.softmax,
+        "log_softmax": jax.nn.log_softmax,
+        "logsumexp": jax.nn.logsumexp,
+        "sum": lambda x, axis, keepdims, **_: jnp.sum(x, axis, keepdims=keepdims),
+        "var": jnp.var,
+        "std": jnp.std,
+    },
+    dt.WIDE_REAL_FLOATING,
+)
+
+
+@_AS_IN_JAX.register("matmul", dtypes=dt.WIDE_REAL_FLOATING)
+def _matmul(a: Any, b: Any) -> Any:
+    if (a.ndim, b.ndim) == (2, 1):  # XLA copies a transposed matrix to multiply it by a vector.
+        return jnp.matmul(b, a.T)
+    return jnp.matmul(a, b)
+
+
+@functools.cache
+def _drops_nan() -> bool:
+    """Whether XLA has YNNPACK run maxima with JAX's options, as in JAX 0.10, and that drops NaN."""
+    x = np.ones((512, 512), np.float32)
+    x[3, 500] = np.nan
+    with jax.core.eval_context():
+        return not all(
+            np.isnan(jax.jit(f)(x)) for f in (jnp.max, lambda x: jnp.maximum(x, 0).sum())
+        )
+
+
+@_AS_IN_JAX.specialize("max", "min", dtypes=dt.WIDE_REAL_FLOATING)
+def _extreme(signature: Signature, context: object) -> Kernel:
+    reduce, params = getattr(jnp, signature.op.name), signature.params
+    if not _drops_nan():
+        return functools.partial(reduce, **params)
+
+    def kernel(x: Any) -> Any:
+        return jnp.where(jnp.isnan(jnp.sum(jnp.abs(x), **params)), jnp.nan, reduce(x, **params))
+
+    return kernel
+
+
+@_AS_IN_JAX.specialize("maximum", "minimum", dtypes=dt.WIDE_REAL_FLOATING)
+def _extreme_of_two(signature: Signature, context: object) -> Kernel:
+    choose = getattr(jnp, signature.op.name)
+    if not _drops_nan():
+        return choose  # type: ignore[no-any-return]
+    return lambda a, b: jnp.where(jnp.isnan(a) | jnp.isnan(b), jnp.nan, choose(a, b))
+
+
+@_AS_IN_JAX.register("finite_peak", dtypes=dt.WIDE_REAL_FLOATING)
+def _finite_peak(x: Any, **params: Any) -> Any:
+    peak = jnp.max(x, **params)  # It is only a constant to scale by, so any will do beside a NaN.
+    return jnp.where(jnp.isfinite(peak), peak, 0)
+
+
+class _InlinedContext(JaxContext):
+    def kernel(self, signature: Signature) -> Kernel | None:
+        kernel = _AS_IN_JAX.find(signature, self)
+        is_empty = any(0 in spec.shape for spec in signature.inputs)
+        if kernel is None or is_empty or self.is_overridden(signature):
+            return super().kernel(signature)
+        return self._ops.get(signature, kernel, False)
+
+
+@functools.cache
+def inlined(context: Any) -> JaxContext:
+    """The one for the device of `context`."""
+    return _InlinedContext(context.name.removeprefix("jax:"), context.jax_device)
