@@ -77,6 +77,19 @@ def test_native_functions_are_compiled_themselves():
         assert_same_with_gradients(compiled(native(f)), g, x)
 
 
+def test_native_is_applied_inside_the_compiled_function():
+    x = torch.ones((), requires_grad=True)
+    f = compiled(lambda x: native(ab.sin)(x) * native(lambda y: y + 1)(x))
+    assert_same_with_gradients(f, lambda x: x.sin() * (x + 1), x)
+
+
+def test_torch_func_inside_breaks_the_graph():
+    sin, x = native(ab.sin), torch.ones(())
+    found = compiled(lambda x: torch.func.jvp(sin, (x,), (x,)), fullgraph=False)(x)
+    assert_close(found, (x.sin(), x.cos()))
+    assert_close(compiled(torch.func.grad(sin), fullgraph=False)(x), x.cos())
+
+
 def test_our_rules_and_errors_come_along():
     clipped = ab.custom_vjp(lambda x: 3 * x)
     clipped.defvjp(lambda x: (3 * x, None), lambda _, g: (ab.clip(3 * g, -1, 1),))

@@ -9,6 +9,7 @@ import torch
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import abstract_api as ab
 from abstract_api.errors import ArgumentError, IndexingError, TracingError, UnsupportedError
@@ -212,6 +213,12 @@ def test_a_callback_keeps_its_own_derivatives():
             torch.autograd.grad(y, (a, x), materialize_grads=True) for y in (iterate(g, x), g(g(x)))
         )
         assert_close(found, expected)
+
+
+def test_a_callback_is_differentiated_under_checkpointing():
+    a, slope = torch.tensor(2.0, requires_grad=True), native(lambda g, x: ab.grad(g)(x))
+    y = checkpoint(lambda a: slope(lambda x: a * x**3, a), a, use_reentrant=False)
+    assert torch.autograd.grad(y, a)[0] == 9 * 2**2
 
 
 def test_a_tangent_reaches_what_a_callback_closes_over():

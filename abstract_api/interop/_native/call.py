@@ -140,12 +140,13 @@ class Call:
 
 
 def for_later(
-    new_call: Callable[[], Call], framework: Framework, arrays: Sequence[Any], homes: Homes
+    new_call: Callable[[], Call], framework: Framework, arrays: Sequence[Any]
 ) -> tuple[Procedure, Callable[[Sequence[Any]], Any]]:
     """A procedure for arrays like these, and what puts its results into their tree.
 
     Each run is a `new_call`, and so sees the other arguments as they are by then.
     """
+    homes: Homes = {}
     first, caller = new_call(), Caller(framework, True)
     specs = list(map(framework.spec, arrays))
     outputs = _settled(caller, homes, functools.partial(first.traced, caller, specs)).outputs

@@ -15,6 +15,7 @@ from abstract_api._array.conversion import move
 from abstract_api._array.define.op import wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api._core.interfaces import devices_in
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, home, placement
 from abstract_api._foreign.callback_op import Callee
@@ -144,8 +145,8 @@ class Callback:
     def _on_tensors(self, cause: BaseException | None, args: Any, kwargs: Any) -> Any:
         try:
             return self.__wrapped__(*args, **kwargs)
-        except Exception:
-            if cause is None:
+        except Exception as error:
+            if cause is None or (isinstance(error, Error) and devices_in(error)):
                 raise
             raise cause from cause.__cause__
 
@@ -191,7 +192,14 @@ class _Use:
         """The arrays and tensors that it gives, and its `numbers` if asked."""
         args, kwargs = self.arguments.filled(arrays)
         with in_our_code(False), Scope(None, self._framework.device):
-            result = self._function(*args, **kwargs)
+            try:
+                result = self._function(*args, **kwargs)
+            except Exception as error:
+                error.add_note(
+                    f"The callback {self._name} was given arrays of {name_of(self._framework)}, "
+                    "going by the other arguments of the native function."
+                )
+                raise
         leaves, structure = pytrees.flatten_as_written(result)
         flags = [
             isinstance(y, Tensor) or is_native(y) or (numbers and isinstance(y, _NUMBERS))
@@ -226,7 +234,7 @@ class _Use:
         """A call outside all transforms."""
         framework = self._framework
         outputs = self._run(list(map(framework.array, inputs)), numbers=bool(inputs))
-        if any(is_native(y) and framework.is_followed(y) for y in outputs):
+        if not self._caller.is_followed and any(map(framework.is_followed, outputs)):
             self._caller.is_followed = True
             raise Restart
         return [self._tensor(y, inputs) for y in outputs]

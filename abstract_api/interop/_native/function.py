@@ -33,70 +33,74 @@ def native(f: Callable[..., Any], /) -> Callable[..., Any]:
 
     Given only tensors, or inside another native function or one of our transforms, it is just `f`.
     """
-    name = function_name(f)
     homes: Homes = {}
 
-    @restoring_scope
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if IN_OUR_CODE.get() or active() is not None:
-            return f(*args, **kwargs)
-        leaves, structure = pytrees.flatten_as_written((args, kwargs))
-        framework = common_framework(name, leaves)
-        if framework is None:
-            if any(isinstance(x, Tensor) for x in leaves) and not any(map(is_native, leaves)):
-                return f(*args, **kwargs)
-            framework = Framework(registry.context("numpy"))
-            leaves = [np.asarray(x) if isinstance(x, np.inexact) else x for x in leaves]
-        callbacks = _callbacks(leaves, args, name)
-        arrays = list(filter(is_native, leaves))
-        return Call(f, leaves, structure, callbacks).run(framework, arrays, homes)
-
-    @restoring_scope
-    def stage(args: Any, kwargs: Any, arrays: Sequence[Any]) -> Any:
-        """For a compiler, `for_later`. None if `arrays` are not all that a call depends on."""
-        leaves, _ = pytrees.flatten_as_written((args, kwargs))
-        framework, callbacks = common_framework(name, leaves), _callbacks(leaves, args, name)
-        found = list(filter(is_native, leaves))
-        if framework is None or any(callbacks) or list(map(id, found)) != list(map(id, arrays)):
-            return None
-
-        def new_call() -> Call:
-            return Call(f, *pytrees.flatten_as_written((args, kwargs)), callbacks)
-
-        return for_later(new_call, framework, arrays, homes)
-
-    @functools.wraps(f, updated=())
     def native_function(*args: Any, **kwargs: Any) -> Any:
-        # torch.compile reads this function's bytecode, and must not go on into the library's.
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            _load_torch_compiler()
-            found = _Torch.compiler.call_in_graph(stage, args, kwargs)
-            return _Torch.compiler.outside(call, args, kwargs) if found is None else found[0]
-        return call(*args, **kwargs)
+        if "torch._dynamo" not in sys.modules:
+            return _call(f, homes, args, kwargs)
+        # torch.compile reads the bytecode of all that this calls, and must not read ours.
+        _load_torch_compiler()
+        if sys.modules["torch"].compiler.is_dynamo_compiling():
+            found = _Torch.compiler.call_in_graph(_stage, f, args, kwargs)
+            if found is not None:
+                return found[0]
+            return _Torch.compiler.outside(_call, f, {}, args, kwargs)
+        return _Torch.compiler.outside(_call, f, homes, args, kwargs)
 
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        return native_function
     # torch.compile counts recompilations for each code object, and profilers show its name.
-    native_function.__code__ = native_function.__code__.replace(co_name=name)
+    native_function.__code__ = native_function.__code__.replace(co_name=function_name(f))
     _NATIVE_FUNCTIONS.add(native_function)
-    return native_function
+    return functools.update_wrapper(native_function, f, updated=())
+
+
+@restoring_scope
+def _call(f: Callable[..., Any], homes: Homes, args: Any, kwargs: Any) -> Any:
+    if IN_OUR_CODE.get() or active() is not None:
+        return f(*args, **kwargs)
+    leaves, structure = pytrees.flatten_as_written((args, kwargs))
+    framework = common_framework(function_name(f), leaves)
+    if framework is None:
+        if any(isinstance(x, Tensor) for x in leaves) and not any(map(is_native, leaves)):
+            return f(*args, **kwargs)
+        framework = Framework(registry.context("numpy"))
+        leaves = [np.asarray(x) if isinstance(x, np.inexact) else x for x in leaves]
+    call = Call(f, leaves, structure, _callbacks(f, leaves, args))
+    return call.run(framework, list(filter(is_native, leaves)), homes)
+
+
+@restoring_scope
+def _stage(f: Callable[..., Any], args: Any, kwargs: Any, arrays: Sequence[Any]) -> Any:
+    """For a compiler, `for_later`. None if `arrays` are not all that the call depends on."""
+    leaves, _ = pytrees.flatten_as_written((args, kwargs))
+    framework, callbacks = common_framework(function_name(f), leaves), _callbacks(f, leaves, args)
+    found = filter(is_native, leaves)
+    if framework is None or any(callbacks) or list(map(id, found)) != list(map(id, arrays)):
+        return None
+
+    def new_call() -> Call:
+        return Call(f, *pytrees.flatten_as_written((args, kwargs)), callbacks)
+
+    return for_later(new_call, framework, arrays)
 
 
 class _Torch:
-    compiler: Any
+    compiler: Any = None
 
 
 def _load_torch_compiler() -> None:
-    _Torch.compiler = registry.torch_bridge().compiler()
+    _Torch.compiler = _Torch.compiler or registry.torch_bridge().compiler()
 
 
 # As by `torch.compiler.assume_constant_result`: torch runs the function, and does not trace it.
 _load_torch_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]  # noqa: SLF001
 
 
-def _callbacks(leaves: Sequence[Any], args: Sequence[Any], name: str) -> list[bool]:
+def _callbacks(f: Callable[..., Any], leaves: Sequence[Any], args: Sequence[Any]) -> list[bool]:
     """Which leaves are the caller's functions. The `self` of a method may be callable too."""
-    method = inspect.getattr_static(args[0], name, None) if args else None
-    is_method = method is not None and _is_native_function(method)
+    method = inspect.getattr_static(args[0], function_name(f), None) if args else None
+    is_method = _is_native_function(method)
     return [_is_callback(x) and not (is_method and x is args[0]) for x in leaves]
 
 

@@ -29,7 +29,7 @@ _RENAMED = {
 _FUNCTIONS = frozenset(["broadcast_to", "clip", "einsum", "moveaxis", "reshape", "where"])
 _FUNCTIONS |= {"full_like", "ones_like", "zeros_like"}
 _WITH_AXIS = frozenset(["concatenate", "max", "mean", "min", "prod", "stack", "sum"])
-_LINALG = frozenset(["cholesky", "det", "inv", "norm", "outer", "solve"])
+_LINALG = frozenset(["cholesky", "det", "inv", "solve"])
 
 
 class NumPyLike(NDArrayOperatorsMixin):
@@ -53,6 +53,8 @@ class NumPyLike(NDArrayOperatorsMixin):
             return _call(getattr(xp, _RENAMED.get(name, name)), args[0], **kwargs)
         if name == "dot" and all(0 < np.ndim(x) <= 2 for x in args):
             return _call(xp.matmul, *args, **kwargs)
+        if name == "norm" and len(args) == 1 and not kwargs:
+            return _call(linalg.vector_norm, *args)
         if name in ("ndim", "shape"):
             return getattr(self, name)
         if name in _FUNCTIONS or name in _LINALG:

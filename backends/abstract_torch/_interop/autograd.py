@@ -6,8 +6,10 @@ procedure that our own transforms have made. So torch's transforms nest in any o
 
 from __future__ import annotations
 
+import functools
+import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -92,6 +94,16 @@ def _scattered(values: Iterable[Any], flags: Sequence[bool]) -> tuple[Any, ...]:
     return tuple(next(remaining) if flag else None for flag in flags)
 
 
+def _hidden_from_dynamo(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled function may run a backward pass. Only then is torch's compiler imported."""
+    disabled = functools.cache(lambda: torch.compiler.disable(f))
+
+    def rule(*args: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else f)(*args)
+
+    return rule
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(use: _Use, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -119,6 +131,7 @@ class _Function(torch.autograd.Function):
         ctx.mark_non_differentiable(*compress(output, (not f for f in use.procedure.floating)))
 
     @staticmethod
+    @_hidden_from_dynamo
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         procedure, wanted = ctx.procedure, ctx.needs_input_grad[1:]
         arrays, pullback = ctx.saved_tensors[: len(wanted)], ctx.pullback()

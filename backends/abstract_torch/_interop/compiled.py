@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils import _pytree as pytree
 
 from abstract_api.backend import Procedure
 from abstract_api.errors import TracingError, UnsupportedError
 from abstract_torch._dtypes import TO_TORCH
-from abstract_torch._interop.autograd import borrowed, owned
+from abstract_torch._interop.autograd import borrowed, is_transformed, owned
 
 # A custom op takes no Python objects. A name is never used twice, even by another process, as torch
 # keeps compiled graphs on disk.
@@ -62,11 +63,16 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
 
 
+@functools.cache
+def _pullback(name: str, wanted: Sequence[bool], given: Sequence[bool]) -> str:
+    return _register(_procedures[name].pullback(wanted, given))
+
+
 def _backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> Any:
     procedure = _procedures[ctx.procedure_name]
     pairs = zip(cotangents, procedure.floating, strict=True)
     given = [g is not None and is_floating for g, is_floating in pairs]
-    name = _register(procedure.pullback(ctx.wanted, given))
+    name = _pullback(ctx.procedure_name, tuple(ctx.wanted), tuple(given))
     found = iter(_op([*ctx.saved_tensors, *compress(cotangents, given)], name))
     return [next(found) if flag else None for flag in ctx.wanted], None
 
@@ -86,7 +92,7 @@ class _Trees:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _plan(stage: Any, outline: Any, layouts: Any, *static: Any) -> str:
+def _plan(stage: Any, f: Any, outline: Any, layouts: Any, *static: Any) -> str:
     """The name of the call's procedure, or "" if it cannot be one op.
 
     `outline` is the tree of arguments, with a number for each leaf. A tensor has a layout.
@@ -98,7 +104,7 @@ def _plan(stage: Any, outline: Any, layouts: Any, *static: Any) -> str:
     ]
     args, kwargs = pytree.tree_map(leaves.__getitem__, outline)
     try:
-        found = stage(args, kwargs, [x for x in leaves if isinstance(x, torch.Tensor)])
+        found = stage(f, args, kwargs, [x for x in leaves if isinstance(x, torch.Tensor)])
     except (TracingError, UnsupportedError):
         return ""
     if found is None:
@@ -112,8 +118,11 @@ def _plan(stage: Any, outline: Any, layouts: Any, *static: Any) -> str:
     return name
 
 
-def call_in_graph(stage: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
+def call_in_graph(stage: Callable[..., Any], f: Any, args: Any, kwargs: Any) -> tuple[Any] | None:
     """A call as Dynamo sees it: its result in a tuple, or None if it has to be made `outside`."""
+    # A custom op has no forward derivative, and torch would take it for zero.
+    if is_transformed() or forward_ad._current_level >= 0:  # noqa: SLF001
+        return None
     leaves, structure = pytree.tree_flatten((args, kwargs))
     layouts: list[Any] = []
     static, tensors = [], []
@@ -131,9 +140,9 @@ def call_in_graph(stage: Callable[..., Any], args: Any, kwargs: Any) -> tuple[An
     # Only NumPy arrays, which Dynamo takes for tensors, would come back as the wrong kind.
     if not any(isinstance(x, torch.Tensor) for x in leaves):
         return None
-    id(stage)  # This has Dynamo compile again for another function.
+    id(f)  # This has Dynamo compile again for another function.
     outline = pytree.tree_unflatten(list(range(len(leaves))), structure)
-    name = _plan(stage, outline, tuple(layouts), *static)
+    name = _plan(stage, f, outline, tuple(layouts), *static)
     if not name:
         return None
     results = _op(tensors, name)
@@ -147,8 +156,8 @@ def _is_ours(function: Any) -> bool:
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="a native function that reads values, or is given a callback, breaks the graph"
+    reason="a native function breaks the graph if it reads values, has a callback or is transformed"
 )
-def outside(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The call, between two graphs."""
-    return call(*args, **kwargs)
+def outside(call: Callable[..., Any], *args: Any) -> Any:
+    """A call between two graphs."""
+    return call(*args)

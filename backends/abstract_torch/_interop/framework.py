@@ -14,7 +14,7 @@ from abstract_api.errors import ArgumentError, DTypeError
 from abstract_torch._context import context_for
 from abstract_torch._dtypes import FROM_TORCH
 from abstract_torch._interop import autograd
-from abstract_torch._interop.recording import RECORDER, record
+from abstract_torch._interop.recording import RECORDER, apart, record
 
 _Function = Callable[..., Sequence[Any]]
 
@@ -70,8 +70,7 @@ class TorchFramework(Framework):
             pairs = zip(arrays, wanted, strict=True)
             return list(compress(function(*[next(remaining) if w else x for x, w in pairs]), given))
 
-        # In inference mode torch would give zeros.
-        with torch.inference_mode(False), torch.enable_grad():
+        with apart():
             arrays = [x.clone() if x.is_inference() else x for x in arrays]
             seeds = [g.clone() if g.is_inference() else g for g in compress(cotangents, given)]
             return torch.func.vjp(of_wanted, *compress(arrays, wanted))[1](seeds)  # type: ignore[no-any-return]

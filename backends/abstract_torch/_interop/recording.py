@@ -6,7 +6,8 @@ loop's variable has moved on, and `torch.func.functional_call` has put the old p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -181,6 +182,22 @@ class _Unwrapper(TorchFunctionMode):
         return value
 
 
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """Inside, autograd works whatever the caller's mode, and keeps its tensors to itself."""
+    engine, hooks = torch._C._autograd, []  # noqa: SLF001
+    try:
+        # torch.func refuses to run under such hooks, as those of torch.utils.checkpoint.
+        while (pair := engine._top_saved_tensors_default_hooks(True)) is not None:  # noqa: SLF001
+            engine._pop_saved_tensors_default_hooks()  # noqa: SLF001
+            hooks.append(pair)
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        for pair in reversed(hooks):
+            engine._push_saved_tensors_default_hooks(*pair)  # noqa: SLF001
+
+
 def record(
     function: Callable[..., Sequence[Any]],
     specs: Sequence[TensorSpec],
@@ -192,12 +209,12 @@ def record(
     unwrapper = _Unwrapper(recorder)
     token = RECORDER.set(recorder)
     try:
-        with temporarily_clear_interpreter_stack(), torch.inference_mode(False):
+        with temporarily_clear_interpreter_stack(), apart():
             made_up = (_made_up(spec.shape, TO_TORCH[spec.dtype], device) for spec in specs)
             inputs = [_differentiable(x.detach().clone()) for x in values or made_up]
             for x in inputs:
                 recorder.add(x)
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(False):  # noqa: SLF001
+            with forward_ad._set_fwd_grad_enabled(False):  # noqa: SLF001
                 with recorder, unwrapper:
                     found = function(*[x.clone() for x in inputs])
                     outputs = [unwrapper.plain(torch.as_tensor(y, device=device)) for y in found]
