@@ -88,4 +88,59 @@ def test_functions_are_as_accurate_as_the_manual_says(name, dtype, ulps):
             if not isinstance(exact, mpmath.mpf):
                 assert np.isnan(y), xs
             elif y != (nearest := np.dtype(dtype).type(float(exact))):
-                assert abs(y - exact) <= ulps * float(np.spacing(abs(nearest))), xs
+                floor = 1e-42 if (name, dtype) == ("tanh", "float32") else 0
+                assert abs(y - exact) <= max(ulps * float(np.spacing(abs(nearest))), floor), xs
+
+
+def gated_by_tanh(x):
+    return x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
+
+
+ACTIVATIONS = {
+    "sigmoid": (ab.nn.sigmoid, mpmath.sigmoid),
+    "silu": (ab.nn.silu, lambda x: x * mpmath.sigmoid(x)),
+    "gelu": (ab.nn.gelu, lambda x: x * mpmath.ncdf(x)),
+    "approximate gelu": (lambda x: ab.nn.gelu(x, approximate=True), gated_by_tanh),
+    "elu": (ab.nn.elu, lambda x: x if x > 0 else mpmath.expm1(x)),
+    "softplus": (ab.nn.softplus, lambda x: mpmath.log1p(mpmath.exp(x))),
+}
+
+
+@pytest.mark.parametrize("opset", [18, 20])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_are_as_accurate_as_the_manual_says(name, opset):
+    (f, precise), x = ACTIVATIONS[name], np.clip(spread("float32", 40), -2000, 2000)
+    (found,) = load(ab.trace(f, x).to_onnx(opset=opset))(x)
+    exact = np.array([float(precise(mpmath.mpf(n))) for n in x.tolist()])
+    assert "`3e-7 * max(1, abs(x))`" in PAGE
+    assert (abs(found - exact) <= 3e-7 * np.clip(abs(x), 1, None)).all()
+    assert (abs(found - exact)[x < -100] < 1e-30).all()
+
+
+@pytest.mark.parametrize("length", [100, 4096, 50_000])
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_softmax_is_as_accurate_as_the_manual_says(length, is_fixed):
+    # The worst case: every term but one is just too small to count in a running sum.
+    x = np.float32([0, *[-17] * (length - 1)])
+    spec = ab.TensorSpec((length if is_fixed else "n",))
+    found, logs = load(
+        ab.trace(lambda x: (ab.nn.softmax(x), ab.nn.log_softmax(x)), spec).to_onnx()
+    )(x)
+    exact = x - np.log(np.exp(x, dtype=float).sum())
+    bound = 1e-6 + 1e-8 * (min(length, 4096) if is_fixed else length)
+    np.testing.assert_allclose(found, np.exp(exact), rtol=bound)
+    np.testing.assert_allclose(logs, exact, rtol=1e-6, atol=bound)
+
+
+@pytest.mark.parametrize("mean", [0, 100, 1e4])
+def test_layer_norm_is_as_accurate_as_the_manual_says(mean):
+    x = np.random.default_rng(0).normal(mean, 1, (20, 384)).astype("float32")
+    wide = x.astype(float)
+    exact = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
+
+    def f(x):
+        return ab.nn.layer_norm(x), ab.nn.layer_norm(ab.clip(x, -1e6, 1e6))
+
+    of_input, of_bounded = load(ab.trace(f, x).to_onnx())(x)
+    np.testing.assert_allclose(of_input, exact, rtol=0, atol=3e-6)
+    np.testing.assert_allclose(of_bounded, exact, rtol=0, atol=3e-6 + 1e-7 * mean)

@@ -14,7 +14,7 @@ import math
 import numpy as np
 
 import abstract_api as ab
-from abstract_api.backend import OPS, HostArray, ir
+from abstract_api.backend import OPS, Effect, HostArray, ir
 from abstract_api.errors import Error
 
 _MOST_ELEMENTS = 1 << 14
@@ -46,7 +46,12 @@ def _is_small(x: ir.Value) -> bool:
 
 def _may_fold(step: ir.Step) -> bool:
     op = step.op
-    if op.multiple or op.regions or op.collective or not _is_small(step.outputs[0]):
+    if (
+        op.multiple
+        or op.collective
+        or op.effect is Effect.ORDERED
+        or not _is_small(step.outputs[0])
+    ):
         return False
     if op.name == "astype" and sum(n > 1 for n in step.outputs[0].shape) > 1:
         return step.outputs[0].dtype.bits <= step.inputs[0].dtype.bits  # A matrix stays narrow.

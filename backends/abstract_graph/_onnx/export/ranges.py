@@ -168,7 +168,8 @@ def any_of(dtype: DType) -> Range:
     """What the dtype alone tells."""
     if dtype in dt.FLOATING:
         return ANYTHING
-    return Range(0, 1) if dtype is dt.bool else Range(*map(float, dt.integer_range(dtype)))
+    low, high = (0, 1) if dtype is dt.bool else dt.integer_range(dtype)
+    return Range(float(low), float(high))
 
 
 def infer(step: ir.Step, inputs: Sequence[Range]) -> list[Range]:

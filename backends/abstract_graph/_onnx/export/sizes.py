@@ -92,7 +92,7 @@ def expect_no_negative(builder: Builder, sizes: Sequence[int | Dim]) -> None:
 
 def reshape(x: Expr, shape: Shape) -> Expr:
     if x.known is not None and x.known.size <= _SMALL and are_fixed(*shape):
-        return x.builder.constant(x.known.reshape(shape), x.dtype)  # type: ignore[arg-type]
+        return x.builder.constant(x.known.reshape(shape), x.dtype)
     return x.reshape(vector(x.builder, shape))
 
 

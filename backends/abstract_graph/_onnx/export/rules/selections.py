@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
-from abstract_api.backend import OPS, dtypes as dt, ir
+from abstract_api.backend import OPS, HostArray, dtypes as dt, ir
 from abstract_api.backend.tracing import bounds, same
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import NARROW_FLOATS, Match, Rule, Use, made_by, matches
@@ -51,10 +52,79 @@ def _resize(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
 
     def emit(use: Use, y: Expr) -> Expr:
         inputs = [y, None, use.builder.constant(scales, dt.float32)]
-        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return use.builder.node("Resize", inputs, [y.dtype], **modes)[0]  # type: ignore[arg-type]
+        modes: dict[str, Any] = {
+            "coordinate_transformation_mode": "asymmetric",
+            "nearest_mode": "floor",
+        }
+        return use.builder.node("Resize", inputs, [y.dtype], **modes)[0]
 
     return Match([x], Rule(emit, exact=True, half=True))
+
+
+def _weighted(y: ir.Value) -> tuple[ir.Value, int, HostArray, HostArray] | None:
+    """For `take(x, index, axis) * weights`, where the last two are constant vectors: those four."""
+    product = made_by(y, "multiply")
+    if not product or not (found := _taken(product.inputs[0])):
+        return None
+    (x, index, axis), weights = found, product.inputs[1]
+    constants = [made_by(v, "constant") for v in (index, weights)]
+    along_axis = *index.shape, *[1] * (len(x.shape) - axis - 1)
+    if not all(constants) or len(index.shape) != 1 or not same_shape(weights.shape, along_axis):
+        return None
+    positions, factors = (step.params["value"].ravel() for step in constants if step)
+    return x, axis, positions, factors
+
+
+def _blended(y: ir.Value) -> tuple[ir.Value, int, str] | None:
+    """If `y` is `x` resized linearly along an axis: those two, and how pixels are lined up."""
+    add = made_by(y, "add")
+    if (
+        not add
+        or not (first := _weighted(add.inputs[0]))
+        or not (second := _weighted(add.inputs[1]))
+    ):
+        return None
+    (x, axis, below, near), (same_x, same_axis, above, far) = first, second
+    length, count = x.shape[axis], len(below)
+    if x is not same_x or axis != same_axis or not isinstance(length, int) or len(above) != count:
+        return None
+    if (
+        not (length and count)
+        or below.min() < 0
+        or (above != np.minimum(below + 1, length - 1)).any()
+    ):
+        return None
+    if below.max() >= length or far.min() < 0 or near.min() < 0 or abs(near + far - 1).max() > 1e-6:
+        return None
+    i = np.arange(count)
+    places = {
+        "half_pixel": np.clip((i + 0.5) * length / count - 0.5, 0, length - 1),
+        "align_corners": i * (length - 1) / max(count - 1, 1),
+    }
+    for mode, at in places.items():
+        # Positions are rounded to float32, by us and by a runtime.
+        if np.allclose(below + (above - below) * far.astype(float), at, rtol=2**-21, atol=2**-21):
+            return x, axis, mode
+    return None
+
+
+@matches("add")
+def _bilinear(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """Images that `interpolate` resized along their width and then their height."""
+    y = step.outputs[0]
+    by_height = _blended(y) if y.dtype is dt.float32 and len(y.shape) == 4 else None
+    by_width = _blended(by_height[0]) if by_height else None
+    if not (by_height and by_width) or (by_height[1], by_width[1]) != (2, 3):
+        return None
+    if by_height[2] != by_width[2] or any(same(n, 0) for n in y.shape):
+        return None
+    attrs: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": by_width[2]}
+
+    def emit(use: Use, x: Expr) -> Expr:
+        inputs = [x, None, None, vector(use.builder, y.shape)]
+        return use.builder.node("Resize", inputs, [x.dtype], **attrs)[0]
+
+    return Match([by_width[0]], Rule(emit))
 
 
 @matches("permute_dims")

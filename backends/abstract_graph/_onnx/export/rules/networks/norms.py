@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from abstract_api.backend import HostArray, Signature, dtypes as dt, ir
+from abstract_api.backend.tracing import same
 from abstract_graph._onnx.export.carriers import rounded, widened
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.ranges import SMALLEST_EPSILON, infer
@@ -113,7 +114,7 @@ def _channel_step(x: ir.Value) -> tuple[str, ir.Value, HostArray] | None:
 def _batch_norm(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
     """A run of such arithmetic. A runtime folds BatchNormalization into a Conv before it."""
     x, length = step.outputs[0], 0
-    if x.dtype is not dt.float32:
+    if x.dtype is not dt.float32 or any(same(n, 0) for n in x.shape):
         return None
     scale, shift = np.ones(1), np.zeros(1)
     with np.errstate(all="ignore"):

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 
-from abstract_api.backend import ir
 from abstract_graph._onnx.export.carriers import widened
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import (
     NARROW_FLOATS,
-    Match,
-    Rule,
     Use,
     elementwise,
     lowers,
-    made_by,
-    matches,
     native,
 )
-from abstract_graph._onnx.export.rules.scalars import is_moderate
 from abstract_graph._onnx.export.rules.sums import total
 from abstract_graph._onnx.export.translation import decomposed
 
@@ -33,7 +26,8 @@ elementwise({"sigmoid": native("Sigmoid")}, NARROW_FLOATS, half=True)
 
 def _above_minus_infinity(x: Expr) -> Expr:
     """For `x` times a gate, which at -inf would be NaN. Every gate is 0 long before this limit."""
-    return x if x.range.low > -math.inf else x.op("Max", -1000)
+    # Unlike a Max, a Clip is fused into a Conv before it.
+    return x if x.range.low > -math.inf else x.op("Clip", -1000, math.inf)
 
 
 @lowers("gelu", dtypes=NARROW_FLOATS, half=True)
@@ -93,33 +87,3 @@ def _softmax(use: Use, x: Expr, *, axis: int) -> Expr:
     y = widened(x).op(kind, axis=axis)
     sums = total(y.op("Exp") if is_log else y, shape, [axis], True)
     return y - sums.op("Log") if is_log else y / sums
-
-
-def _positive_part_of(x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value] | None:
-    """For `where(y > 0, a, b)`, those three."""
-    choice = made_by(x, "where")
-    if not choice or not (test := made_by(choice.inputs[0], "less", "less_equal")):
-        return None
-    zero, y = test.inputs
-    return (y, choice.inputs[1], choice.inputs[2]) if zero.fill == 0 and not zero.shape else None
-
-
-@matches("where")
-def _rectifier(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
-    """`where(x > 0, x, y * factor)`, in which `y` is `x` for LeakyRelu, and its expm1 for Elu."""
-    found = _positive_part_of(step.outputs[0])
-    if not found or step.signature.dtype not in NARROW_FLOATS or found[0] is not found[1]:
-        return None
-    x, product = found[0], made_by(found[2], "multiply")
-    if not product:
-        return None
-    y, factor = product.inputs[::-1] if product.inputs[1] is x else product.inputs
-    if factor.shape or not isinstance(factor.fill, float) or not is_moderate(factor.fill):
-        return None
-    power = made_by(y, "expm1")
-    inner = _positive_part_of(power.inputs[0]) if power else None
-    is_elu = inner and inner[0] is inner[2] is x and inner[1].fill == 0 and not inner[1].shape
-    if factor.fill < 0 or not (y is x or is_elu):
-        return None
-    kind = "Elu" if is_elu else "LeakyRelu"
-    return Match([x], Rule(lambda use, x: x.op(kind, alpha=factor.fill), half=True))

@@ -22,7 +22,7 @@ from abstract_graph._onnx.export.rule_table import (
     made_by,
     matches,
 )
-from abstract_graph._onnx.export.rules.norms import is_per_channel
+from abstract_graph._onnx.export.rules.networks.norms import is_per_channel
 from abstract_graph._onnx.export.rules.scalars import apart
 from abstract_graph._onnx.export.sizes import Shape, are_fixed, reshape, size, vector
 from abstract_graph._onnx.export.translation import guarded

@@ -1,0 +1,1 @@
+"""The layers of networks, which ONNX has ops of its own for."""
