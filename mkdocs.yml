@@ -87,10 +87,12 @@ nav:
           - guide/training.md
           - guide/checkpoints.md
           - guide/pretrained.md
+          - guide/from-onnx.md
       - Deploying:
           - guide/graphs.md
           - guide/onnx.md
           - guide/torch.md
+          - guide/libraries.md
       - Hardware:
           - guide/cpu.md
           - guide/gpu.md

@@ -13,9 +13,10 @@ from typing import Any
 from abstract_api._checkpoints.describe import describe_checkpoint, looks_like_checkpoint
 from abstract_api._plugins.registry import additions, backends, read_function
 from abstract_api._scaffold import write_backend
+from abstract_api._support.atomic import replacing
 from abstract_api._support.printable import printable
 from abstract_api._tools.describe_graph import describe_function
-from abstract_api.errors import Error, UnsupportedError
+from abstract_api.errors import ArgumentError, Error, UnsupportedError
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -68,14 +69,24 @@ def make_parser() -> argparse.ArgumentParser:
     new.add_argument("name", metavar="NAME", help="such as acme, for a folder abstract-acme")
     new.set_defaults(run=_new_backend)
 
-    inspection = commands.add_parser("inspect", help="describe a graph file or a checkpoint")
+    inspection = commands.add_parser(
+        "inspect", help="describe a graph file, an ONNX model or a checkpoint"
+    )
     inspection.add_argument(
-        "file", metavar="FILE", help="a graph file, or a checkpoint's file, folder or URL"
+        "file",
+        metavar="FILE",
+        help="a graph file, an ONNX file, or a checkpoint's file, folder or URL",
     )
     inspection.add_argument(
         "--graph", action="store_true", help="also print every operation of a graph"
     )
     inspection.set_defaults(run=_inspect)
+
+    conversion = commands.add_parser("convert", help="turn an ONNX file into a graph file, or back")
+    conversion.add_argument("input", metavar="IN", help="an ONNX file or a graph file")
+    conversion.add_argument("output", metavar="OUT", help="where to write the other kind")
+    conversion.add_argument("--opset", metavar="N", type=int, help="that of the ONNX file to write")
+    conversion.set_defaults(run=_convert)
     return parser
 
 
@@ -112,16 +123,58 @@ def _new_backend(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    path, lines = os.path.expanduser(arguments.file), None
-    try:
-        lines = _graph_lines(path, arguments.graph)
-    except (Error, OSError):
-        if not looks_like_checkpoint(path):
-            raise
-    lines = lines or list(describe_checkpoint(path))
+    path = os.path.expanduser(arguments.file)
+    if _looks_like_onnx(path):
+        from abstract_api.interop._onnx.commands import describe_onnx
+
+        lines = list(describe_onnx(path, arguments.graph))
+    else:
+        try:
+            lines = _graph_lines(path, arguments.graph)
+        except (Error, OSError):
+            if not looks_like_checkpoint(path):
+                raise
+            lines = list(describe_checkpoint(path))
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _looks_like_onnx(path: str) -> bool:
+    """By its content if it is a graph file, else by its suffix, else by its first field's tag."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(2)
+    if start == b"PK":
+        return False
+    return path.endswith(".onnx") or (start[:1] == b"\x08" and not looks_like_checkpoint(path))
+
+
+def _convert(arguments: argparse.Namespace) -> int:
+    source, target = map(os.path.expanduser, (arguments.input, arguments.output))
+    if os.path.exists(target) and os.path.samefile(source, target):
+        raise ArgumentError(f"convert: {target!r} is both IN and OUT")
+    if _looks_like_onnx(source):
+        from abstract_api.interop._onnx.commands import traced_onnx
+
+        if arguments.opset is not None or target.endswith(".onnx"):
+            raise ArgumentError(
+                "convert: an ONNX file becomes a graph file, which has no opset and is not .onnx"
+            )
+        traced_onnx(source).save(target)
+    else:
+        options = {} if arguments.opset is None else {"opset": arguments.opset}
+        model = read_function(source)[0].to_onnx(**options)
+        try:
+            data = model.SerializeToString()
+        except Exception as error:  # Its class differs between protobuf's implementations.
+            raise UnsupportedError(
+                f"convert: cannot write the model as one ONNX file, which holds 2 GiB: {error}"
+            ) from error
+        with replacing(target) as file:
+            file.write(data)
     return 0
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from abstract_api._array import namespace as xp
+from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, bounds, larger, smaller
 from abstract_api._core.dtypes import DType
@@ -69,6 +71,8 @@ def fold(node: Node, inputs: Sequence[Value], run: Run) -> Sequence[Value] | Non
             return None
         if not any(isinstance(x, Symbolic) for x in inputs):
             return _on_host(run, inputs)
+        if node.op == "Gather" and isinstance(inputs[1], Symbolic):
+            return [_looked_up(*inputs)]
         if node.op in _MOVING or node.op in _DATA_OPERANDS or node.op == "Concat":
             return _moved(node, inputs, run)
         if node.op in _REDUCTIONS:
@@ -115,6 +119,18 @@ def _moved(node: Node, inputs: Sequence[Value], run: Run) -> list[Value]:
     return [known([items[i] for i in y.flat], y.shape, dtype) for y in _on_host(run, operands)]
 
 
+def _looked_up(table: Value, index: Symbolic) -> Value:
+    """An element of a short vector of sizes. The graph checks the index at each call."""
+    dtype = dtype_of_value(table)
+    if len(table.shape) != 1 or table.size > 8 or index.size > 1 or dtype not in dt.INTEGRAL:
+        raise _NotASizeError
+    (at,), items = elements(index), elements(table)
+    if not sizes_agree(xp.zeros(()), [_clipped(at, -len(items), len(items) - 1)], [at]):
+        raise _NotASizeError
+    terms = (item * (1 - _differs(at % len(items), i)) for i, item in enumerate(items))
+    return known([sum(terms)], index.shape, dtype)
+
+
 def _is_less(a: Size, b: Size) -> Size:
     return smaller(larger(b - a, 0), 1)
 
@@ -132,7 +148,7 @@ def _truncated(a: Size, b: Size) -> Size:
 def _power(a: Size, b: Size) -> Size:
     if isinstance(b, Dim) or not 0 <= b <= 4:
         raise _NotASizeError
-    return math.prod([a] * b)  # type: ignore[arg-type]
+    return math.prod([a] * b)
 
 
 def _clipped(x: Size, low: Size | None = None, high: Size | None = None) -> Size:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Any
 
 from abstract_api._array import namespace as xp
@@ -20,11 +19,13 @@ from abstract_api.interop._onnx.program import OnnxProgram
 
 def read(source: Any, ops: Ops) -> Model:
     """The model in a file or a proto."""
-    if importlib.util.find_spec("onnx") is None:
+    try:
+        import onnx  # noqa: F401
+    except ImportError as error:
         raise UnsupportedError(
             "from_onnx: onnx is not installed: `pip install onnx`, or install this package with "
             "its [onnx] extra"
-        )
+        ) from error
     from abstract_api.interop._onnx.reading.model import read_model
 
     return read_model(source, OPS.__contains__, lambda op: bool(supplied_function(ops, op)))

@@ -5,6 +5,8 @@ Tensors hold such values in a wider dtype, so an op that must round to one is to
 
 from __future__ import annotations
 
+from typing import Any
+
 from abstract_api._core.host import HostArray
 from abstract_api.errors import UnsupportedError
 from abstract_api.interop._onnx.element_types import CODES, NAMES, NARROW
@@ -42,7 +44,7 @@ def _annotated_graph(graph: Graph, types: dict[str, str]) -> Graph:
 
 
 def _annotated(node: Node, types: dict[str, str]) -> Node:
-    attributes = {
+    attributes: dict[str, Any] = {
         name: _annotated_graph(value, types) if isinstance(value, Graph) else value
         for name, value in node.attributes.items()
     }

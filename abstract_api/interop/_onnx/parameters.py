@@ -19,6 +19,10 @@ _QUANTIZED = {
     "QLinearConv": _ALL,
     "QLinearMatMul": _ALL,
     "QuantizeLinear": slice(1, None),
+    "com.microsoft.DequantizeLinear": _ALL,
+    "com.microsoft.QGemm": _ALL,
+    "com.microsoft.QuantizeLinear": slice(1, None),
+    **{name: _ALL for name in OPS if name.startswith("com.microsoft.QLinear")},
     "com.microsoft.DynamicQuantizeMatMul": slice(1, 4),
     "com.microsoft.MatMulIntegerToFloat": slice(0, 6),
     "com.microsoft.MatMulNBits": slice(1, 5),
@@ -48,16 +52,19 @@ def sort_initializers(model: Model, narrow: Collection[str]) -> tuple[list[str],
         if node.op in ("Identity", "Cast") and fixed.intersection(node.outputs):
             fixed.update(node.inputs)
 
-    deciding = _deciding_shapes(model)
+    # A power is much quicker if its exponent is known.
+    exponents = {x for n in all_nodes(model.graph) if n.op == "Pow" for x in n.inputs[1:]}
+    scalars = {name for name, array in model.initializers.items() if not array.ndim}
+    constants = _deciding_shapes(model) | (exponents & scalars)
     leaves, frozen = [], set()
     for name, array in model.initializers.items():
         dtype = as_dtype(array.dtype)
         is_float = dtype in dt.FLOATING
         is_data = name in quantized or dtype in (dt.int8, dt.uint8) or array.size > MAX_FOLDED
-        if (is_float or is_data) and name not in deciding:
+        if (is_float or is_data) and name not in constants:
             leaves.append(name)
             # Exporters store the literals of a program, such as a mask's -1e9, as scalars.
-            if name in fixed or not is_float or not array.ndim:
+            if name in fixed or not is_float or name in scalars:
                 frozen.add(name)
     return leaves, frozen
 

@@ -14,8 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
-
+from abstract_api._array import namespace as xp
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import as_dtype
 from abstract_api.interop._onnx.element_types import NAMES, NARROW
@@ -193,7 +192,11 @@ class _Finder:
         elif isinstance(pattern, str) and pattern[0] != "$":
             if pattern == "_" or match.get(pattern, name) == name:
                 yield match | {pattern: name}
-        elif (array := self._arrays.get(name)) is not None and not array.ndim:
+        elif (array := self._arrays.get(name)) is not None:
+            # The guards of attention meet only matrices, so a vector of one serves them too.
+            if array.shape and not (array.shape == (1,) and pattern in (0.0, -math.inf)):
+                return
+            array = array.reshape(())
             is_float = as_dtype(array.dtype) in dt.REAL_FLOATING
             match = match | {"scalars": (*match["scalars"], name)}
             if isinstance(pattern, str):
@@ -202,7 +205,7 @@ class _Finder:
             elif array.dtype.kind != "c":
                 # Only a constant that cannot be written exactly may be off, by its last digit.
                 is_rounded = is_float and math.isfinite(pattern) and (pattern * 2) % 1
-                slack = float(ml_dtypes.finfo(array.dtype).eps) if is_rounded else 0
+                slack = xp.finfo(as_dtype(array.dtype)).eps if is_rounded else 0
                 if math.isclose(float(array), pattern, rel_tol=slack):
                     yield match
 

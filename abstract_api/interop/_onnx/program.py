@@ -151,7 +151,7 @@ def _checked(port: Port, containers: tuple[str, ...], given: Any) -> Value:
 
     dtype = OURS.get(port.dtype or "")
     array = xp.asarray(given) if dtype is None else array_for(given, TensorSpec(None, dtype))
-    # A few integers from the host may well be a shape, which can then be traced.
+    # A few numbers from the host may well decide a shape, which can then be traced.
     is_small = isinstance(array, np.ndarray) and array.size <= _MAX_KNOWN_INPUT
     x = array if isinstance(array, Tensor) else xp.asarray(array)
     if dtype is not None and as_dtype(x.dtype) is not dtype:
@@ -162,7 +162,7 @@ def _checked(port: Port, containers: tuple[str, ...], given: Any) -> Value:
         wanted: list[Any] = [port.shape[axis] for axis in fixed]
         if x.ndim != len(port.shape) or not sizes_agree(x, [x.shape[i] for i in fixed], wanted):
             raise ShapeError(f"the ONNX model takes {port}, not a {x.spec}")
-    return np.array(array) if is_small and array.dtype.kind in "bi" else x  # type: ignore[union-attr]
+    return np.array(array) if is_small else x
 
 
 def _fresh(value: Value) -> Value:

@@ -85,7 +85,7 @@ def elements(value: Value) -> list[Any]:
     if isinstance(value, Tensor):
         return xp.reshape(value, (-1,)).tolist()  # type: ignore[no-any-return]
     array = value.items if isinstance(value, Symbolic) else value
-    return array.reshape(-1).tolist()  # type: ignore[no-any-return]
+    return array.reshape(-1).tolist()
 
 
 def readable(value: Value) -> Any:

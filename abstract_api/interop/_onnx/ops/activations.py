@@ -11,12 +11,7 @@ from abstract_api._array.define.arguments import checked_axis
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
-from abstract_api.interop._onnx.ops.table import (
-    Tensors,
-    chosen,
-    op,
-    register,
-)
+from abstract_api.interop._onnx.ops.table import Tensors, chosen, op, register
 
 register("Relu", nn.relu)
 register("Sigmoid", nn.sigmoid)

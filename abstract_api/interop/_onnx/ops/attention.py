@@ -12,11 +12,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
 from abstract_api.interop._onnx.element_types import CODES
-from abstract_api.interop._onnx.ops.table import (
-    Tensors,
-    chosen,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Tensors, chosen, op
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -12,10 +12,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import UnsupportedError
 from abstract_api.interop._onnx.element_types import NAMES, NARROW, dtype_of
-from abstract_api.interop._onnx.ops.table import (
-    chosen,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import chosen, op
 
 
 @op
@@ -61,7 +58,7 @@ def _power_below(x: Tensor) -> Tensor:
 
 
 def _as_small_float(x: Tensor, name: str, saturate: int) -> Tensor:
-    info = ml_dtypes.finfo(getattr(ml_dtypes, name))
+    info = ml_dtypes.finfo(getattr(ml_dtypes, name))  # type: ignore[no-untyped-call]
     largest, smallest = float(info.max), float(info.smallest_normal)
     step = xp.clip(_power_below(x), smallest, 2.0**info.maxexp) * float(info.eps)
     y = xp.round(x / step) * step

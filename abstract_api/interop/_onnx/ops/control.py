@@ -22,20 +22,9 @@ from abstract_api._transforms.control.cond import cond
 from abstract_api._transforms.control.scan import scan
 from abstract_api._transforms.control.while_loop import while_loop
 from abstract_api._transforms.jit.trace import infer_shapes
-from abstract_api.errors import (
-    ArgumentError,
-    IndexingError,
-    ShapeError,
-    TracingError,
-)
+from abstract_api.errors import ArgumentError, IndexingError, ShapeError, TracingError
 from abstract_api.interop._onnx.ops.shapes import Split
-from abstract_api.interop._onnx.ops.table import (
-    Ints,
-    Static,
-    Tensors,
-    op,
-    raw_op,
-)
+from abstract_api.interop._onnx.ops.table import Ints, Static, Tensors, op, raw_op
 from abstract_api.interop._onnx.values import Value, as_tensor, elements, is_known, readable
 from abstract_api.rtti import isa
 

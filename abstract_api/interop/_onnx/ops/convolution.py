@@ -15,15 +15,9 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import Size, larger, same
+from abstract_api._core.dims import Dim, Size, larger, same
 from abstract_api.errors import ShapeError
-from abstract_api.interop._onnx.ops.table import (
-    Ints,
-    Static,
-    Tensors,
-    chosen,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Ints, Static, Tensors, chosen, op
 
 
 class Windows(NamedTuple):
@@ -87,6 +81,17 @@ def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
+def is_symbolic(padding: Sequence[tuple[Size, Size]]) -> bool:
+    """Whether the padding depends on symbolic sizes, which the functions of `nn` do not take."""
+    return any(isinstance(width, Dim) for pair in padding for width in pair)
+
+
+def padded(x: Tensor, padding: Sequence[tuple[Size, Size]], fill: Any = 0) -> Tensor:
+    if all(same(width, 0) for pair in padding for width in pair):
+        return x
+    return xp.pad(x, [(0, 0), (0, 0), *padding], constant_values=fill)
+
+
 def by_channel(values: Tensor, x: Tensor) -> Tensor:
     """A vector, as it broadcasts along axis 1 of `x`."""
     return values[(..., *[None] * (x.ndim - 2))]
@@ -108,6 +113,8 @@ def Conv(
     _, steps, gaps, padding = windows_of(
         x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad
     )
+    if is_symbolic(padding):
+        x, padding = padded(x, padding), [(0, 0)] * len(padding)
     return nn.conv(x, w, bias, stride=steps, padding=padding, dilation=gaps, groups=group)
 
 
@@ -145,7 +152,7 @@ def ConvTranspose(
         w,
         bias,
         stride=windows.strides,
-        padding=[(before, larger(after, 0)) for before, after in cuts],
+        padding=[(before, int(larger(after, 0))) for before, after in cuts],
         output_padding=tuple(int(larger(-after, 0)) for _, after in cuts),
         dilation=windows.dilations,
         groups=group,
@@ -229,7 +236,7 @@ def DeformConv(
     image, terms = xp.arange(images)[(..., *[None] * (rank + 1))], []
     for corner in itertools.product(*neighbours):
         indices, shares = zip(*corner, strict=True)
-        terms.append(pixels[(image, *indices)] * math.prod(shares)[..., None])
+        terms.append(pixels[(image, *indices)] * functools.reduce(xp.multiply, shares)[..., None])
     read = xp.moveaxis(functools.reduce(xp.add, terms), -1, 1)
     read = read if mask is None else read * xp.reshape(mask, (images, 1, taps, *counts))
     columns = xp.astype(xp.reshape(read, (batch, channels * taps, *counts)), x.dtype, copy=False)

@@ -10,12 +10,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, same
-from abstract_api.interop._onnx.ops.table import (
-    Number,
-    chosen,
-    op,
-    register,
-)
+from abstract_api.interop._onnx.ops.table import Number, chosen, op, register
 
 _SAME_AS_OURS: dict[str, Callable[..., Tensor]] = {
     "Abs": xp.abs,

@@ -16,11 +16,7 @@ from abstract_api.interop._onnx.element_types import dtype_of
 from abstract_api.interop._onnx.ops import activations
 from abstract_api.interop._onnx.ops.attention import masked_attention
 from abstract_api.interop._onnx.ops.normalization import normalized
-from abstract_api.interop._onnx.ops.table import (
-    Ints,
-    op_in,
-    register,
-)
+from abstract_api.interop._onnx.ops.table import Ints, op_in, register
 
 register("fused.Gelu", activations.Gelu)
 register("fused.Silu", nn.silu)

@@ -1,4 +1,4 @@
-"""The ops of onnxruntime's own domain that its optimiser and quantiser write most often."""
+"""The ops of onnxruntime's own domain that it writes most often into transformers."""
 
 from __future__ import annotations
 
@@ -9,15 +9,10 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import UnsupportedError
 from abstract_api.interop._onnx.ops import activations, quantization
-from abstract_api.interop._onnx.ops.table import (
-    Tensors,
-    op_in,
-    register,
-)
+from abstract_api.interop._onnx.ops.normalization import RMSNormalization
+from abstract_api.interop._onnx.ops.table import Tensors, op, op_in
 
 _op = op_in("com.microsoft")
-register("com.microsoft.QuantizeLinear", quantization.QuantizeLinear)
-register("com.microsoft.DequantizeLinear", quantization.DequantizeLinear)
 
 
 @_op
@@ -153,3 +148,11 @@ def MatMulNBits(
         codes = codes - xp.reshape(points, (N, -1))[:, :blocks, None]
     y = a @ xp.flatten(codes * xp.reshape(scales, (N, blocks, 1)), 1)[:, :K].T
     return y if bias is None else y + bias
+
+
+@op
+def SimplifiedLayerNormalization(
+    x: Tensor, weight: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """onnxruntime puts this one in the standard domain."""
+    return RMSNormalization(x, weight, axis=axis, epsilon=epsilon)

@@ -13,11 +13,7 @@ from abstract_api._core.dims import same
 from abstract_api.errors import UnsupportedError
 from abstract_api.interop._onnx.element_types import dtype_of
 from abstract_api.interop._onnx.ops.convolution import by_channel
-from abstract_api.interop._onnx.ops.table import (
-    Ints,
-    Tensors,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Ints, Tensors, op
 
 
 def normalized(

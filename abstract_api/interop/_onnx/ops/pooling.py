@@ -12,13 +12,9 @@ from abstract_api._array.conversion import widened
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import Size, larger, same, smaller
 from abstract_api.errors import UnsupportedError
-from abstract_api.interop._onnx.ops.convolution import Windows, windows_of
-from abstract_api.interop._onnx.ops.table import (
-    Ints,
-    Static,
-    Tensors,
-    op,
-)
+from abstract_api.interop._onnx.ops.convolution import Windows, is_symbolic, padded, windows_of
+from abstract_api.interop._onnx.ops.reductions import dtype_range
+from abstract_api.interop._onnx.ops.table import Ints, Static, Tensors, op
 
 
 def _with_overhang(windows: Windows, sizes: Sequence[Size]) -> Windows:
@@ -41,16 +37,10 @@ def _geometry(
     return windows, _with_overhang(windows, x.shape[2:]) if overhangs else windows
 
 
-def _padded(x: Tensor, padding: Sequence[tuple[Size, Size]], fill: Any = 0) -> Tensor:
-    if all(same(n, 0) for pair in padding for n in pair):
-        return x
-    return xp.pad(x, [(0, 0), (0, 0), *padding], constant_values=fill)
-
-
 def _means(x: Tensor, windows: Windows) -> Tensor:
     """The mean of each window, in which padding counts as zeros."""
-    padded = _padded(x, windows.padding)
-    return nn.avg_pool(padded, windows.kernel, windows.strides, dilation=windows.dilations)
+    x = padded(x, windows.padding)
+    return nn.avg_pool(x, windows.kernel, windows.strides, dilation=windows.dilations)
 
 
 @op
@@ -64,13 +54,17 @@ def MaxPool(
     **geometry: Any,
 ) -> Tensors:
     _, windows = _geometry(x, kernel_shape, ceil_mode, **geometry)
-    y = nn.max_pool(x, windows.kernel, windows.strides, windows.padding, windows.dilations)
+    kernel, strides, dilations, padding = windows
+    if is_symbolic(padding):
+        y = nn.max_pool(padded(x, padding, dtype_range(x.dtype)[0]), kernel, strides, 0, dilations)
+    else:
+        y = nn.max_pool(x, kernel, strides, padding, dilations)
     if output_count == 1:
         return (y,)
 
     def stacked(values: Tensor, fill: Any) -> Tensor:
-        padded = _padded(values, windows.padding, fill)
-        return xp.stack([padded[key] for key in windows.taps(y.shape[2:])])
+        values = padded(values, windows.padding, fill)
+        return xp.stack([values[key] for key in windows.taps(y.shape[2:])])
 
     order = (0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1])
     places = xp.reshape(xp.arange(x.size), tuple(x.shape[axis] for axis in order))
@@ -92,13 +86,16 @@ def AveragePool(
     padding = windows.padding
     if count_include_pad:  # The overhang still does not count.
         pairs = list(zip(declared.padding, padding, strict=True))
-        x = _padded(x, [(before, smaller(after, end)) for (before, after), (_, end) in pairs])
+        x = padded(x, [(before, smaller(after, end)) for (before, after), (_, end) in pairs])
         padding = [(0, larger(end - after, 0)) for (_, after), (_, end) in pairs]
         if max(windows.dilations) > 1 and not all(same(after, 0) for _, after in padding):
             raise UnsupportedError(
                 "onnx and onnxruntime disagree on the mean of a dilated window that overhangs its "
                 "padding, so this AveragePool cannot have both ceil_mode and count_include_pad"
             )
+    if is_symbolic(padding):
+        windows = windows._replace(padding=padding)
+        return _means(x, windows) / _means(xp.ones_like(x[:1, :1]), windows)
     return nn.avg_pool(x, windows.kernel, windows.strides, padding, dilation=windows.dilations)
 
 

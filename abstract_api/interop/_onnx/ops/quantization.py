@@ -15,10 +15,7 @@ from abstract_api._core.dims import Dim, same
 from abstract_api.interop._onnx.element_types import NAMES, NARROW, OURS, dtype_of
 from abstract_api.interop._onnx.ops.casts import Cast, integer_range
 from abstract_api.interop._onnx.ops.convolution import Conv
-from abstract_api.interop._onnx.ops.table import (
-    Tensors,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Tensors, op
 
 _EXACT_TERMS = 256
 """float32 holds any sum of this many products of two integers below 256."""

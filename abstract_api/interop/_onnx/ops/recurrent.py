@@ -12,11 +12,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._transforms.control.scan import scan
 from abstract_api.interop._onnx.ops import activations as act
-from abstract_api.interop._onnx.ops.table import (
-    Tensors,
-    chosen,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Tensors, chosen, op
 
 _Activation = Callable[[Tensor], Tensor]
 _Cell = Callable[[int, Sequence[_Activation], Tensors, Tensor], Tensors]

@@ -19,11 +19,7 @@ from abstract_api._core.shapes import element_count
 from abstract_api._transforms.control.associative_scan import associative_scan
 from abstract_api.errors import ShapeError
 from abstract_api.interop._onnx.ops.elementwise import Div
-from abstract_api.interop._onnx.ops.table import (
-    Static,
-    op,
-    register,
-)
+from abstract_api.interop._onnx.ops.table import Static, op, register
 
 register("Det", linalg.det)
 
@@ -85,7 +81,8 @@ def _position(name: str, find: Callable[..., Tensor]) -> None:
     ) -> Tensor:
         if not select_last_index:
             return find(x, axis=axis, keepdims=bool(keepdims))
-        return x.shape[axis] - 1 - find(xp.flip(x, axis=axis), axis=axis, keepdims=bool(keepdims))
+        from_end = find(xp.flip(x, axis=axis), axis=axis, keepdims=bool(keepdims))
+        return xp.subtract(x.shape[axis] - 1, from_end)
 
     register(name, function)
 

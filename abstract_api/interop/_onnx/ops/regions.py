@@ -9,12 +9,7 @@ from abstract_api._array.conversion import widened
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, same
-from abstract_api.interop._onnx.ops.table import (
-    Static,
-    Tensors,
-    chosen,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Static, Tensors, chosen, op
 
 
 @op

@@ -19,22 +19,17 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, larger, same
 from abstract_api.errors import FormatError, UnsupportedError
 from abstract_api.interop._onnx.ops.shapes import check_size
-from abstract_api.interop._onnx.ops.table import (
-    Ints,
-    Static,
-    chosen,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Ints, Static, chosen, op
 
 
 class _Axis(NamedTuple):
     """How one axis is resized."""
 
     size: Size
-    count: Size
+    length: Size
     """The size of the result."""
     scale: float | None
-    """None if it is `count / size`."""
+    """None if it is `length / size`."""
     start: float
     end: float
 
@@ -60,8 +55,8 @@ def _sources(lib: Any, axis: _Axis, mode: str) -> tuple[Any, Any]:
     def unscaled(x: Any) -> Any:
         return x * size / count if axis.scale is None else x / np.float32(axis.scale)
 
-    size, count = floats(axis.size), floats(axis.count)
-    i = lib.astype(lib.arange(axis.count), np.float32)
+    size, count = floats(axis.size), floats(axis.length)
+    i = lib.astype(lib.arange(axis.length), np.float32)
     exact = count if axis.scale is None else size * np.float32(axis.scale)
     gaps = lib.where(count > 1, count - 1, 1)
     centred = unscaled(i + 0.5) - 0.5
@@ -111,12 +106,12 @@ def Resize(
     reach = chosen("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
     y, outside = x, []
     for position, axis in zip(listed, planned, strict=True):
-        if same(axis.count, axis.size) and axis[2:] in [(1, 0, 1), (None, 0, 1)]:
+        if same(axis.length, axis.size) and axis[2:] in [(1, 0, 1), (None, 0, 1)]:
             continue
-        if same(axis.count, 0):
+        if same(axis.length, 0):
             y = y[(*[slice(None)] * position, slice(0))]
             continue
-        lib: Any = xp if isinstance(axis.size, Dim) or isinstance(axis.count, Dim) else np
+        lib: Any = xp if isinstance(axis.size, Dim) or isinstance(axis.length, Dim) else np
         places, spacing = _sources(lib, axis, coordinate_transformation_mode)
         along = (..., *[None] * (x.ndim - position - 1))
         if crops:

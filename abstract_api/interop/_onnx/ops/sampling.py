@@ -12,12 +12,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size
 from abstract_api.interop._onnx.element_types import CODES, dtype_of
 from abstract_api.interop._onnx.ops.shapes import check_size
-from abstract_api.interop._onnx.ops.table import (
-    NewKey,
-    Number,
-    Tensors,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import NewKey, Number, Tensors, op
 from abstract_api.interop._onnx.values import readable
 
 

@@ -15,10 +15,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api.interop._onnx.element_types import dtype_of
 from abstract_api.interop._onnx.ops.shapes import check_size
-from abstract_api.interop._onnx.ops.table import (
-    Static,
-    op,
-)
+from abstract_api.interop._onnx.ops.table import Static, op
 
 
 def _joined(x: Tensor) -> Tensor:

@@ -86,7 +86,9 @@ def op_in(domain: str) -> Callable[[_F], _F]:
 
 def supplied_function(supplied: Ops, name: str) -> Callable[..., Any] | None:
     """The user's function for an op. Its domain may be left out, unless a standard op is meant."""
-    bare = name.rpartition(".")[2]
+    domain, _, bare = name.rpartition(".")
+    if domain == "fused":  # These are the importer's own.
+        return None
     return supplied.get(name) or (None if bare in OPS else supplied.get(bare))
 
 

@@ -21,6 +21,7 @@ from abstract_api.interop._onnx.reading.schemas import (
     is_obsolete,
     schema_of,
 )
+from abstract_api.interop._onnx.reading.tensors import type_name
 
 FunctionKey = tuple[str, str, str]
 """A domain, a name and an overload."""
@@ -127,6 +128,8 @@ class Inliner:
                 # Runtimes keep notes of their own in attributes that begin so.
                 attributes = {k: v for k, v in attributes.items() if not k.startswith("__")}
                 check_call(what, call, attributes, schema)
+                if op == "Cast" and opset >= 6:
+                    type_name(what, attributes["to"].value)
                 if op == "Constant":
                     (name,) = self._define(call.outputs, scope)
                     self.constants[name] = _constant(what, attributes)

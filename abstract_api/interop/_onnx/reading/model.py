@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from abstract_api.errors import ArgumentError, FormatError, UnsupportedError
 from abstract_api.interop._onnx import limits
@@ -54,7 +54,7 @@ def _parsed(path: str | None, data: Any) -> onnx.ModelProto:
         with open(path, "rb") as file:
             data = file.read()
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except (DecodeError, UnicodeDecodeError):
         raise FormatError("it is cut short, corrupt, nested too deep, or of another kind") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import defs, helper
@@ -17,18 +18,20 @@ from abstract_api.interop._onnx.reading.protos import (
 )
 from abstract_api.interop._onnx.reading.tensors import TensorReader
 
+_Schema: TypeAlias = Any
+"""An `OpSchema`, whose type stubs lack much of it."""
 _FIRST_WITH_BROADCASTING = 7
 
 
 @functools.lru_cache(maxsize=1024)
-def schema_of(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+def schema_of(domain: str, op_type: str, opset: int) -> _Schema | None:
     try:
         return defs.get_schema(op_type, opset, domain)
     except defs.SchemaError:
         return None
 
 
-def is_obsolete(call: Call, schema: defs.OpSchema, opset: int) -> bool:
+def is_obsolete(call: Call, schema: _Schema, opset: int) -> bool:
     """Whether this is an early form of an op, whose meaning has changed since."""
     if call.domain or opset >= _FIRST_WITH_BROADCASTING:
         return call.op_type == "Scan" and opset == 8
@@ -36,9 +39,7 @@ def is_obsolete(call: Call, schema: defs.OpSchema, opset: int) -> bool:
     return bool(later.since_version != schema.since_version)
 
 
-def check_call(
-    what: str, call: Call, attributes: dict[str, Attribute], schema: defs.OpSchema
-) -> None:
+def check_call(what: str, call: Call, attributes: dict[str, Attribute], schema: _Schema) -> None:
     """Raise unless the node has the operands and the attributes that its op takes."""
     for side, names, least, most in [
         ("inputs", call.inputs, schema.min_input, schema.max_input),
@@ -73,7 +74,7 @@ class Definitions:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
 
-    def function(self, call: Call, schema: defs.OpSchema, opset: int) -> Function | None:
+    def function(self, call: Call, schema: _Schema, opset: int) -> Function | None:
         """The body of an op. None if it has none, or that depends on types that are not known."""
         if versions := [v for v in schema.function_opset_versions if v <= opset]:
             data = schema.get_function_with_opset_version(max(versions))
