@@ -65,12 +65,24 @@ def model_of(text, **changes):
         (WHILE, {}, {"while_loop"}),
         (WHILE, {"limit": 2}, {"while_loop"}),
         (WHILE, {"yes": False}, {"while_loop"}),
+        (WHILE.replace("limit, yes,", "limit, ,"), {}, {"while_loop"}),
         (GROWING, {}, set()),
         (APPENDING, {}, set()),
         (BY_LENGTH, {}, {"scan"}),
         (SCAN, {}, {"scan"}),
     ],
-    ids=["if", "for", "while", "limited", "never", "growing", "appending", "by_length", "scan"],
+    ids=[
+        "if",
+        "for",
+        "while",
+        "limited",
+        "never",
+        "unconditional",
+        "growing",
+        "appending",
+        "by_length",
+        "scan",
+    ],
 )
 def test_control_flow_agrees_with_onnxruntime(text, changes, ops):
     proto = model_of(text, **changes)

@@ -143,7 +143,7 @@ def test_a_huge_shape_that_is_computed_is_refused_at_the_call():
         ([2**31, 2], "has 24 bytes"),
         ([2**40, 2**40], "limit"),
         ([-2, -3], "negative"),
-        ([1] * 99, "99 axes"),
+        ([1] * 99, "over 32 axes"),
     ],
 )
 def test_declared_sizes_are_checked_before_they_are_used(dims, message):
@@ -177,7 +177,9 @@ def chain(count, body, last):
         (2, "y = {0}(x)", "y = local.F0(x)", "calls itself"),
         (30, "a = {0}(x)  y = {0}(a)", "y = Relu(x)", "524,288 nodes"),
         (2000, "y = {0}(x)", "y = Relu(x)", "32 deep"),
+        (12, "a = {0}(x)  y = {0}(a)", f"y = Constant<value_ints={[0] * 10**4}>()", "operands"),
     ],
+    ids=["recursive", "doubling", "deep", "wide"],
 )
 def test_functions_cannot_expand_without_end(count, body, last, message):
     with pytest.raises(FormatError, match=message):

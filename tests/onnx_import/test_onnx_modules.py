@@ -226,6 +226,19 @@ def test_an_op_that_the_standard_defines_by_a_function_is_expanded():
         pytest.skip("this release of onnx has no Pack")
     text = "g (uint8[4] x) => (uint8[2] y) { a = Add(x, x)  y = Pack<bits=4>(a) }"
     assert from_onnx(parse(text, 29))([1, 2, 3, 4]).tolist() == [0x42, 0x86]
+    with pytest.raises(ab.errors.FormatError, match="axis is out of range"):
+        from_onnx(parse(text.replace("bits=4", "bits=4, axis=5"), 29))
+
+
+def test_any_names_survive_a_checkpoint(tmp_path):
+    names = ["a", "a.b", "0", "w[0]", "/x/y:0", "onnx::MatMul_7", "*", "é .", "self"]
+    operands = ", ".join(f'"{name}"' for name in names)
+    arrays = {name: floats(2, seed=i) for i, name in enumerate(names)}
+    model = from_onnx(parse(f"g () => (y) {{ y = Sum({operands}) }}", **arrays))
+    assert list(model.named_parameters()) == names
+    ab.save(tmp_path / "weights.safetensors", model)
+    loaded = ab.load(tmp_path / "weights.safetensors", like=ab.tree.map(ab.zeros_like, model))
+    assert_same(ab.jit(loaded)(), [sum(arrays.values())])
 
 
 def test_two_imports_are_one_structure_and_the_proto_is_left_alone():

@@ -64,6 +64,9 @@ def fold(node: Node, inputs: Sequence[Value], run: Run) -> Sequence[Value] | Non
         return None
     if node.op == "CastLike":  # The second input is there for its dtype alone.
         inputs = [inputs[0], np.zeros((), dtype_of_value(inputs[1]).numpy)]
+    if node.op == "Gather" and _is_assertion(*inputs):
+        run(inputs)  # It may raise, so it stays in a graph though nothing reads it.
+        return [inputs[0].reshape(())]
     if not all(x is None or (is_known(x) and x.size <= MAX_FOLDED) for x in inputs):
         return None
     try:
@@ -80,6 +83,12 @@ def fold(node: Node, inputs: Sequence[Value], run: Run) -> Sequence[Value] | Non
         return [_elementwise(node, inputs)]
     except _NotASizeError:
         return None
+
+
+def _is_assertion(table: Value, index: Value) -> bool:
+    """Whether a Gather can give only one integer, or else fail. `to_onnx` writes its checks so."""
+    is_one = isinstance(table, np.ndarray) and table.shape == (1,) and table.dtype.kind == "i"
+    return is_one and not is_known(index) and not index.shape
 
 
 def _on_host(run: Run, inputs: Sequence[Value]) -> list[Value]:

@@ -23,7 +23,7 @@ MAX_SPARSE_ELEMENTS = 2**28
 def element_count(what: str, shape: Sequence[int]) -> int:
     """The number of elements of a declared shape, which must be within the limits."""
     if len(shape) > MAX_RANK:
-        raise FormatError(f"{what} has {len(shape):,} axes, and the limit is {MAX_RANK}")
+        raise FormatError(f"{what} has over {MAX_RANK} axes, the limit")
     if min(shape, default=0) < 0:
         raise FormatError(f"{what} has a negative size: {list(shape)}")
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:

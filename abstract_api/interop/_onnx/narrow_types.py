@@ -23,10 +23,15 @@ def widened_model(model: Model) -> tuple[Model, set[str]]:
     """The model with only our dtypes in its arrays, and the names of those that were narrower."""
     types: dict[str, str] = {}
 
+    copies: dict[int, HostArray] = {}  # A function's constant is one array under many names.
+
     def widened(arrays: dict[str, HostArray]) -> dict[str, HostArray]:
         narrow = {name: x for name, x in arrays.items() if x.dtype.name in NARROW}
-        types.update({name: x.dtype.name for name, x in narrow.items()})
-        return arrays | {k: x.astype(NARROW[x.dtype.name].holder.numpy) for k, x in narrow.items()}
+        for name, x in narrow.items():
+            types[name] = x.dtype.name
+            if id(x) not in copies:
+                copies[id(x)] = x.astype(NARROW[x.dtype.name].holder.numpy)
+        return arrays | {name: copies[id(x)] for name, x in narrow.items()}
 
     initializers, constants = widened(model.initializers), widened(model.constants)
     graph = _annotated_graph(model.graph, types)

@@ -10,7 +10,6 @@ from abstract_api.interop._onnx.ops import (  # noqa: F401
     fused,
     indexing,
     microsoft,
-    microsoft_quantized,
     normalization,
     packed,
     pooling,

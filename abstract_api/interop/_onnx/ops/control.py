@@ -78,6 +78,8 @@ def Loop(
     body: _Subgraph,
     output_count: int,
 ) -> _Values:
+    # As in onnxruntime, the body can stop a loop that was given no condition.
+    condition = np.array(True) if condition is None else condition
     loop = _Loop(count, condition, list(initial), body, output_count > len(initial))
     if not _is_traced():
         with contextlib.suppress(_UndecidedError):  # Under vmap, lanes may stop at different steps.
@@ -107,7 +109,6 @@ class _Loop(NamedTuple):
     def _step(self, step: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         """Whether to go on, the next values to carry, and the values to stack."""
         goes_on, *results = self.body(step, np.array(True), *carried, step=step)
-        goes_on = np.array(True) if self.condition is None else goes_on
         return goes_on, results[: len(carried)], results[len(carried) :]
 
     def _count(self) -> Any:
@@ -121,7 +122,7 @@ class _Loop(NamedTuple):
 
     def in_python(self, most: float) -> _Values:
         count, carried, steps = self._count(), self.initial, list[list[Value]]()
-        goes_on = True if self.condition is None else _decided(self.condition)
+        goes_on = _decided(self.condition)
         if isinstance(count, Dim):
             raise _UndecidedError
         while len(steps) < count and goes_on is not False:
@@ -143,7 +144,7 @@ class _Loop(NamedTuple):
     def as_scan(self) -> _Values:
         """The loop, if it is sure to take all its steps."""
         count = self._count()
-        if self.limit is None or not (self.condition is None or _decided(self.condition)):
+        if self.limit is None or not _decided(self.condition):
             raise _UndecidedError
         if isinstance(count, int) and count > 2**31:  # This is how exporters write `while`.
             raise _UndecidedError
@@ -167,7 +168,7 @@ class _Loop(NamedTuple):
             flag, carried, _ = self._step(number, carried)
             return number + 1, _scalar(flag), as_tensor(carried)
 
-        first = _scalar(np.array(True) if self.condition is None else self.condition)
+        first = _scalar(self.condition)
         return tuple(while_loop(goes_on, step, (xp.asarray(0), first, as_tensor(self.initial)))[2])
 
 

@@ -107,7 +107,7 @@ class Inliner:
         self._operands += len(body.inputs) + len(body.outputs) + len(body.initializers)
         for call in body.calls:
             self._calls += 1
-            self._operands += len(call.inputs) + len(call.outputs) + len(call.attributes)
+            self._operands += _operand_count(call, scope)
             _check_node_count(self._calls)
             if self._operands > limits.MAX_OPERANDS:
                 raise FormatError(
@@ -166,7 +166,7 @@ class Inliner:
         for name in names:
             unique = name
             while name and unique in self._taken:
-                unique = f"{name}_{next(self._serials)}"
+                unique = f"{name:.256}_{next(self._serials)}"
             self._taken.add(unique)
             _bind(name, unique, scope)
             defined.append(unique)
@@ -175,6 +175,14 @@ class Inliner:
 
 def _op_name(call: Call) -> str:
     return f"{call.domain}.{call.op_type}" if call.domain else call.op_type
+
+
+def _operand_count(call: Call, scope: _Scope) -> int:
+    """What each copy of a node costs. A list counts for its items, and text for its length."""
+    values = [attribute.value for attribute in _bound(call, scope).values()]
+    items = [call.op_type, call.name, *call.inputs, *call.outputs, *call.attributes]
+    items += [item for value in values for item in (value if type(value) is tuple else [value])]
+    return sum(1 + len(item) // 256 if isinstance(item, str) else 1 for item in items)
 
 
 def _bind(name: str, unique: str, scope: _Scope) -> None:

@@ -105,7 +105,7 @@ def _check_constant_shapes(model: Model) -> None:
         if (position := _SHAPE_OPERANDS.get(node.op)) is not None:
             for name in node.inputs[position : position + 1]:
                 if name in arrays and arrays[name].dtype == np.int64:
-                    sizes = arrays[name].reshape(-1).tolist()
+                    sizes = arrays[name].reshape(-1)[: limits.MAX_RANK + 1].tolist()
                     if node.op == "Reshape":
                         sizes = [1 if n == -1 else n for n in sizes]
                     limits.element_count(f"the result of {node}", sizes)

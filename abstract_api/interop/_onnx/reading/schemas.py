@@ -85,11 +85,15 @@ class Definitions:
             node = nodes.get((call.op_type, call.inputs, call.outputs))
             if node is None or not all(name in types for name in call.inputs if name):
                 return None
-            data = schema.get_context_dependent_function_with_opset_version(
-                max(versions),
-                node.SerializeToString(),
-                [types.get(name, onnx.TypeProto()).SerializeToString() for name in call.inputs],
-            )
+            given = [types.get(name, onnx.TypeProto()).SerializeToString() for name in call.inputs]
+            try:
+                data = schema.get_context_dependent_function_with_opset_version(
+                    max(versions), node.SerializeToString(), given
+                )
+            except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+                raise FormatError(
+                    f"a {call.op_type} node does not fit its definition: {str(error)!r:.200}"
+                ) from None
         else:
             return None
         tensors = TensorReader(None)
@@ -115,7 +119,7 @@ class Definitions:
         )
         try:
             inferred = onnx.shape_inference.infer_shapes(outline).graph
-        except onnx.shape_inference.InferenceError:
+        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
             inferred = outline.graph
         nodes: dict[object, onnx.NodeProto] = {
             (node.op_type, tuple(node.input), tuple(node.output)): node for node in graph.node

@@ -1,4 +1,4 @@
-"""The ops of onnxruntime's own domain that it writes most often into transformers."""
+"""The ops that onnxruntime writes most often into transformers."""
 
 from __future__ import annotations
 
