@@ -64,7 +64,8 @@ def _solve(a: Tensor, b: Tensor) -> Tensor:
         return count + 1, x + length * direction, residual, residual + new / error * direction, new
 
     start = 0, ab.zeros_like(b), b, b, b @ b
-    return ab.while_loop(lambda s: (s[4] > enough) & (s[0] < 10 * len(b)), step, start)[1]
+    x: Tensor = ab.while_loop(lambda s: (s[4] > enough) & (s[0] < 10 * len(b)), step, start)[1]
+    return x
 
 
 def _forward(a: Tensor, b: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:

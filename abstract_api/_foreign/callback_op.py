@@ -15,7 +15,7 @@ from abstract_api._array.define.rules import ForwardStep, Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import AttrType
 from abstract_api._core.specs import TensorSpec, spec_of
-from abstract_api._foreign.framework import ArrayFunction, Framework
+from abstract_api._eager.framework import ArrayFunction, Framework
 from abstract_api._foreign.procedure import scattered
 from abstract_api._transforms.base.higher_order import Derivatives, Tensors
 from abstract_api._transforms.control.custom_rules import NATIVE_CALLBACK

@@ -66,6 +66,8 @@ class Procedure:
     Cotangents are those of `ab.vjp`, which for complex numbers are conjugated as in torch.
     """
 
+    is_traced = False
+    """Whether it is a graph, and not Python that may read values."""
     has_effects = False
     """Whether it prints or calls Python, and so must run even if its results are unused."""
     may_raise = True
@@ -207,6 +209,8 @@ def _conjugate(x: Tensor) -> Tensor:
 
 class Traced(Procedure):
     """A procedure whose Python ran once, so nothing that changes later can change a derivative."""
+
+    is_traced = True
 
     def __init__(self, graph: AbstractFunction, captured: Tensors, device: AbstractContext) -> None:
         constants = [move(x, device) for x in captured]

@@ -42,6 +42,7 @@ from abstract_api._dispatch.tracing import (
 )
 from abstract_api._eager.blockwise_reductions import reduce_in_blocks as reduce_in_blocks
 from abstract_api._eager.compiled_updates import consuming_update as consuming_update
+from abstract_api._foreign.procedure import Procedure as Procedure
 from abstract_api._support.atomic import replacing as replacing
 from abstract_api._support.call_site import (
     SourceLine as SourceLine,

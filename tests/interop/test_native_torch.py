@@ -221,6 +221,62 @@ def test_a_callback_is_differentiated_under_checkpointing():
     assert torch.autograd.grad(y, a)[0] == 9 * 2**2
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_rule_that_has_no_gradient_for_a_closure_raises(requires_grad):
+    choose = ab.custom_vjp(lambda g, x: ab.where(g(x) > 0, x, -x), nondiff_argnums=(0,))
+    choose.defvjp(lambda g, x: (choose(g, x), None), lambda g, _, cotangent: (cotangent,))
+    a, x = torch.ones((), requires_grad=True), torch.ones((), requires_grad=requires_grad)
+
+    def f(a):
+        return native(choose)(lambda x: a * x, x)
+
+    for attempt in f, func.grad(f):
+        with pytest.raises(UnsupportedError, match="callback closes over"):
+            attempt(a)
+
+
+def test_a_rule_may_differentiate_a_callback():
+    def backward(g, residuals, cotangent):
+        x, a = residuals
+        return (-cotangent * ab.grad(g, 1)(x, a) / ab.grad(g)(x, a),)
+
+    def search(g, a):
+        x = ab.ones_like(a)
+        while abs(g(x, a)) > 1e-12:
+            x = x - g(x, a) / ab.grad(g)(x, a)
+        return x
+
+    root = ab.custom_vjp(search, nondiff_argnums=(0,))
+    root.defvjp(lambda g, a: ((x := root(g, a)), (x, a)), backward)
+    a = torch.tensor(8.0, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(native(root)(lambda x, a: x.pow(3) - a, a), a, create_graph=True)
+    assert slope.item() == pytest.approx(8 ** (-2 / 3) / 3)
+    assert torch.autograd.grad(slope, a)[0].item() == pytest.approx(-2 / 9 * 8 ** (-5 / 3))
+
+
+def test_the_parts_of_a_module_are_callbacks_too():
+    net = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 1)})
+    native(lambda net, x: net.head.forward(x) * net.head.in_features)(net, torch.ones(2)).backward()
+    assert net.head.weight.grad.tolist() == [[2, 2]]
+
+
+def test_a_callback_may_pass_on_a_callback():
+    def f(a):
+        return iterate(lambda x: iterate(lambda y: a * x * y, x), torch.tensor(1.0))  # a**8
+
+    a = torch.tensor(1.0, requires_grad=True)
+    assert torch.autograd.grad(f(a), a)[0] == 8
+    assert func.vmap(func.grad(f))(torch.tensor([1.0, 2.0])).tolist() == [8, 8 * 2**7]
+
+
+def test_an_inner_callback_may_close_over_a_value_that_has_no_gradient():
+    def g(x):
+        constant = x.detach()
+        return iterate(lambda y: constant * y, x)
+
+    assert iterate(g, torch.tensor(2.0, requires_grad=True)) == 2**9
+
+
 def test_a_tangent_reaches_what_a_callback_closes_over():
     with forward_ad.dual_level():
         a = forward_ad.make_dual(torch.tensor(3.0), torch.tensor(1.0))

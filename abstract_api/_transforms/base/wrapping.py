@@ -132,6 +132,16 @@ class DerivativeHandle(WrappingHandle):
         return value
 
 
+def is_differentiated(x: Tensor) -> bool:
+    """Whether `x` depends on what a `grad` or a `jvp` is differentiating, with no trace between."""
+    handle = x.handle
+    while isa(handle, WrappingHandle):
+        if isa(handle, DerivativeHandle):
+            return True
+        handle = handle.inner
+    return False
+
+
 class DerivativeContext(WrappingContext):
     """What the two modes of differentiation share."""
 

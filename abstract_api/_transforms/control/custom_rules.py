@@ -23,6 +23,7 @@ from abstract_api._transforms.base.flat_tensors import TreeTemplate
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api._transforms.base.leaves import positions_of
 from abstract_api._transforms.base.staging import StagingContext
+from abstract_api._transforms.base.wrapping import is_differentiated
 from abstract_api._transforms.batch.context import BatchContext
 from abstract_api._transforms.control.subgraphs import check_agreement
 from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
@@ -33,6 +34,13 @@ MAX_ORDER = 3
 orders_left: ContextVar[int] = ContextVar("abstract_api.orders_left", default=MAX_ORDER)
 NATIVE_CALLBACK = "native_callback"
 """The op by which a function under `ab.interop.native` calls one of the caller's."""
+_closure: ContextVar[list[Tensor] | None] = ContextVar("abstract_api.closure", default=None)
+
+
+def note_closure(tensors: Tensors) -> None:
+    """Tell the function with rules that is running, if any, what its callback closes over."""
+    if (closure := _closure.get()) is not None:
+        closure += tensors
 
 
 @contextmanager
@@ -80,8 +88,18 @@ class RuleCall:
         args = list(self._arguments.filled(inputs))
         for position, value in self._fixed.items():
             args.insert(position, value)
-        with assignments(self.name, list(filter(is_array, tree.leaves(self._varied))), inputs):
-            return f(*args)
+        closure: list[Tensor] = []
+        token = _closure.set(closure)
+        try:
+            with assignments(self.name, list(filter(is_array, tree.leaves(self._varied))), inputs):
+                result = f(*args)
+        finally:
+            _closure.reset(token)
+        if any(map(is_differentiated, closure)):  # As in `closure_dependencies`.
+            tensors = [y for y in tree.leaves(result) if isinstance(y, Tensor)]
+            if not any(map(is_differentiated, tensors)):
+                refuse_closure(self.name)
+        return result
 
     def primal(self, *inputs: Tensor) -> Tensors:
         self.results, self._outputs = TreeTemplate.of(

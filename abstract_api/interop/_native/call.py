@@ -17,7 +17,7 @@ from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.default_float import default_dtype, default_float
 from abstract_api._core.interfaces import AbstractContext, devices_in
 from abstract_api._dispatch.scope import Scope, active
-from abstract_api._foreign.framework import Framework
+from abstract_api._eager.framework import Framework
 from abstract_api._foreign.procedure import Procedure, Traced, staged
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.disable import DISABLED, disable_jit
@@ -66,7 +66,8 @@ class Call:
         """What `f` returns, with the framework's arrays."""
         caller = Caller(framework, any(map(framework.is_followed, arrays)))
         try:
-            outputs = _settled(caller, homes, functools.partial(self._attempt, caller, arrays))
+            with framework.entered():
+                outputs = _settled(caller, homes, functools.partial(self._attempt, caller, arrays))
         finally:
             caller.has_returned = True
         return self.results.filled(outputs)
@@ -91,14 +92,15 @@ class Call:
     def _procedure(self, caller: Caller, specs: Sequence[Any], home: AbstractContext) -> Procedure:
         """The function as a graph, if the framework wants one and it reads no values."""
         device = caller.framework.device
-        if caller.framework.prefers_graphs and not DISABLED.get():
+        # Inside a callback that is being recorded, it will be run on other values too.
+        is_nested = IN_OUR_CODE.get() is not None
+        if caller.framework.prefers_graphs and (is_nested or not DISABLED.get()):
             try:
                 return self.traced(caller, specs, home)
             except (TracingError, UnsupportedError) as error:
                 if devices_in(error):
                     raise
-        # Inside a callback that is being recorded, it will be run on other values too.
-        kind = _Rerun if IN_OUR_CODE.get() is None else Procedure
+        kind = Procedure if is_nested else _Rerun
         return kind(self.name, lambda *xs: self.in_python(caller, home, xs), specs, device)
 
     def traced(self, caller: Caller, specs: Sequence[Any], home: AbstractContext) -> Procedure:
@@ -124,14 +126,14 @@ class Call:
     def _evaluate(self, caller: Caller, leaves: Sequence[Any], inputs: Tensors) -> Tensors:
         """The tensors that `f` returns. `inputs` stand for the arguments, and then the captured."""
         remaining, captured = iter(inputs), inputs[sum(self._is_native) :]
-        args, kwargs = self._structure.unflatten(
+        given: Any = self._structure.unflatten(
             next(remaining) if is_array else Callback(x, caller, captured) if is_callback else x
             for x, is_array, is_callback in zip(
                 leaves, self._is_native, self._callbacks, strict=True
             )
         )
         with in_our_code(True), default_dtype(self._floats):
-            found, structure = pytrees.flatten_as_written(self._f(*args, **kwargs))
+            found, structure = pytrees.flatten_as_written(self._f(*given[0], **given[1]))
         found = [xp.asarray(y) if is_native(y) else y for y in found]
         refuse_hidden_arrays(f"the result of {self.name}", (y for y in found if not callable(y)))
         self.results = TreeTemplate(structure, found)
@@ -205,7 +207,7 @@ class _Rerun(Procedure):
             ]
             if self._first is None:
                 self._first = sizes
-            elif not np.allclose(*map(_numbers, (sizes, self._first)), rtol=1e-2, equal_nan=True):
+            elif not np.allclose(_numbers(sizes), _numbers(self._first), rtol=1e-2, equal_nan=True):
                 raise UnsupportedError(
                     f"{self.name} was run again for a derivative, and gave other results. What it "
                     "closes over has changed since it was called: pass that as an argument."

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,20 +22,22 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.interfaces import devices_in
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, home, placement
+from abstract_api._eager.framework import Converted, Framework
 from abstract_api._foreign.callback_op import Callee
-from abstract_api._foreign.framework import Converted, Framework
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.flat_tensors import TreeTemplate
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api._transforms.base.leaves import function_name
-from abstract_api._transforms.base.wrapping import DerivativeHandle, WrappingHandle
+from abstract_api._transforms.base.wrapping import is_differentiated
 from abstract_api._transforms.control.callback import pure_callback
+from abstract_api._transforms.control.custom_rules import note_closure
 from abstract_api.errors import ArgumentError, Error, TracingError, UnsupportedError
 from abstract_api.interop._native.frameworks import common_framework, is_native, name_of
 from abstract_api.interop._native.numpy_like import NumPyLike, as_tensors
 
 IN_OUR_CODE: ContextVar[bool | None] = ContextVar("abstract_api.in_native", default=None)
 """True in a native function, False in one of its callbacks, and None outside both."""
+NATIVE_FUNCTIONS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 _NUMBERS = bool | int | float | complex | np.generic
 
 
@@ -43,6 +49,23 @@ def in_our_code(flag: bool) -> Iterator[None]:
         yield
     finally:
         IN_OUR_CODE.reset(token)
+
+
+def is_native_function(x: Any) -> bool:
+    """Whether `x` is from `native`."""
+    return inspect.isfunction(x) and x in NATIVE_FUNCTIONS
+
+
+def is_callback(leaf: Any) -> bool:
+    """Whether `leaf` is a function of the caller's, and not one that takes tensors as it is."""
+    if not callable(leaf) or isinstance(leaf, type):
+        return False
+    while isinstance(leaf, functools.partial) and not any(
+        map(is_native, (*leaf.args, *leaf.keywords.values()))
+    ):
+        leaf = leaf.func
+    is_ours = str(getattr(leaf, "__module__", "")).partition(".")[0] == "abstract_api"
+    return not (is_ours or is_native_function(leaf))
 
 
 class Restart(BaseException):
@@ -72,12 +95,14 @@ class Callback:
     def __init__(self, function: Callable[..., Any], caller: Caller, captured: Tensors) -> None:
         self.__name__, self.__wrapped__ = function_name(function), function
         # In a closure the tensors are no part of this object, which can thus be a static argument.
-        self._caller, self._captured = caller, lambda: captured
+        self._captured: Callable[[], Tensors] = lambda: captured
+        self._caller = caller
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        value = getattr(self.__wrapped__, name)
+        return Callback(value, self._caller, self._captured()) if is_callback(value) else value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytrees.flatten_as_written((args, kwargs))
@@ -102,7 +127,8 @@ class Callback:
 
     def _transformed(self, use: _Use, inputs: Tensors, key: Any) -> Tensors:
         caller, framework = self._caller, self._caller.framework
-        key = id(self.__wrapped__), key
+        function = self.__wrapped__
+        key = function if isinstance(function, MethodType) else id(function), key
         if key in caller.conversions:
             converted, use.results, _ = caller.conversions[key]
         else:
@@ -113,8 +139,9 @@ class Callback:
             if converted is None:
                 return use.opaquely(inputs, values)
             if converted.is_general:
-                caller.conversions[key] = converted, use.results, use.arguments
+                caller.conversions[key] = converted, use.results, use
         captured = self._tensors_for(converted)
+        note_closure(captured)
         if not converted.outputs:
             return []
         callee = Callee(framework, converted.function, converted.outputs)
@@ -168,15 +195,6 @@ def _values(tensors: Tensors) -> Tensors | None:
         return [wrap(x.handle.value("a callback")) for x in tensors]
     except TracingError:
         return None
-
-
-def _is_differentiated(x: Tensor) -> bool:
-    handle = x.handle
-    while isinstance(handle, WrappingHandle):
-        if isinstance(handle, DerivativeHandle):
-            return True
-        handle = handle.inner
-    return False
 
 
 class _Use:
@@ -252,7 +270,7 @@ class _Use:
     def opaquely(self, inputs: Tensors, values: Tensors | None) -> Tensors:
         """A call under a transform, for a framework that cannot record one."""
         device = self._framework.device
-        if any(map(_is_differentiated, inputs)):
+        if any(map(is_differentiated, inputs)):
             return self._with_tensors(inputs)
         with Scope(None, device):
             if values is not None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +12,18 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._dispatch.scope import active, restoring_scope
-from abstract_api._foreign.framework import Framework
+from abstract_api._eager.framework import Framework
 from abstract_api._plugins import registry
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import function_name
 from abstract_api.interop._native.call import Call, Homes, for_later
-from abstract_api.interop._native.callbacks import IN_OUR_CODE
+from abstract_api.interop._native.callbacks import (
+    IN_OUR_CODE,
+    NATIVE_FUNCTIONS,
+    is_callback,
+    is_native_function,
+)
 from abstract_api.interop._native.frameworks import common_framework, is_native
-
-_NATIVE_FUNCTIONS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def native(f: Callable[..., Any], /) -> Callable[..., Any]:
@@ -51,7 +53,7 @@ def native(f: Callable[..., Any], /) -> Callable[..., Any]:
         return native_function
     # torch.compile counts recompilations for each code object, and profilers show its name.
     native_function.__code__ = native_function.__code__.replace(co_name=function_name(f))
-    _NATIVE_FUNCTIONS.add(native_function)
+    NATIVE_FUNCTIONS.add(native_function)
     return functools.update_wrapper(native_function, f, updated=())
 
 
@@ -100,20 +102,5 @@ _load_torch_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined
 def _callbacks(f: Callable[..., Any], leaves: Sequence[Any], args: Sequence[Any]) -> list[bool]:
     """Which leaves are the caller's functions. The `self` of a method may be callable too."""
     method = inspect.getattr_static(args[0], function_name(f), None) if args else None
-    is_method = _is_native_function(method)
-    return [_is_callback(x) and not (is_method and x is args[0]) for x in leaves]
-
-
-def _is_native_function(x: Any) -> bool:
-    return inspect.isfunction(x) and x in _NATIVE_FUNCTIONS
-
-
-def _is_callback(leaf: Any) -> bool:
-    if not callable(leaf) or isinstance(leaf, type):
-        return False
-    while isinstance(leaf, functools.partial) and not any(
-        map(is_native, (*leaf.args, *leaf.keywords.values()))
-    ):
-        leaf = leaf.func
-    is_ours = str(getattr(leaf, "__module__", "")).partition(".")[0] == "abstract_api"
-    return not (is_ours or _is_native_function(leaf))
+    is_method = is_native_function(method)
+    return [is_callback(x) and not (is_method and x is args[0]) for x in leaves]

@@ -19,7 +19,7 @@ from torch._C import _functorch as functorch
 from torch.autograd import forward_ad
 
 import abstract_api as ab
-from abstract_api.backend import Procedure
+from abstract_api.backend.tracing import Procedure
 from abstract_torch._context import adopt, to_torch
 
 
@@ -96,7 +96,7 @@ def _scattered(values: Iterable[Any], flags: Sequence[bool]) -> tuple[Any, ...]:
 
 def _hidden_from_dynamo(f: Callable[..., Any]) -> Callable[..., Any]:
     """A compiled function may run a backward pass. Only then is torch's compiler imported."""
-    disabled = functools.cache(lambda: torch.compiler.disable(f))
+    disabled = functools.cache(lambda: torch.compiler.disable(f))  # type: ignore[no-untyped-call]
 
     def rule(*args: Any) -> Any:
         return (disabled() if "torch._dynamo" in sys.modules else f)(*args)
@@ -137,18 +137,18 @@ class _Function(torch.autograd.Function):
         arrays, pullback = ctx.saved_tensors[: len(wanted)], ctx.pullback()
         pairs = zip(cotangents, procedure.floating, strict=True)
         flags = [g is not None and is_floating for g, is_floating in pairs]
-        given = list(compress(cotangents, flags))
+        given: list[Any] = list(compress(cotangents, flags))
         if not given:
             return (None,) * (1 + len(wanted))
-        if pullback and not any(map(is_followed, (*arrays, *given))):  # type: ignore[arg-type]
-            found = pullback(_scattered(map(borrowed, given), flags))  # type: ignore[arg-type]
+        if pullback and not any(map(is_followed, (*arrays, *given))):
+            found = pullback(_scattered(map(borrowed, given), flags))
             return None, *(None if g is None else owned(g) for g in found)
         return None, *_scattered(call(procedure.pullback(wanted, flags), [*arrays, *given]), wanted)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         procedure, flags = ctx.outer, [t is not None for t in tangents]
-        arrays = [*ctx.saved_tensors, *compress(tangents, flags)]
+        arrays: list[Any] = [*ctx.saved_tensors, *compress(tangents, flags)]
         return _scattered(call(procedure.pushforward(flags), arrays), procedure.floating)
 
     @staticmethod

@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils import _pytree as pytree
 
-from abstract_api.backend import Procedure
+from abstract_api.backend.tracing import Procedure
 from abstract_api.errors import TracingError, UnsupportedError
 from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._interop.autograd import borrowed, is_transformed, owned
@@ -155,7 +155,7 @@ def _is_ours(function: Any) -> bool:
     return isinstance(function, FunctionType) and function.__module__.startswith("abstract_api")
 
 
-@torch.compiler.disable(  # type: ignore[untyped-decorator]
+@torch.compiler.disable(  # type: ignore[untyped-decorator,no-untyped-call]
     reason="a native function breaks the graph if it reads values, has a callback or is transformed"
 )
 def outside(call: Callable[..., Any], *args: Any) -> Any:

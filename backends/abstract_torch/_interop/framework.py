@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import compress
 from typing import Any
 
 import torch
 
 import abstract_api as ab
-from abstract_api.backend import Converted, Framework, Procedure, TensorSpec
+from abstract_api.backend import Converted, Framework, TensorSpec
+from abstract_api.backend.tracing import Procedure
 from abstract_api.errors import ArgumentError, DTypeError
 from abstract_torch._context import context_for
 from abstract_torch._dtypes import FROM_TORCH
@@ -24,9 +26,9 @@ class TorchFramework(Framework):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(context_for(str(device)))
-        self._torch_device = device
+        self._torch_device, self._recorder = device, RECORDER.get()
         # There every backward pass runs the function again, and a graph is the safer to run.
-        self.prefers_graphs = autograd.is_transformed() or RECORDER.get() is not None
+        self.prefers_graphs = autograd.is_transformed() or self._recorder is not None
 
     def tensor(self, array: torch.Tensor) -> ab.Tensor:
         return autograd.borrowed(array)
@@ -36,7 +38,10 @@ class TorchFramework(Framework):
 
     def is_followed(self, array: Any) -> bool:
         is_torch = isinstance(array, torch.Tensor)
-        return is_torch and (autograd.is_followed(array) or RECORDER.get() is not None)
+        return is_torch and (autograd.is_followed(array) or self._recorder is not None)
+
+    def entered(self) -> AbstractContextManager[None]:
+        return super().entered() if self._recorder is None else self._recorder.suspended()
 
     def spec(self, array: torch.Tensor) -> TensorSpec:
         if array.dtype not in FROM_TORCH:
@@ -46,14 +51,14 @@ class TorchFramework(Framework):
     def call(self, procedure: Procedure, arrays: Sequence[Any]) -> Sequence[Any]:
         if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise ArgumentError("torch.jit.trace cannot see through our ops. Use torch.compile.")
-        if (recorder := RECORDER.get()) is not None:
-            return recorder.call_whole(lambda *xs: autograd.call(procedure, xs), arrays)  # type: ignore[no-any-return]
+        if self._recorder is not None:
+            return self._recorder.call_whole(procedure, arrays)
         return autograd.call(procedure, arrays)
 
     def convert(
         self, function: _Function, specs: Sequence[TensorSpec], values: Sequence[Any] | None
     ) -> Converted:
-        converted = record(function, specs, values, self._torch_device)
+        converted = record(function, specs, values, self._torch_device, self._recorder is not None)
         return converted._replace(function=_without_autocast(converted.function))
 
     def vjp(
@@ -76,7 +81,7 @@ class TorchFramework(Framework):
             return torch.func.vjp(of_wanted, *compress(arrays, wanted))[1](seeds)  # type: ignore[no-any-return]
 
     def vmap(self, function: _Function, batched: Sequence[bool]) -> _Function:
-        return torch.vmap(function, tuple(0 if flag else None for flag in batched))  # type: ignore[no-any-return]
+        return torch.vmap(function, tuple(0 if flag else None for flag in batched))
 
 
 def _without_autocast(function: _Function) -> _Function:

@@ -7,6 +7,7 @@ loop's variable has moved on, and `torch.func.functional_call` has put the old p
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,9 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from abstract_api.backend import Converted, TensorSpec
+from abstract_api.backend.tracing import Procedure
 from abstract_api.errors import TracingError, UnsupportedError
 from abstract_torch._dtypes import FROM_TORCH, TO_TORCH
-from abstract_torch._interop.autograd import has_tangent
+from abstract_torch._interop.autograd import call, has_tangent
 
 aten = torch.ops.aten
 RECORDER: ContextVar[Recorder | None] = ContextVar("abstract_torch.recorder", default=None)
@@ -65,9 +67,11 @@ def _refuse(what: str) -> _Refusal:
 class Recorder(TorchDispatchMode):
     """Notes each op, and each tensor that comes from outside."""
 
-    def __init__(self, has_values: bool) -> None:
+    def __init__(self, has_values: bool, device: torch.device, is_nested: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.has_values, self.reads_values = has_values, False
+        self.device, self.unwrapper = device, _Unwrapper(self)
+        self._is_nested = is_nested
         self.steps: list[_Step] = []
         self.tensors: list[torch.Tensor] = []
         self.slots: dict[int, _Slot] = {}
@@ -85,7 +89,8 @@ class Recorder(TorchDispatchMode):
     def slot_of(self, x: torch.Tensor) -> _Slot:
         if id(x) not in self.slots:
             self._outer_memory.add(x.untyped_storage().data_ptr())
-            if x.requires_grad:
+            # Inside another recording, any tensor may have other values at a replay.
+            if x.requires_grad or self._is_nested:
                 self.captured[self.add(x)] = x
             else:
                 self.constants[self.add(x)] = x, _version(x)
@@ -134,17 +139,29 @@ class Recorder(TorchDispatchMode):
             raise _Refusal(TracingError(_NEEDS_VALUES))
         self.reads_values = True
 
-    def call_whole(self, function: Callable[..., Any], arrays: Sequence[torch.Tensor]) -> Any:
-        """`function(*arrays)` as one step. It is one of ours, which has its own derivatives."""
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Record nothing for a while, as the callback has called a native function."""
         token = RECORDER.set(None)
         try:
             with _disable_current_modes():
-                arguments = tuple(map(self.slot_of, arrays)), {}
-                results = function(*arrays)
-                self._note(function, arguments, results)
-                self.own_nodes.update(y.grad_fn for y in results)
+                yield
         finally:
             RECORDER.reset(token)
+
+    def call_whole(self, procedure: Procedure, given: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """That function's procedure as one step, since it has derivatives of its own."""
+        arrays = list(map(self.unwrapper.plain, given))
+        if not procedure.is_traced:
+            self.note_read()
+        if self.has_values:
+            results = call(procedure, arrays)
+            self.own_nodes.update(y.grad_fn for y in results)
+        else:  # On made-up values a loop may never end.
+            results = [_differentiable(_made_up(spec, self.device)) for spec in procedure.outputs]
+            results = [y.clone() for y in results]
+        arguments: Any = ([*map(self.slot_of, arrays)],), {}
+        self._note(functools.partial(call, procedure), arguments, results)
         return results
 
 
@@ -157,6 +174,8 @@ class _Unwrapper(TorchFunctionMode):
         self._stand_ins: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if RECORDER.get() is not self._recorder:
+            return f(*args, **(kwargs or {}))
         if getattr(f, "__name__", None) in _EXPORTS:
             self._recorder.note_read()
         args, kwargs = tree_map_only(torch.Tensor, self.plain, (args, kwargs or {}))
@@ -176,7 +195,8 @@ class _Unwrapper(TorchFunctionMode):
                 if inner.shape == x.shape:
                     value = inner.detach().clone()
                 else:
-                    value, recorder.has_values = _made_up(x.shape, x.dtype, x.device), False
+                    spec = TensorSpec(tuple(x.shape), FROM_TORCH[x.dtype])
+                    value, recorder.has_values = _made_up(spec, x.device), False
                 self._stand_ins[id(x)] = _differentiable(value)
         recorder.captured[recorder.add(value)] = x
         return value
@@ -203,14 +223,15 @@ def record(
     specs: Sequence[TensorSpec],
     values: Sequence[torch.Tensor] | None,
     device: torch.device,
+    is_nested: bool,
 ) -> Converted:
     """`function`, run once: on `values`, or else on made-up ones, which it must not read."""
-    recorder = Recorder(has_values=values is not None)
-    unwrapper = _Unwrapper(recorder)
+    recorder = Recorder(values is not None, device, is_nested)
+    unwrapper = recorder.unwrapper
     token = RECORDER.set(recorder)
     try:
         with temporarily_clear_interpreter_stack(), apart():
-            made_up = (_made_up(spec.shape, TO_TORCH[spec.dtype], device) for spec in specs)
+            made_up = (_made_up(spec, device) for spec in specs)
             inputs = [_differentiable(x.detach().clone()) for x in values or made_up]
             for x in inputs:
                 recorder.add(x)
@@ -277,9 +298,10 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
-def _made_up(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _made_up(spec: TensorSpec, device: torch.device) -> torch.Tensor:
     """Values that suit most functions: a valid index, a probability, a number with a logarithm."""
-    return torch.full(tuple(shape), 0.5 * dtype.is_floating_point, device=device).to(dtype)
+    dtype = TO_TORCH[spec.dtype]
+    return torch.full(spec.shape, 0.5 * dtype.is_floating_point, device=device).to(dtype)
 
 
 def _differentiable(x: torch.Tensor) -> torch.Tensor:
@@ -300,7 +322,7 @@ def _refuse_custom_functions(outputs: Sequence[torch.Tensor], recorder: Recorder
             seen.add(node)
             if isinstance(node, BackwardCFunction) and node not in recorder.own_nodes:
                 raise _refuse(
-                    f"use a torch.autograd.Function, here {node.name()}. Write that part with "
-                    "ab.custom_vjp and ab.interop.native."
+                    f"use a torch.autograd.Function, here {type(node).__name__}. Write that "
+                    "part with ab.custom_vjp and ab.interop.native."
                 )
             pending += [each for each, _ in node.next_functions]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -65,6 +66,10 @@ class Faults:
         if not index.size:
             return
         low = -size if from_end else 0
+        if not isinstance(index, jax.core.Tracer):
+            known = np.asarray(index)
+            if low <= known.min() and known.max() < size:
+                return
         # The status is still this very object if no branch, loop, print or check came first.
         if id(index) in self._inputs and self.status is _CLEAR:
             self._host_checks[self._inputs[id(index)][1], low, size] = None

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 import abstract_api as ab
-from abstract_api.backend import Converted, DType, Framework, Procedure, TensorSpec, dtypes as dt
+from abstract_api.backend import Converted, DType, Framework, TensorSpec, dtypes as dt
+from abstract_api.backend.tracing import Procedure
 from abstract_api.errors import DTypeError
 from abstract_jax._context import context_for, context_of
 from abstract_jax._faults import current
@@ -116,7 +117,7 @@ class JaxFramework(Framework):
 
         def run(*arrays: Any) -> Sequence[Any]:
             with self._as_the_caller():
-                return mapped(*arrays)
+                return list(mapped(*arrays))
 
         return run
 

@@ -18,7 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import abstract_api as ab
-from abstract_api.backend import DType, Procedure, dtypes as dt
+from abstract_api.backend import DType, dtypes as dt
+from abstract_api.backend.tracing import Procedure
 from abstract_jax._computation import our_settings
 from abstract_jax._context import JaxContext
 from abstract_jax._faults import Faults
@@ -28,7 +29,6 @@ NATIVE = Primitive("abstract_api_native")
 NATIVE.multiple_results = True
 
 
-@NATIVE.def_impl
 def _run(*arrays: Any, procedure: Procedure) -> list[Any]:
     device = procedure.device
     assert isinstance(device, JaxContext)
@@ -37,7 +37,6 @@ def _run(*arrays: Any, procedure: Procedure) -> list[Any]:
     return [ab.to_native(y) for y in procedure(*inputs)]
 
 
-@NATIVE.def_effectful_abstract_eval
 def _infer(*avals: Any, procedure: Procedure) -> tuple[list[Any], Any]:
     outputs = [jax.core.ShapedArray(spec.shape, spec.dtype.numpy) for spec in procedure.outputs]
     return outputs, _debug_effects() if procedure.has_effects else frozenset()
@@ -124,6 +123,8 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, procedure: Proc
     return results, [0 if flag else None for flag in batched.batched_results]
 
 
+NATIVE.def_impl(_run)
+NATIVE.def_effectful_abstract_eval(_infer)
 mlir.register_lowering(NATIVE, _lower)
 ad.primitive_jvps[NATIVE] = _jvp
 ad.primitive_transposes[NATIVE] = _transpose

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 import mlx.core as mx
 
 import abstract_api as ab
-from abstract_api.backend import Converted, Framework, Procedure, TensorSpec
+from abstract_api.backend import Converted, Framework, TensorSpec
+from abstract_api.backend.tracing import Procedure
 from abstract_api.errors import TracingError, UnsupportedError
 from abstract_mlx._arrays import FROM_MLX
 from abstract_mlx._context import CONTEXT
@@ -112,7 +113,8 @@ class MlxFramework(Framework):
         def of_wanted(*varied: Any) -> list[Any]:
             return list(compress(function(*_merged(varied, arrays, wanted)), given))
 
-        return mx.vjp(of_wanted, [*compress(arrays, wanted)], [*compress(cotangents, given)])[1]
+        primals, seeds = [*compress(arrays, wanted)], [*compress(cotangents, given)]
+        return list(mx.vjp(of_wanted, primals, seeds)[1])
 
     def vmap(self, function: _Function, batched: Sequence[bool]) -> _Function:
         return mx.vmap(function, tuple(0 if flag else None for flag in batched))  # type: ignore[no-any-return]

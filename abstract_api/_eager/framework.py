@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from abstract_api._array.tensor import Tensor, to_native
 from abstract_api._core.dtypes import DType
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
-from abstract_api._foreign.procedure import Procedure
+
+if TYPE_CHECKING:
+    from abstract_api._foreign.procedure import Procedure
 
 ArrayFunction = Callable[..., Sequence[Any]]
 """A function from a framework's arrays to a list of them."""
@@ -60,6 +63,10 @@ class Framework:
         return False
 
     # A framework that follows arrays has the methods below.
+
+    def entered(self) -> AbstractContextManager[None]:
+        """What a whole call runs under."""
+        return nullcontext()
 
     def spec(self, array: Any) -> TensorSpec:
         """The spec of an array, followed or not."""
