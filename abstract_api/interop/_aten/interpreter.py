@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from abstract_api import random
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
@@ -26,6 +28,9 @@ from abstract_api.interop._aten.ops.operands import cast
 from abstract_api.interop._aten.ops.scalars import evaluate, operand
 from abstract_api.interop._imported import Ops
 
+Constant = tuple[str, tuple[int, ...], bytes]
+"""A dtype's name, a shape, and the elements. `ab.load` would take an array for a hidden weight."""
+_NESTING = ("higher_order.", "autograd.")
 _LOOPS = ("higher_order.while_loop", "higher_order.scan", "higher_order.map_impl")
 
 
@@ -67,7 +72,7 @@ class Interpreter:
     """What one call of a model needs besides its values."""
 
     supplied: Ops = field(default_factory=dict)
-    constants: Sequence[Any] = ()
+    constants: Sequence[Constant] = ()
     sizes: Mapping[str, Any] = field(default_factory=dict)
     """The value of each of torch's symbols."""
     floor: DType | None = None
@@ -100,7 +105,7 @@ class Interpreter:
         f = function_for(op, self.supplied)
         if f is None:
             raise UnsupportedError(f"this release of the importer lacks the op {op}")
-        inner = self._for_subgraphs(op, len(values)) if op.startswith("higher_order") else self
+        inner = self._for_subgraphs(op, len(values)) if op.startswith(_NESTING) else self
         args = inner.argument(args, values)
         kwargs = {name: self.argument(x, values) for name, x in kwargs.items()}
         if not op.startswith("scalar."):
@@ -122,8 +127,9 @@ class Interpreter:
             case {"dtype": name}:
                 return self.dtype(name)
             case {"constant": number}:
-                x = xp.asarray(self.constants[number])
-                return cast(x, self.dtype(x.dtype.name))
+                name, shape, data = self.constants[number]
+                array = np.frombuffer(data, getattr(dt, name).numpy).reshape(shape)
+                return cast(xp.asarray(array), self.dtype(name))
             case {"complex": parts}:
                 return complex(*parts)
             case {"size": expression}:

@@ -8,23 +8,19 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api.errors import ArgumentError, FormatError
-from abstract_api.interop._aten.interpreter import Interpreter
+from abstract_api.interop._aten.interpreter import Constant, Interpreter
 from abstract_api.interop._aten.ops.operands import cast
 from abstract_api.interop._aten.ops.scalars import operand
 from abstract_api.interop._aten.signature import bound, checked_input, filled, solved_sizes
 from abstract_api.interop._imported import Ops, Program
 
 VERSION = 1
-Constant = tuple[str, tuple[int, ...], bytes]
-"""A dtype's name, a shape, and the elements."""
 
 
 class TorchProgram(Program):
@@ -42,13 +38,10 @@ class TorchProgram(Program):
     def __init__(self, version: int, document: bytes, constants: Sequence[Constant], ops: Ops):
         if version > VERSION:
             raise FormatError("this imported torch model was pickled by a newer abstract_api")
-        self.stored = version, document, tuple(constants), ops
+        self._stored = version, document, tuple(constants), ops
         text = zlib.decompress(document)
         self._model = json.loads(text)
-        self._constants = [
-            np.frombuffer(data, getattr(dt, name).numpy).reshape(shape)
-            for name, shape, data in constants
-        ]
+        self._constants = tuple(constants)
         digest = hashlib.sha256(text + repr([constant[:2] for constant in constants]).encode())
         for *_, data in constants:
             digest.update(data)
@@ -59,7 +52,7 @@ class TorchProgram(Program):
     def __reduce__(self) -> tuple[Any, ...]:
         from abstract_api.interop._aten.importing import torch_program
 
-        return torch_program, self.stored
+        return torch_program, self._stored
 
     def run(
         self, parameters: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -6,6 +6,7 @@ It need not give torch's dtype, since the interpreter casts each result to the r
 
 from abstract_api.interop._aten.ops import (  # noqa: F401
     activations,
+    autograd,
     control,
     convolution,
     creation,

@@ -11,7 +11,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api.interop._aten.ops.elementwise import scaled
-from abstract_api.interop._aten.ops.operands import cast, floating, scalar_as_vector
+from abstract_api.interop._aten.ops.operands import axes_of, cast, floating, scalar_as_vector
 from abstract_api.interop._aten.ops.table import NextKey, aten
 
 aten("silu")(nn.silu)
@@ -71,6 +71,12 @@ def widening_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     return softmax(floating(x) if half_to_float else x, dim, None)
 
 
+@aten("_safe_softmax")
+def safe_softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    is_hidden = xp.all(x == -math.inf, axis=axes_of(x, dim), keepdims=True)
+    return xp.where(is_hidden, 0, softmax(xp.where(is_hidden, 0, x), dim, dtype))
+
+
 @aten("_log_softmax")
 def widening_log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     return log_softmax(floating(x) if half_to_float else x, dim, None)
@@ -84,6 +90,16 @@ def native_dropout(
         return x, xp.ones(x.shape, dtype=dt.bool)
     kept = random.bernoulli(next_key(), 1 - rate, x.shape)
     return xp.where(kept, x * (1 / (1 - rate) if rate < 1 else 0), 0), kept
+
+
+@aten("rrelu_with_noise_functional", random=True)
+def rrelu(
+    x: Tensor, noise: Tensor, low: float, high: float, train: bool, _: None, *, next_key: NextKey
+) -> tuple[Tensor, Tensor]:
+    if not train:
+        return nn.leaky_relu(x, (low + high) / 2), noise
+    slopes = xp.where(x <= 0, random.uniform(next_key(), x.shape, x.dtype, low, high), 1)
+    return x * slopes, slopes
 
 
 @aten("cross_entropy_loss")

@@ -10,10 +10,9 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim
 from abstract_api._transforms.control.cond import cond
-from abstract_api._transforms.control.custom_vjp import custom_vjp
 from abstract_api._transforms.control.scan import scan
 from abstract_api._transforms.control.while_loop import while_loop
-from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
+from abstract_api.errors import TracingError
 from abstract_api.interop._aten.ops.operands import cast
 from abstract_api.interop._aten.ops.scalars import item
 from abstract_api.interop._aten.ops.table import OPS
@@ -72,24 +71,6 @@ def mapped(body: _Graph, xs: Sequence[Any], others: Sequence[Any]) -> Any:
     return scanned(body, [], xs, others)
 
 
-def without_backward(x: Any, name: str) -> Any:
-    """A result of a `torch.autograd.Function`, whose own `backward` the export has dropped."""
-
-    def identity(x: Tensor) -> Tensor:
-        return x
-
-    identity.__name__ = identity.__qualname__ = f"torch_autograd_function_{name}"
-    try:
-        return custom_vjp(identity)(x)
-    except (ArgumentError, UnsupportedError):
-        raise UnsupportedError(
-            f"cannot differentiate {name}, a torch.autograd.Function: torch.export keeps its "
-            "forward and drops its backward. Write it with plain ops and detach, or make it a "
-            "torch.library.custom_op and supply an ab.custom_vjp for that in ops=."
-        ) from None
-
-
-OPS["autograd.without_backward"] = without_backward
 OPS["higher_order.cond"] = branch
 OPS["higher_order.while_loop"] = loop
 OPS["higher_order.scan"] = scanned

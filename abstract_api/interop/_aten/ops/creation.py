@@ -67,6 +67,11 @@ def empty(shape: Sequence[Size], layout: Any = None, *, dtype: DType) -> Tensor:
     return xp.zeros(tuple(shape), dtype=dtype)
 
 
+@aten("new_empty_strided")
+def new_empty(x: Tensor, shape: Sequence[Size], strides: Any, *, dtype: DType) -> Tensor:
+    return empty(shape, dtype=dtype)
+
+
 @aten("arange.start_step")
 def arange(start: Any, stop: Any, step: Any, *, dtype: DType) -> Tensor:
     if dtype is dt.int64 or all(isinstance(x, int | Dim) for x in (start, stop, step)):
@@ -81,6 +86,8 @@ def arange(start: Any, stop: Any, step: Any, *, dtype: DType) -> Tensor:
         )
         return cast(xp.arange(*whole), dtype)
     count = math.ceil((stop - start) / step)
+    if dtype in dt.INTEGRAL:
+        return cast(xp.arange(count) * int(step) + int(start), dtype)
     return cast(xp.asarray([start + i * step for i in range(count)], dtype=_wide(dtype)), dtype)
 
 
@@ -147,9 +154,14 @@ def normal_like(x: Tensor, mean: float, std: float, *, next_key: NextKey) -> Ten
 
 @aten("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", random=True)
 def normal(mean: Any, std: Any, *, next_key: NextKey) -> Tensor:
-    like = xp.stop_gradient(mean + std)
+    like = mean + std
     # torch gives a sample no gradient.
     return xp.stop_gradient(randn(like.shape, dtype=like.dtype, next_key=next_key) * std + mean)
+
+
+@aten("normal.float_float", random=True)
+def normal_of_shape(mean: float, std: float, shape: Sequence[Size], **options: Any) -> Tensor:
+    return randn(shape, **options) * std + mean
 
 
 @aten("exponential", random=True)

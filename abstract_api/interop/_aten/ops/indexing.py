@@ -10,7 +10,8 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
-from abstract_api.errors import ShapeError, UnsupportedError
+from abstract_api.errors import ShapeError
+from abstract_api.interop._aten.ops.autograd import without_gradient
 from abstract_api.interop._aten.ops.operands import (
     along,
     cast,
@@ -18,6 +19,7 @@ from abstract_api.interop._aten.ops.operands import (
     promoted,
     scalar_as_vector,
 )
+from abstract_api.interop._aten.ops.reductions import vector_norm
 from abstract_api.interop._aten.ops.shapes import slice_of
 from abstract_api.interop._aten.ops.table import aten
 from abstract_api.nn._arguments import look_up
@@ -43,10 +45,18 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def index_put(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
-    place, values = x.at[_key(indices)], cast(values, x.dtype)
+    key, values = _key(indices), cast(values, x.dtype)
     while values.ndim and same(values.shape[0], 1):
         values = values[0]
-    return place.add(values) if accumulate else place.set(values)
+    if accumulate and x.dtype is dt.bool:
+        return counted(x).at[key].max(counted(values))
+    return x.at[key].add(values) if accumulate else x.at[key].set(values)
+
+
+@aten("put")
+def put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    flat, index, values = (xp.reshape(y, (-1,)) for y in (x, index, values))
+    return xp.reshape(index_put(flat, [index], values, accumulate), x.shape)
 
 
 @aten("index_select")
@@ -94,8 +104,8 @@ def scatter_reduce(
     )
     if reduce == "set":
         return x.at[key].set(source)
-    if reduce in ("amax", "amin"):
-        x, source = counted(x), counted(source)
+    if x.dtype is dt.bool:
+        x, source = cast(x, dt.int64), cast(source, dt.int64)
     if not include_self:
         x = x.at[key].set(cast(_identity(reduce, x.dtype), x.dtype))
     if reduce == "mean":
@@ -221,6 +231,15 @@ def embedding(
     return xp.where((indices == padding)[..., None], xp.stop_gradient(rows), rows)
 
 
+@aten("embedding_renorm")
+def embedding_renorm(weight: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+    """The gradient passes as if nothing were scaled, since torch scales in place."""
+    fixed = xp.stop_gradient(weight)
+    norms = vector_norm(fixed[indices], order, -1, True)
+    scales = xp.where(norms > limit, limit / (norms + 1e-7), 1)
+    return fixed * xp.ones_like(fixed[:, :1]).at[indices].set(scales) + (weight - fixed)
+
+
 @aten("embedding_dense_backward")
 def embedding_backward(
     g: Tensor, indices: Tensor, count: int, padding: int, scale_grad_by_freq: bool
@@ -247,10 +266,10 @@ def embedding_bag(
     """The bags. The other three results serve only torch's own backward pass."""
     if indices.ndim != 1:
         raise ShapeError(f"embedding_bag: takes a vector of indices, not {indices.spec}")
-    if scale_grad_by_freq:
-        raise UnsupportedError("embedding_bag: the importer lacks scale_grad_by_freq")
     count = offsets.shape[0] - int(include_last_offset)
     rows = embedding(weight, indices, -1, False, sparse)
+    if scale_grad_by_freq:
+        rows = without_gradient("embedding_bag", "the importer lacks its scale_grad_by_freq", rows)
     rows = rows if sample_weights is None else rows * sample_weights[:, None]
     bags = xp.searchsorted(cast(offsets, dt.int64), xp.arange(indices.shape[0]), side="right") - 1
     bags = xp.where(indices == padding, count, bags)  # One more bag takes what is left out.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +13,12 @@ from abstract_api import fft, linalg
 from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
+from abstract_api.errors import TracingError, UnsupportedError
 from abstract_api.interop._aten.ops.elementwise import conj, scaled
-from abstract_api.interop._aten.ops.operands import floating
-from abstract_api.interop._aten.ops.table import aten
+from abstract_api.interop._aten.ops.operands import cast, floating
+from abstract_api.interop._aten.ops.reductions import vector_norm
+from abstract_api.interop._aten.ops.scalars import check
+from abstract_api.interop._aten.ops.table import OPS, aten
 from abstract_api.nn._layers.linear import affine
 
 aten("mm bmm matmul")(xp.matmul)
@@ -29,21 +34,57 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x @ weight if bias is None else x @ weight + bias
 
 
-@aten("addmm baddbmm")
+@aten("addmm addmv baddbmm")
 def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     product = scaled(x @ y, alpha)
     return product if beta == 0 else product + scaled(bias, beta)  # A NaN in the bias is ignored.
 
 
+@aten("addbmm")
+def addbmm(bias: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Any:
+    inner = y.shape[0] * y.shape[1]
+    rows = xp.reshape(xp.swapaxes(x, 0, 1), (x.shape[1], inner))
+    return addmm(bias, rows, xp.reshape(y, (inner, y.shape[2])), **factors)
+
+
+@aten("bilinear")
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = xp.einsum("...i,oij,...j->...o", x, weight, y)
+    return product if bias is None else product + bias
+
+
+@aten("_grouped_mm")
+def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None, *others: Any) -> Tensor:
+    """Each run of rows times the matrix of its expert. Rows after the last run give zeros."""
+    if ends is None or (x.ndim, weights.ndim) != (2, 3) or any(a is not None for a in others):
+        raise UnsupportedError("grouped_mm: the importer takes only runs of rows, with no bias")
+    try:
+        runs = list(itertools.pairwise([0, *ends.tolist()]))
+    except TracingError:  # Every expert then sees every row.
+        owners = xp.searchsorted(cast(ends, dt.int64), xp.arange(x.shape[0]), side="right")[:, None]
+        products = (xp.where(owners == i, x @ w, 0) for i, w in enumerate(xp.unstack(weights)))
+        return functools.reduce(xp.add, products)
+    products = (x[start:stop] @ weights[i] for i, (start, stop) in enumerate(runs))
+    return xp.pad(xp.concat(list(products)), [(0, x.shape[0] - runs[-1][1]), (0, 0)])
+
+
+OPS["transformers.grouped_mm_fallback.default"] = grouped_mm
+
+
+@aten("dist")
+def dist(x: Tensor, y: Tensor, p: float) -> Tensor:
+    return vector_norm(x - y, p, None, False)
+
+
 @aten("_cdist_forward")
 def cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    return linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], axis=-1, ord=p)
+    return vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1, False)
 
 
 @aten("_pdist_forward")
 def pdist(x: Tensor, p: float) -> Tensor:
     first, second = np.triu_indices(int(x.shape[0]), 1)
-    return linalg.vector_norm(x[first] - x[second], axis=-1, ord=p)
+    return vector_norm(x[first] - x[second], p, -1, False)
 
 
 @aten("linalg_slogdet")
@@ -61,9 +102,32 @@ def _hermitian(x: Tensor, upper: bool) -> Tensor:
     return xp.tril(xp.triu(fixed)) + off + conj(off.mT) + (x - fixed)
 
 
-@aten("linalg_cholesky")
-def cholesky(x: Tensor, *, upper: bool = False) -> Tensor:
+@aten("cholesky linalg_cholesky")
+def cholesky(x: Tensor, upper: bool = False) -> Tensor:
     return linalg.cholesky(_hermitian(x, upper), upper=upper)
+
+
+@aten("linalg_inv_ex")
+def inv_with_status(x: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
+    inverse = linalg.inv(x)
+    return inverse, xp.any(xp.isnan(inverse), axis=(-2, -1))
+
+
+@aten("_linalg_check_errors")
+def check_status(status: Tensor, name: str, *, is_matrix: bool) -> None:
+    check(xp.all(status == 0), f"{name} met a singular matrix")
+
+
+@aten("linalg_pinv.atol_rtol_tensor")
+def pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
+    if hermitian:
+        raise UnsupportedError("pinv: the importer lacks hermitian=True, so leave that out")
+    if atol is not None and min(x.shape[-2:]):
+        default = xp.where(atol > 0, 0, max(x.shape[-2:]) * xp.finfo(x.dtype).eps)
+        largest = linalg.svdvals(xp.stop_gradient(x))[..., 0]
+        absolute = xp.where(largest > 0, atol / largest, 0)
+        rtol = xp.maximum(default if rtol is None else rtol, absolute)
+    return linalg.pinv(x, rtol=None if rtol is None else cast(rtol, dt.real_dtype(x.dtype)))
 
 
 @aten("linalg_eigvalsh")

@@ -15,8 +15,8 @@ _Optional = Tensor | None
 
 
 def _statistics(x: Tensor, axes: Any, eps: float, keepdims: bool) -> tuple[Tensor, Tensor]:
-    """The mean, and the reciprocal of the standard deviation."""
-    x = widened(x)
+    """The mean, and the reciprocal of the standard deviation. torch gives them no gradient."""
+    x = widened(xp.stop_gradient(x))
     variance = xp.var(x, axis=axes, keepdims=keepdims)
     return xp.mean(x, axis=axes, keepdims=keepdims), xp.rsqrt(variance + eps)
 

@@ -104,7 +104,10 @@ def var_mean(x: Tensor, dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
 def vector_norm(
     x: Tensor, order: float, dims: Any, keepdim: bool, *, dtype: DType | None = None
 ) -> Tensor:
-    return linalg.vector_norm(cast(x, dtype), axis=axes_of(x, dims), keepdims=keepdim, ord=order)
+    x = cast(x, dtype)
+    if order < 1:  # The slope at zero is infinite, and torch takes it as 0.
+        x = xp.where((x == 0) | xp.isinf(x), xp.stop_gradient(x), x)
+    return linalg.vector_norm(x, axis=axes_of(x, dims), keepdims=keepdim, ord=order)
 
 
 @aten("cumsum")
@@ -188,7 +191,40 @@ aten("median")(_of_all(median_along))
 aten("nanmedian")(_of_all(nanmedian_along))
 
 
+@aten("mode")
+@scalar_as_vector
+def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    order = xp.argsort(counted(x), axis=dim)
+    rows = xp.moveaxis(xp.take_along_axis(x, order, axis=dim), dim, -1)
+    steps = xp.arange(x.shape[dim])
+    starts = xp.where(rows != xp.roll(rows, 1, axis=-1), steps, 0)
+    longest = xp.argmax(steps - associative_scan(xp.maximum, starts, axis=-1), axis=-1)
+    last = xp.take_along_axis(order, xp.expand_dims(longest, axis=dim), axis=dim)
+    return _picked(x, last, dim, keepdim)
+
+
+@aten("bincount")
+def bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
+    size = max(least, int(xp.max(x)) + 1) if x.size else least
+    zeros = xp.zeros(size, dtype=dt.int64 if weights is None else floating(weights).dtype)
+    return zeros.at[cast(x, dt.int64)].add(1 if weights is None else cast(weights, zeros.dtype))
+
+
+@aten("histc")
+def histc(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    x = xp.reshape(floating(xp.stop_gradient(x)), (-1,))
+    if low == high and not same(x.size, 0):
+        low, high = xp.min(x), xp.max(x)
+    margin = cast(low == high, x.dtype)
+    low, high = low - margin, high + margin
+    positions = xp.clip(cast((x - low) * bins / (high - low), dt.int64), 0, bins - 1)
+    return (
+        xp.zeros(bins, dtype=dt.int64).at[positions].add(cast((x >= low) & (x <= high), dt.int64))
+    )
+
+
 @aten("_unique2")
-def unique(x: Tensor, *_: bool) -> tuple[Tensor, Tensor, Tensor]:
-    found = xp.unique_all(x)
-    return found.values, found.inverse_indices, found.counts
+def unique(x: Tensor, sorted: bool, with_inverse: bool, with_counts: bool) -> tuple[Tensor, ...]:
+    found, nothing = xp.unique_all(x), xp.zeros(0, dtype=dt.int64)
+    inverse = found.inverse_indices if with_inverse or with_counts else nothing
+    return found.values, inverse, found.counts if with_counts else nothing

@@ -17,7 +17,7 @@ from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, larger, smaller
-from abstract_api.errors import ArgumentError, ShapeError, TracingError
+from abstract_api.errors import ArgumentError, ShapeError, TracingError, UnsupportedError
 from abstract_api.interop._aten.ops.operands import cast
 from abstract_api.interop._aten.ops.table import OPS, aten
 
@@ -128,6 +128,7 @@ for _name in ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin
     _define(f"sym_{_name}", getattr(math, _name), getattr(xp, _name))
 OPS["scalar.sym_int"] = OPS["scalar.trunc"]
 OPS["scalar.sym_sum"] = lambda terms: sum(terms)
+OPS["scalar.after_token"] = lambda result, count: [None, *(result if count > 1 else [result])]
 OPS["scalar.getitem"] = operator.getitem
 
 
@@ -136,6 +137,10 @@ def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
     if isinstance(expression, list):
         name, *operands = expression
         return OPS[f"scalar.{name}"](*(evaluate(x, sizes) for x in operands))
+    if isinstance(expression, str) and expression not in sizes:
+        raise UnsupportedError(
+            "the model reads the strides or the offset of a tensor, and those depend on data"
+        )
     return sizes[expression] if isinstance(expression, str) else expression
 
 

@@ -21,12 +21,12 @@ _NO_END = 2**62
 """torch writes the open end of a slice as the largest int64."""
 
 
-@aten("view _unsafe_view")
+@aten("view _unsafe_view view_copy")
 def view(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return xp.reshape(x, tuple(shape))
 
 
-@aten("permute")
+@aten("permute permute_copy")
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     return xp.permute_dims(x, tuple(dims))
 
@@ -84,6 +84,16 @@ def select(x: Tensor, dim: int, index: Any) -> Tensor:
     return x[along(x, dim, index)]
 
 
+@aten("narrow_copy")
+def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    return sliced(sliced(x, dim, start, None, 1), dim, None, length, 1)
+
+
+@aten("unbind_copy.int")
+def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return xp.unstack(x, axis=dim)
+
+
 @aten("split_with_sizes")
 def split_with_sizes(x: Tensor, sizes: Sequence[Size], dim: int) -> list[Tensor]:
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
@@ -132,7 +142,7 @@ def _storage_positions(
     return positions
 
 
-@aten("as_strided")
+@aten("as_strided as_strided_copy")
 def as_strided(
     x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size, *, order: Sequence[int]
 ) -> Tensor:

@@ -11,8 +11,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from abstract_api.errors import ArgumentError, UnsupportedError
 from abstract_torch._interop.exporting import sizes, tracing
-from abstract_torch._interop.exporting.gradients import find_custom_functions
-from abstract_torch._interop.exporting.nodes import dtypes_of, host_array, plain_graph
+from abstract_torch._interop.exporting.custom_functions import tracing_backwards, unmarked_finder
+from abstract_torch._interop.exporting.nodes import GraphWriter, dtypes_of, host_array
 from abstract_torch._interop.exporting.trees import Leaf, mapped, plain_tree
 
 _LITERAL = bool | int | float | str | None
@@ -44,7 +44,7 @@ def export_module(
                 "already. Pass it alone."
             )
         _refuse_merged_inputs(module)
-        reader = _Reader(module, tracing.decomposed(module, known, supplied))
+        reader = _Reader(module, tracing.decomposed(module, known, supplied), ())
         return reader.exported("ExportedProgram", _names_in(module), {}, None, False)
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(
@@ -56,7 +56,7 @@ def export_module(
             "from_torch_module: args is a tuple and kwargs a mapping, as in (x,) and "
             f"{{'mask': mask}}, not a {type(args).__name__} and a {type(kwargs).__name__}"
         )
-    with sizes.recording_branches() as branches:
+    with sizes.recording_branches() as branches, tracing_backwards() as marked:
         program = tracing.export(module, args, kwargs or {}, dynamic_shapes)
     declared = inspect.signature(module.forward).parameters.values()
     names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -64,7 +64,7 @@ def export_module(
     tested = [
         sizes.expression(c) if was else ["sym_not", sizes.expression(c)] for c, was in branches
     ]
-    reader = _Reader(program, tracing.decomposed(program, known, supplied))
+    reader = _Reader(program, tracing.decomposed(program, known, supplied), marked)
     return reader.exported(
         type(module).__name__, names, defaults, tested, _has_only_named_dims(dynamic_shapes)
     )
@@ -97,9 +97,9 @@ def _refuse_merged_inputs(program: Any) -> None:
 
 
 class _Reader:
-    def __init__(self, original: Any, program: Any) -> None:
+    def __init__(self, original: Any, program: Any, marked: Collection[type]) -> None:
         self._original, self._program = original, program
-        self._constants: list[Any] = []
+        self._writer = GraphWriter(unmarked_finder(marked))
         self._outputs = program.graph_signature.output_specs
         self._updated = {s.target for s in self._outputs if s.kind is not OutputKind.USER_OUTPUT}
         placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
@@ -115,7 +115,6 @@ class _Reader:
         branches: list[Any] | None,
         exact_ranges: bool,
     ) -> Exported:
-        find_custom_functions()
         state = dict(self._state())
         arrays = {_identity(x): host_array(name, x) for name, x in state.items()}
         inputs = [self._source(spec, node, state) for spec, node in self._inputs]
@@ -127,11 +126,14 @@ class _Reader:
         updates = self._outputs[: len(self._outputs) - len(results)]
         nodes = self._program.graph.output_node().args[0][len(updates) :]
         tree = self._program.call_spec.out_spec.unflatten(list(map(Leaf, range(len(results)))))
+        graph = self._writer.graph(self._program.graph_module)
+        tokens = sum(spec.kind is OutputKind.TOKEN for spec in updates)
+        del graph["outputs"][:tokens]
         document = {
             "name": name,
-            "graph": plain_graph(self._program.graph_module, self._constant),
+            "graph": graph,
             "inputs": inputs,
-            "updates": [self._updated_source(spec, sources) for spec in updates],
+            "updates": [self._updated_source(spec, sources) for spec in updates[tokens:]],
             "dtypes": {name: dtypes_of(x) for name, x in state.items()},
             "signature": {
                 "positional": names,
@@ -144,7 +146,7 @@ class _Reader:
         trained = set(self._program.graph_signature.parameters)
         return Exported(
             document,
-            self._constants,
+            self._writer.constants,
             {name: arrays[_identity(x)] for name, x in state.items()},
             [name for name, x in state.items() if name not in trained or not x.requires_grad],
         )
@@ -154,27 +156,25 @@ class _Reader:
         held = {**self._program.constants, **self._original.state_dict}
         for spec, _ in self._inputs:
             is_saved = spec.kind is InputKind.PARAMETER or spec.persistent
-            if spec.kind is not InputKind.USER_INPUT and (is_saved or spec.target in self._updated):
+            if spec.target and (is_saved or spec.target in self._updated):
                 yield spec.target, held[spec.target]
-
-    def _constant(self, name: str, x: Any) -> Any:
-        self._constants.append(host_array(name, x))
-        return {"constant": len(self._constants) - 1}
 
     def _source(self, spec: Any, node: Any, state: Mapping[str, Any]) -> Any:
         if spec.kind is InputKind.USER_INPUT:
             if node in self._leaves:
                 return {"leaf": self._leaves.index(node)}
             return spec.arg.value if isinstance(spec.arg.value, _LITERAL) else None
+        if spec.kind is InputKind.TOKEN:
+            return None
         if spec.target in state:
             return {"parameter": spec.target}
         if spec.kind not in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
             raise UnsupportedError(
                 f"from_torch_module: the graph has an input of the kind {spec.kind.name}, which "
-                "only torch can run. Remove script objects and ops with effects, such as print."
+                "only torch can run. Replace its script objects with modules."
             )
         return (
-            self._constant(spec.target, self._program.constants[spec.target])
+            self._writer.constant(spec.target, self._program.constants[spec.target])
             if node.users
             else None
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from torch import fx
 
 import abstract_api as ab
 from abstract_api.errors import UnsupportedError
-from abstract_torch._interop.exporting.gradients import custom_function_of
+from abstract_torch._interop.exporting.custom_functions import WITH_BACKWARD, backward_nodes
 from abstract_torch._interop.exporting.sizes import SYMBOLIC, expression
 
 _OF_MEMORY = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _IDLE = {"aten._assert_tensor_metadata.default"}
 _LAYOUT_QUERIES = ("aten.sym_stride.", "aten.sym_storage_offset.", "aten.sym_is_contiguous.")
-_STRIDED = {"aten.as_strided.default", "aten.as_strided_scatter.default"}
+_STRIDED = {f"aten.as_strided{kind}.default" for kind in ("", "_copy", "_scatter")}
 _RESIZING = {"aten.resize.default", "aten.resize_.default"}
 
 
@@ -40,7 +40,11 @@ def host_array(name: str, x: torch.Tensor) -> Any:
         )
     dtype = getattr(ab, dtype_name(x.dtype))
     x = x.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return (x.view(torch.int16) if x.dtype is torch.bfloat16 else x).numpy().view(dtype.numpy)
+    return (
+        (x.view(torch.int16) if x.dtype is torch.bfloat16 else x)
+        .numpy(force=True)
+        .view(dtype.numpy)
+    )
 
 
 def op_name(target: Any) -> str:
@@ -98,7 +102,7 @@ def _storage_of(node: Any) -> Any:
 def _with_layout(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
     """Add what an op that reads memory must know of it. Gives the op, or a missing one."""
     offset = args[0].meta["val"].storage_offset()
-    if name == "aten.as_strided.default":
+    if name in _STRIDED and "scatter" not in name:
         args[0] = _storage_of(args[0])
     stored = args[0].meta["val"]
     kwargs["order"] = memory_order(stored)
@@ -124,38 +128,89 @@ def plain_argument(x: Any, tensor: Callable[[Any], Any]) -> Any:
     return x if isinstance(x, bool | int | float | str | None) else str(x)
 
 
-def plain_graph(module: fx.GraphModule, constant: Callable[[str, torch.Tensor], Any]) -> Any:
-    """The graph of `module`. `constant` stores a tensor, and gives the argument for it."""
-    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-    known: dict[fx.Node, Any] = {node: {"value": i} for i, node in enumerate(inputs)}
-    nodes: list[Any] = []
+class GraphWriter:
+    """Turns graphs into data, and collects their constants."""
 
-    def plain(x: Any) -> Any:
-        return plain_argument(x, lambda y: known[y] if y in known else constant("a constant", y))
+    def __init__(self, function_of: Callable[[fx.Node], str | None]) -> None:
+        """`function_of` names the `autograd.Function` without a backward that a node is from."""
+        self.constants: list[Any] = []
+        self._function_of = function_of
 
-    def add(node: fx.Node, *parts: Any) -> None:
-        known[node] = {"value": len(inputs) + len(nodes)}
-        nodes.append(list(parts))
+    def constant(self, name: str, x: torch.Tensor) -> Any:
+        """Store a tensor, and give the argument that stands for it."""
+        self.constants.append(host_array(name, x))
+        return {"constant": len(self.constants) - 1}
 
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            held = operator.attrgetter(node.target)(module)
-            is_graph = isinstance(held, fx.GraphModule)
-            known[node] = {"graph": plain_graph(held, constant)} if is_graph else plain(held)
-        elif node.op == "call_function" and (name := op_name(node.target)) not in _IDLE:
-            result = node.meta.get("val")
-            args, kwargs = full_call(node.target, node.args, node.kwargs, result)
-            if name.startswith(_LAYOUT_QUERIES):
-                kwargs["in_torch"] = result
-            elif name in _STRIDED | _RESIZING:
-                name = _with_layout(name, args, kwargs)
-            dtypes = None if node.target is operator.getitem else dtypes_of(result)
-            add(node, name, plain(args), {key: plain(x) for key, x in kwargs.items()}, dtypes)
-            is_float = isinstance(result, torch.Tensor) and result.dtype.is_floating_point
-            if is_float and (function := custom_function_of(node)):
-                leaves = any(custom_function_of(user) != function for user in node.users)
-                if leaves:
-                    add(node, "autograd.without_backward", [known[node], function], {}, None)
-    outputs = module.graph.output_node().args[0]
-    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
-    return {"inputs": len(inputs), "nodes": nodes, "outputs": plain(outputs)}
+    def graph(self, module: fx.GraphModule) -> Any:
+        """The graph of `module`."""
+        backward = backward_nodes(module.graph)
+        inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+        outputs: Any = module.graph.output_node().args[0]
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        body = [node for node in module.graph.nodes if node not in backward]
+        return self._part(module, inputs, body, outputs)
+
+    def _part(self, module: fx.GraphModule, inputs: Any, body: Any, outputs: Any) -> Any:
+        known: dict[Any, Any] = {node: {"value": i} for i, node in enumerate(inputs)}
+        nodes: list[Any] = []
+
+        def known_or_held(x: Any) -> Any:
+            if x in known:
+                return known[x]
+            held = operator.attrgetter(x.target)(module) if isinstance(x, fx.Node) else x
+            if isinstance(held, fx.GraphModule):
+                return {"graph": self.graph(held)}
+            return self.constant("a constant", held)
+
+        def plain(x: Any) -> Any:
+            return x if isinstance(x, dict) else plain_argument(x, known_or_held)
+
+        for node in body:
+            for name, args, kwargs, dtypes in self._calls(module, node):
+                named = {key: plain(x) for key, x in kwargs.items()}
+                nodes.append([name, list(map(plain, args)), named, dtypes])
+                known[node] = {"value": len(inputs) + len(nodes) - 1}
+        return {"inputs": len(inputs), "nodes": nodes, "outputs": plain(outputs)}
+
+    def _calls(self, module: fx.GraphModule, node: Any) -> Iterator[tuple[Any, ...]]:
+        """The calls that compute a node. In a later one, the node is the result of the last."""
+        name, result = op_name(node.target), node.meta.get("val")
+        if node.op != "call_function" or name in _IDLE:
+            return
+        if name == WITH_BACKWARD:
+            yield "autograd.with_backward", self._with_rule(module, *node.args), {}, None
+            return
+        if name == "higher_order.with_effects":
+            # Nodes run in order, so the token that orders effects is not needed.
+            op, results = node.args[1], list(result[1:])
+            dtypes = dtypes_of(results if len(results) > 1 else next(iter(results), None))
+            yield op_name(op), *full_call(op, node.args[2:], node.kwargs, None), dtypes
+            yield "scalar.after_token", [node, len(results)], {}, None
+            return
+        args, kwargs = full_call(node.target, node.args, node.kwargs, result)
+        if name.startswith(_LAYOUT_QUERIES):
+            # Where data decides an offset, torch asserts that it is not negative.
+            only_checked = all(u.target is operator.ge and u.args[1] == 0 for u in node.users)
+            kwargs["in_torch"] = 0 if only_checked else result
+        elif name in _STRIDED | _RESIZING:
+            name = _with_layout(name, args, kwargs)
+        yield name, args, kwargs, None if node.target is operator.getitem else dtypes_of(result)
+        if (function := self._function_of(node)) and dtypes_of(result):
+            outer = [x for x in node.all_input_nodes if self._function_of(x) != function]
+            if inputs := [x for x in outer if torch.is_tensor(x.meta.get("val"))]:
+                yield "autograd.without_backward", [function, node, *inputs], {}, None
+
+    def _with_rule(self, module: fx.GraphModule, *marker: Any) -> list[Any]:
+        """The marker's arguments, with a graph from residuals and cotangents to the gradients."""
+        name, results, inputs, cotangents, gradients = marker
+        if len(gradients) < len(inputs):
+            return [name, results, inputs, [], None]
+        backward, needed = backward_nodes(module.graph) - set(cotangents), set(gradients)
+        for node in reversed(module.graph.nodes):
+            if node in needed and node in backward:
+                needed.update(node.all_input_nodes)
+        ordered = [n for n in module.graph.nodes if n in needed and n.op != "get_attr"]
+        residuals = [node for node in ordered if node not in backward and node not in cotangents]
+        body = [node for node in ordered if node in backward]
+        rule = self._part(module, [*residuals, *cotangents], body, gradients)
+        return [name, results, inputs, residuals, {"graph": rule}]

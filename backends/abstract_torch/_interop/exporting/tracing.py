@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from abstract_api.errors import Error, UnsupportedError
-from abstract_torch._interop.exporting.gradients import detaching_no_grad
+from abstract_torch._interop.exporting.no_grad import detaching_no_grad
 from abstract_torch._interop.exporting.nodes import op_name
 from abstract_torch._interop.exporting.trees import (
     cache_with,

@@ -91,12 +91,18 @@ def cache_tensors(cache: Any) -> tuple[tuple[Any, ...], ...]:
     if hasattr(cache, "cross_attention_cache"):
         own, cross = map(cache_tensors, (cache.self_attention_cache, cache.cross_attention_cache))
         return tuple(a + b for a, b in zip(own, cross, strict=False)) if cross else own
-    if not all(type(layer).__name__.startswith("Dynamic") for layer in cache.layers):
-        raise UnsupportedError(
-            f"from_torch_module: a {type(cache).__name__} holds more than keys and values. Import "
-            'the model with kwargs={"use_cache": False, ...}.'
-        )
-    return tuple((layer.keys, layer.values) for layer in cache.layers)
+    return tuple(map(_layer_tensors, cache.layers))
+
+
+def _layer_tensors(layer: Any) -> Any:
+    if type(layer).__name__.startswith("Dynamic"):
+        return layer.keys, layer.values
+    # Such as the states of a recurrent layer.
+    return {
+        name: held
+        for name, held in vars(layer).items()
+        if any(map(torch.is_tensor, held.values() if isinstance(held, dict) else [held]))
+    }
 
 
 def cache_with(example: Any, tensors: Any) -> Any:
@@ -109,13 +115,13 @@ def cache_with(example: Any, tensors: Any) -> Any:
             setattr(cache, name, cache_with(getattr(cache, name), pairs))
         return cache
     cache.layers = list(map(copy.copy, cache.layers))
-    for layer, (keys, values) in zip(cache.layers, tensors, strict=True):
-        if getattr(layer, "is_sliding", False):
+    for layer, held in zip(cache.layers, tensors, strict=True):
+        if type(layer).__name__ != "DynamicLayer":
             raise UnsupportedError(
-                "from_torch_module: a sliding window's cache counts its tokens in Python, so it "
-                "cannot be an argument. Import the model without past_key_values."
+                f"from_torch_module: a cache with a {type(layer).__name__} keeps state in Python, "
+                "so it cannot be an argument. Import the model without it."
             )
-        layer.keys, layer.values = keys, values
+        layer.keys, layer.values = held
     return cache
 
 

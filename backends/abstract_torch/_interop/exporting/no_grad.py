@@ -1,12 +1,9 @@
-"""What a model says about gradients, and torch's decomposition of a program would forget."""
+"""Keeps the meaning of `torch.no_grad` regions, which torch's decomposition would forget."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import operator
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,33 +60,3 @@ def _detach_inputs(graph: fx.Graph) -> list[Any]:
 
 def _is_view(target: Any) -> bool:
     return bool(getattr(target, "is_view", False))
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-@functools.cache
-def _forward_lines() -> dict[tuple[str, int], str]:
-    """The name of the `autograd.Function` whose `forward` has each line of each file."""
-    lines = {}
-    for function in _subclasses(torch.autograd.Function):
-        code = getattr(inspect.unwrap(vars(function).get("forward", object)), "__code__", None)
-        if code and not function.__module__.startswith("torch."):
-            numbers = {number for *_, number in code.co_lines() if number}
-            lines.update({(code.co_filename, number): function.__name__ for number in numbers})
-    return lines
-
-
-def find_custom_functions() -> None:
-    """Look again for the subclasses of `autograd.Function`, before a graph is read."""
-    _forward_lines.cache_clear()
-
-
-def custom_function_of(node: fx.Node) -> str | None:
-    """The `autograd.Function` that a node comes from. Only its stack trace tells."""
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    names = (_forward_lines().get((file, int(line))) for file, line in frames)
-    return next(filter(None, names), None)
