@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import abstract_api as ab
-from abstract_api import nn
 from checkpoint_memory import memory
 from harness.processes import fresh, probing
 from harness.rows import Contestant, Pair, Results, Row, repeating
@@ -167,9 +166,8 @@ def speed_row(
 def export_peak(layers: int = LAYERS, width: int = WIDTH) -> tuple[float, Results]:
     """How far exporting linear layers, whose weights are stored transposed, raises the peak RSS."""
     ab.trace(ab.exp, ab.TensorSpec(())).to_onnx()  # This loads the code.
-    keys = ab.random.split(ab.random.key(0), layers)
-    model = nn.Sequential(*(nn.Linear(width, width, bias=False, key=key) for key in keys))
-    function = ab.trace(model, ab.TensorSpec(("batch", width)))
+    weights = [ab.full((width, width), i + 1.0) for i in range(layers)]
+    function = ab.trace(lambda x: [x @ w.T for w in weights], ab.TensorSpec(("batch", width)))
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before = memory("VmRSS")
     tensors = function.to_onnx().graph.initializer

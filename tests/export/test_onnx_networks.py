@@ -10,7 +10,7 @@ import pytest
 
 import abstract_api as ab
 from abstract_api import nn
-from onnx_coverage import load
+from onnx_coverage import ModelFailed, load
 
 NEWEST = onnx.defs.onnx_opset_version()
 INF, NAN = np.inf, np.nan
@@ -267,6 +267,24 @@ def test_a_weight_that_is_not_finite_brings_the_guards_back():
         return nn.attention(x, x, x, mask=tokens > 2), nn.gelu(x), nn.layer_norm(x)
 
     check(f, np.array([4, 0, 1, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: nn.max_pool(x, 3),
+        lambda x: nn.avg_pool(x, 3),
+        lambda x: nn.conv(x, normal(2, 2, 3), stride=2),
+    ],
+)
+def test_a_window_that_does_not_fit_makes_the_model_fail(f):
+    run = load(check(f, normal(1, 2, 3), specs=[ab.TensorSpec((1, 2, "n"))]))
+    with pytest.raises(ModelFailed):
+        run(normal(1, 2, 2))
+
+
+def test_activations_take_a_number():
+    check(lambda x: [nn.gelu(x) + 1, nn.gelu(x, approximate=True) + 1, nn.silu(x)], normal())
 
 
 def test_a_network_takes_an_empty_batch():

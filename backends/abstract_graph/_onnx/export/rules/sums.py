@@ -61,8 +61,8 @@ def _by_blocks(x: Expr, outer: Any, count: Any, inner: Any) -> Expr:
         if bounds(count)[1] <= _BLOCK:
             break
         # A block that divides the axis needs no padding, and so no copy.
-        fitting = (n for n in range(_BLOCK, _BLOCK // 4, -1) if same(count % n, 0))
-        block = next(fitting, _BLOCK)
+        sizes = range(_BLOCK, _BLOCK // 4, -1) if are_fixed(count) else []
+        block = next((n for n in sizes if count % n == 0), _BLOCK)
         if not same(count % block, 0):
             zeros = filled(x.builder, [outer, -count % block, inner], 0, x.dtype)
             x = reshape(x, [outer, count, inner]).op("Concat", zeros, axis=1)

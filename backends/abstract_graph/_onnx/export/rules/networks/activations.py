@@ -39,7 +39,13 @@ def _gelu(use: Use, x: Expr) -> Expr:
     return (x * 0.5) * ((x / math.sqrt(2)).op("Erf") + 1)  # onnxruntime makes a Gelu of this.
 
 
-@lowers("gelu_tanh", dtypes=NARROW_FLOATS, half=True)
+# onnxruntime's FastGelu fails at rank 0.
+@lowers(
+    "gelu_tanh",
+    dtypes=NARROW_FLOATS,
+    half=True,
+    when=lambda signature: signature.inputs[0].shape != (),
+)
 def _gelu_tanh(use: Use, x: Expr) -> Expr:
     x = _above_minus_infinity(x)
     if use.builder.opset >= 20:

@@ -59,7 +59,7 @@ def _rectifier(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
         if is_elu or scaled[0] is x:
             kind = "Elu" if is_elu else "LeakyRelu"
             return Match([x], Rule(lambda use, x: x.op(kind, alpha=alpha), half=True))
-    if product.inputs[0] is not x or not product.inputs[1].shape:
+    if product.inputs[0] is not x or not made_by(product.inputs[1], "constant"):
         return None
     return Match(product.inputs, Rule(lambda use, x, slope: x.op("PRelu", slope), half=True))
 

@@ -24,7 +24,7 @@ from abstract_graph._onnx.export.rule_table import (
 )
 from abstract_graph._onnx.export.rules.networks.norms import is_per_channel
 from abstract_graph._onnx.export.rules.scalars import apart
-from abstract_graph._onnx.export.sizes import Shape, are_fixed, reshape, size, vector
+from abstract_graph._onnx.export.sizes import Shape, are_fixed, may_be_zero, reshape, size, vector
 from abstract_graph._onnx.export.translation import guarded
 
 Ints = Sequence[int]
@@ -34,6 +34,13 @@ _NEAR_OVERFLOW = 1e38
 
 def _has_elements(signature: Signature) -> bool:
     return not any(same(n, 0) for x in (*signature.inputs, *signature.outputs) for n in x.shape)
+
+
+def _expect_windows(use: Use, counts: Shape) -> None:
+    """onnxruntime makes up a window where none fits."""
+    for n in filter(may_be_zero, counts):
+        message = f"{use.builder.origin} needs a window to fit its input"
+        use.builder.expect(size(use.builder, n) > 0, message)
 
 
 def _has_fixed_weight(signature: Signature) -> bool:
@@ -110,6 +117,7 @@ def _conv_transpose(
     groups: int,
 ) -> Expr:
     counts, window = (sizes[2:] for sizes in use.shapes)
+    _expect_windows(use, counts)
     axes = zip(shape[2:], counts, window, stride, padding, dilation, strict=True)
     # The elements at the end of each axis that no window reached.
     left = [n + 2 * p - (count - 1) * s - (k - 1) * d - 1 for n, count, k, s, p, d in axes]
@@ -134,6 +142,7 @@ def _pooling(
     use: Use, x: Expr, *, window: Ints, stride: Ints, before: Ints, after: Ints
 ) -> tuple[Expr, dict[str, Any]]:
     """The input and the attributes. onnxruntime would make `pads` of a Pad, whose zeros count."""
+    _expect_windows(use, use.result_shape[2:])
     attrs = {"kernel_shape": window, "strides": stride, "pads": [*before, *after]}
     return apart(x, use.shapes[0], "Pad"), attrs
 
