@@ -125,6 +125,10 @@ def test_an_index_out_of_range_raises():
         jax.jit(pick)(x, 3).block_until_ready()
 
 
+def test_products_with_a_transposed_matrix():
+    close(jax.jit(native(lambda w, x: (w.T @ x, x @ w.T)))(W, X), (W.T @ X, X @ W.T))
+
+
 def test_a_maximum_keeps_nan():
     x = np.ones((512, 512), np.float32)
     x[3, 500] = np.nan

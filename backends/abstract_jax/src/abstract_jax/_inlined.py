@@ -7,6 +7,7 @@ where the backend's kernels take up to twice as long for their last digits.
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import jax
@@ -32,10 +33,24 @@ _AS_IN_JAX.add(
 )
 
 
+_transposes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The traced matrices that are transposes, by id."""
+
+
+@_AS_IN_JAX.register("permute_dims", dtypes=dt.WIDE_REAL_FLOATING)
+def _permute_dims(x: Any, *, axes: tuple[int, ...]) -> Any:
+    result = jax.lax.transpose(x, axes)
+    if axes == (1, 0):
+        _transposes[id(result)] = result
+    return result
+
+
 @_AS_IN_JAX.register("matmul", dtypes=dt.WIDE_REAL_FLOATING)
 def _matmul(a: Any, b: Any) -> Any:
-    if (a.ndim, b.ndim) == (2, 1):  # XLA copies a transposed matrix to multiply it by a vector.
-        return jnp.matmul(b, a.T)
+    # XLA would copy a transposed matrix to multiply it by a vector, as the gradient of a product
+    # does. It cancels two transposes.
+    if id(a) in _transposes and b.shape[1:] in ((), (1,)):
+        return jnp.matmul(b.T, a.T).T
     return jnp.matmul(a, b)
 
 
