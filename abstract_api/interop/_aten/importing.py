@@ -39,7 +39,8 @@ def from_torch_module(
     `{"mylib.foo": function}`. The parameters are copied, and keep their names, ties and frozen
     state. Persistent buffers are frozen parameters.
     """
-    from abstract_api.interop._aten.interpreter import OPS, function_for, ops_in
+    from abstract_api.interop._aten.interpreter import function_for, ops_in
+    from abstract_api.interop._aten.ops import OPS
     from abstract_api.interop._aten.program import VERSION
 
     if isinstance(module, str | bytes | os.PathLike):

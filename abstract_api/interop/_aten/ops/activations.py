@@ -121,7 +121,7 @@ def cross_entropy(
         weight=weight,
         label_smoothing=label_smoothing,
         ignore_index=ignore_index if are_classes else None,
-        reduction=("none", "mean", "sum")[reduction],  # type: ignore[arg-type]
+        reduction=("none", "mean", "sum")[reduction],
     )
     if are_classes and reduction == 1:  # Our mean of no labels is 0.
         return xp.where(xp.any(labels != ignore_index), loss, math.nan)

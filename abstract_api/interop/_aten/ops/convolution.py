@@ -96,5 +96,6 @@ aten("_upsample_bicubic2d_aa.vec")(_smooth("bicubic", antialias=True))
 
 @aten("grid_sampler_2d grid_sampler_3d")
 def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+    modes: Any = "bilinear", "nearest", "bicubic"
+    paddings: Any = "zeros", "border", "reflection"
     return nn.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)

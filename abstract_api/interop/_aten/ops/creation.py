@@ -123,7 +123,8 @@ def randn_like(x: Tensor, *, dtype: DType, next_key: NextKey) -> Tensor:
 
 @aten("randint randint.low", random=True)
 def randint(*arguments: Any, dtype: DType, next_key: NextKey) -> Tensor:
-    low, high, shape = (0, *arguments)[-3:]
+    *limits, shape = arguments
+    low, high = limits if len(limits) == 2 else (0, *limits)
     return random.randint(next_key(), tuple(shape), low, high)
 
 
@@ -153,14 +154,14 @@ def normal_like(x: Tensor, mean: float, std: float, *, next_key: NextKey) -> Ten
 
 
 @aten("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", random=True)
-def normal(mean: Any, std: Any, *, next_key: NextKey) -> Tensor:
+def normal(mean: Any, std: Any, *, next_key: NextKey) -> Any:
     like = mean + std
     # torch gives a sample no gradient.
     return xp.stop_gradient(randn(like.shape, dtype=like.dtype, next_key=next_key) * std + mean)
 
 
 @aten("normal.float_float", random=True)
-def normal_of_shape(mean: float, std: float, shape: Sequence[Size], **options: Any) -> Tensor:
+def normal_of_shape(mean: float, std: float, shape: Sequence[Size], **options: Any) -> Any:
     return randn(shape, **options) * std + mean
 
 

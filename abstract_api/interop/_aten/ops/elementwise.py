@@ -54,6 +54,7 @@ for _name in (
 ):
     aten(_name)(_of_floats(getattr(xp, _name)))
 
+_function: Any
 for _name, _function in {
     "atan2 atan2.out": xp.atan2,
     "copysign.Tensor copysign.Scalar": xp.copysign,

@@ -216,14 +216,14 @@ def _by_frequency(rows: Tensor, indices: Tensor, count: Any) -> Tensor:
     """`rows`, with each one's gradient divided by how often its index occurs."""
     times = cast(xp.zeros(count, dtype=dt.int64).at[indices].add(1)[indices], rows.dtype)
     fixed = xp.stop_gradient(rows)
-    return fixed + (rows - fixed) / times[..., None]
+    return xp.add(fixed, (rows - fixed) / times[..., None])
 
 
 @aten("embedding")
 def embedding(
     weight: Tensor, indices: Tensor, padding: int, scale_grad_by_freq: bool, sparse: bool
 ) -> Tensor:
-    rows = look_up("embedding", "token", indices, weight.shape[0], weight.__getitem__)
+    rows: Tensor = look_up("embedding", "token", indices, weight.shape[0], weight.__getitem__)
     if scale_grad_by_freq:
         rows = _by_frequency(rows, indices, weight.shape[0])
     if padding < 0:
@@ -237,7 +237,7 @@ def embedding_renorm(weight: Tensor, indices: Tensor, limit: float, order: float
     fixed = xp.stop_gradient(weight)
     norms = vector_norm(fixed[indices], order, -1, True)
     scales = xp.where(norms > limit, limit / (norms + 1e-7), 1)
-    return fixed * xp.ones_like(fixed[:, :1]).at[indices].set(scales) + (weight - fixed)
+    return xp.add(fixed * xp.ones_like(fixed[:, :1]).at[indices].set(scales), weight - fixed)
 
 
 @aten("embedding_dense_backward")

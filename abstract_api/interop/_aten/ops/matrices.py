@@ -99,7 +99,7 @@ def _hermitian(x: Tensor, upper: bool) -> Tensor:
     """
     fixed = xp.stop_gradient(x)
     off = xp.triu(fixed, k=1) if upper else xp.tril(fixed, k=-1)
-    return xp.tril(xp.triu(fixed)) + off + conj(off.mT) + (x - fixed)
+    return xp.add(xp.tril(xp.triu(fixed)) + off + conj(off.mT), x - fixed)
 
 
 @aten("cholesky linalg_cholesky")

@@ -84,8 +84,8 @@ def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def each(values: Any, count: int) -> tuple[Any, ...]:
     """A value for each of `count` axes, where one may stand for all."""
-    values = tuple(values) if isinstance(values, list | tuple) else (values,)
-    return values * count if len(values) == 1 else values
+    given = tuple(values) if isinstance(values, list | tuple) else (values,)
+    return given * count if len(given) == 1 else given
 
 
 def along(x: Tensor, dim: int, index: Any) -> tuple[Any, ...]:

@@ -65,7 +65,8 @@ def max_pool(
     if x.dtype not in dt.FLOATING:
         return max_pool_with_indices(n, x, window, stride, padding, dilation, ceil_mode)[0]
     geometry: Any = [each(values, n) for values in (window, stride or window, padding, dilation)]
-    return batched(x, n, lambda x: nn.max_pool(x, *geometry, ceil_mode=ceil_mode))
+    geometry.append(ceil_mode)
+    return batched(x, n, lambda x: nn.max_pool(x, *geometry))
 
 
 def _greatest(x: Tensor, windows: Sequence[Any]) -> tuple[Tensor, Tensor]:

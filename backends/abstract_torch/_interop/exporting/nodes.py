@@ -157,7 +157,7 @@ class GraphWriter:
         def known_or_held(x: Any) -> Any:
             if x in known:
                 return known[x]
-            held = operator.attrgetter(x.target)(module) if isinstance(x, fx.Node) else x
+            held = operator.attrgetter(str(x.target))(module) if isinstance(x, fx.Node) else x
             if isinstance(held, fx.GraphModule):
                 return {"graph": self.graph(held)}
             return self.constant("a constant", held)

@@ -111,7 +111,7 @@ def recording_branches() -> Iterator[list[tuple[torch.SymBool, bool]]]:
     torch takes a dynamic size to be at least 2, so it keeps no guard for `if batch == 1`.
     """
     branches: list[tuple[torch.SymBool, bool]] = []
-    decide = torch.SymBool.__bool__
+    decide: Any = torch.SymBool.__bool__
 
     def recorded(condition: torch.SymBool) -> bool:
         outcome, frame = bool(decide(condition)), sys._getframe(1)
@@ -121,7 +121,7 @@ def recording_branches() -> Iterator[list[tuple[torch.SymBool, bool]]]:
             branches.append((condition, outcome))
         return outcome
 
-    torch.SymBool.__bool__ = recorded  # type: ignore[method-assign, assignment]
+    torch.SymBool.__bool__ = recorded  # type: ignore[method-assign]
     try:
         yield branches
     finally:
