@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,17 +35,7 @@ def torch_resnet() -> Any:
 
 
 def onnx_resnet() -> bytes:
-    file: Any = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            torch_resnet(),
-            (torch.zeros(1, *onnx_export.IMAGE),),
-            file,
-            dynamo=False,
-            input_names=["pixel_values"],
-            dynamic_axes={"pixel_values": {0: "batch"}},
-        )
-    return bytes(file.getvalue())
+    return onnx_export.exported_by_torch(torch_resnet())
 
 
 def torch_inputs(model: Model) -> dict[str, Any]:

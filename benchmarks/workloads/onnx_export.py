@@ -111,18 +111,22 @@ def torch_resnet() -> Any:
 
 
 def usual_resnet() -> bytes:
+    return exported_by_torch(torch_resnet())
+
+
+def exported_by_torch(classifier: Any) -> bytes:
     import torch
 
     file: Any = io.BytesIO()
     # torch's newer exporter needs another package, and this one warns that it is the older.
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            torch_resnet(),
+            classifier,
             (torch.zeros(1, *IMAGE),),
             file,
             dynamo=False,
-            input_names=["images"],
-            dynamic_axes={"images": {0: "batch"}},
+            input_names=["pixel_values"],
+            dynamic_axes={"pixel_values": {0: "batch"}},
         )
     return bytes(file.getvalue())
 
