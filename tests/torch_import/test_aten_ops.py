@@ -23,6 +23,7 @@ CALLS = {
     "_embedding_bag": (MATRIX, ROWS, torch.tensor([0, 1]), False, 1),
     "_log_softmax": (X, 0, False),
     "_softmax": (X, 1, False),
+    "col2im": (randn(2, 12, 12), [5, 6], [2, 3], [2, 1], [1, 0], [2, 1]),
     "native_dropout": (X, 0.5, True),
     "native_group_norm": (IMAGE, C, C, 2, 4, 25, 2, 1e-5),
     "rand": ([2, 3],),

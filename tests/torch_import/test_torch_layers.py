@@ -132,7 +132,9 @@ def test_no_grad_and_detach_stop_gradients(is_grad_enabled):
         with torch.no_grad():
             fixed, part = y * self.f.bias, y[0]
             kept[0].add_(y[1])
-        return y * fixed + y.detach() * part + kept
+        with torch.inference_mode():
+            unseen = y.sin()
+        return y * fixed * unseen.clone() + y.detach() * part + kept * y.data
 
     torch.manual_seed(0)
     module, x = module_of(forward, f=nn.Linear(2, 2)), randn(2, 2)
@@ -140,6 +142,16 @@ def test_no_grad_and_detach_stop_gradients(is_grad_enabled):
         model = from_torch_module(module, (x,))
     assert_same(model(ours(x)), module(x))
     assert_same_gradients(model, module, first_cubed, (x,))
+
+
+def test_a_write_that_would_lose_a_gradient_is_refused():
+    def forward(self, x):
+        y = x * 2
+        y.data.clamp_(0, 1)
+        return y + 1
+
+    with pytest.raises(UnsupportedError, match="through detach"):
+        from_torch_module(module_of(forward), (randn(2),))
 
 
 def test_an_autocast_region_has_its_dtypes():

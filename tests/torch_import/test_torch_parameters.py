@@ -171,13 +171,23 @@ def test_a_call_updates_buffers_as_in_torch(mode, differentiated):
 def test_a_buffer_that_is_not_saved_is_updated_too():
     def forward(self, x):
         before = self.total.clone()
-        self.total += x
+        self.total.data.add_(x)
         return before
 
     module = module_of(forward)
     module.register_buffer("total", torch.zeros(2), persistent=False)
     model = from_torch_module(module, (torch.ones(2),))
     assert [y.tolist() for y in [model(ab.ones(2)) for _ in range(3)]] == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_an_update_that_the_export_would_miss_is_refused():
+    def forward(self, x):
+        self.total.data = self.total + x
+        return self.total * 2
+
+    with pytest.raises(UnsupportedError, match=r"assigns to a tensor's \.data"):
+        from_torch_module(module_of(forward, total=torch.zeros(2)), (torch.ones(2),))
+    assert "data" not in vars(torch.Tensor)
 
 
 def test_a_result_is_not_the_parameter_itself():

@@ -15,8 +15,8 @@ _Optional = Tensor | None
 
 
 def _statistics(x: Tensor, axes: Any, eps: float, keepdims: bool) -> tuple[Tensor, Tensor]:
-    """The mean, and the reciprocal of the standard deviation. torch gives them no gradient."""
-    x = widened(xp.stop_gradient(x))
+    """The mean, and the reciprocal of the standard deviation."""
+    x = widened(x)
     variance = xp.var(x, axis=axes, keepdims=keepdims)
     return xp.mean(x, axis=axes, keepdims=keepdims), xp.rsqrt(variance + eps)
 
@@ -39,7 +39,8 @@ def native_layer_norm(
     x: Tensor, shape: Sequence[int], weight: _Optional, bias: _Optional, eps: float
 ) -> tuple[Tensor, ...]:
     axes = tuple(range(-len(shape), 0))
-    return layer_norm(x, shape, weight, bias, eps), *_statistics(x, axes, eps, True)
+    statistics = _statistics(xp.stop_gradient(x), axes, eps, True)  # As in torch, for this norm.
+    return layer_norm(x, shape, weight, bias, eps), *statistics
 
 
 @aten("native_layer_norm_backward")

@@ -226,5 +226,5 @@ def histc(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
 @aten("_unique2")
 def unique(x: Tensor, sorted: bool, with_inverse: bool, with_counts: bool) -> tuple[Tensor, ...]:
     found, nothing = xp.unique_all(x), xp.zeros(0, dtype=dt.int64)
-    inverse = found.inverse_indices if with_inverse or with_counts else nothing
+    inverse = found.inverse_indices if with_inverse else nothing
     return found.values, inverse, found.counts if with_counts else nothing

@@ -1,14 +1,17 @@
-"""Keeps the meaning of `torch.no_grad` regions, which torch's decomposition would forget."""
+"""Keeps the meaning of `no_grad` and its kin, which torch's export would forget."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
+
+from abstract_api.errors import UnsupportedError
 
 
 @contextlib.contextmanager
@@ -60,3 +63,46 @@ def _detach_inputs(graph: fx.Graph) -> list[Any]:
 
 def _is_view(target: Any) -> bool:
     return bool(getattr(target, "is_view", False))
+
+
+@contextlib.contextmanager
+def inference_as_no_grad() -> Iterator[None]:
+    """For a while, `torch.inference_mode` is `no_grad` on this thread, as only that is recorded."""
+    cls: Any = torch.inference_mode
+    enter, leave, thread = cls.__enter__, cls.__exit__, threading.get_ident()
+
+    def entered(self: Any) -> None:
+        self.stand_in = torch.no_grad() if self.mode and threading.get_ident() == thread else None
+        if self.stand_in:
+            self.stand_in.__enter__()
+        else:
+            enter(self)
+
+    def left(self: Any, *error: Any) -> Any:
+        stand_in = getattr(self, "stand_in", None)
+        return stand_in.__exit__(*error) if stand_in else leave(self, *error)
+
+    cls.__enter__, cls.__exit__ = entered, left
+    try:
+        yield
+    finally:
+        cls.__enter__, cls.__exit__ = enter, leave
+
+
+def refuse_writes_through_detach(program: Any) -> None:
+    """After `y.detach().clamp_()`, `y` keeps its gradient in torch, and loses it in the export."""
+    nodes, buffers = list(program.graph.nodes), program.graph_signature.inputs_to_buffers
+    for position, node in enumerate(nodes):
+        if not (hasattr(node.target, "_schema") and node.target._schema.is_mutable):
+            continue
+        written, is_detached = node.args[0], False
+        while isinstance(written, fx.Node) and _is_view(written.target):
+            is_detached |= written.target is torch.ops.aten.detach.default
+            written = written.args[0]
+            is_read = is_detached and not set(written.users).isdisjoint(nodes[position:])
+            if is_read and written.name not in buffers and written.meta["val"].is_floating_point():
+                raise UnsupportedError(
+                    "from_torch_module: the model writes to a tensor through detach() or .data, "
+                    "after which the export would stop its gradient. Write under torch.no_grad(), "
+                    "or use x + (new - x).detach()."
+                )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +13,11 @@ import torch
 from torch import fx
 
 from abstract_api.errors import Error, UnsupportedError
-from abstract_torch._interop.exporting.no_grad import detaching_no_grad
+from abstract_torch._interop.exporting.no_grad import (
+    detaching_no_grad,
+    inference_as_no_grad,
+    refuse_writes_through_detach,
+)
 from abstract_torch._interop.exporting.nodes import op_name
 from abstract_torch._interop.exporting.trees import (
     cache_with,
@@ -45,6 +51,34 @@ def _exporting(step: str, remedy: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def _data_as_detach() -> Iterator[None]:
+    """The export fails on `x.data`. It misses `x.data = y`, and would go on with the old `x`."""
+    cls: Any = torch.Tensor
+    inherited, thread = cls.data, threading.get_ident()
+
+    def is_the_models() -> bool:
+        package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+        return package != "torch" and threading.get_ident() == thread
+
+    def read(x: torch.Tensor) -> Any:
+        return x.detach() if is_the_models() else inherited.__get__(x)
+
+    def assign(x: torch.Tensor, value: torch.Tensor) -> None:
+        if is_the_models():
+            raise UnsupportedError(
+                "from_torch_module: the model assigns to a tensor's .data, which torch.export "
+                "does not record. Use copy_ under torch.no_grad()."
+            )
+        inherited.__set__(x, value)
+
+    cls.data = property(read, assign)
+    try:
+        yield
+    finally:
+        del cls.data
+
+
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> Any:
@@ -65,6 +99,8 @@ def export(
         module.register_forward_pre_hook(with_caches, with_kwargs=True, prepend=True),
         module.register_forward_hook(lambda _, __, result: plain_result(result)),
         _exporting(f"trace the {type(module).__name__}", remedy),
+        inference_as_no_grad(),
+        _data_as_detach(),
     ):
         example = mapped(example_leaf, (tuple(args), dict(kwargs)))
         return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
@@ -88,7 +124,8 @@ def _is_in(op: Any, supplied: Collection[str]) -> bool:
 
 def decomposed(program: Any, known: Collection[str], supplied: Collection[str]) -> Any:
     """A program that writes to nothing, and has only these ops if torch can manage that."""
-    remedy = "Replace the op that it names, or supply that in ops=."
+    refuse_writes_through_detach(program)
+    remedy = "Change what it names in the model."
     with _exporting("decompose the graph", remedy), detaching_no_grad(program.graph_module):
         result = program.run_decompositions(decompositions(known, supplied))
     if lost := [op_name(op) for op in ops_in(program) - ops_in(result) if _is_in(op, supplied)]:
