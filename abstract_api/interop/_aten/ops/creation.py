@@ -91,6 +91,18 @@ def arange(start: Any, stop: Any, step: Any, *, dtype: DType) -> Tensor:
     return cast(xp.asarray([start + i * step for i in range(count)], dtype=_wide(dtype)), dtype)
 
 
+@aten("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def linspace(start: Any, stop: Any, count: Size, *, dtype: DType) -> Tensor:
+    """For integers, torch's kernel truncates the ends first, and its decomposition does not."""
+    wide = xp.result_type(dtype, dt.float32) if dtype in dt.FLOATING else dt.float64
+    ends = wide if dtype in dt.FLOATING else dtype
+    start, stop = (cast(cast(xp.stop_gradient(cast(x, wide)), ends), wide) for x in (start, stop))
+    steps, last = xp.arange(count), cast(count - 1, None)
+    step = (stop - start) / cast(xp.maximum(last, 1), wide)
+    is_early = steps < xp.maximum((last + 1) // 2, 1)
+    return xp.where(is_early, start + step * steps, stop - step * (last - steps))
+
+
 def _wide(dtype: DType) -> DType:
     return dt.float64 if dtype is dt.float64 else dt.float32
 

@@ -105,8 +105,8 @@ def vector_norm(
     x: Tensor, order: float, dims: Any, keepdim: bool, *, dtype: DType | None = None
 ) -> Tensor:
     x = cast(x, dtype)
-    if order < 1:  # The slope at zero is infinite, and torch takes it as 0.
-        x = xp.where((x == 0) | xp.isinf(x), xp.stop_gradient(x), x)
+    if order <= 1:  # Where the slope is infinite or undefined, torch takes it as 0.
+        x = xp.where((x == 0) | ~xp.isfinite(x), xp.stop_gradient(x), x)
     return linalg.vector_norm(x, axis=axes_of(x, dims), keepdims=keepdim, ord=order)
 
 

@@ -96,7 +96,7 @@ def refuse_writes_through_detach(program: Any) -> None:
         if not (hasattr(node.target, "_schema") and node.target._schema.is_mutable):
             continue
         written, is_detached = node.args[0], False
-        while isinstance(written, fx.Node) and _is_view(written.target):
+        while _is_view(getattr(written, "target", None)):
             is_detached |= written.target is torch.ops.aten.detach.default
             written = written.args[0]
             is_read = is_detached and not set(written.users).isdisjoint(nodes[position:])
