@@ -86,8 +86,23 @@ def make_parser() -> argparse.ArgumentParser:
     conversion.add_argument("input", metavar="IN", help="an ONNX file or a graph file")
     conversion.add_argument("output", metavar="OUT", help="where to write the other kind")
     conversion.add_argument("--opset", metavar="N", type=int, help="that of the ONNX file to write")
+    conversion.add_argument(
+        "--size",
+        metavar="NAME=N",
+        type=_named_size,
+        action="append",
+        default=[],
+        help="fix a symbolic size of the ONNX file that is read",
+    )
     conversion.set_defaults(run=_convert)
     return parser
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"write it as in batch=1, not {text!r}")
+    return name, int(size)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -163,8 +178,10 @@ def _convert(arguments: argparse.Namespace) -> int:
             raise ArgumentError(
                 "convert: an ONNX file becomes a graph file, which has no opset and is not .onnx"
             )
-        traced_onnx(source).save(target)
+        traced_onnx(source, dict(arguments.size)).save(target)
     else:
+        if arguments.size:
+            raise ArgumentError("convert: --size is only for an ONNX file that is read")
         options = {} if arguments.opset is None else {"opset": arguments.opset}
         model = read_function(source)[0].to_onnx(**options)
         try:

@@ -76,3 +76,27 @@ def test_a_cut_file_is_reported(tmp_path, capsys):
     (tmp_path / "cut.onnx").write_bytes(parse(LAYER).SerializeToString()[:40])
     assert main(["inspect", str(tmp_path / "cut.onnx")]) == 2
     assert "cut short" in capsys.readouterr().err
+
+
+def test_sizes_that_an_exporter_did_not_know_need_not_be_equal(tmp_path):
+    proto, paths = parse("g (float[a,b] x) => (y) { y = Relu(x) }"), ["a.onnx", "b.abf"]
+    for dim in proto.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = "?"
+    onnx.save(proto, tmp_path / paths[0])
+    assert main(["convert", *(str(tmp_path / name) for name in paths)]) == 0
+    x = floats(2, 3)
+    assert_same(ab.load_function(tmp_path / paths[1])(x), expected(proto, x))
+
+
+def test_fixing_a_size_converts_a_model_whose_rank_depends_on_it(tmp_path, capsys):
+    squeeze = """g (float[batch,n] x) => (y) <int64[1] one = {1}> {
+        n = Shape<start=1>(x)  is_one = Equal(n, one)
+        y = If(is_one) <then_branch = a () => (p) { p = Squeeze(x, one) },
+                        else_branch = b () => (q) { q = Identity(x) }> }"""
+    paths = written(tmp_path / "a.onnx", squeeze), str(tmp_path / "b.abf")
+    for options, message in [([], "with that size fixed"), (["--size", "m=1"], "no size 'm'")]:
+        assert main(["convert", *paths, *options]) == 2
+        assert message in capsys.readouterr().err
+    assert main(["convert", *paths, "--size", "n=1"]) == 0
+    x = floats(3, 1)
+    assert_same(ab.load_function(paths[1])(x), [x[:, 0]])

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.specs import TensorSpec
 from abstract_api._transforms.jit.function import TracedFunction
 from abstract_api._transforms.jit.trace import trace
-from abstract_api.errors import TracingError, UnsupportedError
+from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
 from abstract_api.interop._onnx import importer
 from abstract_api.interop._onnx.element_types import OURS
-from abstract_api.interop._onnx.graph import Graph, all_nodes
+from abstract_api.interop._onnx.graph import Graph, Port, all_nodes
 from abstract_api.rtti import cast
 
 
@@ -51,8 +51,11 @@ def _listing(graph: Graph, indent: str) -> Iterator[str]:
     yield f"{indent}return {', '.join(graph.outputs)}"
 
 
-def traced_onnx(path: str) -> AbstractFunction:
-    """The graph of a model, with its weights as constants, and its names of sizes and values."""
+def traced_onnx(path: str, sizes: Mapping[str, int]) -> AbstractFunction:
+    """The graph of a model, with its weights as constants, and its names of sizes and values.
+
+    The symbolic sizes that are in `sizes` are fixed.
+    """
     model = importer.read(path, {})
     module = importer.module_of(model, {})
     inputs = [port for port in model.inputs if port.name not in model.initializers]
@@ -61,19 +64,26 @@ def traced_onnx(path: str) -> AbstractFunction:
             raise UnsupportedError(
                 f"convert: a graph file takes and gives tensors of a known rank, not {port}"
             )
-    specs = [TensorSpec(port.shape, OURS[port.dtype or ""]) for port in inputs]
+    named = sorted({n for port in inputs for n in port.shape or () if isinstance(n, str)})
+    if unknown := sizes.keys() - named:
+        raise ArgumentError(f"convert: the inputs have no size {min(unknown)!r}, only {named}")
+
+    def spec(port: Port) -> TensorSpec:
+        shape = [sizes.get(n, n) if isinstance(n, str) else n for n in port.shape or ()]
+        return TensorSpec(shape, OURS[port.dtype or ""])
 
     def call(*tensors: object) -> object:
         return module(*tensors)
 
     call.__name__ = model.name or "model"
     try:
-        function = cast(trace(call, *specs), TracedFunction)
+        function = cast(trace(call, *map(spec, inputs)), TracedFunction)
     except TracingError as error:
         where = "".join(f" ({note})" for note in getattr(error, "__notes__", [])[:1])
+        fixing = ". `--size NAME=N` fixes a size." if set(named) - sizes.keys() else ""
         raise TracingError(
             f"convert: this model cannot become a graph file, though ab.interop.from_onnx may run "
-            f"it eagerly: {error}{where}"
+            f"it eagerly: {error}{where}{fixing}"
         ) from error
     function.set_names(port.name for port in (*inputs, *model.outputs))
     return function

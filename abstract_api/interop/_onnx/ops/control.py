@@ -25,13 +25,19 @@ from abstract_api._transforms.jit.trace import infer_shapes
 from abstract_api.errors import ArgumentError, IndexingError, ShapeError, TracingError
 from abstract_api.interop._onnx.ops.shapes import Split
 from abstract_api.interop._onnx.ops.table import Ints, Static, Tensors, op, raw_op
-from abstract_api.interop._onnx.values import Value, as_tensor, elements, is_known, readable
+from abstract_api.interop._onnx.values import (
+    Symbolic,
+    Value,
+    as_tensor,
+    elements,
+    is_known,
+    readable,
+)
 from abstract_api.rtti import isa
 
 _Subgraph = Callable[..., list[Value]]
 _Values = tuple[Value, ...]
 _MAX_UNROLLED = 1024
-_EAGERLY = "Call the model eagerly, outside jit, trace and vmap."
 
 
 class _UndecidedError(Exception):
@@ -46,6 +52,13 @@ def _decided(flag: Value) -> bool | None:
     """The truth of a condition, or None if that must be left to the graph."""
     value = readable(flag) if is_known(flag) or not _is_traced() else None
     return None if value is None or isinstance(value, Dim) else bool(value)
+
+
+def _remedy(decider: Value) -> str:
+    """The way around control flow that cannot be traced, given its condition or its count."""
+    if isinstance(decider, Symbolic):
+        return "It depends on a symbolic size, so trace the model with that size fixed."
+    return "Call the model eagerly, outside jit, trace and vmap."
 
 
 def _scalar(value: Value) -> Tensor:
@@ -65,8 +78,9 @@ def If(condition: Value, *, then_branch: _Subgraph, else_branch: _Subgraph) -> _
             )
         )
     except ShapeError as error:
+        remedy = _remedy(condition)
         raise TracingError(
-            f"an ONNX If can be traced only if its branches agree in shape: {error}. {_EAGERLY}"
+            f"an ONNX If can be traced only if its branches agree in shape: {error}. {remedy}"
         ) from error
 
 
@@ -95,7 +109,7 @@ def Loop(
     # Shapes that change, or that depend on the step's number, need a copy of the body per step.
     with contextlib.suppress(_UndecidedError):
         return loop.in_python(_MAX_UNROLLED)
-    raise TracingError(f"an ONNX Loop cannot be traced: {cause}. {_EAGERLY}")
+    raise TracingError(f"an ONNX Loop cannot be traced: {cause}. {_remedy(count)}")
 
 
 class _Loop(NamedTuple):

@@ -14,6 +14,9 @@ from abstract_api.interop._onnx.graph import Port
 from abstract_api.interop._onnx.limits import element_count
 from abstract_api.interop._onnx.reading.tensors import TensorReader, type_name
 
+_UNKNOWN_SIZES = {"", "?", "*", "-1", "None", "unk", "unknown"}
+"""What exporters write for a size that they do not know. Two such sizes need not be equal."""
+
 
 class Reference(NamedTuple):
     """An attribute that takes the value of an attribute of the enclosing function."""
@@ -134,6 +137,12 @@ def read_attribute(attribute: AttributeProto, tensors: TensorReader) -> Attribut
     return Attribute(attribute.type, value)
 
 
+def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in _UNKNOWN_SIZES else text(dim.dim_param)
+
+
 def read_port(name: str, declared: onnx.TypeProto) -> Port:
     what, containers = f"the value {name!r:.120}", []
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
@@ -143,13 +152,7 @@ def read_port(name: str, declared: onnx.TypeProto) -> Port:
         return Port(text(name), tuple(containers), kind and kind.removesuffix("_type"), None)
     tensor, shape = declared.tensor_type, None
     if tensor.HasField("shape"):
-        # Some exporters write -1 for a size that they do not know.
-        shape = tuple(
-            d.dim_value
-            if d.HasField("dim_value") and d.dim_value >= 0
-            else text(d.dim_param) or None
-            for d in tensor.shape.dim
-        )
+        shape = tuple(map(_declared_size, tensor.shape.dim))
         element_count(what, [n if isinstance(n, int) else 1 for n in shape])
     dtype = type_name(what, tensor.elem_type) if tensor.elem_type else None
     return Port(text(name), tuple(containers), dtype, shape)
