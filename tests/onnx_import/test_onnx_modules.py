@@ -274,3 +274,20 @@ def test_a_pickle_of_the_first_format_still_opens():
     model, x = pickle.loads(data), f4([10, -10])
     assert b"._" not in data.replace(b"numpy._core", b"")
     assert_same((model(x, True), model(x, False)), [f4([20, 0]), x])
+
+
+def test_a_range_may_step_by_a_symbolic_size():
+    proto = parse(
+        """g (float[n,m] x) => (y) <int64 one = {1}> {
+            all = Size(x)  shape = Shape(x)  m = Gather(shape, one)  y = Range(one, all, m) }"""
+    )
+    for x in floats(3, 4), floats(2, 1), floats(0, 2):
+        assert_same(traced(proto)(x), expected(proto, x))
+
+
+@pytest.mark.parametrize("fill", [-1e9, 1e9])
+def test_a_row_of_a_mask_swamps_the_scores_whatever_its_sign(fill):
+    proto = parse("""g (float[3,3] x, float[3,3] mask) => (y) {
+        dots = MatMul(x, x)  scores = Add(dots, mask)  w = Softmax(scores)  y = MatMul(w, x) }""")
+    inputs = floats(3, 3), np.array([[0] * 3, [fill] * 3, [0, fill, 0]], f4)
+    assert_same(from_onnx(proto)(*inputs), expected(proto, *inputs))

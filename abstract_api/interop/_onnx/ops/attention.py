@@ -33,8 +33,8 @@ def masked_attention(
     key gets the same weight. `nn.attention` would not round them away, unless they were zero.
     """
     if mask is not None and mask.dtype is not dt.bool and mask.ndim and not same(mask.shape[-1], 0):
-        peaks = xp.max(mask, axis=-1, keepdims=True)
-        query = query * xp.astype(peaks > -32 / xp.finfo(mask.dtype).eps, query.dtype)
+        peaks = xp.abs(xp.max(mask, axis=-1, keepdims=True))
+        query = query * xp.astype(peaks < 32 / xp.finfo(mask.dtype).eps, query.dtype)
     return nn.attention(query, key, value, mask=mask, scale=scale)
 
 

@@ -89,7 +89,11 @@ def Range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> T
     if any(isinstance(n, Dim | Ratio) for n in numbers):
         numbers = [n.numerator if isinstance(n, Ratio) else n for n in numbers]
         numbers = [int(n) if isinstance(n, float) and n.is_integer() else n for n in numbers]
-        return xp.astype(xp.arange(*numbers), dtype, copy=False)
+        first, end, step = numbers
+        if isinstance(step, Dim) and bounds(step)[0] >= 0:  # arange takes only a fixed step.
+            places = xp.arange(larger((end - first + step - 1) // step, 0))
+            return xp.astype(places * xp.asarray(step) + xp.asarray(first), dtype, copy=False)
+        return xp.astype(xp.arange(first, end, step), dtype, copy=False)
     if dtype in dt.INTEGRAL:
         check_size([-((first - end) // step)] if (end - first) * step > 0 else [])
         return xp.arange(first, end, step, dtype=dtype)
