@@ -25,6 +25,7 @@ from abstract_api._core.op_record import OPS, Effect
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateTensorHandle, Kernel
 from abstract_api._dispatch.scope import Scope, active, restoring_scope
+from abstract_api._foreign.narrowing import NARROW
 from abstract_api._transforms.autodiff.forward import flat_jvp
 from abstract_api._transforms.autodiff.maybe_zero import plain
 from abstract_api._transforms.autodiff.tape import Linearized
@@ -72,6 +73,8 @@ class Procedure:
     """Whether it prints or calls Python, and so must run even if its results are unused."""
     may_raise = True
     """Whether values can make it raise, as an index out of range does."""
+    saved = 0
+    """How many of the last results are only for `pullback`, which takes them after the inputs."""
 
     def __init__(
         self,
@@ -223,7 +226,8 @@ class Traced(Procedure):
         )
         self._outputs = list(graph.output_specs)
         effects = {OPS[name].effect for name in graph.op_types if name in OPS}
-        self.has_effects, self.may_raise = Effect.ORDERED in effects, bool(effects - {Effect.PURE})
+        self.has_effects = Effect.ORDERED in effects
+        self.may_raise = bool(effects - {Effect.PURE}) or NARROW.name in graph.op_types
 
     def again(self, *inputs: Tensor) -> Tensors:
         return inline(*inputs, *self._constants, function=without_effects(self._graph))

@@ -3,6 +3,7 @@
 from abstract_api._support.public_paths import export_all as _export_all
 from abstract_api.interop._aten.importing import from_torch_module as from_torch_module
 from abstract_api.interop._imported import ImportedModule as ImportedModule
+from abstract_api.interop._native.closures import closure_convert as closure_convert
 from abstract_api.interop._native.function import native as native
 from abstract_api.interop._onnx.entry import from_onnx as from_onnx
 from abstract_api.interop._torch import (

@@ -11,7 +11,7 @@ import pytest
 from optional_packages import torch
 
 import abstract_api as ab
-from abstract_api.errors import ArgumentError, BackendError, UnsupportedError
+from abstract_api.errors import ArgumentError, BackendError, ShapeError, UnsupportedError
 from abstract_api.interop import native
 
 
@@ -199,3 +199,22 @@ def test_the_solvers_from_torch(example, capsys):
     given = torch.tensor([[3.0, 1], [1, 2]]), torch.tensor([1.0, -1])
     ours, theirs = example("solvers").conjugate_gradients, torch.linalg.solve
     torch.testing.assert_close(*(torch.func.jacrev(f, (0, 1))(*given) for f in (ours, theirs)))
+
+
+def test_a_callback_that_is_returned_is_the_callers_own():
+    assert native(lambda g, x: g)(np.sin, np.ones(1)) is np.sin
+
+
+def test_closure_convert_takes_any_function_of_tensors():
+    def f(a):
+        count, x = ab.asarray(10), ab.asarray(3.0)
+        g, extra = ab.interop.closure_convert(lambda x: a * x + count.astype(x.dtype), x)
+        assert len(extra) == 1
+        with pytest.raises(ArgumentError, match="from closure_convert"):
+            g(x)
+        with pytest.raises(ShapeError, match="the example has"):
+            g(ab.ones(2), *extra)
+        return g(x, extra[0] ** 2)
+
+    for gradient in ab.value_and_grad(f), ab.jit(ab.value_and_grad(f)):
+        assert [y.item() for y in gradient(ab.asarray(2.0))] == [22, 12]

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import abstract_api as ab
-from abstract_api.errors import IndexingError
+from abstract_api.errors import IndexingError, UnsupportedError
 from abstract_api.interop import native
 
 pytestmark = [
@@ -135,3 +135,17 @@ def test_callbacks_and_python_branches_break_the_graph():
     a, x = (torch.tensor(value, requires_grad=True) for value in (2.0, 0.5))
     expected = lambda a, x: ((a * a * (x + 1)) ** 2).sin()  # noqa: E731
     assert_same_with_gradients(compiled(f, fullgraph=False), expected, a, x)
+
+
+def test_a_closure_that_has_changed_gives_no_stale_gradient_or_number():
+    sign, count = 1, 1
+    signed = native(lambda x: (sign * x * x, count))
+    f, x = compiled(lambda x: signed(x)), torch.ones(2, requires_grad=True)
+    first, _ = f(x)
+    sign = -1
+    assert torch.autograd.grad(f(x)[0].sum(), x)[0].tolist() == [-2, -2]
+    with pytest.raises(UnsupportedError, match="has changed"):
+        first.sum().backward()
+    count = 2
+    with pytest.raises(UnsupportedError, match="other numbers"):
+        f(x)

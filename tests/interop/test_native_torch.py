@@ -1,6 +1,8 @@
 """`ab.interop.native` inside torch's autograd and torch.func, against the same in torch."""
 
+import dataclasses
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -323,3 +325,95 @@ def test_nothing_is_kept_after_the_backward_pass(f):
     del x, w
     gc.collect()
     assert [ref() for ref in memory] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda y, n: y * (-1) ** n, ab.roll, lambda y, n: y * (1 + n / 200)]
+)
+def test_a_change_that_keeps_the_size_of_the_results_is_noticed(change):
+    x, n = torch.tensor([1.0, 2.0, 3.0], requires_grad=True), 0
+    y = native(lambda x: change(x * x, n))(x)
+    n = 1
+    with pytest.raises(UnsupportedError, match="has changed"):
+        torch.autograd.grad(y[0], x, create_graph=True)
+
+
+def test_a_tensor_computed_from_an_outer_one_is_not_taken_for_a_constant():
+    x, w = inputs(requires_grad=True)
+    with pytest.raises(ArgumentError, match="as an argument"):
+        native(lambda x: x @ w.T)(x)
+    with forward_ad.dual_level():
+        x, w = (forward_ad.make_dual(each, each) for each in inputs())
+        with pytest.raises(ArgumentError, match="as an argument"):
+            native(lambda x: x @ w.T)(x)
+
+
+def test_the_layers_and_parameters_of_a_module_get_their_gradients():
+    def f(net, x):
+        for layer in net:
+            x = layer(x)
+        return (x @ net[0].weight).sum() * len(net)
+
+    net, x = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), torch.ones(2)
+    found, expected = (torch.autograd.grad(g(net, x), net.parameters()) for g in (native(f), f))
+    assert_close(found, expected)
+
+
+def test_an_lstm_as_a_callback():
+    lstm, x = torch.nn.LSTM(2, 2), torch.ones(3, 2, requires_grad=True)
+    found = native(lambda lstm, x: lstm(x)[0])(lstm, x)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, lstm(x)[0])))
+
+
+def test_a_callback_sees_an_argument_that_has_been_written_to():
+    @native
+    def f(g, x):
+        array, settings = np.array(1.0), types.SimpleNamespace(factor=1)
+        first = g(x, array, settings)
+        array += 1
+        second = g(x, array, settings)
+        settings.factor = 5
+        return first + second + g(x, array, settings)
+
+    assert f(lambda x, a, s: x * a * s.factor, torch.ones((), requires_grad=True)) == 1 + 2 + 10
+
+
+def test_a_class_that_is_a_tree_to_torch_is_one_here():
+    @dataclasses.dataclass
+    class Pair:
+        x: object
+        w: object
+
+    torch.export.register_dataclass(Pair)
+    square = native(lambda pair: ab.tree.map(ab.square, pair))
+    x, w = inputs(requires_grad=True)
+    assert_close(torch.autograd.grad(square(Pair(x, w)).w.sum(), w)[0], 2 * w)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_rule_gives_the_gradient_of_a_converted_closure(is_wrapped):
+    def iterate(g, x, extra):
+        return ab.fori_loop(0, 8, lambda _, x: x - g(x, *extra) / ab.grad(g)(x, *extra), x)
+
+    def backward(g, residuals, cotangent):
+        x, extra = residuals
+        scale = -cotangent / ab.grad(g)(x, *extra)
+        return None, ab.grad(lambda extra: scale * g(x, *extra))(extra)
+
+    search = ab.custom_vjp(iterate, nondiff_argnums=(0,))
+    search.defvjp(lambda g, x, extra: ((x := search(g, x, extra)), (x, extra)), backward)
+
+    @native
+    def root(g, x):
+        h, extra = ab.interop.closure_convert((lambda x: 2 * g(x)) if is_wrapped else g, x)
+        return search(h, x, extra)
+
+    def cube_root(a):
+        return root(lambda x: x**3 - a, torch.tensor(3.0, dtype=a.dtype))
+
+    a = torch.tensor(8.0, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(cube_root(a), a, create_graph=True)
+    assert slope.item() == func.grad(cube_root)(a).item() == pytest.approx(1 / 12)
+    assert torch.autograd.grad(cube_root(a), a)[0].item() == pytest.approx(1 / 12)
+    assert torch.autograd.grad(slope, a)[0].item() == pytest.approx(-2 / 9 / 32)
+    assert root(lambda x: np.power(x, 3) - 8, np.array(3.0)) == pytest.approx(2)

@@ -135,8 +135,8 @@ def transform_for_rules(inputs: Tensors) -> tuple[TransformContext | None, list[
 def refuse_closure(name: str) -> NoReturn:
     raise UnsupportedError(
         f"{user_line()}: {name} uses an outer tensor that is being differentiated, and its "
-        "rules give no derivative for that. Pass it as an argument, also if it is one that a "
-        "callback closes over."
+        "rules give no derivative for that. Pass it as an argument. If it is one that a "
+        "callback closes over, ab.interop.closure_convert makes it so."
     )
 
 

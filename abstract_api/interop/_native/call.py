@@ -7,17 +7,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import move
 from abstract_api._array.tensor import Tensor
-from abstract_api._core import dtypes as dt
 from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.default_float import default_dtype, default_float
 from abstract_api._core.interfaces import AbstractContext, devices_in
 from abstract_api._dispatch.scope import Scope, active
 from abstract_api._eager.framework import Framework
+from abstract_api._foreign.narrowing import narrowed
 from abstract_api._foreign.procedure import Procedure, Traced, staged
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.disable import DISABLED, disable_jit
@@ -33,6 +31,8 @@ from abstract_api.interop._native.callbacks import (
     in_our_code,
 )
 from abstract_api.interop._native.frameworks import framework_of, is_native
+from abstract_api.interop._native.reruns import Rerun, Summarized
+from abstract_api.interop._native.trees import flatten
 
 Homes = dict[AbstractContext, AbstractContext]
 """For a caller's device, where the tensors that the function closes over have turned out to be."""
@@ -45,6 +45,8 @@ class Call:
     """
 
     results: TreeTemplate
+    plain_results: list[str]
+    """The numbers and strings among the results, as text."""
 
     def __init__(
         self,
@@ -100,7 +102,7 @@ class Call:
             except (TracingError, UnsupportedError) as error:
                 if devices_in(error):
                     raise
-        kind = Procedure if is_nested else _Rerun
+        kind = Procedure if is_nested else Rerun
         return kind(self.name, lambda *xs: self.in_python(caller, home, xs), specs, device)
 
     def traced(self, caller: Caller, specs: Sequence[Any], home: AbstractContext) -> Procedure:
@@ -133,12 +135,14 @@ class Call:
             )
         )
         with in_our_code(True), default_dtype(self._floats):
-            found, structure = pytrees.flatten_as_written(self._f(*given[0], **given[1]))
+            found, structure = flatten(self._f(*given[0], **given[1]))
+        found = [y.__wrapped__ if isinstance(y, Callback) else y for y in found]
         found = [xp.asarray(y) if is_native(y) else y for y in found]
         refuse_hidden_arrays(f"the result of {self.name}", (y for y in found if not callable(y)))
         self.results = TreeTemplate(structure, found)
-        narrowed = caller.framework.dtype
-        return [xp.astype(y, narrowed(y.dtype), copy=False) for y in found if isinstance(y, Tensor)]
+        self.plain_results = [repr(y) for y in found if isinstance(y, int | float | str)]
+        dtype_for = caller.framework.dtype
+        return [narrowed(y, dtype_for(y.dtype)) for y in found if isinstance(y, Tensor)]
 
 
 def for_later(
@@ -155,10 +159,16 @@ def for_later(
 
     def run(*inputs: Tensor) -> Any:
         call = new_call()
-        return _settled(caller, homes, lambda home: call.in_python(caller, home, inputs))
+        results = _settled(caller, homes, lambda home: call.in_python(caller, home, inputs))
+        if call.plain_results != first.plain_results:
+            raise UnsupportedError(
+                f"{call.name} returns other numbers or strings than when it was compiled. Return "
+                "tensors, or pass what has changed as an argument."
+            )
+        return results
 
     procedure = Procedure(first.name, run, specs, framework.device, lambda: outputs)
-    return procedure, first.results.filled
+    return Summarized(procedure), first.results.filled
 
 
 def _settled(caller: Caller, homes: Homes, attempt: Callable[[AbstractContext], Any]) -> Any:
@@ -183,37 +193,4 @@ def _settled(caller: Caller, homes: Homes, attempt: Callable[[AbstractContext], 
 
 def _from_host(framework: Framework, array: Any) -> Tensor:
     x = xp.asarray(array, device=framework.device)
-    return xp.astype(x, framework.dtype(x.dtype), copy=False)
-
-
-class _Rerun(Procedure):
-    """A Python function, which runs again for a derivative, perhaps long after the call.
-
-    By then what it closes over may have changed, as the variable of a loop does. So the size of its
-    results is compared with that of the first run's.
-    """
-
-    _first: list[Tensor] | None = None
-
-    def __call__(self, *inputs: Tensor) -> Tensors:
-        results = super().__call__(*inputs)
-        try:
-            values = [Tensor(y.handle.value(self.name)) for y in results if y.dtype in dt.FLOATING]
-        except TracingError:
-            return results
-        with Scope(None, self.device):
-            sizes = [
-                xp.sum(xp.abs(y), dtype=xp.result_type(xp.real(y), dt.float32)) for y in values
-            ]
-            if self._first is None:
-                self._first = sizes
-            elif not np.allclose(_numbers(sizes), _numbers(self._first), rtol=1e-2, equal_nan=True):
-                raise UnsupportedError(
-                    f"{self.name} was run again for a derivative, and gave other results. What it "
-                    "closes over has changed since it was called: pass that as an argument."
-                )
-        return results
-
-
-def _numbers(scalars: Tensors) -> list[float]:
-    return [x.item() for x in scalars]
+    return narrowed(x, framework.dtype(x.dtype))

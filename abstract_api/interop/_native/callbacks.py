@@ -24,6 +24,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, home, placement
 from abstract_api._eager.framework import Converted, Framework
 from abstract_api._foreign.callback_op import Callee
+from abstract_api._foreign.narrowing import narrowed
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.flat_tensors import TreeTemplate
 from abstract_api._transforms.base.higher_order import Tensors
@@ -32,8 +33,14 @@ from abstract_api._transforms.base.wrapping import is_differentiated
 from abstract_api._transforms.control.callback import pure_callback
 from abstract_api._transforms.control.custom_rules import note_closure
 from abstract_api.errors import ArgumentError, Error, TracingError, UnsupportedError
-from abstract_api.interop._native.frameworks import common_framework, is_native, name_of
+from abstract_api.interop._native.frameworks import (
+    common_framework,
+    framework_of,
+    is_native,
+    name_of,
+)
 from abstract_api.interop._native.numpy_like import NumPyLike, as_tensors
+from abstract_api.interop._native.trees import flatten
 
 IN_OUR_CODE: ContextVar[bool | None] = ContextVar("abstract_api.in_native", default=None)
 """True in a native function, False in one of its callbacks, and None outside both."""
@@ -101,18 +108,47 @@ class Callback:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        value = getattr(self.__wrapped__, name)
-        return Callback(value, self._caller, self._captured()) if is_callback(value) else value
+        return self._part(getattr(self.__wrapped__, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._part(self.__wrapped__[key])  # type: ignore[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._part(x) for x in self.__wrapped__)  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def _part(self, value: Any) -> Any:
+        """A layer or a parameter of the caller's module, as a callback or a tensor."""
+        if is_callback(value):
+            return Callback(value, self._caller, self._captured())
+        if framework_of(value) is not None:
+            return Callback(lambda: value, self._caller, self._captured())()
+        return value
+
+    def opened(self, example: Sequence[Any]) -> tuple[Callable[..., Any], Tensors]:
+        """A function of arguments and of what the call's callbacks close over, and the latter."""
+        self(*example)  # If it closes over anything new, the call starts again from here.
+
+        def closed(args: Sequence[Any], captured: Tensors) -> Any:
+            return Callback(self.__wrapped__, self._caller, captured)(*args)
+
+        return closed, self._captured()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytrees.flatten_as_written((args, kwargs))
         framework = self._caller.framework
+        here = placement()
+        leaves = [xp.asarray(x, device=here) if isinstance(x, np.ndarray) else x for x in leaves]
         use = _Use(self.__wrapped__, self._caller, TreeTemplate(structure, leaves))
         # A trace that stands in for another device runs on the caller's in the end.
-        here = placement()
         device = framework.device if home(here) is here else here
         inputs = [
-            xp.astype(move(x, device), framework.dtype(x.dtype), copy=False)
+            narrowed(move(x, device), framework.dtype(x.dtype))
             for x in leaves
             if isinstance(x, Tensor)
         ]
@@ -128,17 +164,18 @@ class Callback:
     def _transformed(self, use: _Use, inputs: Tensors, key: Any) -> Tensors:
         caller, framework = self._caller, self._caller.framework
         function = self.__wrapped__
+        is_repeatable = None not in key
         key = function if isinstance(function, MethodType) else id(function), key
         if key in caller.conversions:
             converted, use.results, _ = caller.conversions[key]
         else:
-            values = _values(inputs)
+            values = values_of(inputs)
             with Scope(None, framework.device):
                 arrays = None if values is None else list(map(framework.array, values))
                 converted = framework.convert(use.on_arrays, [x.spec for x in inputs], arrays)
             if converted is None:
                 return use.opaquely(inputs, values)
-            if converted.is_general:
+            if converted.is_general and is_repeatable:
                 caller.conversions[key] = converted, use.results, use
         captured = self._tensors_for(converted)
         note_closure(captured)
@@ -183,13 +220,15 @@ def _device(inputs: Tensors, otherwise: Tensor) -> Any:
 
 
 def _identity(leaf: Any) -> Any:
-    """What a conversion depends on, of one argument."""
+    """What a conversion depends on, of one argument. None if that may have changed by next time."""
     if isinstance(leaf, Tensor):
         return leaf.spec
-    return (type(leaf), repr(leaf)) if isinstance(leaf, _NUMBERS | str) else id(leaf)
+    if isinstance(leaf, _NUMBERS | str):
+        return type(leaf), repr(leaf)
+    return id(leaf) if callable(leaf) else None
 
 
-def _values(tensors: Tensors) -> Tensors | None:
+def values_of(tensors: Tensors) -> Tensors | None:
     """The same values outside all transforms, or None if they are traced or batched."""
     try:
         return [wrap(x.handle.value("a callback")) for x in tensors]
@@ -218,7 +257,7 @@ class _Use:
                     "going by the other arguments of the native function."
                 )
                 raise
-        leaves, structure = pytrees.flatten_as_written(result)
+        leaves, structure = flatten(result)
         flags = [
             isinstance(y, Tensor) or is_native(y) or (numbers and isinstance(y, _NUMBERS))
             for y in leaves
@@ -308,6 +347,6 @@ class _Use:
 
     def _restart_if_foreign(self, inputs: Tensors) -> None:
         """With NumPy arrays it may show that it is written in a framework that has derivatives."""
-        values = _values(inputs)
+        values = values_of(inputs)
         with Scope(None, self._framework.device), np.errstate(all="ignore"):
             self.directly(values or [xp.ones(x.shape, dtype=x.dtype) for x in inputs])

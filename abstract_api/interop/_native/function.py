@@ -14,7 +14,6 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._dispatch.scope import active, restoring_scope
 from abstract_api._eager.framework import Framework
 from abstract_api._plugins import registry
-from abstract_api._support import pytrees
 from abstract_api._transforms.base.leaves import function_name
 from abstract_api.interop._native.call import Call, Homes, for_later
 from abstract_api.interop._native.callbacks import (
@@ -24,6 +23,7 @@ from abstract_api.interop._native.callbacks import (
     is_native_function,
 )
 from abstract_api.interop._native.frameworks import common_framework, is_native
+from abstract_api.interop._native.trees import flatten
 
 
 def native(f: Callable[..., Any], /) -> Callable[..., Any]:
@@ -61,7 +61,7 @@ def native(f: Callable[..., Any], /) -> Callable[..., Any]:
 def _call(f: Callable[..., Any], homes: Homes, args: Any, kwargs: Any) -> Any:
     if IN_OUR_CODE.get() or active() is not None:
         return f(*args, **kwargs)
-    leaves, structure = pytrees.flatten_as_written((args, kwargs))
+    leaves, structure = flatten((args, kwargs))
     framework = common_framework(function_name(f), leaves)
     if framework is None:
         if any(isinstance(x, Tensor) for x in leaves) and not any(map(is_native, leaves)):
@@ -75,14 +75,14 @@ def _call(f: Callable[..., Any], homes: Homes, args: Any, kwargs: Any) -> Any:
 @restoring_scope
 def _stage(f: Callable[..., Any], args: Any, kwargs: Any, arrays: Sequence[Any]) -> Any:
     """For a compiler, `for_later`. None if `arrays` are not all that the call depends on."""
-    leaves, _ = pytrees.flatten_as_written((args, kwargs))
+    leaves, _ = flatten((args, kwargs))
     framework, callbacks = common_framework(function_name(f), leaves), _callbacks(f, leaves, args)
     found = filter(is_native, leaves)
     if framework is None or any(callbacks) or list(map(id, found)) != list(map(id, arrays)):
         return None
 
     def new_call() -> Call:
-        return Call(f, *pytrees.flatten_as_written((args, kwargs)), callbacks)
+        return Call(f, *flatten((args, kwargs)), callbacks)
 
     return for_later(new_call, framework, arrays)
 

@@ -1,5 +1,6 @@
 """`ab.interop.native` inside JAX's transforms, against the same functions written in JAX."""
 
+import dataclasses
 import gc
 import importlib
 from pathlib import Path
@@ -10,7 +11,13 @@ import numpy as np
 import pytest
 
 import abstract_api as ab
-from abstract_api.errors import IndexingError, TracingError, UnsupportedError
+from abstract_api.errors import (
+    DTypeError,
+    IndexingError,
+    RangeError,
+    TracingError,
+    UnsupportedError,
+)
 from abstract_api.interop import native
 
 X = np.array([0.3, -0.7, 1.1], np.float32)
@@ -215,3 +222,95 @@ def test_a_rule_that_has_no_gradient_for_a_closure_raises(body):
     f.defvjp(lambda g, x: (body(g, x), None), lambda g, _, cotangent: (cotangent,))
     with pytest.raises(UnsupportedError, match="callback closes over"):
         jax.grad(lambda a: native(f)(lambda x: a * x, jnp.ones(())))(2.0)
+
+
+def bisect(g, low, *extra):
+    def halve(_, ends):
+        middle = (ends[0] + ends[1]) / 2
+        is_above = g(middle, *extra) > 0
+        return ab.where(is_above, ends[0], middle), ab.where(is_above, middle, ends[1])
+
+    return ab.fori_loop(0, 30, halve, (low, low + 4))[0]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_rule_gives_the_derivatives_of_a_converted_closure(is_wrapped):
+    search = ab.custom_jvp(lambda g, low, extra: bisect(g, low, *extra), nondiff_argnums=(0,))
+
+    @search.defjvp
+    def _(g, primals, tangents):
+        x, extra = search(g, *primals), primals[1]
+        shift = ab.jvp(lambda extra: g(x, *extra), (extra,), (tangents[1],))[1]
+        return x, -shift / ab.grad(g)(x, *extra)
+
+    @native
+    def root(g, low):
+        h, extra = ab.interop.closure_convert((lambda x: 2 * g(x)) if is_wrapped else g, low)
+        return search(h, low, extra)
+
+    def cube_root(a):
+        return root(lambda x: x**3 - a, jnp.zeros(()))
+
+    close(jax.grad(cube_root)(8.0), np.float32(1 / 12))
+    found = jax.jit(jax.vmap(jax.hessian(cube_root)))(jnp.array([8.0, 1.0]))
+    close(found, np.float32([-2 / 9 / 32, -2 / 9]))
+
+
+def test_an_integer_that_does_not_fit_32_bits_raises():
+    total, small, large = native(ab.sum), jnp.array([[1, 2]]), jnp.array([[2**30, 2**30]])
+    assert total(small) == jax.jit(total)(small) == 3
+    for attempt in (
+        lambda: total(large),
+        lambda: jax.vmap(total)(large),
+        lambda: native(ab.add)(small, np.array(2**40)),
+        lambda: native(lambda g, x: g(ab.sum(x)))(lambda n: n > 0, large),
+    ):
+        with pytest.raises(RangeError, match="jax_enable_x64"):
+            attempt()
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="out of range for int32"):
+        jax.jit(total)(large).block_until_ready()
+    assert "callback" not in jax.jit(native(ab.argmax)).lower(X).as_text()
+
+
+def test_a_class_that_is_a_tree_to_jax_is_one_here():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        x: object
+        power: int = dataclasses.field(metadata={"static": True})
+
+    @native
+    def twice(state):
+        return ab.fori_loop(0, 2, lambda _, s: State(s.x**s.power, s.power), state)
+
+    found = jax.jit(jax.grad(lambda state: twice(state).x.sum()))(State(jnp.asarray(X), 2))
+    close(found, State(4 * X**3, 2))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_typed_keys_serve_as_ours(transform):
+    key = jax.random.key(3)
+    draw = native(lambda g, key: (ab.random.uniform(key, (2,)), g(key)))
+    found = transform(lambda key: draw(lambda k: jax.random.uniform(k, (2,)), key))(key)
+    close(found, (jax.random.uniform(key, (2,)),) * 2)
+    with pytest.raises(DTypeError, match="rbg"):
+        transform(lambda key: draw(None, key))(jax.random.key(3, impl="rbg"))
+
+
+def test_gradients_under_shard_map():
+    def gradient(f):
+        mapped = jax.shard_map(
+            lambda x, w: jax.lax.psum(f(x, w), "data"),
+            mesh=jax.sharding.Mesh(jax.devices()[:1], ("data",)),
+            in_specs=(jax.P("data"), jax.P()),
+            out_specs=jax.P(),
+        )
+        return jax.jit(jax.grad(mapped, (0, 1)))(X, W)
+
+    close(gradient(ours), jax.jit(jax.grad(theirs, (0, 1)))(X, W))
+
+
+def test_symbolic_sizes_are_refused():
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    with pytest.raises(UnsupportedError, match="symbolic sizes"):
+        jax.export.export(jax.jit(native(ab.sin)))(like)

@@ -61,7 +61,7 @@ def call(procedure: Procedure, arrays: Sequence[torch.Tensor]) -> Sequence[torch
     innermost = functorch.peek_interpreter_stack()
     is_reverse = innermost is not None and innermost.key() == functorch.TransformType.Grad
     outer = procedure.under_derivative(wanted) if is_reverse and any(wanted) else procedure
-    use = _Use(procedure, outer, wanted if taping else ())
+    use = _Use(procedure, outer, wanted if taping else (), taping)
     return _Function.apply(use, *arrays)  # type: ignore[no-any-return,no-untyped-call]
 
 
@@ -86,6 +86,7 @@ class _Use:
     """What the transforms around the innermost one see."""
     wanted: Sequence[bool]
     """The inputs for which the forward pass records a tape."""
+    is_taping: bool
     pullback: Any = None
 
 
@@ -108,10 +109,13 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(use: _Use, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = list(map(borrowed, arrays))
-        if any(use.wanted):
-            outputs, use.pullback = use.procedure.record(inputs, use.wanted)
-        else:
-            outputs = use.procedure(*inputs)
+        # torch turns derivatives off in here. A tensor that the function computes from an outer one
+        # would then pass for a constant, where it has to be refused.
+        with torch.set_grad_enabled(use.is_taping), forward_ad._set_fwd_grad_enabled(True):  # noqa: SLF001
+            if any(use.wanted):
+                outputs, use.pullback = use.procedure.record(inputs, use.wanted)
+            else:
+                outputs = use.procedure(*inputs)
         return tuple(map(owned, outputs))
 
     @staticmethod

@@ -59,7 +59,8 @@ def _(arrays: list[torch.Tensor], name: str) -> list[torch.Tensor]:
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     arrays, ctx.procedure_name = inputs
     ctx.wanted = [x.requires_grad for x in arrays]
-    ctx.save_for_backward(*arrays)
+    first_saved = len(output) - _procedures[ctx.procedure_name].saved
+    ctx.save_for_backward(*arrays, *[y.detach() for y in output[first_saved:]])
     ctx.set_materialize_grads(False)
 
 
@@ -110,9 +111,10 @@ def _plan(stage: Any, f: Any, outline: Any, layouts: Any, *static: Any) -> str:
     if found is None:
         return ""
     procedure, filled = found
-    tree = filled([_Result(i) for i in range(len(procedure.outputs))])
+    count = len(procedure.outputs) - procedure.saved
+    tree = filled([_Result(i) for i in range(count)])
     # torch must be able to reach each result, which it cannot in a module of ours.
-    if sum(isinstance(y, _Result) for y in pytree.tree_leaves(tree)) != len(procedure.outputs):
+    if sum(isinstance(y, _Result) for y in pytree.tree_leaves(tree)) != count:
         return ""
     setattr(_Trees, name := _register(procedure), (tree,))
     return name

@@ -52,7 +52,8 @@ class _Slot:
 class _Step(NamedTuple):
     op: Callable[..., Any]
     arguments: Any
-    results: Sequence[int]
+    results: Sequence[int | None]
+    """A slot for each leaf that is a tensor. Some ops give a workspace only under autograd."""
     is_grad_enabled: bool
 
 
@@ -110,7 +111,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _note(self, op: Callable[..., Any], arguments: Any, result: Any) -> None:
-        results = [self.add(y) for y in _tensors_in(result)]
+        results = [self.add(y) if isinstance(y, torch.Tensor) else None for y in _leaves(result)]
         self.steps.append(_Step(op, arguments, results, torch.is_grad_enabled()))
 
     def _check(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -266,7 +267,7 @@ class _Replay:
         self._steps, self._constants = recorder.steps, recorder.constants
 
     def __call__(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
-        held = dict(zip(self._inputs, arrays, strict=True))
+        held: dict[int | None, Any] = dict(zip(self._inputs, arrays, strict=True))
         for number, (x, version) in self._constants.items():
             if _version(x) != version:
                 raise UnsupportedError(
@@ -277,11 +278,11 @@ class _Replay:
         for op, arguments, results, is_grad_enabled in self._steps:
             args, kwargs = _filled(arguments, held)
             with torch.set_grad_enabled(is_grad_enabled and torch.is_grad_enabled()):
-                held.update(zip(results, _tensors_in(op(*args, **kwargs)), strict=True))
+                held.update(zip(results, _leaves(op(*args, **kwargs)), strict=True))
         return [held[slot.number] for slot in self._outputs]
 
 
-def _filled(value: Any, held: dict[int, torch.Tensor]) -> Any:
+def _filled(value: Any, held: dict[int | None, Any]) -> Any:
     """This is several times quicker than torch's `tree_map`."""
     if type(value) is _Slot:
         return held[value.number]
@@ -292,10 +293,12 @@ def _filled(value: Any, held: dict[int, torch.Tensor]) -> Any:
     return value
 
 
+def _leaves(value: Any) -> list[Any]:
+    return [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
+
+
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+    return [x for x in _leaves(value) if isinstance(x, torch.Tensor)]
 
 
 def _made_up(spec: TensorSpec, device: torch.device) -> torch.Tensor:

@@ -24,6 +24,7 @@ from abstract_api.errors import BackendError, DTypeError, TracingError
 from abstract_jax import _complex, _control_flow, _indexing, _linalg, _neural  # noqa: F401 - they add kernels
 from abstract_jax._computation import Computation, OpComputations
 from abstract_jax._kernels import KERNELS
+from abstract_jax._narrowing import NARROW, narrowing
 
 
 class JaxTensorHandle(ImmediateTensorHandle):
@@ -73,7 +74,8 @@ class JaxContext(EagerContext):
         is_users = signature.op.name == "native_callback"
         if signature.op.driver and (signature.has_collectives or is_users):
             return signature.op.driver(signature, self)
-        kernel = super().kernel(signature)
+        is_narrowing = signature.op.name == NARROW
+        kernel = narrowing(signature) if is_narrowing else super().kernel(signature)
         if kernel is None:
             return None
         return self._ops.get(signature, kernel, self.is_overridden(signature))

@@ -15,7 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 import abstract_api as ab
 from abstract_api.backend import Converted, DType, Framework, TensorSpec, dtypes as dt
 from abstract_api.backend.tracing import Procedure
-from abstract_api.errors import DTypeError
+from abstract_api.errors import DTypeError, UnsupportedError
 from abstract_jax._context import context_for, context_of
 from abstract_jax._faults import current
 from abstract_jax._primitive import NATIVE
@@ -41,6 +41,9 @@ class JaxFramework(Framework):
         super().__init__(device)
         self._x64 = jax.enable_x64.value
 
+    def tensor(self, array: Any) -> ab.Tensor:
+        return super().tensor(_key_as_words(array))
+
     def array(self, x: ab.Tensor) -> Any:
         return ab.to_native(x)  # No one can write to it.
 
@@ -53,11 +56,16 @@ class JaxFramework(Framework):
 
     def spec(self, array: Any) -> TensorSpec:
         if _is_key(array):
-            raise DTypeError(f"cannot make a tensor from a JAX array of {array.dtype}")
+            array = jax.eval_shape(_key_as_words, array)
+        if not all(isinstance(size, int) for size in array.shape):
+            raise UnsupportedError(
+                f"a native function cannot take JAX's symbolic sizes, as in {array.shape}. Export "
+                "it with fixed sizes, or use ab.trace."
+            )
         return TensorSpec(array.shape, dt.as_dtype(array.dtype))
 
     def call(self, procedure: Procedure, arrays: Sequence[Any]) -> Any:
-        return NATIVE.bind(*arrays, procedure=procedure)
+        return NATIVE.bind(*_varying_alike(list(map(_key_as_words, arrays))), procedure=procedure)
 
     def convert(
         self,
@@ -67,7 +75,8 @@ class JaxFramework(Framework):
     ) -> Converted:
         like = [jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy) for spec in specs]
         with jax.enable_x64(self._x64):
-            closed, captured = _without_tracers(jax.make_jaxpr(function)(*like), like)
+            traced = jax.make_jaxpr(lambda *xs: list(map(_key_as_words, function(*xs))))(*like)
+            closed, captured = _without_tracers(traced, like)
         outputs = list(map(self.spec, closed.out_avals))
 
         def converted(*arrays: Any) -> list[Any]:
@@ -123,12 +132,29 @@ class JaxFramework(Framework):
 
 
 def _is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _key_as_words(array: Any) -> Any:
+    """`array`, or if it is a typed key, its two words. Those are a key here and in JAX alike."""
+    if not _is_key(array):
+        return array
+    if (kind := str(jax.random.key_impl(array))) != "threefry2x32":
+        raise DTypeError(f"a native function takes JAX's default keys, and not one of {kind}")
+    return jax.random.key_data(array)
+
+
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, all inputs of an op must be marked as varying over the same mesh axes."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    every = frozenset[Any]().union(*own)
+    pairs = zip(arrays, own, strict=True)
+    return [x if a == every else jax.lax.pcast(x, (*every - a,), to="varying") for x, a in pairs]
 
 
 def _without_tracers(closed: Any, like: Sequence[Any]) -> tuple[Any, list[Any]]:
     """A jaxpr that takes the tracers among the constants of `closed` as arguments, and those."""
-    captured = [jax.random.key_data(x) if _is_key(x) else x for x in closed.consts if _is_tracer(x)]
+    captured = list(filter(_is_tracer, closed.consts))
 
     def run(*arrays: Any) -> Any:
         remaining = iter(arrays[len(like) :])
@@ -141,4 +167,5 @@ def _without_tracers(closed: Any, like: Sequence[Any]) -> tuple[Any, list[Any]]:
         constants = list(map(constant, closed.consts))
         return jax.core.eval_jaxpr(closed.jaxpr, constants, *arrays[: len(like)])
 
-    return (jax.make_jaxpr(run)(*like, *captured) if captured else closed), captured
+    words = map(_key_as_words, captured)
+    return (jax.make_jaxpr(run)(*like, *words) if captured else closed), captured

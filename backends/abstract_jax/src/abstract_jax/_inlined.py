@@ -16,6 +16,7 @@ import numpy as np
 
 from abstract_api.backend import Kernel, KernelTable, Signature, dtypes as dt
 from abstract_jax._context import JaxContext
+from abstract_jax._narrowing import NARROW
 
 _AS_IN_JAX = KernelTable()
 _AS_IN_JAX.add(
@@ -91,8 +92,29 @@ def _finite_peak(x: Any, **params: Any) -> Any:
     return jnp.where(jnp.isfinite(peak), peak, 0)
 
 
+_GIVE_POSITIONS = frozenset(["argmax", "argmin", "argsort", "searchsorted"])
+_positions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The traced results of those ops, by id. They fit 32 bits, and so are spared a check."""
+
+
+def _noting_positions(kernel: Kernel, *arrays: Any) -> Any:
+    result = kernel(*arrays)
+    if all(x.size < 2**31 for x in arrays):
+        _positions[id(result)] = result
+    return result
+
+
 class _InlinedContext(JaxContext):
     def kernel(self, signature: Signature) -> Kernel | None:
+        kernel = self._kernel(signature)
+        if kernel and signature.op.name in _GIVE_POSITIONS:
+            return functools.partial(_noting_positions, kernel)
+        if kernel and signature.op.name == NARROW:
+            dtype = signature.outputs[0].dtype.numpy
+            return lambda x: x.astype(dtype) if id(x) in _positions else kernel(x)
+        return kernel
+
+    def _kernel(self, signature: Signature) -> Kernel | None:
         kernel = _AS_IN_JAX.find(signature, self)
         is_empty = any(0 in spec.shape for spec in signature.inputs)
         if kernel is None or is_empty or self.is_overridden(signature):

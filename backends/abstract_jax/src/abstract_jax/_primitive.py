@@ -39,6 +39,11 @@ def _run(*arrays: Any, procedure: Procedure) -> list[Any]:
 
 def _infer(*avals: Any, procedure: Procedure) -> tuple[list[Any], Any]:
     outputs = [jax.core.ShapedArray(spec.shape, spec.dtype.numpy) for spec in procedure.outputs]
+    for aval in avals:  # Under shard_map, the results vary over the mesh as the inputs do.
+        if (axes := aval.manual_axis_type).varying:
+            sharding = jax.NamedSharding(aval.sharding.mesh, jax.P())
+            outputs = [y.update(sharding=sharding, manual_axis_type=axes) for y in outputs]
+            break
     return outputs, _debug_effects() if procedure.has_effects else frozenset()
 
 
@@ -59,9 +64,15 @@ def _lower(ctx: Any, *values: Any, procedure: Procedure) -> Any:
             return list(results)
         return _checked(results, status, faults)
 
+    # Our loops do not mark which of their values vary over the mesh of a shard_map.
+    ctx = ctx.replace(avals_in=_unmarked(ctx.avals_in), avals_out=_unmarked(ctx.avals_out))
     with our_settings():
         run = procedure.compile(inlined(procedure.device))
         return mlir.lower_fun(traced, multiple_results=True)(ctx, *values)
+
+
+def _unmarked(avals: Sequence[Any]) -> list[Any]:
+    return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
 
 
 def _checked(results: Sequence[Any], status: Any, faults: Faults) -> list[Any]:
