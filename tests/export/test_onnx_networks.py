@@ -120,6 +120,10 @@ def encoder(dtype):
         (lambda x: nn.interpolate(x, (3, 9), mode="bilinear", align_corners=True), "Resize"),
         (lambda x: ab.where(x <= 0, 0, ab.where(x >= 1, 1, x)), "Clip"),
         (lambda x: ab.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)], constant_values=3), "Pad"),
+        (lambda x: ab.pad(x, [(0, 0), (0, 0), (1, 2), (0, 5)], "reflect"), "Pad"),
+        (lambda x: ab.pad(x, [(0, 0), (0, 0), (0, 2), (3, 1)], "edge"), "Pad"),
+        (lambda x: ab.pad(x, [(0, 0), (0, 0), (0, 0), (7, 1)], "reflect"), "Gather"),
+        (lambda x: ab.pad(x, [(0, 0), (0, 0), (0, 0), (2, 1)], "symmetric"), "Gather"),
         (lambda x: (x @ normal(6, 6)) / 8, "MatMul Div"),
     ],
 )
@@ -312,3 +316,32 @@ def test_old_opsets_have_bitwise_ops_and_repeated_writes(opset):
     written = a.copy()
     written[b % 4] = b
     np.testing.assert_array_equal(found, [a & b, a | b, a ^ b, ~a, a >> (b % 70), written])
+
+
+@pytest.mark.parametrize("side", [4, 128, 400])
+def test_group_norm_is_instance_normalization_and_keeps_its_digits(side):
+    x = normal(1, 6, side, side)
+    flat = np.where(x > 3.5, 0, np.float32(0.9))
+    model = ab.trace(lambda x: nn.group_norm(x, 3), ab.TensorSpec(("n", 6, "h", "w"))).to_onnx()
+    assert kinds(model)["InstanceNormalization"] == 1
+    run, size = load(model), 2 * side * side
+    bound = 3e-6 + 2e-9 * size * (size <= 2**18)
+    for image in x, x + 1000, x * 1e30, flat, np.float32(x > 0):
+        rows = image.astype("f8").reshape(3, size)
+        exact = (rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + 1e-5)
+        np.testing.assert_allclose(run(image)[0].reshape(3, size), exact, bound, bound)
+
+
+@pytest.mark.parametrize("special", [NAN, INF, -INF])
+def test_group_norm_keeps_what_is_not_finite_in_its_group(special):
+    x = normal(2, 4, 3, 3)
+    x[1, 2, 1, 1] = special
+    check(lambda x: nn.group_norm(x, 2, normal(4), normal(4)), x)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 2, 3), (1, 4, 0, 3)])
+def test_group_norm_and_reflection_take_an_empty_tensor(shape):
+    def f(x):
+        return nn.group_norm(x, 2), ab.pad(x, [(0, 0), (0, 0), (0, 0), (1, 2)], "reflect")
+
+    check(f, normal(*shape), specs=[ab.TensorSpec(("n", 4, "h", 3))])

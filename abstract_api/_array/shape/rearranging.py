@@ -147,7 +147,9 @@ def pad(
         border = xp.broadcast_to(assignable(constant_values, x), shape)
         return border.at[tuple(slice(before, before + size) for (before, _), size in sides)].set(x)
     for axis, ((before, after), size) in enumerate(sides):
-        if same(size, 0) and not same(before + after, 0):
+        if same(before + after, 0):
+            continue
+        if same(size, 0):
             raise ShapeError(f"pad: mode {mode!r} cannot extend the empty axis {axis}")
         positions = xp.arange(-before, size + after, device=x.device)
         x = xp.take(x, _SOURCES[mode](positions, size), axis=axis)

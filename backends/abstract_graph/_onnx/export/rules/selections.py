@@ -61,6 +61,40 @@ def _resize(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
     return Match([x], Rule(emit, exact=True, half=True))
 
 
+def _border(x: ir.Value, index: ir.Value, axis: int, mode: Any) -> tuple[int, int] | None:
+    """If an index adds a border to an axis as `pad` does in this mode: its two widths."""
+    constant, length = made_by(index, "constant"), x.shape[axis]
+    if not constant or len(index.shape) != 1 or not isinstance(length, int) or length < 2:
+        return None
+    positions = constant.params["value"]
+    extra = len(positions) - length
+    if extra <= 0:
+        return None
+    before = int(positions[0] if mode == "reflect" else np.sum(positions == 0) - 1)
+    widths = before, extra - before
+    if min(widths) < 0 or max(widths) >= length:  # onnxruntime reflects only once.
+        return None
+    return widths if np.array_equal(positions, np.pad(np.arange(length), widths, mode)) else None
+
+
+@matches("permute_dims")
+def _pad_from_inside(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """A border that reflects a tensor, or repeats its edges."""
+    y = step.outputs[0]
+    if y.dtype not in NARROW_FLOATS or any(bounds(n)[1] == 0 for n in y.shape):
+        return None
+    for mode in "reflect", "edge":
+        x, widths = y, dict[int, tuple[int, int]]()
+        while (found := _taken(x)) and found[2] not in widths and (pair := _border(*found, mode)):
+            x, widths[found[2]] = found[0], pair
+        if widths:
+            break
+    else:
+        return None
+    pads = [widths.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(len(y.shape))]
+    return Match([x], Rule(lambda use, x: x.op("Pad", pads, mode=mode), exact=True, half=True))
+
+
 def _weighted(y: ir.Value) -> tuple[ir.Value, int, HostArray, HostArray] | None:
     """For `take(x, index, axis) * weights`, where the last two are constant vectors: those four."""
     product = made_by(y, "multiply")

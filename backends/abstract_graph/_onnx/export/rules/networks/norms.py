@@ -1,4 +1,4 @@
-"""Layer and RMS normalisation, and batch normalisation by running statistics."""
+"""Layer, group and RMS normalisation, and batch normalisation by running statistics."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from abstract_api.backend import HostArray, Signature, dtypes as dt, ir
-from abstract_api.backend.tracing import same
+from abstract_api.backend.tracing import bounds, same
 from abstract_graph._onnx.export.carriers import rounded, widened
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.ranges import SMALLEST_EPSILON, infer
@@ -23,11 +23,13 @@ from abstract_graph._onnx.export.rule_table import (
     matches,
 )
 from abstract_graph._onnx.export.rules.sums import total
+from abstract_graph._onnx.export.selection import some
 from abstract_graph._onnx.export.sizes import same_shape, size
 
 _LARGEST_PLAIN = 2.0**44
 # A runtime adds the elements of a row one by one.
 _LONGEST_ROW = 16384
+_LONGEST_GROUP = 2**18
 # BatchNormalization subtracts after it scales, so it loses the digits that a shift has.
 _LARGEST_SHIFT = 64
 
@@ -87,6 +89,38 @@ def _norm_of_sum(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
         return _norm(use, y, *rest, **step.params)
 
     return Match([*add.inputs, *vectors], Rule(emit, half=True))
+
+
+@matches("layer_norm")
+def _group_norm(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
+    """The rows that `group_norm` makes. InstanceNormalization is quick, and adds in vectors."""
+    x, weight, bias = step.inputs
+    if not made_by(x, "reshape") or len(x.shape) != 3 or (weight.fill, bias.fill) != (1, 0):
+        return None
+    _, groups, width = x.shape
+    if x.dtype is not dt.float32 or not isinstance(groups, int) or not find_rule(step.signature):
+        return None
+    if any(same(n, 0) for n in x.shape) or bounds(width)[0] > _LONGEST_GROUP:
+        return None
+
+    def emit(use: Use, y: Expr, *vectors: Expr) -> Expr:
+        builder, eps = use.builder, step.params["eps"]
+        high, low = (y.reduce(kind, [2], False) for kind in ("ReduceMax", "ReduceMin"))
+        holds = ~some((high > _LARGEST_PLAIN) | (low < -_LARGEST_PLAIN))  # No square overflows.
+        if not isinstance(width, int):  # onnxruntime crashes on groups without elements.
+            holds = holds & (size(builder, width) > 0) & (size(builder, width) <= _LONGEST_GROUP)
+
+        def quickly() -> list[Expr]:
+            # The rounding error of one mean would show in a flat image.
+            centred = y - y.reduce("ReduceMean", [2], True)
+            ones, zeros = (builder.constant(np.full(groups, n), y.dtype) for n in (1, 0))
+            return [centred.op("InstanceNormalization", ones, zeros, epsilon=eps)]
+
+        return builder.branch(
+            holds, [y.dtype], quickly, lambda: [_norm(use, y, *vectors, eps=eps)]
+        )[0]
+
+    return Match(step.inputs, Rule(emit))
 
 
 def is_per_channel(vector: ir.Value, x: ir.Value) -> bool:
