@@ -291,3 +291,13 @@ def test_a_row_of_a_mask_swamps_the_scores_whatever_its_sign(fill):
         dots = MatMul(x, x)  scores = Add(dots, mask)  w = Softmax(scores)  y = MatMul(w, x) }""")
     inputs = floats(3, 3), np.array([[0] * 3, [fill] * 3, [0, fill, 0]], f4)
     assert_same(from_onnx(proto)(*inputs), expected(proto, *inputs))
+
+
+@pytest.mark.parametrize("mode", ["half_pixel", "pytorch_half_pixel", "align_corners"])
+def test_a_bilinear_resize_is_exported_as_it_came(mode):
+    text = f"""g (float[1,2,5,6] x) => (y) {{
+        y = Resize<mode="linear", coordinate_transformation_mode="{mode}">(x, "", "", sizes) }}"""
+    proto, x = parse(text, sizes=np.array([1, 2, 10, 9])), floats(1, 2, 5, 6)
+    again = traced(proto).to_onnx()
+    assert [node.op_type for node in again.graph.node] == ["Resize"]
+    assert_same(tuple(expected(again, x)), expected(proto, x))

@@ -37,7 +37,8 @@ class _Axis(NamedTuple):
 def _scaled(size: Size, scale: float) -> Size:
     """`floor(size * scale)`, as that is in float32."""
     if isinstance(size, int):
-        return math.floor(np.float32(size) * np.float32(scale))
+        # A product past the limit on sizes is refused later, and must not overflow here.
+        return math.floor(np.float32(size) * np.float32(min(scale, 2.0**64)))
     ratio = Fraction(scale).limit_denominator(4096)
     ratio = ratio if np.float32(ratio) == np.float32(scale) else Fraction(scale)
     return size * ratio.numerator // ratio.denominator
@@ -105,7 +106,8 @@ def Resize(
     planned = _planned(x, listed, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     reach = chosen("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
     y, outside = x, []
-    for position, axis in zip(listed, planned, strict=True):
+    # Last axis first, as in `nn.interpolate`, so that `to_onnx` finds the Resize again.
+    for position, axis in reversed(list(zip(listed, planned, strict=True))):
         if same(axis.length, axis.size) and axis[2:] in [(1, 0, 1), (None, 0, 1)]:
             continue
         if same(axis.length, 0):
@@ -127,6 +129,10 @@ def Resize(
             y = xp.take(y, lib.clip(nearest, 0, axis.size - 1), axis=position)
             continue
 
+        if reach == 1 and not antialias:
+            places = lib.minimum(
+                lib.maximum(places, 0), lib.astype(lib.asarray(axis.size - 1), np.float32)
+            )
         # To antialias, the filter is stretched over all that one element of the result covers.
         stretch = max(float(spacing), 1) if antialias else 1
         radius = math.ceil(reach * stretch)
