@@ -87,6 +87,7 @@ nav:
           - guide/training.md
           - guide/checkpoints.md
           - guide/pretrained.md
+          - guide/from-torch.md
           - guide/from-onnx.md
       - Deploying:
           - guide/graphs.md
