@@ -301,3 +301,15 @@ def test_a_bilinear_resize_is_exported_as_it_came(mode):
     again = traced(proto).to_onnx()
     assert [node.op_type for node in again.graph.node] == ["Resize"]
     assert_same(tuple(expected(again, x)), expected(proto, x))
+
+
+@pytest.mark.parametrize(("bias_shape", "count"), [((3, 3), 1), ((2, 3, 3), 0)])
+def test_attention_may_add_a_position_bias_before_its_mask(bias_shape, count):
+    text = """g (float[3,3] x, float[3,3] mask) => (y) {
+        dots = MatMul(x, x)  biased = Add(dots, bias)  scores = Add(biased, mask)
+        w = Softmax(scores)  y = MatMul(w, x) }"""
+    proto = parse(text, bias=floats(*bias_shape, seed=1))
+    inputs = floats(3, 3), np.array([[0] * 3, [-3e38] * 3, [0, -3e38, 0]], f4)
+    function = traced(proto)
+    assert [operation.type for operation in function.operations].count("attention") == count
+    assert_same(function(*inputs), expected(proto, *inputs))

@@ -76,7 +76,8 @@ _LOG_SOFTMAX = ("Sub", _SHIFTED, ("Log", _TOTAL))
 
 _DOTS = _maybe_cast("dots_cast", ("MatMul", "query", "keys"))
 _SCORES = [("Div", _DOTS, "$divisor"), ("Mul", _DOTS, "$factor"), _DOTS]
-_MASKED = _maybe_cast("scores_cast", [("Add", _SCORES, "mask"), _SCORES])
+_BIASED = [("Add", _SCORES, "bias"), _SCORES]
+_MASKED = _maybe_cast("scores_cast", [("Add", _BIASED, "mask"), _SCORES])
 _WEIGHTS = _maybe_cast("weights_cast", ("softmax=Softmax", _MASKED))
 # torch, and the standard's own Attention, each give zeros to a query that sees nothing.
 _IS_BLIND = ("Equal", ("blind=ReduceMax", "mask", "blind_axes"), _maybe_cast_like(-math.inf))
@@ -124,7 +125,7 @@ class _Finder:
             (_RMS_NORM, "Norm", "x weight", self._norm),
             (_SOFTMAX, "Softmax", "x", self._softmax),
             (_LOG_SOFTMAX, "LogSoftmax", "x", self._softmax),
-            (_ATTENTION, "Attention", "query keys value mask", self._attention),
+            (_ATTENTION, "Attention", "query keys value mask bias", self._attention),
         ]
         for pattern, op, operands, attributes_of in rules:
             for match in self._matches(pattern, node.outputs[0], {"scalars": ()}):

@@ -52,6 +52,7 @@ def Attention(
     keys: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    bias: Tensor | None = None,
     *,
     scale: float,
     axis: int,
@@ -59,21 +60,23 @@ def Attention(
     casts: Ints,
     guard: str,
 ) -> Tensor:
-    """`softmax(query @ keys * scale + mask) @ value`.
+    """`softmax(query @ keys * scale + bias + mask) @ value`.
 
     `casts` are the types, or 0, of the products, the scores and the weights. `guard` says which
     weights become zeros: those that are "nan", or those of a row that the "mask" hides.
     """
     is_exact = {dtype_of(code) for code in casts if code} <= {query.dtype, widened(query).dtype}
     is_alike = is_exact and query.dtype is value.dtype and query.dtype in dt.REAL_FLOATING
-    if is_alike and _is_attention(query, keys, value, mask) and axis in (-1, query.ndim - 1):
-        return masked_attention(query, keys.mT, value, mask, scale)
+    added = mask if bias is None or mask is None else bias + mask
+    if is_alike and _is_attention(query, keys, value, added) and axis in (-1, query.ndim - 1):
+        return masked_attention(query, keys.mT, value, added, scale)
 
     def cast(x: Tensor, stage: int) -> Tensor:
         return xp.astype(x, dtype_of(casts[stage])) if casts[stage] else x
 
     scores = cast(query @ keys, 0)
     scores = scores if scale == 1 else scores * scale
+    scores = scores if bias is None else scores + bias
     scores = cast(scores if mask is None else scores + mask, 1)
     weights = cast(activations.Softmax(scores, axis=axis, opset=softmax_opset), 2)
     if guard == "mask" and mask is not None:
