@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from torch_models import randn
+from torch_models import module_of, randn
 
 import abstract_api as ab
 import aten_coverage
@@ -85,3 +85,23 @@ def test_a_sample_of_ops_is_imported_with_its_gradients():
     findings = findings_of(imported, names, ["float32"], 3, gradients=True)
     assert [found for found in findings if found.outcome == WRONG] == []
     assert sum(found.outcome == AGREES for found in findings) > 80
+
+
+def test_gradients_are_torchs_where_its_decompositions_give_nan_or_another_slope():
+    functional, labels = torch.nn.functional, torch.tensor([0.0, 1, 1, 0, 0.3])
+    cases = [
+        (torch.std, [2.0, 2]),
+        (lambda x: sum(torch.std_mean(x, 0)), [2.0, 2]),
+        (torch.sinc, [0, 0.3]),
+        (lambda x: functional.celu(x, 2.0), [600.0, -1]),
+        (functional.hardswish, [-3.0, 1, 3]),
+        (functional.hardsigmoid, [-3.0, 1, 3]),
+        (lambda x: functional.binary_cross_entropy(x, labels), [0, 1, 0, 1, 0.6]),
+    ]
+    module = module_of(lambda _, xs: sum(f(x).sum() for (f, _), x in zip(cases, xs, strict=True)))
+    xs = [torch.tensor(values, requires_grad=True) for _, values in cases]
+    model = ab.interop.from_torch_module(module, (xs,))
+    found = ab.jit(ab.value_and_grad(model))([x.detach().numpy() for x in xs])
+    expected = module(xs), torch.autograd.grad(module(xs), xs)
+    for y, z in zip(ab.tree.leaves(found), ab.tree.leaves(expected), strict=True):
+        torch.testing.assert_close(torch.tensor(y.tolist()), z)

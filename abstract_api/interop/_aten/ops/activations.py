@@ -10,6 +10,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
+from abstract_api._transforms.control.custom_jvp import custom_jvp
 from abstract_api.interop._aten.ops.elementwise import scaled
 from abstract_api.interop._aten.ops.operands import axes_of, cast, floating, scalar_as_vector
 from abstract_api.interop._aten.ops.table import NextKey, aten
@@ -41,6 +42,11 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return scale * xp.where(x > 0, x, alpha * xp.expm1(input_scale * xp.minimum(x, 0)))
 
 
+@aten("celu")
+def celu(x: Tensor, alpha: float) -> Tensor:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
 @aten("softplus")
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     y = scaled(x, beta)
@@ -52,6 +58,16 @@ def hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
     # At a limit its gradient is 0, and that of `clip` is not.
     low, high = cast(low, x.dtype), cast(high, x.dtype)
     return xp.where(x <= low, low, xp.where(x >= high, high, x))
+
+
+@aten("hardsigmoid")
+def hardsigmoid(x: Tensor) -> Tensor:
+    return hardtanh(floating(x) + 3, 0, 6) / 6
+
+
+@aten("hardswish")
+def hardswish(x: Tensor) -> Tensor:
+    return x * hardsigmoid(x)
 
 
 @aten("softmax.int")
@@ -100,6 +116,36 @@ def rrelu(
         return nn.leaky_relu(x, (low + high) / 2), noise
     slopes = xp.where(x <= 0, random.uniform(next_key(), x.shape, x.dtype, low, high), 1)
     return x * slopes, slopes
+
+
+def _bounded_logs(p: Tensor) -> tuple[Tensor, Tensor]:
+    """The logarithms of `p` and of `1 - p`, which torch keeps from going below -100."""
+    yes = xp.where(p == 0, -100, xp.log(xp.where(p == 0, 1, p)))
+    no = xp.where(p == 1, -100, xp.log1p(-xp.where(p == 1, 0, p)))
+    return xp.maximum(yes, -100), no
+
+
+@custom_jvp
+def _binary_loss(p: Tensor, target: Tensor) -> Tensor:
+    yes, no = _bounded_logs(p)
+    return (target - 1) * no - target * yes
+
+
+@_binary_loss.defjvp
+def _binary_loss_jvp(primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    """The slope is finite where a sigmoid has saturated to 0 or 1, as it is in torch."""
+    (p, target), (yes, no) = primals, _bounded_logs(primals[0])
+    slope = (p - target) / xp.maximum(p * (1 - p), 1e-12)
+    return _binary_loss(p, target), slope * tangents[0] + (no - yes) * tangents[1]
+
+
+@aten("binary_cross_entropy")
+def binary_cross_entropy(
+    p: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    loss = _binary_loss(floating(p), floating(target))
+    loss = loss if weight is None else loss * weight
+    return loss if reduction == 0 else xp.mean(loss) if reduction == 1 else xp.sum(loss)
 
 
 @aten("cross_entropy_loss")

@@ -257,3 +257,12 @@ def angle(x: Tensor) -> Tensor:
         return xp.atan2(xp.imag(x), xp.real(x))
     x = floating(x)
     return xp.where(xp.isnan(x), x, cast(x < 0, x.dtype) * math.pi)
+
+
+@aten("sinc")
+def sinc(x: Tensor) -> Tensor:
+    angle = math.pi * floating(x)
+    safe = xp.where(angle == 0, 1, angle)
+    # The series has the derivatives at 0, where the quotient's would be NaN.
+    near = xp.where(angle == 0, angle, 0)
+    return xp.where(angle == 0, 1 - near * near / 6, xp.sin(safe) / safe)

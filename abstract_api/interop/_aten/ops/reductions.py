@@ -100,6 +100,18 @@ def var_mean(x: Tensor, dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return var(x, dims, **options), mean
 
 
+@aten("std.correction")
+def std(x: Tensor, dims: Any, **options: Any) -> Tensor:
+    variance = var(floating(x), dims, **options)
+    is_constant = variance == 0  # The slope there is undefined, and torch takes it as 0.
+    return xp.where(is_constant, 0, xp.sqrt(xp.where(is_constant, 1, variance)))
+
+
+@aten("std_mean.correction")
+def std_mean(x: Tensor, dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    return std(x, dims, **options), var_mean(x, dims, **options)[1]
+
+
 @aten("linalg_vector_norm")
 def vector_norm(
     x: Tensor, order: float, dims: Any, keepdim: bool, *, dtype: DType | None = None
