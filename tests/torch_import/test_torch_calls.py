@@ -208,3 +208,9 @@ def test_a_failure_of_the_export_gives_torchs_cause():
 def test_wrong_arguments_are_refused(args, message):
     with pytest.raises(ArgumentError, match=message):
         from_torch_module(*args)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*:DeprecationWarning")
+def test_torchscript_is_refused():
+    with pytest.raises(UnsupportedError, match="TorchScript"):
+        from_torch_module(torch.jit.script(nn.ReLU()), (X,))

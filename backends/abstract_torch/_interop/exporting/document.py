@@ -51,6 +51,11 @@ def export_module(
             "from_torch_module: takes a torch.nn.Module or an ExportedProgram, not a "
             f"{type(module).__name__}"
         )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "from_torch_module: torch.export cannot trace TorchScript. Pass the module that it was "
+            "made from, or export it to ONNX and use from_onnx."
+        )
     if type(args) not in (tuple, list) or not isinstance(kwargs, Mapping | None):
         raise ArgumentError(
             "from_torch_module: args is a tuple and kwargs a mapping, as in (x,) and "
