@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import importlib
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -314,3 +316,13 @@ def test_symbolic_sizes_are_refused():
     like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     with pytest.raises(UnsupportedError, match="symbolic sizes"):
         jax.export.export(jax.jit(native(ab.sin)))(like)
+
+
+def test_a_gradient_is_on_the_device_of_the_argument():
+    program = """
+import jax, abstract_api as ab
+jax.config.update("jax_num_cpu_devices", 2)
+x = jax.device_put(1.0, jax.devices("cpu")[1])
+assert jax.grad(ab.interop.native(ab.sin))(x).devices() == x.devices()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -21,7 +21,7 @@ import abstract_api as ab
 from abstract_api.backend import DType, dtypes as dt
 from abstract_api.backend.tracing import Procedure
 from abstract_jax._computation import our_settings
-from abstract_jax._context import JaxContext
+from abstract_jax._context import JaxContext, context_of
 from abstract_jax._faults import Faults
 from abstract_jax._inlined import inlined
 
@@ -34,7 +34,12 @@ def _run(*arrays: Any, procedure: Procedure) -> list[Any]:
     assert isinstance(device, JaxContext)
     pairs = zip(arrays, procedure.inputs, strict=True)
     inputs = [ab.asarray(x, dtype=spec.dtype, device=device) for x, spec in pairs]
-    return [ab.to_native(y) for y in procedure(*inputs)]
+    results = [ab.to_native(y) for y in procedure(*inputs)]
+    # A tracer did not show its device, so the procedure is on the default one.
+    for x in arrays:
+        if isinstance(x, jax.Array) and x.committed and x.devices() != {device.jax_device}:
+            return jax.device_put(results, context_of(x).jax_device)  # type: ignore[no-any-return]
+    return results
 
 
 def _infer(*avals: Any, procedure: Procedure) -> tuple[list[Any], Any]:
