@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from abstract_api.errors import Error, UnsupportedError
+from abstract_torch._interop.exporting.attributes import assignments, refuse_carried_state
 from abstract_torch._interop.exporting.no_grad import (
     detaching_no_grad,
     inference_as_no_grad,
@@ -36,7 +37,9 @@ def _exporting(step: str, remedy: str) -> Iterator[None]:
             # These are about torch's own code, and no caller can act on them.
             warnings.simplefilter("ignore", FutureWarning)
             warnings.simplefilter("ignore", DeprecationWarning)
-            warnings.filterwarnings("ignore", r"(?s).*\._flat_weights\[")
+            warnings.filterwarnings(
+                "ignore", r"(?s)The tensor attributes? .* assigned during export"
+            )
             warnings.filterwarnings(
                 "ignore", r"The \.grad attribute of a Tensor that is not a leaf"
             )
@@ -99,11 +102,15 @@ def export(
         module.register_forward_pre_hook(with_caches, with_kwargs=True, prepend=True),
         module.register_forward_hook(lambda _, __, result: plain_result(result)),
         _exporting(f"trace the {type(module).__name__}", remedy),
-        inference_as_no_grad(),
-        _data_as_detach(),
     ):
         example = mapped(example_leaf, (tuple(args), dict(kwargs)))
-        return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+        with assignments(module) as changed, inference_as_no_grad(), _data_as_detach():
+            program = torch.export.export(
+                module, *example, dynamic_shapes=dynamic_shapes, strict=False
+            )
+        if changed:
+            refuse_carried_state(module, example, changed)
+    return program
 
 
 def ops_in(program: Any) -> set[Any]:
