@@ -29,27 +29,33 @@ def _floating(results: Tensors) -> Tensors:
     return [y for y in results if y.dtype in dt.FLOATING and y.size]
 
 
+def _sample(y: Tensor) -> Tensors:
+    """Some elements of `y`, and the mean size of all."""
+    flat = xp.reshape(y, (-1,))
+    step = len(flat) // _SAMPLES | 1  # An odd step seldom stays in one column.
+    return [flat[::step], xp.mean(xp.abs(flat), keepdims=True)]
+
+
 def _summary(results: Tensors, device: AbstractContext) -> Tensor:
-    """A row for each floating result: some of its elements, and the mean size of all."""
-    floating = _floating(results)
-    if not floating:
-        return xp.zeros((0, _SAMPLES + 1), dtype=dt.float32, device=device)
-    dtype = xp.result_type(*floating, dt.float32)
-    rows = []
-    for y in floating:
-        flat = xp.astype(xp.reshape(y, (-1,)), dtype, copy=False)
-        places = np.linspace(0, len(flat) - 1, _SAMPLES).round().astype(np.int64)
-        size = xp.mean(xp.abs(flat), keepdims=True)
-        rows.append(xp.concat([xp.take(flat, xp.asarray(places, device=device)), size]))
-    return xp.stack(rows)
+    """The samples of the floating results, end to end."""
+    parts = [part for y in _floating(results) for part in _sample(y)]
+    return xp.concat(parts) if parts else xp.zeros(0, device=device)
 
 
-def _check(name: str, results: Tensors, first: Tensor) -> None:
-    """Raise unless `results` are like those that have the summary `first`."""
-    before, now = np.asarray(first), np.asarray(_summary(results, first.device))
-    tolerance = max([_TOLERANCE, *(4 * xp.finfo(y.dtype).eps for y in _floating(results))])
-    scale = np.max(np.abs(before), axis=1, keepdims=True, initial=0, where=np.isfinite(before))
-    if now.shape != before.shape or not np.allclose(now, before, 0, tolerance * scale, True):
+def _agrees(results: Tensors, summary: Tensor) -> bool:
+    rest = np.asarray(summary).astype(np.complex128)
+    for y in _floating(results):
+        now = np.asarray(xp.concat(_sample(y))).astype(np.complex128)
+        before, rest = rest[: len(now)], rest[len(now) :]
+        scale = np.max(np.abs(before), initial=0, where=np.isfinite(before))
+        margin = scale * max(_TOLERANCE, 4 * xp.finfo(y.dtype).eps)
+        if len(before) < len(now) or not np.allclose(now, before, 0, margin, equal_nan=True):
+            return False
+    return not len(rest)
+
+
+def _check(name: str, results: Tensors, summary: Tensor) -> None:
+    if not _agrees(results, summary):
         raise UnsupportedError(
             f"{name} was run again for a derivative, and gave other results. What it closes over "
             "has changed since it was called: pass that as an argument."
