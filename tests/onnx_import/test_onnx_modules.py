@@ -313,3 +313,20 @@ def test_attention_may_add_a_position_bias_before_its_mask(bias_shape, count):
     function = traced(proto)
     assert [operation.type for operation in function.operations].count("attention") == count
     assert_same(function(*inputs), expected(proto, *inputs))
+
+
+def test_the_right_factor_of_a_product_is_held_with_dense_columns():
+    model = from_onnx(parse("g (float[n,3] x) => (y) { y = MatMul(x, w) }", w=W))
+    assert np.asarray(model.named_parameters()["w"]).flags.f_contiguous
+
+
+def test_weights_with_dense_columns_train_in_place_and_are_saved(device, tmp_path):
+    model = from_onnx(parse("g (float[n,3] x) => (y) { y = MatMul(x, w) }", w=W))
+    ab.save(tmp_path / "w.safetensors", model)
+    assert_same(ab.load(tmp_path / "w.safetensors", like=model)(X), [X @ W])
+
+    def step(model):
+        return ab.tree.map(ab.subtract, model, ab.grad(lambda m: ab.sum(m(X)))(model))
+
+    step = ab.jit(step, donate_argnums=0)
+    assert_same(step(step(model)).named_parameters()["w"], [W - 2 * X.sum(0)[:, None]])

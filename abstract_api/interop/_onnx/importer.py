@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from abstract_api._array import namespace as xp
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.host import HostArray
 from abstract_api._support.printable import printable
 from abstract_api.errors import FormatError, UnsupportedError
 from abstract_api.interop._imported import ImportedModule, Ops, imported_module, refuse_missing_ops
@@ -54,8 +58,16 @@ def module_of(model: Model, ops: Ops) -> ImportedModule:
     constants = {name: array for name, array in arrays.items() if name in read_names}
     inputs = tuple(sorted(model.inputs, key=lambda port: port.name in arrays))
     program = OnnxProgram(model.name, inputs, model.outputs, graph, constants, ops)
-    parameters = {name: xp.asarray(arrays[name]) for name in leaves}
+    factors = {x for node in all_nodes(graph) if node.op == "MatMul" for x in node.inputs[1:]}
+    parameters = {name: _parameter(arrays[name], name in factors) for name in leaves}
     return imported_module("from_onnx", program, parameters, frozen)
+
+
+def _parameter(array: HostArray, is_right_factor: bool) -> Tensor:
+    """A weight on the current device. A product of few rows is quickest with dense columns."""
+    if is_right_factor and array.ndim == 2:
+        return xp.asarray(np.ascontiguousarray(array.T)).T
+    return xp.asarray(array)
 
 
 def _check_nodes(model: Model, ops: Ops) -> None:
