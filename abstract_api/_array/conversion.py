@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ from abstract_api._core.host import (
 from abstract_api._core.interfaces import PLACEMENT, AbstractContext
 from abstract_api._core.promotion import SCALAR_TYPES, kind_rank, promote_with_scalars
 from abstract_api._core.shapes import format_shape
-from abstract_api._dispatch.immediate import ImmediateTensorHandle, live_contexts
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, live_contexts
 from abstract_api._dispatch.scope import active, as_device, home, placement
 from abstract_api._plugins.registry import adopt, context
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT
@@ -214,6 +215,13 @@ def by_way_of_host(x: Tensor | HostArray, upload: Callable[[HostArray], Any]) ->
 
 
 def _transfer(x: Tensor, *, device: AbstractContext) -> Tensor:
+    source = x.handle
+    if isa(device, ImmediateContext) and isa(source, ImmediateTensorHandle):
+        native = device.receive_native(source)
+        if native is not None:
+            size = math.prod(x.shape) * x.dtype.numpy.itemsize
+            BYTES_MOVED.add(size, source.context.name, device.name)
+            return wrap(device.wrap(native, x.spec))
     return by_way_of_host(x, device.constant)
 
 

@@ -181,6 +181,10 @@ class AbstractFunction(Kinded, ABC):
         """
         self._recorded.save(path)
 
+    def to_bytes(self) -> bytes:
+        """What `save` would write, for `ab.backend.function_from_bytes` in another process."""
+        return self._recorded.to_bytes()
+
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language, with a cluster for each subgraph."""
         return self._recorded.to_dot()

@@ -146,6 +146,13 @@ class ImmediateContext(AbstractContext):
             array = read_only(array)
         return array.__dlpack__(**options)
 
+    def receive_native(self, source: ImmediateTensorHandle) -> Any | None:
+        """A native array with the value of another context's handle, if it can avoid the host.
+
+        With None, `to_device` copies the value by way of NumPy.
+        """
+        return None
+
     def uploading(self) -> AbstractContextManager[Callable[[HostArray], AbstractTensorHandle]]:
         """How a background thread, such as that of `prefetch`, puts host arrays on this device.
 

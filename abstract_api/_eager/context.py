@@ -56,6 +56,9 @@ class EagerContext(ImmediateContext):
     Unless `capabilities` are given, they are those for which the table has any kernel.
     """
 
+    may_borrow: bool = True
+    """False if `from_numpy` never shares memory, which spares the round trip that finds out."""
+
     def __init__(
         self,
         name: str,
@@ -244,7 +247,7 @@ class EagerContext(ImmediateContext):
 
     def _copy_on_host(self, signature: Signature) -> Kernel | None:
         """Without `buffers` a kernel may give a view, which an array's owner could change."""
-        if signature.op is not COPY or self.buffers is not None:
+        if signature.op is not COPY or self.buffers is not None or not self.may_borrow:
             return None
         owner = np.zeros(1, self._check_dtype(signature.dtype).numpy)
         if not np.may_share_memory(owner, self.to_numpy(self.from_numpy(owner))):

@@ -68,6 +68,10 @@ class _Hooks:
         """The function in a graph file, and the version of the file's format."""
 
     @_hookspec(firstresult=True)
+    def abstract_api_function_from_bytes(self, data: bytes) -> AbstractFunction:  # type: ignore[empty-body]
+        """The function in the contents of a graph file."""
+
+    @_hookspec(firstresult=True)
     def abstract_api_torch_bridge(self) -> Any:
         """What `ab.interop` needs torch for: `to_torch`, `from_torch` and `wrap_model`."""
 

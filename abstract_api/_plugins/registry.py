@@ -311,13 +311,22 @@ def new_tracer(device: AbstractContext) -> Any:
     raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
 
 
+_NO_READER = "no plugin reads graph files; see `abstract-api backends` for the graph backend"
+
+
 def read_function(path: FilePath) -> tuple[AbstractFunction, int]:
     """The function in a graph file, and the version of the file's format."""
     found = _plugins().manager.hook.abstract_api_load_function(path=path)
     if found is None:
-        raise BackendError(
-            "no plugin reads graph files; see `abstract-api backends` for the graph backend"
-        )
+        raise BackendError(_NO_READER)
+    return found  # type: ignore[no-any-return]
+
+
+def function_from_bytes(data: bytes, /) -> AbstractFunction:
+    """The function that `fn.to_bytes()` gave. It is checked as `ab.load_function` checks a file."""
+    found = _plugins().manager.hook.abstract_api_function_from_bytes(data=data)
+    if found is None:
+        raise BackendError(_NO_READER)
     return found  # type: ignore[no-any-return]
 
 

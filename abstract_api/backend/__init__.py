@@ -56,6 +56,7 @@ from abstract_api._plugins.hooks import (
     Backend as Backend,
     hookimpl as hookimpl,
 )
+from abstract_api._plugins.registry import function_from_bytes as function_from_bytes
 from abstract_api._support.cache_folder import cache_folder as cache_folder
 from abstract_api._support.locks import new_lock as new_lock
 from abstract_api._support.public_paths import list_all as _list_all

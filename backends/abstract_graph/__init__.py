@@ -29,6 +29,14 @@ def abstract_api_load_function(path: str | os.PathLike[str]) -> tuple[AbstractFu
     return load(path, GraphFunction)
 
 
+@hookimpl(tryfirst=True)
+def abstract_api_function_from_bytes(data: bytes) -> AbstractFunction:
+    from abstract_graph._context import GraphFunction
+    from abstract_graph._files.saving import from_bytes
+
+    return from_bytes(data, GraphFunction)
+
+
 def _create(device: str | None) -> AbstractContext:
     from abstract_graph._context import GraphContext
 

@@ -46,6 +46,11 @@ class GraphFunction(RecordedFunction):
 
         save(self, path, GraphFunction)
 
+    def to_bytes(self) -> bytes:
+        from abstract_graph._files.saving import to_bytes
+
+        return to_bytes(self, GraphFunction)
+
     def to_onnx(
         self,
         *,

@@ -1,10 +1,12 @@
-"""Saving a function to a path, and loading one as an instance of `kind`."""
+"""Saving a function to a path or to bytes, and loading one as an instance of `kind`."""
 
 from __future__ import annotations
 
+import io
 import os
+from typing import IO
 
-from abstract_api.backend import OPS
+from abstract_api.backend import OPS, HostArray
 from abstract_api.backend.tracing import printable, replacing
 from abstract_api.errors import ArgumentError, Error, FormatError
 from abstract_graph._files import container
@@ -18,6 +20,21 @@ def save(
 ) -> None:
     """Write `function` to `path`, or else leave what is there."""
     name = _file_name(path)
+    data, arrays = _contents(function, kind, repr(name))
+    with replacing(name) as file:
+        container.write(file, data, arrays)
+
+
+def to_bytes(function: RecordedFunction, kind: type[RecordedFunction]) -> bytes:
+    """The contents of the file that `save` would write."""
+    file = io.BytesIO()
+    container.write(file, *_contents(function, kind, "bytes"))
+    return file.getvalue()
+
+
+def _contents(
+    function: RecordedFunction, kind: type[RecordedFunction], target: str
+) -> tuple[bytes, list[HostArray]]:
     try:
         document, arrays = write_document(function)
         data = container.to_json(document)
@@ -26,10 +43,9 @@ def save(
         _check_alike(function, read_document(container.from_json(data), lambda specs: arrays, kind))
     except Error as error:
         raise FormatError(
-            printable(f"cannot save {function.name!r} to {name!r}: {error}")
+            printable(f"cannot save {function.name!r} to {target}: {error}")
         ) from None
-    with replacing(name) as file:
-        container.write(file, data, arrays)
+    return data, arrays
 
 
 def _check_alike(function: RecordedFunction, stored: RecordedFunction) -> None:
@@ -48,13 +64,26 @@ def load(
     """The function in a file, and the version of the file's format."""
     name = _file_name(path)
     with open(name, "rb") as file:
-        try:
-            archive = container.Archive(file)
-            document = archive.document()
-            version = version_of(document)
-            return read_document(document, archive.arrays, kind), version
-        except FormatError as error:
-            raise FormatError(printable(f"cannot load {name!r}: {error}")) from None
+        return _read(file, kind, repr(name))
+
+
+def from_bytes(data: bytes, kind: type[RecordedFunction]) -> RecordedFunction:
+    """The function in the contents of a file."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise ArgumentError(f"function_from_bytes takes bytes, not {data!r:.80}")
+    return _read(io.BytesIO(data), kind, "these bytes")[0]
+
+
+def _read(
+    file: IO[bytes], kind: type[RecordedFunction], source: str
+) -> tuple[RecordedFunction, int]:
+    try:
+        archive = container.Archive(file)
+        document = archive.document()
+        version = version_of(document)
+        return read_document(document, archive.arrays, kind), version
+    except FormatError as error:
+        raise FormatError(printable(f"cannot load {source}: {error}")) from None
 
 
 def _file_name(path: str | os.PathLike[str]) -> str:
