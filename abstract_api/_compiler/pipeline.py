@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 
 from abstract_api._compiler.emit.python import generate, generate_plain, meter_for
-from abstract_api._compiler.ir import Region
+from abstract_api._compiler.ir import Region, Step
 from abstract_api._compiler.kernels.binding import bind_kernels
 from abstract_api._compiler.kernels.cast_batching import batch_casts
 from abstract_api._compiler.kernels.folding import fold_constants
@@ -21,6 +22,7 @@ from abstract_api._compiler.memory.copy_elision import copy_small_views
 from abstract_api._compiler.memory.donations import giving_donations, plan_donations
 from abstract_api._compiler.memory.reuse import reuse_buffers
 from abstract_api._compiler.partition import partition, runs_without
+from abstract_api._compiler.passes.overlap import WAIT, overlap_collectives
 from abstract_api._core.executable import Consuming
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.op_record import Signature
@@ -32,6 +34,8 @@ from abstract_api._dispatch.scope import restoring_scope
 from abstract_api._support.counters import COMPILATIONS
 from abstract_api._support.spans import compiling
 from abstract_api.errors import BackendError
+
+_DLPACK_CPU = 1
 
 
 @restoring_scope
@@ -47,13 +51,17 @@ def compile_function(
         executor, target = backend.executor(executor_name), KernelTarget(backend)
         region = lower(function, specs, target)
         region.owned = _updated_parameters(region) if donated is None else frozenset(donated)
+        starts = overlap_collectives(region) if _can_overlap(backend, executor, region) else []
         if executor is None and executor_name is None:
-            executor = _choose_executor(backend, region)
+            executor = _choose_executor(backend, region, bool(starts))
         elif isinstance(executor, PartialExecutor) and any(map(executor.lacks, region.steps)):
-            partition(region, runs_without(region, executor.lacks), executor_name)
+            lacks = executor.lacks
+            runs = runs_without(region, lambda step: step.op is WAIT or lacks(step))
+            partition(region, runs, executor_name)
             executor = None
 
-        schedule = bind_kernels(region, target, executor_name)
+        overlap, kernels = _in_background(backend, starts)
+        schedule = bind_kernels(region, target, executor_name, kernels)
         fold_constants(schedule)
         signatures = frozenset(call.signature for call in schedule.steps)
         pair_with_backward(schedule)
@@ -67,15 +75,37 @@ def compile_function(
             if backend.buffers is not None:
                 absorb_casts(schedule)
                 reuse_buffers(schedule, backend.buffers)
-            compiled = Consuming(generate(schedule))
+            run = generate(schedule)
+            compiled = Consuming(overlap.supervised(run) if overlap else run)
     COMPILATIONS.add(1, backend.name, function.name)
     return compiled
 
 
-def _choose_executor(backend: ImmediateContext, region: Region) -> Executor | None:
+def _can_overlap(backend: ImmediateContext, executor: Executor | None, region: Region) -> bool:
+    """Whether the arrays are on the host, and the collectives will be called from our Python."""
+    collectives = [step for step in region.steps if step.op.collective]
+    if not collectives or backend.dlpack_device[0] != _DLPACK_CPU:
+        return False
+    is_partial = isinstance(executor, PartialExecutor) and all(map(executor.lacks, collectives))
+    return executor is None or is_partial
+
+
+def _in_background(backend: ImmediateContext, starts: list[Step]) -> tuple[Any, dict[Step, Kernel]]:
+    """What looks after the collectives that these steps start, if any, and the steps' kernels."""
+    if not starts:
+        return None, {}
+    assert starts[0].op.background is not None
+    overlap = starts[0].op.background(backend, len(starts))
+    return overlap, {step: overlap.start(step.signature, i) for i, step in enumerate(starts)}
+
+
+def _choose_executor(backend: ImmediateContext, region: Region, overlaps: bool) -> Executor | None:
     """The plugin's executor that wants all of `region`. One that wants less gets its parts."""
     for name, choose in backend.executor_choosers().items():
         runs = choose(region)
+        if overlaps:  # No executor can take a start or a wait.
+            cut = (itertools.groupby(run, lambda step: step.op.collective) for run in runs)
+            runs = [[*steps] for groups in cut for is_left, steps in groups if not is_left]
         if len(runs) == 1 and len(runs[0]) == len(region.steps):
             return backend.executor(name)
         if runs:

@@ -21,8 +21,16 @@ from abstract_api._parallel.context import ParallelContext
 from abstract_api._support import pytrees
 from abstract_api.distributed._buckets import BUCKET_BYTES, in_buckets, label_for, tensors_in
 from abstract_api.distributed._groups import group_for
-from abstract_api.distributed._ops import ALL_GATHER, ALL_REDUCE, BROADCAST, REDUCE_SCATTER, size_of
+from abstract_api.distributed._ops import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    REDUCE_SCATTER,
+    size_of,
+)
 from abstract_api.distributed._processes import UnevenLengths
+from abstract_api.nn._modules.slices import slices_of
 from abstract_api.rtti import isa
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
@@ -62,11 +70,13 @@ def average_gradients(grads: _T, *, bucket_bytes: int = BUCKET_BYTES, group: Any
     """The mean over the ranks of each floating tensor in a tree, such as `(loss, grads)`.
 
     Tensors of one dtype are joined into buckets of up to `bucket_bytes`, 25 MiB by default, and
-    each bucket is one `all_reduce`. Frozen parameters, integers and other leaves are kept.
+    each bucket is one `all_reduce`. Under `jit` it starts as soon as the backward pass has filled
+    it. Frozen parameters, integers and other leaves are kept.
     """
     name, frozen = "average_gradients", pytrees.frozen_flags(trees.structure(grads))
     tensors = tensors_in(name, grads, numbers=False).items()
-    chosen = {i: x for i, x in tensors if x.dtype in dt.FLOATING and not frozen[i]}
+    sliced = slices_of(grads)  # The gradients of a sharded model are averaged already.
+    chosen = {i: x for i, x in tensors if x.dtype in dt.FLOATING and not (frozen[i] or sliced[i])}
     return in_buckets(name, partial(ALL_REDUCE, op="mean"), grads, chosen, bucket_bytes, group)
 
 
@@ -108,6 +118,20 @@ def reduce_scatter(x: Any, op: Reduction = "sum", *, axis: int = 0, group: Any =
         return REDUCE_SCATTER(x, op=op, axis=axis, size=size, label=label, group=ranks)
 
     return _each("reduce_scatter", piece, x)
+
+
+def all_to_all(x: Any, *, split_axis: int = 0, concat_axis: int = 0, group: Any = None) -> Any:
+    """Cut `x` into equal pieces along `split_axis`, and send the `i`th to rank `i`.
+
+    Each rank joins what it gets along `concat_axis`, in the senders' order. A tree gives a tree.
+    """
+
+    def exchanged(x: Tensor, label: str | None) -> Tensor:
+        ranks = group_for("all_to_all", x.device, group)
+        axes = {"split_axis": split_axis, "concat_axis": concat_axis}
+        return ALL_TO_ALL(x, **axes, size=size_of(ranks, x.device), label=label, group=ranks)
+
+    return _each("all_to_all", exchanged, x)
 
 
 def broadcast(x: Any, root: int = 0, *, group: Any = None) -> Any:

@@ -72,6 +72,17 @@ def reduce_scatter(
     return list(map(_copy, xp.split(combined(parts, op), size, axis=axis), parts))
 
 
+def all_to_all(
+    parts: Sequence[Tensor], *, split_axis: int, concat_axis: int, size: int, **_: Any
+) -> list[Tensor]:
+    check_size("all_to_all", size, len(parts))
+    sent = [xp.split(part, size, axis=split_axis) for part in parts]
+    return [
+        xp.concat([pieces[rank].to_device(part.device) for pieces in sent], axis=concat_axis)
+        for rank, part in enumerate(parts)
+    ]
+
+
 def broadcast(parts: Sequence[Tensor], *, root: int, **_: Any) -> list[Tensor]:
     check_root(root, len(parts))
     return [_copy(parts[root], part) for part in parts]

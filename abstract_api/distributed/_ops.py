@@ -11,7 +11,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import check_dtype, wrap
-from abstract_api._array.define.rules import ForwardStep, Lanes, next_axis
+from abstract_api._array.define.rules import ForwardStep, Lanes, all_spread, next_axis
 from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import INT, STRING, AttrType
@@ -28,6 +28,7 @@ from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.rendezvous import this_thread
 from abstract_api._transforms.autodiff.grad import jvp, vjp
 from abstract_api.distributed import _in_process
+from abstract_api.distributed._overlap import Overlap
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._world import processes, rank_info
 from abstract_api.errors import ArgumentError, ShapeError
@@ -71,6 +72,7 @@ def _collective(name: str, attrs: dict[str, AttrType], **record: Any) -> Collect
     record.setdefault("dtype", lambda x, **attrs: ((x,), x))
     record.setdefault("shape", lambda x, **params: x.shape)
     record.setdefault("batch", lambda lanes: lanes.again(*lanes.inputs))
+    record.setdefault("background", Overlap)
     op = Collective(
         name,
         ("x",),
@@ -99,6 +101,13 @@ def _along_axis(x: TensorSpec, *, axis: int, size: int, **rest: Any) -> dict[str
     return {"axis": normalize_axis(axis, len(x.shape)), "size": size, **rest}
 
 
+def _along_two_axes(
+    x: TensorSpec, *, split_axis: int, concat_axis: int, size: int, **rest: Any
+) -> dict[str, Any]:
+    split, concat = (_along_axis(x, axis=a, size=size)["axis"] for a in (split_axis, concat_axis))
+    return {"split_axis": split, "concat_axis": concat, "size": size, **rest}
+
+
 def _gathered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
     return (*x.shape[:axis], x.shape[axis] * size, *x.shape[axis + 1 :])
 
@@ -107,6 +116,14 @@ def _scattered_shape(x: TensorSpec, *, axis: int, size: int, **_: Any) -> Shape:
     if unify(x.shape[axis] % size, 0) is None:
         raise ShapeError(f"axis {axis} of {x} does not divide evenly among {size} ranks")
     return (*x.shape[:axis], x.shape[axis] // size, *x.shape[axis + 1 :])
+
+
+def _exchanged_shape(
+    x: TensorSpec, *, split_axis: int, concat_axis: int, size: int, **_: Any
+) -> Shape:
+    piece = list(_scattered_shape(x, axis=split_axis, size=size))
+    piece[concat_axis] *= size
+    return x.shape if split_axis == concat_axis else tuple(piece)
 
 
 def _inherited(step: ForwardStep, *names: str) -> dict[str, Any]:
@@ -163,6 +180,15 @@ def _reduce_scatter_jvp(step: ForwardStep, t: Tensor) -> Sequence[Tensor]:
     return _linear(step, t)
 
 
+def _all_to_all_vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor]:
+    split, concat = step.params["split_axis"], step.params["concat_axis"]
+    return [ALL_TO_ALL(g, split_axis=concat, concat_axis=split, **_inherited(step, "size"))]
+
+
+def _all_to_all_of_lanes(lanes: Lanes) -> Any:
+    return all_spread(lanes, **{k: lanes.params[k] + 1 for k in ("split_axis", "concat_axis")})
+
+
 def _broadcast_vjp(step: ForwardStep, g: Tensor) -> Sequence[Tensor]:
     rank = RANK(xp.asarray(False, device=g.device), group=step.params["group"])
     return [xp.where(rank == step.params["root"], ALL_REDUCE(g, op="sum", **_inherited(step)), 0)]
@@ -207,6 +233,17 @@ REDUCE_SCATTER: Collective = _collective(
     among_parts=_in_process.reduce_scatter,
 )
 
+ALL_TO_ALL: Collective = _collective(
+    "all_to_all",
+    {"split_axis": INT, "concat_axis": INT, "size": INT, "label": _LABEL},
+    normalize=_along_two_axes,
+    shape=_exchanged_shape,
+    vjp=_all_to_all_vjp,
+    jvp=_linear,
+    batch=_all_to_all_of_lanes,
+    among_parts=_in_process.all_to_all,
+)
+
 BROADCAST: Collective = _collective(
     "broadcast",
     {"root": INT, "label": _LABEL},
@@ -222,6 +259,7 @@ SAME_LANES: Collective = _collective(
     dtype=lambda x, **attrs: ((check_dtype(x, frozenset([dt.bool])),), x),
     differentiable=False,
     among_parts=_in_process.same_lanes,
+    background=None,
 )
 
 # Its input only says where it runs. With a `size`, it refuses a group of any other.
@@ -234,4 +272,5 @@ RANK: Collective = _collective(
     batch=_rank_of_lanes,
     among_parts=_in_process.rank,
     exchanges=False,
+    background=None,
 )

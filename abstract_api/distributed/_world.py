@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from abstract_api._plugins.registry import process_groups
 from abstract_api._support.locks import new_lock
+from abstract_api.distributed._background import stop_workers
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.errors import ArgumentError, BackendError
 
@@ -42,6 +43,7 @@ def shutdown() -> None:
     global _timeout
     _timeout = DEFAULT_TIMEOUT
     if _may_have_groups():
+        stop_workers()
         _torch().stop()
 
 

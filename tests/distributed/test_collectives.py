@@ -18,6 +18,15 @@ REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "min": "amin", "max"
 CASES = {
     "all_gather": (dist.all_gather, lambda x: [torch.cat(list(x))] * 3),
     "all_gather -1": (lambda x: dist.all_gather(x, axis=-1), lambda x: [torch.cat(list(x), 1)] * 3),
+    "all_to_all": (dist.all_to_all, lambda x: [torch.cat(list(y)) for y in x.chunk(3, 1)]),
+    "all_to_all 0 to -1": (
+        lambda x: dist.all_to_all(x, concat_axis=-1),
+        lambda x: [torch.cat(list(y), 1) for y in x.chunk(3, 1)],
+    ),
+    "all_to_all 1 to 0": (
+        lambda x: dist.all_to_all(x, split_axis=1),
+        lambda x: [torch.cat(list(y)) for y in x.chunk(3, 2)],
+    ),
     "broadcast": (dist.broadcast, lambda x: [x[0]] * 3),
     "broadcast 2": (lambda x: dist.broadcast(x, 2), lambda x: [x[2]] * 3),
     "reduce_scatter 1": (lambda x: dist.reduce_scatter(x, axis=1), lambda x: x.sum(0).chunk(3, 1)),
@@ -170,7 +179,13 @@ def test_the_tools_see_a_collective_among_parts(devices, mode):
 
 def test_a_process_alone_is_a_world_of_one(device, mode):
     assert (dist.rank(), dist.world_size()) == (0, 1)
-    for f in (dist.all_reduce, dist.all_gather, dist.reduce_scatter, dist.broadcast):
+    for f in (
+        dist.all_reduce,
+        dist.all_gather,
+        dist.reduce_scatter,
+        dist.all_to_all,
+        dist.broadcast,
+    ):
         assert mode(f)(ab.asarray(X[0])).tolist() == X[0].tolist()
 
 
@@ -228,6 +243,17 @@ def test_a_saved_graph_runs_on_parts(devices, tmp_path):
     ab.trace(lambda x: dist.all_reduce(x) - x, ab.TensorSpec(())).save(tmp_path / "f.abf")
     others = ab.load_function(tmp_path / "f.abf")
     assert stacked(others(devices.pack([1.0, 2.0, 4.0]))).tolist() == [6, 5, 3]
+
+
+def test_all_to_all_takes_trees_in_a_loop_of_a_saved_graph(devices, tmp_path):
+    def thrice(x):
+        return ab.fori_loop(0, 3, lambda _, tree: dist.all_to_all(tree), {"x": x})["x"]
+
+    x = np.arange(9.0).reshape(3, 3)
+    ab.trace(thrice, devices.pack(x)).save(tmp_path / "f.abf")
+    np.testing.assert_array_equal(
+        stacked(ab.load_function(tmp_path / "f.abf")(devices.pack(x))), x.T
+    )
 
 
 def test_parts_that_go_different_ways_are_told_so(devices):
@@ -289,6 +315,8 @@ def test_bad_arguments_are_refused(devices, mode):
         (dist.all_reduce, x > 0, errors.DTypeError, "numeric"),
         (dist.all_reduce, ragged, errors.ShapeError, r"float32\[1\], float32\[2\]"),
         (dist.reduce_scatter, x, errors.ShapeError, "evenly among 3"),
+        (dist.all_to_all, x, errors.ShapeError, "evenly among 3"),
+        (lambda x: dist.all_to_all(x[:3], concat_axis=1), x, errors.AxisError, "axis 1"),
         (lambda x: dist.all_gather(x, axis=1), x, errors.AxisError, "axis 1"),
         (lambda x: dist.broadcast(x, 3), x, errors.ArgumentError, "from 0 to 2"),
         (lambda x: dist.all_reduce(x, group=devices), ab.ones(1), errors.BackendError, "packed"),

@@ -1,11 +1,15 @@
 """What test_process_groups.py runs on each of three ranks, in this order and in one launch."""
 
+import contextlib
 import gc
+import ipaddress
 import itertools
 import json
 import os
 import signal
+import socket
 import sys
+import threading
 import traceback
 import weakref
 from pathlib import Path
@@ -18,7 +22,8 @@ import torch.distributed as dist
 import abstract_api as ab
 from abstract_api import distributed as d, errors
 from abstract_api.backend import dtypes
-from abstract_api.distributed import _groups, _world
+from abstract_api.distributed import _background, _groups, _world
+from abstract_torch._distributed.transport import Transport
 
 SIZE, RANK = 3, int(os.environ.get("RANK", 0))
 # The ranks of one job need not share a backend.
@@ -84,12 +89,13 @@ def the_first_use_starts_the_group(folder):
 def every_dtype_gives_what_parts_give(folder):
     calls = [lambda x, op=op: d.all_reduce(x, op) for op in OPS]
     calls += [lambda x: d.broadcast(x, 1), lambda x: d.all_gather(x, axis=-1)]
-    scatters = [lambda x, op=op: d.reduce_scatter(x, op, axis=1) for op in ("sum", "max")]
+    scatters = [lambda x, op=op: d.reduce_scatter(x, op, axis=1) for op in ("sum", "mean", "max")]
+    scatters += [lambda x: d.all_to_all(x, split_axis=1)]
     for dtype in sorted(dtypes.ALL_DTYPES, key=str):
         for shape in [(2, 3), (), (0, 3), (LONG, 3)]:
             arrays = [values(rank, dtype, shape) for rank in range(SIZE)]
             for f in calls + scatters * bool(shape):
-                if f is not calls[1] or dtype in dtypes.FLOATING:
+                if f not in (calls[1], scatters[1]) or dtype in dtypes.FLOATING:
                     same_as_parts(f, arrays, MIXES[2])
     assert d.all_reduce(RANK * RANK + 1, "mean").item() == np.float32(8 / 3)
 
@@ -102,11 +108,14 @@ def any_layout_is_read_and_none_is_written(folder):
 
     views = [lambda x: x.T, lambda x: x[::-2], lambda x: ab.broadcast_to(x[-1], x.shape)]
     calls = [d.all_reduce, d.all_gather, d.reduce_scatter, lambda x: d.broadcast(x, 2)]
+    calls += [d.all_to_all, lambda x: d.all_to_all(x, concat_axis=1)]
     for side, view, f in itertools.product([6, 120], views, calls):
         arrays = [frozen(values(rank, ab.float64, (side, side))) for rank in range(SIZE)]
         same_as_parts(lambda x, view=view, f=f: f(view(x)), arrays, MIXES[2])
     for f in d.all_gather, d.broadcast:
         same_as_parts(lambda x, f=f: f(ab.conj(x * 1j)), arrays, MIXES[2])
+    large = [np.arange(1 << 18, dtype=np.float32) * rank for rank in range(SIZE)]
+    same_as_parts(d.all_gather, large, MIXES[2])
     with torch.inference_mode():
         gathered = d.all_gather(ab.full(LONG, RANK, device="torch:cpu"))
         assert gathered[::LONG].tolist() == [0, 1, 2]
@@ -116,7 +125,7 @@ def any_layout_is_read_and_none_is_written(folder):
 def transforms_give_what_they_give_on_parts(folder):
     def loss(x):
         y = d.reduce_scatter(d.all_gather(x * x) * 2) + d.broadcast(x, 1) * d.all_reduce(x, "max")
-        return ab.sum(y * d.all_reduce(x))
+        return ab.sum(d.all_to_all(y) * d.all_reduce(x))
 
     arrays = [np.array([1.0, 5, -2]) * (rank - 1) + rank for rank in range(SIZE)]
     for mix in MIXES[:2]:
@@ -127,7 +136,7 @@ def transforms_give_what_they_give_on_parts(folder):
 @check
 def compiled_code_may_write_over_a_result(folder):
     collectives = d.all_reduce, d.all_gather, d.reduce_scatter, lambda x: d.broadcast(x, 1)
-    for f, count, mix in itertools.product(collectives, [3, 3 * LONG], MIXES[::2]):
+    for f, count, mix in itertools.product((*collectives, d.all_to_all), [3, 3 * LONG], MIXES[::2]):
         arrays = [np.arange(count, dtype=np.float32) + rank for rank in range(SIZE)]
         same_as_parts(ab.jit(lambda x, f=f: f(x) * 2), arrays, mix)
 
@@ -173,6 +182,8 @@ def ranks_that_disagree_all_hear_of_it(folder):
             (other if odd else d.all_reduce)(x)
     with pytest.raises(errors.BackendError, match="rank 2 is in average_gradients"):
         d.average_gradients({"a": None, "b": x} if odd else {"a": x, "b": None})
+    with pytest.raises(errors.BackendError, match=r"rank 2 is in all_to_all.*concat_axis=1"):
+        d.all_to_all(ab.ones((3, 3)), concat_axis=int(odd))
     with pytest.raises(errors.ArgumentError, match="from 0 to 2, not 3"):
         d.broadcast(x, 3)
     assert d.all_reduce(x).tolist() == [3] * 6
@@ -258,10 +269,155 @@ def trees_are_averaged_and_broadcast(folder):
 @check
 def trees_with_other_keys_are_refused(folder):
     tree = {"a": np.ones(3), "c" if RANK else "b": np.ones(3)}
-    for collective in d.all_reduce, d.all_gather, d.reduce_scatter, d.broadcast:
+    for collective in d.all_reduce, d.all_gather, d.reduce_scatter, d.all_to_all, d.broadcast:
         with pytest.raises(errors.BackendError, match=r"rank 0 is in .*tree.*, but rank 1"):
             collective(tree)
     assert d.all_gather({"a": np.full(RANK, RANK)})["a"].tolist() == [1, 2, 2]
+
+
+WIDTH = 96
+"""A float32 matrix of this side is large enough to be sent in the background."""
+
+
+def layers(device, count=3):
+    weights = np.random.default_rng(0).normal(size=(count, WIDTH, WIDTH)).astype(np.float32)
+    return [ab.asarray(w / 10, device=device) for w in weights]
+
+
+def rows(device):
+    """Each rank has a batch of another size."""
+    return ab.asarray(np.random.default_rng(RANK).random((RANK + 1, WIDTH), "f4"), device=device)
+
+
+def averaged_gradients(weights, x, hook=None, order=(0, 1, 2)):
+    """Each layer is a bucket. The backward pass calls `hook` just before it reaches the first."""
+
+    def backward(_, g):
+        return (ab.pure_callback(lambda g: (hook(), g)[1], g, g),)
+
+    watched = ab.custom_vjp(lambda h: h)
+    watched.defvjp(lambda h: (h, None), backward)
+
+    def loss(weights):
+        h = x @ weights[order[0]]
+        h = watched(h) if hook else h
+        for i in order[1:]:
+            h = ab.maximum(h, 0) @ weights[i]
+        return ab.sum(h)
+
+    grads = ab.grad(loss)(weights)
+    return grads, d.average_gradients(grads, bucket_bytes=4 * WIDTH * WIDTH)
+
+
+def assert_averaged(grads, averaged):
+    for found, expected in zip(averaged, d.average_gradients(grads, bucket_bytes=0), strict=True):
+        assert found.device is expected.device
+        np.testing.assert_array_equal(found, expected)
+
+
+@contextlib.contextmanager
+def before_each(method, action):
+    """Call `action` whenever the transport is about to send a large tensor by `method`."""
+    send = getattr(Transport, method)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Transport, method, lambda *args: (action(), send(*args))[1])
+        yield
+
+
+@check
+def a_bucket_travels_while_the_backward_pass_goes_on(folder):
+    sending, computing, events = threading.Event(), threading.Event(), []
+
+    # Each waits for the other, so neither can have run wholly before the other.
+    def send():
+        events.append("send")
+        sending.set()
+        assert computing.wait(60)
+
+    def compute():
+        assert sending.wait(60)
+        events.append("compute")
+        computing.set()
+
+    step = ab.jit(averaged_gradients)
+    for mix in MIXES[2], MIXES[1]:
+        sending.clear(), computing.clear(), events.clear()
+        with before_each("all_reduce", send):
+            found = step(layers(mix[RANK]), rows(mix[RANK]), compute)
+        assert events == ["send", "compute", "send", "send"]
+        assert_averaged(*found)
+
+
+@check
+def an_input_in_flight_is_not_written(folder):
+    written = threading.Event()
+
+    def f(x):
+        y = x * 2
+        piece = d.reduce_scatter(y)
+        z = ab.pure_callback(lambda z: (written.set(), z)[1], y, y + 1)
+        return piece, z
+
+    for device in "numpy", "torch:cpu":
+        written.clear()
+        with before_each("all_to_all", lambda: written.wait(60) or 1 / 0):
+            piece, z = ab.jit(f, donate_argnums=0)(ab.ones(30 * LONG, device=device) + 0)
+        assert (set(piece.tolist()), set(z.tolist())) == ({6}, {3})
+
+
+@check
+def ranks_that_start_in_different_orders_still_agree(folder):
+    device = MIXES[2][RANK]
+    modes = [ab.jit, lambda f: f, lambda f: ab.jit(f, executor="python")]
+    for mode, order in (modes[RANK], (0, 1, 2)), (ab.jit, [(0, 1, 2), (2, 1, 0), (1, 0, 2)][RANK]):
+        step = mode(lambda w, x, order=order: averaged_gradients(w, x, None, order))
+        for _ in range(2):
+            assert_averaged(*step(layers(device), rows(device)))
+
+
+@check
+def errors_in_the_background_are_as_clear(folder):
+    weights, x, step = layers("numpy"), rows("numpy"), ab.jit(averaged_gradients)
+    with pytest.raises(errors.BackendError, match=r"rank 2 is in average_gradients \(tree"):
+        step(layers("numpy", 3 + (RANK == 2)), x)
+    assert_averaged(*step(weights, x))
+
+    def hook():
+        if RANK in failing:
+            raise ZeroDivisionError
+
+    failing = [0, 1, 2]
+    with pytest.raises(ZeroDivisionError):
+        step(weights, x, hook)
+    assert_averaged(*step(weights, x))
+
+    # If one rank alone tried again, its new buckets would meet the others' old ones.
+    failing[:] = [1]
+    if RANK == 1:
+        with pytest.raises(ZeroDivisionError):
+            step(weights, x, hook)
+        failing.clear()
+    with pytest.raises(errors.BackendError, match=r"rank 1 raised an error .* out of step"):
+        step(weights, x, hook)
+    assert_averaged(*step(weights, x))
+
+
+@check
+def an_interrupt_does_not_wait_for_what_is_in_flight(folder):
+    group, sending, interrupted = dist.new_group(), threading.Event(), threading.Event()
+
+    def interrupt(x):
+        assert sending.wait(60)
+        raise KeyboardInterrupt
+
+    f = ab.jit(lambda x: (d.all_reduce(x, group=group), ab.pure_callback(interrupt, x, x)))
+    with before_each("all_reduce", lambda: (sending.set(), interrupted.wait(60))):
+        with pytest.raises(KeyboardInterrupt):
+            f(ab.ones(LONG))
+        with pytest.raises(errors.WaitError, match=r"failed earlier, in .* KeyboardInterrupt"):
+            d.barrier(group)
+        interrupted.set()
+    _background.worker_of(_world.processes(group).transport).drain()
 
 
 @check
@@ -336,6 +492,49 @@ def a_new_group_takes_the_place_of_a_destroyed_one(folder):
     assert anywhere(ab.ones(())).item() == 3
     with pytest.raises(errors.WaitError):
         d.get_state("raw", timeout=0)
+
+
+def listening():
+    """The address and port of each of this process's sockets that accept connections."""
+    own = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            own.add(descriptor.readlink().name)
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if row[3] == "0A" and f"socket:[{row[9]}]" in own:
+                address, port = row[1].split(":")
+                words = np.frombuffer(bytes.fromhex(address), ">u4").astype("=u4")
+                yield ipaddress.ip_address(words.tobytes()), int(port, 16)
+
+
+@check
+def a_store_of_ours_listens_on_loopback_alone(folder):
+    for name, address in ("localhost", "127.0.0.1"), ("127.0.0.1", "127.0.0.1"), ("::1", "::1"):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        try:
+            with socket.create_server((address, 0), family=family) as probe:
+                port = probe.getsockname()[1]
+        except OSError:  # This machine has no IPv6.
+            assert family == socket.AF_INET6
+            continue
+        port = d.broadcast(port).item()
+        d.shutdown()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TORCHELASTIC_USE_AGENT_STORE")
+            patch.delenv("GLOO_SOCKET_IFNAME")
+            patch.setenv("MASTER_ADDR", name)
+            patch.setenv("MASTER_PORT", str(port))
+            assert d.all_reduce(1, group=(d.init(timeout=120), dist.new_group())[1]).item() == 3
+            assert os.environ["GLOO_SOCKET_IFNAME"] == socket.if_indextoname(1)
+            if sys.platform == "linux":
+                found = list(listening())
+                assert found
+                assert all(address.is_loopback for address, _ in found), found
+                assert ((ipaddress.ip_address(address), port) in found) == (RANK == 0)
+            d.barrier()
+            d.shutdown()
+            assert "GLOO_SOCKET_IFNAME" not in os.environ
 
 
 @check

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
+from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
 from abstract_api._array.conversion import CONSTANT
-from abstract_api._compiler.ir import Region
+from abstract_api._compiler.ir import Region, Step
 from abstract_api._compiler.kernels.schedule import Constant, KernelCall, KernelTarget, Schedule
 from abstract_api._compiler.partition import Part
+from abstract_api._compiler.passes.overlap import WAIT
 from abstract_api._core.host import HostArray
-from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle
+from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api.rtti import cast
 
 # A constant holds its source, so that the id cannot be reused while the entry lasts.
 _resident: WeakValueDictionary[tuple[ImmediateContext, int], Constant] = WeakValueDictionary()
 
 
-def bind_kernels(region: Region, target: KernelTarget, executor: str | None) -> Schedule:
-    """A schedule of the region's steps. Control flow offers its functions to `executor`."""
+def bind_kernels(
+    region: Region, target: KernelTarget, executor: str | None, starts: Mapping[Step, Kernel]
+) -> Schedule:
+    """A schedule of the region's steps. Control flow offers its functions to `executor`.
+
+    `starts` has the kernels of the collectives that run in the background.
+    """
     schedule = Schedule(
         region.function,
         region.parameters,
@@ -29,6 +37,11 @@ def bind_kernels(region: Region, target: KernelTarget, executor: str | None) -> 
     for step in region.steps:
         if step.op is CONSTANT:
             schedule.constants[step.outputs[0]] = _on_device(step.params["value"], target.backend)
+        elif step in starts or step.op is WAIT:
+            # As for a plugin's kernel, it is left to the run to tell who still holds the arrays.
+            call = step.signature, step.inputs, step.outputs, step.source
+            own = starts.get(step, operator.call)
+            schedule.steps.append(KernelCall(*call, kernel=own, multiple=False, is_own=False))
         elif step.op.calls and isinstance(part := step.params["function"], Part):
             donated = tuple(sorted(part.region.owned))
             kernel = part.compile(target.backend, part.input_specs, part.executor, donated)

@@ -193,6 +193,32 @@ def test_collectives_join_jax_to_another_backend_also_inside_a_loop():
     assert [g.item() for g in devices.unpack(ab.jit(ab.grad(f))(x))] == [80, 160]
 
 
+@pytest.mark.parametrize("width", [4, 1 << 14])
+@pytest.mark.parametrize("around", ["nothing", "scan", "while_loop", "cond"])
+def test_the_work_between_collectives_stays_compiled(around, width):
+    def body(x):
+        total = ab.distributed.all_reduce(ab.sin(x) * 2 + 1)
+        return ab.cos(x * 3) * total - 1
+
+    def f(x):
+        if around == "scan":
+            return ab.scan(lambda x, _: (body(x), None), x, None, length=1)[0]
+        if around == "while_loop":
+            return ab.while_loop(lambda c: c[0] * 2 < 1, lambda c: (c[0] + 1, body(c[1])), (0, x))[
+                1
+            ]
+        return ab.cond(x[0] > 0, body, lambda x: x, x) if around == "cond" else body(x)
+
+    x, compiled = ab.ones(width, device="jax:cpu"), ab.jit(f)
+    np.testing.assert_allclose(compiled(x), np.cos(3) * (np.sin(1) * 2 + 1) - 1, rtol=1e-6)
+    with ab.profile() as p:
+        compiled(x)
+    one_by_one = {row.name for row in p.rows() if row.kind == "op"}
+    assert "all_reduce" in one_by_one
+    assert not one_by_one & {"sin", "cos", "multiply", "subtract"}
+    assert sum(row.calls for row in p.rows() if row.kind == "executor") >= 2
+
+
 def test_a_callback_and_a_check_of_values_run_inside_a_compiled_loop():
     def step(total, x):
         return total + ab.pure_callback(np.exp2, x, x), ab.nanargmax(ab.stack([x, x]))

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from abstract_api.errors import ArgumentError, BackendError, WaitError
+from abstract_torch._distributed import loopback
 from abstract_torch._distributed.store import TimedStore
 from abstract_torch._distributed.transport import Transport, reason
 
@@ -52,8 +53,13 @@ def start(timeout: float) -> None:
     if not dist.is_available():
         raise BackendError(f"torch {torch.__version__} was built without torch.distributed")
     limit = timedelta(seconds=timeout)
+    loopback.release_transports()
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))  # type: ignore[attr-defined]
+        if host := loopback.own_address():
+            store, rank, size = loopback.rendezvous(host, limit)
+            loopback.confine_transports()
+        else:
+            store, rank, size = next(dist.rendezvous("env://", timeout=limit))  # type: ignore[attr-defined]
         store = dist.PrefixStore(_new_prefix(store, rank, size, timeout), store)  # type: ignore[attr-defined]
         backends = _backends(TimedStore(store, timeout), rank, size, timeout)
         dist.init_process_group(backends, store=store, rank=rank, world_size=size, timeout=limit)
@@ -130,6 +136,7 @@ def stop() -> None:
     """Destroy the default group and all others."""
     if world() is not None:
         dist.destroy_process_group()
+    loopback.release_transports()
 
 
 @atexit.register

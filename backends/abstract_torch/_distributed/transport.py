@@ -67,19 +67,27 @@ class Transport:
     def _default_route(self) -> TorchContext:
         return context_for("cpu" if self._has_host else "cuda")
 
-    @contextlib.contextmanager
-    def using(self, name: str) -> Iterator[None]:
-        """Hold the transport for the calls of one collective, and explain their failure."""
+    def fail(self, where: str) -> None:
+        """Refuse all later collectives, as the ranks may be out of step since `where`."""
+        self._failure = self._failure or where
+
+    def check(self, name: str) -> None:
+        """Raise if no collective can be run any more, with no wait for one that is running."""
         if os.getpid() != self._process:
             raise BackendError(
                 f"{name}: this process is a fork of a rank, and the group's threads stayed in the "
                 "parent. Run collectives in the rank's own process."
             )
+        self._group()
+        if self._failure is not None:
+            raise WaitError(f"{name}: the group failed earlier, in {self._failure}. {_REMEDY}")
+
+    @contextlib.contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        """Hold the transport for the calls of one collective, and explain their failure."""
         # gloo's threads could not write to tensors made in the user's inference mode.
         with self._lock, torch.inference_mode(False):
-            self._group()
-            if self._failure is not None:
-                raise WaitError(f"{name}: the group failed earlier, in {self._failure}. {_REMEDY}")
+            self.check(name)
             began = time.monotonic()
             try:
                 yield
@@ -123,15 +131,31 @@ class Transport:
         """All ranks' `x`, along a new first axis."""
         sent = self._packed(x, copy=False)
         received = sent.new_empty((self.size, *sent.shape))
-        self.call(dist.all_gather, list(_bytes(received).view(self.size, -1)), _bytes(sent))
+        rows = list(_bytes(received).view(self.size, -1))
+        if sent.is_cpu and self.size <= _MOST_BROADCASTS and sent.nbytes >= _WORTH_BROADCASTS:
+            rows[self.rank].copy_(_bytes(sent))
+            self.call(_broadcast_each, rows)
+        else:
+            self.call(dist.all_gather, rows, _bytes(sent))
         return self._unpacked(received, x)
 
     def all_to_all(self, x: ab.Tensor) -> ab.Tensor:
         """All ranks' `x[self.rank]`, along a new first axis."""
+        return self._unpacked(self._transposed(x), x)
+
+    def reduce_scatter(self, x: ab.Tensor, divisor: int) -> ab.Tensor:
+        """The sum of all ranks' `x[self.rank]` in their order, over `divisor`."""
+        first, second, *rest = self._transposed(x)
+        total = first + second
+        for piece in rest:
+            total += piece
+        return self._unpacked(total if divisor == 1 else total.div_(divisor), x)
+
+    def _transposed(self, x: ab.Tensor) -> torch.Tensor:
         sent = self._packed(x, copy=False)
         received = sent.new_empty(sent.shape)
         self.call(dist.all_to_all_single, _bytes(received), _bytes(sent))
-        return self._unpacked(received, x)
+        return received
 
     def broadcast(self, x: ab.Tensor, root: int) -> ab.Tensor:
         """The `x` of the group's rank `root`."""
@@ -176,6 +200,8 @@ class Transport:
             ) from error
 
 
+# gloo's all_gather receives into a buffer of its own, and copies that out. Broadcasts do not.
+_MOST_BROADCASTS, _WORTH_BROADCASTS = 8, 1 << 20
 _REMEDY = "Restart all ranks from the last checkpoint."
 # gloo raises a plain RuntimeError, and NCCL one class for all its failures.
 _SIGNS_OF_LOSS = re.compile(
@@ -193,6 +219,15 @@ def _is_about_another_rank(error: RuntimeError) -> bool:
     return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or bool(
         _SIGNS_OF_LOSS.search(str(error))
     )
+
+
+def _broadcast_each(rows: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+    works: list[Any] = [
+        dist.broadcast(row, group=group, group_src=rank, async_op=True)
+        for rank, row in enumerate(rows)
+    ]
+    for work in works:
+        work.wait()
 
 
 def _bytes(contiguous: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,20 @@ def _reduce_scatter(dtype: DType) -> Iterator[Sample]:
     yield Sample("ab.distributed.reduce_scatter(x)", {"x": ordinary((0, 3), dtype)}, _same, dtype)
 
 
+@samples("all_to_all")
+def _all_to_all(dtype: DType) -> Iterator[Sample]:
+    # The gathered axis divides among any number of ranks, and each piece of it is `x`.
+    gathered = "ab.distributed.all_gather(x[None, None], axis=1)"
+    code = f"ab.distributed.all_to_all({gathered}, split_axis=1, concat_axis=0)[-1, 0]"
+    for x in (awkward(dtype), ordinary((2, 0), dtype)):
+        yield Sample(code, {"x": x}, _same, dtype, fresh=True)
+    if dtype in dt.FLOATING:
+        yield Sample(code, {"x": ordinary((2, 3), dtype)}, _same, dtype, smooth=True)
+    empty = {"x": ordinary((0, 3), dtype)}
+    yield Sample("ab.distributed.all_to_all(x)", empty, _same, dtype)
+    yield Sample("ab.distributed.all_to_all(x, concat_axis=2)", empty, errors.AxisError)
+
+
 @samples("broadcast")
 def _broadcast(dtype: DType) -> Iterator[Sample]:
     for x in (awkward(dtype), ordinary((), dtype)):
