@@ -7,6 +7,8 @@ JAX_VENV := .venv-jax
 JAX_BACKEND := backends/abstract_jax
 MLX_VENV := .venv-mlx
 MLX_BACKEND := backends/abstract_mlx
+DASK_VENV := .venv-dask
+DASK_BACKEND := backends/abstract_dask
 OLDEST_VENV ?= .venv-oldest
 NEWEST_VENV ?= .venv-newest
 TORCH_VENV ?= .venv-oldest-torch
@@ -21,10 +23,10 @@ SHORT_RUN := -q --numprocesses 2 --conformance-sample 400 --ignore-glob "*/test_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-newest test-jax test-network test-native lint format docs site bench
-.PHONY: environments test-conformance test-interop test-mlx backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: environments test-conformance test-interop test-sharded test-mlx test-dask backend-results gpu-check gpu-rehearsal gpu-rehearsal-oldest
 
 .DEFAULT_GOAL := demo
-environments: $(patsubst %,%/.installed,$(VENV) $(JAX_VENV) $(MLX_VENV) $(OLDEST_VENV) $(NEWEST_VENV) $(TORCH_VENV))
+environments: $(patsubst %,%/.installed,$(VENV) $(JAX_VENV) $(MLX_VENV) $(DASK_VENV) $(OLDEST_VENV) $(NEWEST_VENV) $(TORCH_VENV))
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -51,6 +53,9 @@ test-network: $(INSTALLED)
 test-interop: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --strict-packages -m interop
 
+test-sharded: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --strict-packages -m sharded tests/distributed
+
 # Every op as machine code, even where plain jit would leave it to Python; and more random programs.
 test-native: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/abstract-api conformance numpy --executors --brief
@@ -63,11 +68,14 @@ test-jax: $(JAX_VENV)/.installed
 test-mlx: $(MLX_VENV)/.installed
 	OMP_NUM_THREADS=1 $(MLX_VENV)/bin/python -m pytest -q --numprocesses 2 $(MLX_BACKEND)
 
+test-dask: $(DASK_VENV)/.installed
+	OMP_NUM_THREADS=1 $(DASK_VENV)/bin/python -m pytest -q --numprocesses 2 $(DASK_BACKEND)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=$(JAX_BACKEND)/src:$(MLX_BACKEND)/src $(BIN)/lint-imports
+	PYTHONPATH=$(JAX_BACKEND)/src:$(MLX_BACKEND)/src:$(DASK_BACKEND)/src $(BIN)/lint-imports
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
@@ -109,9 +117,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-$(PEERS): $(INSTALLED) $(JAX_BACKEND)/pyproject.toml $(MLX_BACKEND)/pyproject.toml
+$(PEERS): $(INSTALLED) $(addsuffix /pyproject.toml,$(JAX_BACKEND) $(MLX_BACKEND) $(DASK_BACKEND))
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]" \
-		--editable $(JAX_BACKEND) --editable $(MLX_BACKEND)
+		--editable $(JAX_BACKEND) --editable $(MLX_BACKEND) --editable $(DASK_BACKEND)
 	touch $@
 
 $(JAX_VENV)/.installed: pyproject.toml $(JAX_BACKEND)/pyproject.toml constraints.txt
@@ -124,6 +132,12 @@ $(MLX_VENV)/.installed: pyproject.toml $(MLX_BACKEND)/pyproject.toml constraints
 	$(PYTHON) -m venv $(MLX_VENV)
 	$(MLX_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
 		--editable ".[conformance]" --editable "$(MLX_BACKEND)[test]"
+	touch $@
+
+$(DASK_VENV)/.installed: pyproject.toml $(DASK_BACKEND)/pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(DASK_VENV)
+	$(DASK_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[conformance]" --editable "$(DASK_BACKEND)[test]"
 	touch $@
 
 $(OLDEST_VENV)/.installed: pyproject.toml .ci/oldest.py

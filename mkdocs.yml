@@ -101,6 +101,8 @@ nav:
           - guide/mlx.md
           - guide/multi-device.md
           - guide/distributed.md
+          - guide/remote.md
+          - guide/sharding.md
       - Finding problems:
           - guide/debugging.md
           - guide/profiling.md

@@ -11,12 +11,12 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from weakref import WeakValueDictionary
 
 from abstract_api._checkpoints.formats import extras, layout, safetensors_format
 from abstract_api._checkpoints.formats.layout import DEFAULT_NAME, INDEX, SUFFIX
-from abstract_api._checkpoints.opening import open_checkpoint
+from abstract_api._checkpoints.opening import check_shards, open_checkpoint
 from abstract_api._checkpoints.storage.local import Storage
 from abstract_api._core.specs import byte_count
 from abstract_api._support.printable import without_secrets
@@ -100,6 +100,57 @@ class _Save:
 _saves: WeakValueDictionary[tuple[int, str, str], _Save] = WeakValueDictionary()
 
 
+class JointSave:
+    """A save by several processes. One opens it, each writes its files, and that one commits."""
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self._storage = storage
+        self._folder, self._name = _destination(storage, path)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Keep other saves out of the folder, and clear it of files that are in no checkpoint."""
+        with self._storage.writing(self._folder):
+            try:
+                _sweep(self._storage, self._folder, self._name)
+                yield
+            finally:
+                _sweep(self._storage, self._folder, self._name)
+
+    def write(
+        self,
+        arrays: Mapping[str, Array],
+        metadata: Mapping[str, str],
+        max_shard_bytes: int | None,
+        rank: int,
+        size: int,
+    ) -> dict[str, str]:
+        """Write one process's files. Gives the checksum of each, by name."""
+        storage, files = self._storage, {}
+        sizes = {key: byte_count(spec_of_array(array)) for key, array in arrays.items()}
+        for keys in _groups(sizes, max_shard_bytes) if arrays else []:
+            shard = layout.shard_names(self._name, size)[rank]
+            with storage.replacing(storage.join(self._folder, shard), _tag(self._name)) as file:
+                files[shard] = safetensors_format.write(
+                    file, {k: arrays[k] for k in keys}, metadata
+                )
+        return files
+
+    def commit(self, sliced: layout.Sliced) -> None:
+        """Make these files the checkpoint, once they are seen to be a whole one."""
+        storage, single = self._storage, self._storage.join(self._folder, self._name)
+        try:
+            check_shards(storage, self._folder, layout.Index({}, {}, sliced))
+        except FormatError as error:
+            raise FormatError(
+                f"save: the ranks' files do not make a whole checkpoint: {error}. All ranks of the "
+                "model must take part, and see the same folder."
+            ) from None
+        with storage.replacing(single + INDEX, _tag(self._name)) as file:
+            layout.write_sliced_index(file, sliced)
+        storage.remove(single)
+
+
 def holds_anything(storage: Storage, path: str) -> bool:
     """Whether a save to `path` would replace a checkpoint that is not empty."""
     with contextlib.ExitStack() as files:
@@ -153,7 +204,7 @@ def _sweep(storage: Storage, folder: str, name: str) -> None:
     with contextlib.suppress(OSError, FormatError):
         try:
             with contextlib.closing(storage.open(storage.join(folder, name + INDEX))) as file:
-                in_use = set(layout.read_index(file).homes.values())
+                in_use = set(layout.read_index(file).shards)
         except FileNotFoundError:
             in_use = set()
         temporary = re.compile(rf"\.{_tag(name)}[0-9a-f]{{16}}\.tmp")

@@ -23,6 +23,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import as_device
 from abstract_api.errors import ArgumentError, RangeError
+from abstract_api.nn._modules.slices import Slice, named_slices
 from abstract_api.rtti import isa
 
 _K = TypeVar("_K")
@@ -86,7 +87,8 @@ def load(
     `cast=True`, and without `like` as float32.
 
     A tensor goes to `device`, or else where its counterpart in `like` is, or else where new
-    tensors go. `path` may be an fsspec URL, and `storage_options` go to fsspec.
+    tensors go. Of a sharded model in `like`, each rank gets its own slices. `path` may be an
+    fsspec URL, and `storage_options` go to fsspec.
     """
     if isinstance(like, str) or isa(like, AbstractContext):
         raise ArgumentError(
@@ -101,10 +103,34 @@ def load(
             return by_name | reader.strings
         named, aliases = leaves.named_leaves("load", like)
         refuse_hidden_arrays("load", like, named)
-        requests = match(reader, named, aliases, strict, cast)
+        slices = named_slices(like)
+        for name, cut in slices.items():
+            cut.check(name, named[name])
+        wholes = {name: TensorSpec(cut.shape, named[name].dtype) for name, cut in slices.items()}
+        requests = match(reader, named | wholes, aliases, strict, cast)
         refuse(reader, _broken_ties(reader, requests))
-        loaded = _filled(reader, named, requests, target)
+        own = {
+            name: _own_slice(reader, requests.pop(name), cut, target or _device_of(named[name]))
+            for name, cut in slices.items()
+        }
+        loaded = _filled(reader, named, requests, target) | own
     return trees.unflatten(trees.structure(like), loaded.values())
+
+
+def _device_of(leaf: object) -> AbstractContext:
+    return as_device(leaf.device if isinstance(leaf, Tensor) else None)
+
+
+def _own_slice(
+    reader: OpenCheckpoint, request: Request, cut: Slice, device: AbstractContext
+) -> Tensor:
+    def piece(rank: int, home: AbstractContext) -> Tensor:
+        run = _fitting(reader, request.sources[0], request.spec.dtype, cut.span(rank))
+        padded = np.zeros(cut.length, run.dtype)
+        padded[: run.size] = run
+        return asarray(padded, dtype=request.spec.dtype, device=home)
+
+    return cut.ranks.assembled(piece, device)
 
 
 def _broken_ties(reader: OpenCheckpoint, requests: Mapping[str, Request]) -> list[str]:
@@ -160,9 +186,11 @@ def _filled(
     return result
 
 
-def _fitting(reader: OpenCheckpoint, name: str, dtype: DType | None) -> HostArray:
+def _fitting(
+    reader: OpenCheckpoint, name: str, dtype: DType | None, span: tuple[int, int] | None = None
+) -> HostArray:
     """A stored array, which is checked not to wrap around or overflow in a cast to `dtype`."""
-    array = reader.read(name)
+    array = reader.read(name, span)
     if dtype is None or np.can_cast(array.dtype, dtype.numpy):
         return array
     for value in _extremes(array):

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from abstract_api._checkpoints.formats import layout, safetensors_format
+from abstract_api._checkpoints.formats import layout, safetensors_format, sliced
 from abstract_api._checkpoints.formats.entries import Contents, Entry
 from abstract_api._checkpoints.formats.layout import DEFAULT_NAME, INDEX, SUFFIX
 from abstract_api._checkpoints.storage.files import File
@@ -40,6 +40,12 @@ def open_checkpoint(storage: Storage, path: str, files: contextlib.ExitStack) ->
                     contents = _joined(index, shards, missing)
             files.push(attempt.pop_all())
             return contents
+
+
+def check_shards(storage: Storage, folder: str, index: layout.Index) -> None:
+    """Raise unless the shards in `folder` make a whole checkpoint with this index."""
+    with contextlib.ExitStack() as files:
+        _joined(index, *_shards(storage, folder, index, files))
 
 
 def _first_file(storage: Storage, path: str) -> tuple[str, File]:
@@ -105,7 +111,7 @@ def _shards(
 ) -> tuple[dict[str, Contents], list[str]]:
     """The contents of each shard that is there, and the names of the others."""
     shards, missing = {}, []
-    for shard in dict.fromkeys(index.homes.values()):
+    for shard in index.shards:
         try:
             file = storage.open(storage.join(folder, shard))
             files.callback(file.close)
@@ -118,6 +124,11 @@ def _shards(
 def _joined(index: layout.Index, shards: dict[str, Contents], missing: list[str]) -> Contents:
     if missing:
         raise FormatError(f"these shards are missing: {', '.join(map(repr, missing))}")
+    if index.sliced:
+        for shard, checksum in index.sliced.files.items():
+            if shards[shard].checksum != checksum:
+                raise FormatError(f"{shard!r} is from another save, or was changed. Restore it.")
+        return sliced.joined(index.sliced.shapes, list(shards.values()))
     homes = {name: shards[shard] for name, shard in index.homes.items()}
     absent = [
         f"{name!r} in {index.homes[name]!r}"

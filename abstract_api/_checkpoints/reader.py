@@ -40,8 +40,8 @@ class OpenCheckpoint:
         self.stored_as = tied | {k: k for k in self.entries}
         self.specs = {k: self.entries[v].spec for k, v in sorted(self.stored_as.items())}
 
-    def read(self, name: str) -> HostArray:
-        """The data of one tensor."""
+    def read(self, name: str, span: tuple[int, int] | None = None) -> HostArray:
+        """The data of one tensor, or with a `span` that run of it, flattened."""
         self.refuse_unreadable([name] if isinstance(name, str) else [])
         if not isinstance(name, str) or name not in self.specs:
             raise ArgumentError(
@@ -49,7 +49,10 @@ class OpenCheckpoint:
             )
         self._check_open(name)
         try:
-            return self.entries[self.stored_as[name]].read()
+            entry = self.entries[self.stored_as[name]]
+            if span is None:
+                return entry.read()
+            return entry.read_span(*span) if entry.read_span else entry.read().ravel()[slice(*span)]
         finally:
             # If another thread closed it meanwhile, the descriptor may have been another file's.
             self._check_open(name)

@@ -20,6 +20,7 @@ from abstract_api._support.printable import without_secrets
 from abstract_api._transforms.base.leaves import Array, spec_of_array
 from abstract_api._transforms.jit.signals import before_due_signals
 from abstract_api.errors import ArgumentError, DTypeError, RangeError, TracingError
+from abstract_api.nn._modules.slices import refuse_slices
 from abstract_api.rtti import isa
 
 
@@ -39,20 +40,29 @@ def save(
     checkpoint that was there stays whole.
     """
     text = path_text(path)
-    if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
-        raise ArgumentError(f"save: max_shard_bytes is a positive int, not {max_shard_bytes!r}")
-    arrays, rest = _sorted_leaves(tree)
-    # transformers refuses a file that does not say whose layout its weights are in.
-    notes = {"format": "pt", **_checked(metadata), **rest.as_metadata()}
-    notes.pop(checksums.KEY, None)  # Metadata copied from another file has stale checksums.
+    refuse_slices("save", tree, "Call distributed.save on every rank.")
+    arrays, notes, has_strings = prepared(tree, max_shard_bytes, metadata)
     storage, inner = storage_of(text, storage_options)
-    if not arrays and not rest.strings and holds_anything(storage, inner):
+    if not arrays and not has_strings and holds_anything(storage, inner):
         raise ArgumentError(
             f"save: this {type(tree).__name__} has no array, number or string, and would leave "
             f"{without_secrets(text)!r} empty. Save the model itself, or else delete the "
             "checkpoint first."
         )
     commit(storage, inner, arrays, notes, max_shard_bytes)
+
+
+def prepared(
+    tree: Any, max_shard_bytes: int | None, metadata: Mapping[str, str] | None
+) -> tuple[dict[str, Array], dict[str, str], bool]:
+    """The arrays and the metadata to write, and whether the tree has strings."""
+    if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
+        raise ArgumentError(f"save: max_shard_bytes is a positive int, not {max_shard_bytes!r}")
+    arrays, rest = _sorted_leaves(tree)
+    # transformers refuses a file that does not say whose layout its weights are in.
+    notes = {"format": "pt", **_checked(metadata), **rest.as_metadata()}
+    notes.pop(checksums.KEY, None)  # Metadata copied from another file has stale checksums.
+    return arrays, notes, bool(rest.strings)
 
 
 def _sorted_leaves(tree: Any) -> tuple[dict[str, Array], extras.Extras]:

@@ -11,6 +11,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._support.public_paths import pickled
 from abstract_api._transforms.control.cond import cond, readable
 from abstract_api.errors import ArgumentError
+from abstract_api.nn._modules.slices import named_slices, with_slices
 from abstract_api.optim._arguments import checked_steps
 from abstract_api.optim._clipping import clip_by_global_norm
 from abstract_api.optim._optimizer import (
@@ -68,7 +69,7 @@ class Accumulator:
         given = dict(
             zip(tree.names(params), gradients_for(grads, tree.structure(params)), strict=True)
         )
-        sums = dict(state.sums)
+        sums = with_slices(dict(state.sums), named_slices(params))
         for name in by_name("update", params):
             if name not in sums:
                 raise ArgumentError(

@@ -11,6 +11,7 @@ from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError
+from abstract_api.nn._modules.slices import named_slices, with_slices
 from abstract_api.optim._arguments import checked_number
 from abstract_api.optim._optimizer import (
     State,
@@ -37,7 +38,7 @@ class WeightAverage:
 
     def init(self, params: Any) -> State:
         """The state before the first update, whose average is `params`."""
-        slots = {name: {"average": x.copy()} for name, x in by_name("init", params).items()}
+        slots = _slots({name: x.copy() for name, x in by_name("init", params).items()}, params)
         return State(xp.zeros((), dtype=dt.int64, device=device_of(tree.leaves(params))), slots)
 
     def update(self, state: State, params: Any) -> State:
@@ -48,12 +49,20 @@ class WeightAverage:
             share = 1 / xp.astype(state.step + 1, x.dtype) if self.decay is None else 1 - self.decay
             return xp.where(state.step == 0, x, mean + share * (x - mean))
 
-        slots = {name: {"average": moved(means[name], x)} for name, x in values.items()}
+        slots = _slots({name: moved(means[name], x) for name, x in values.items()}, params)
         return State(state.step + 1, slots)
 
     def average(self, state: State, params: _T) -> _T:
         """`params`, with the average in place of each that trains."""
         return with_values(params, _means(state, params), True)
+
+
+def _slots(means: dict[str, Tensor], params: Any) -> dict[str, dict[str, Tensor]]:
+    slices = named_slices(params)
+    return {
+        name: with_slices({"average": mean}, {"average": slices.get(name)})
+        for name, mean in means.items()
+    }
 
 
 def _means(state: State, params: Any) -> dict[str, Tensor]:

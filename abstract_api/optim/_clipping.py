@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from abstract_api._array.conversion import widened
 from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api.linalg import vector_norm
+from abstract_api.nn._modules.slices import Ranks, slices_of
 from abstract_api.optim._arguments import checked_scalar
 from abstract_api.optim._leaves import trained
 
@@ -18,8 +20,18 @@ _T = TypeVar("_T")
 
 
 def global_norm(grads: Any) -> Tensor:
-    """The Euclidean norm of all the gradients together, in float32 or wider."""
-    norms = [vector_norm(widened(g)) for g in trained("global_norm", grads).values()]
+    """The Euclidean norm of all the gradients together, in float32 or wider.
+
+    Of a sharded model's gradients, it is the norm over all ranks, which must all call it.
+    """
+    slices = slices_of(grads)
+    by_ranks: defaultdict[Ranks | None, list[Tensor]] = defaultdict(list)
+    for i, g in trained("global_norm", grads).items():
+        by_ranks[cut.ranks if (cut := slices[i]) else None].append(vector_norm(widened(g)))
+    norms = by_ranks.pop(None, [])
+    for ranks, own in by_ranks.items():
+        if ranks is not None:
+            norms.append(vector_norm(ranks.joined(vector_norm(xp.stack(own))[None], "global_norm")))
     if not norms:
         return xp.zeros((), device=device_of(tree.leaves(grads)))
     return vector_norm(xp.stack(norms))

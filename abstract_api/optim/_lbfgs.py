@@ -19,6 +19,7 @@ from abstract_api._transforms.control.custom_vjp import custom_vjp
 from abstract_api._transforms.control.while_loop import repeat_while
 from abstract_api.errors import ArgumentError, UnsupportedError
 from abstract_api.linalg import vector_norm
+from abstract_api.nn._modules.slices import refuse_slices
 from abstract_api.optim._arguments import checked_number, checked_steps
 from abstract_api.optim._leaves import trained
 
@@ -141,6 +142,7 @@ def lbfgs(
         checked_steps("lbfgs", "history", history),
     )
     tolerance = checked_number("lbfgs", "tolerance", tolerance)
+    refuse_slices("optim.lbfgs", params, "Give it distributed.gather_model(model).")
     (leaves, structure), varied = tree.flatten(params), trained("lbfgs", params)
     if not varied:
         raise ArgumentError("optim.lbfgs: there is no floating, trainable parameter")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
@@ -15,6 +15,7 @@ from abstract_api._array.define.op import device_of, tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.nn._modules.slices import Slice, named_slices, slices_of, with_slices
 from abstract_api.optim._arguments import checked_scalar
 from abstract_api.optim._leaves import trained
 from abstract_api.optim._schedules import Schedule
@@ -54,6 +55,8 @@ class Optimizer:
     learning_rate: float | Tensor | Schedule
     weight_decay: float = field(default=0.0, kw_only=True)
     decays: Callable[[str, Tensor], bool] | None = field(default=None, kw_only=True)
+    elementwise: ClassVar[bool] = False
+    """Whether `step` treats each element by itself. If not, sharded tensors are gathered for it."""
 
     def slot_names(self) -> list[str]:
         """The tensors to keep for each parameter. They have its shape, and start as zeros."""
@@ -76,10 +79,11 @@ class Optimizer:
     def init(self, params: Any) -> State:
         """The state before the first step, on the parameters' device."""
         names, leaves = unique_names(params), trained("init", params)
-        slots = {
-            names[i]: {slot: xp.zeros_like(widened(p)) for slot in self._slots_for(names[i], p)}
-            for i, p in leaves.items()
-        }
+        slices, slots = slices_of(params), {}
+        for i, p in leaves.items():
+            wanted = self._slots_for(names[i], _as_if_whole(p, slices[i]))
+            own = {slot: xp.zeros_like(widened(p)) for slot in wanted}
+            slots[names[i]] = with_slices(own, dict.fromkeys(own, slices[i]))
         step = xp.zeros((), dtype=dt.int64, device=device_of(tree.leaves(params)))
         return State(step, slots)
 
@@ -99,29 +103,39 @@ class Optimizer:
         leaves, structure = tree.flatten(params)
         gradients = gradients_for(grads, structure)
         step = xp.asarray(state.step, device=device_of([state.step, *leaves]))
-        names, slots = tree.names(params), dict(state.slots)
+        names, slots, slices = tree.names(params), dict(state.slots), slices_of(params)
         groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
         tensors, rules = trained("update", params), dict[int, tuple[Optimizer, Any]]()
         for i, p in tensors.items():
             if gradients[i] is not None:
-                rule = self._rule_for(names[i], p)
+                shown = _as_if_whole(p, slices[i])
+                rule = self._rule_for(names[i], shown)
                 if id(rule) not in rules:
                     rules[id(rule)] = rule, self._rate(rule, learning_rate, step)
-                decay = rule.weight_decay if rule.decays is None or rule.decays(names[i], p) else 0
+                decays = rule.decays is None or rule.decays(names[i], shown)
+                decay = rule.weight_decay if decays else 0
                 # A 16-bit parameter goes alone, so that only one float32 copy exists at a time.
-                groups[id(rule), p.dtype, p.device, float(decay), p.dtype in dt.HALF and i].append(
-                    i
-                )
+                is_alone = p.dtype in dt.HALF or bool(slices[i] and not rule.elementwise)
+                groups[id(rule), p.dtype, p.device, float(decay), is_alone and i + 1].append(i)
         for (which, dtype, device, decay, _), group in groups.items():
-            members = [self._member(names[i], tensors[i], gradients[i], state) for i in group]
+            members = [
+                self._member(names[i], tensors[i], gradients[i], state, slices[i]) for i in group
+            ]
             (rule, rate), wide = rules[which], members[0][0].dtype
             rate, number = (xp.asarray(x, dtype=wide, device=device) for x in (rate, step + 1))
-            stepped = rule._step_all(members, Step(rate, number, decay))
+            now, cut = Step(rate, number, decay), slices[group[0]]
+            if cut and not rule.elementwise:
+                stepped = [_step_whole(rule, members[0], now, cut)]
+            else:
+                stepped = rule._step_all(members, now)
             for i, (exact, own) in zip(group, stepped, strict=True):
-                leaves[i], slots[names[i]] = xp.astype(exact, dtype, copy=False), own
+                leaves[i] = xp.astype(exact, dtype, copy=False)
                 if dtype in dt.HALF:
                     # An infinite residual, or inf - inf, would make the parameter NaN next time.
                     own["residual"] = xp.where(xp.isfinite(leaves[i]), exact - leaves[i], 0)
+                slots[names[i]] = (
+                    with_slices(own, dict.fromkeys(own, slices[i])) if slices[i] else own
+                )
         return tree.unflatten(structure, leaves), State(step + 1, slots)
 
     def _rate(self, rule: Optimizer, given: float | Tensor | None, step: Tensor) -> float | Tensor:
@@ -130,9 +144,11 @@ class Optimizer:
         rate = rule.learning_rate if given is None else given
         return checked_scalar("update", "learning_rate", rate(step) if callable(rate) else rate)
 
-    def _member(self, name: str, p: Tensor, gradient: Any, state: State) -> Member:
+    def _member(
+        self, name: str, p: Tensor, gradient: Any, state: State, cut: Slice | None
+    ) -> Member:
         exact = widened(p)
-        g, own = checked_gradient(name, gradient, exact), self._checked_slots(name, p, state)
+        g, own = checked_gradient(name, gradient, exact), self._checked_slots(name, p, state, cut)
         return exact + own["residual"] if p.dtype in dt.HALF else exact, g, own
 
     def _slots_for(self, name: str, p: Tensor) -> list[str]:
@@ -140,8 +156,8 @@ class Optimizer:
         # it does not undo what the caller does to the parameter between steps.
         return self._rule_for(name, p).slot_names() + ["residual"] * (p.dtype in dt.HALF)
 
-    def _checked_slots(self, name: str, p: Tensor, state: State) -> Slots:
-        own, wanted = state.slots.get(name, {}), self._slots_for(name, p)
+    def _checked_slots(self, name: str, p: Tensor, state: State, cut: Slice | None) -> Slots:
+        own, wanted = state.slots.get(name, {}), self._slots_for(name, _as_if_whole(p, cut))
         if set(own) != set(wanted) or not all(
             sizes_agree(p, slot.shape, p.shape) for slot in own.values()
         ):
@@ -152,6 +168,19 @@ class Optimizer:
                 "unfreezing, casting or adding parameters."
             )
         return own
+
+
+def _as_if_whole(p: Tensor, cut: Slice | None) -> Tensor:
+    """What a selector such as `p.ndim > 1` is shown: for a slice, zeros of the whole shape."""
+    if cut is None:
+        return p
+    return xp.broadcast_to(xp.zeros((), dtype=p.dtype, device=p.device), cut.shape)
+
+
+def _step_whole(rule: Optimizer, member: Member, now: Step, cut: Slice) -> tuple[Tensor, Slots]:
+    """A step of slices by a rule that needs whole tensors. Every rank takes all of it."""
+    p, g, slots = tree.map(lambda x: cut.whole(x, "optim.update"), member)
+    return tree.map(cut.ranks.divided, rule.step(p, g, dict(slots), now))  # type: ignore[no-any-return]
 
 
 def unique_names(params: Any) -> list[str]:
@@ -185,7 +214,8 @@ def checked_gradient(name: str, given: Any, p: Tensor) -> Tensor:
 def by_name(name: str, params: Any) -> dict[str, Tensor]:
     """The parameters that train, in float32 or wider. `name` is the caller's, for errors."""
     names = unique_names(params)
-    return {names[i]: widened(x) for i, x in trained(name, params).items()}
+    found = {names[i]: widened(x) for i, x in trained(name, params).items()}
+    return with_slices(found, named_slices(params))
 
 
 def with_values(params: _T, values: Mapping[str, Tensor], keeps_dtype: bool) -> _T:

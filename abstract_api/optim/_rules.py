@@ -23,6 +23,7 @@ Decays = Callable[[str, Tensor], bool] | None
 @pickled
 @dataclass(frozen=True)
 class _SGD(Optimizer):
+    elementwise = True
     momentum: float
     nesterov: bool
 
@@ -42,6 +43,7 @@ class _SGD(Optimizer):
 @pickled
 @dataclass(frozen=True)
 class _Adam(Optimizer):
+    elementwise = True
     betas: tuple[float, float]
     eps: float
     decoupled: bool
@@ -66,6 +68,7 @@ class _Adam(Optimizer):
 @pickled
 @dataclass(frozen=True)
 class _RMSprop(Optimizer):
+    elementwise = True
     alpha: float
     eps: float
     momentum: float
@@ -89,6 +92,7 @@ class _RMSprop(Optimizer):
 @pickled
 @dataclass(frozen=True)
 class _Lion(Optimizer):
+    elementwise = True
     betas: tuple[float, float]
 
     def slot_names(self) -> list[str]:

@@ -24,7 +24,9 @@ from workloads import (
     native_in_jax,
     onnx_export,
     peak_memory,
+    remote,
     science,
+    sharded,
     transformer,
 )
 
@@ -41,6 +43,8 @@ def cpu_rows() -> list[Row]:
         transformer.row(),
         cnn.row(),
         *data_parallel.rows(),
+        *sharded.rows(),
+        *remote.rows(),
         *encoder.rows(),
         *imported.rows(),
         *onnx_export.rows(),

@@ -48,11 +48,13 @@ def with_torch(size: Size) -> Contestant:
     return training.with_torch(mlp.torch_model(size), sgd, share(size), wrap=wrap)
 
 
-def serve(entry: Callable[[], Contestant], rank: int, folder: str, requests: Connection) -> None:
+def serve(
+    entry: Callable[[], Contestant], rank: int, ranks: int, folder: str, requests: Connection
+) -> None:
     """One rank. It answers a count with its time, and None with its results, until hung up on."""
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     contestant = entry()
     requests.send("ready")
     try:
@@ -64,7 +66,7 @@ def serve(entry: Callable[[], Contestant], rank: int, folder: str, requests: Con
         dist.destroy_process_group()
 
 
-def on_ranks(entry: Callable[[], Contestant]) -> Contestant:
+def on_ranks(entry: Callable[[], Contestant], ranks: int = RANKS) -> Contestant:
     """A contestant that is `entry` on each rank. Its processes end when it is dropped."""
     spawn = get_context("spawn")
     pipes: list[Connection] = []
@@ -78,10 +80,12 @@ def on_ranks(entry: Callable[[], Contestant]) -> Contestant:
         return {f"{k} on rank {i}": v for i, own in enumerate(ask(None)) for k, v in own.items()}
 
     with tempfile.TemporaryDirectory() as folder:
-        for rank in range(RANKS):
+        for rank in range(ranks):
             near, far = spawn.Pipe()
             with far:
-                spawn.Process(target=serve, args=(entry, rank, folder, far), daemon=True).start()
+                spawn.Process(
+                    target=serve, args=(entry, rank, ranks, folder, far), daemon=True
+                ).start()
             pipes.append(near)
         for pipe in pipes:
             pipe.recv()

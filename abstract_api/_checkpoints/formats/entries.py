@@ -15,6 +15,8 @@ class Entry(NamedTuple):
     spec: TensorSpec
     read: Callable[[], HostArray]
     """Gives a fresh array that is aligned and writable, which a backend takes without a copy."""
+    read_span: Callable[[int, int], HostArray] | None = None
+    """If it is stored in pieces: gives a run of it, flattened, and reads only the pieces needed."""
 
 
 class Contents(NamedTuple):

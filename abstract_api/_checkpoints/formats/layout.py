@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import IO, Any, NamedTuple
 
@@ -25,6 +25,7 @@ FILE_SUFFIXES = (SUFFIX, ".json", ".npy", ".npz", *PICKLE_SUFFIXES)
 """The names that a load takes for a file's, where it cannot ask."""
 NO_FOLDER_SUFFIXES = (*FILE_SUFFIXES, *_OTHER_FORMATS, ".safetensor")
 """The names for which a save makes no folder."""
+_SLICED, _SLICED_VERSION = "abstract_api.sliced", 1
 _CHECKSUMS = re.compile(r"[0-9a-f]{8}( [0-9a-f]{8})+")
 PICKLE = (
     "it is a pickle, as torch.save writes, and loading one can run any code. Convert it once: "
@@ -49,6 +50,15 @@ def is_shard(name: str) -> bool:
     return bool(re.search(rf"-\d+-of-\d+\{SUFFIX}$", name))
 
 
+class Sliced(NamedTuple):
+    """The index of a checkpoint that has tensors in pieces."""
+
+    files: Mapping[str, str]
+    """The checksum of each file's header."""
+    shapes: Mapping[str, Sequence[int]]
+    """The shape of each tensor that is in pieces."""
+
+
 class Index(NamedTuple):
     """What an index says."""
 
@@ -56,6 +66,43 @@ class Index(NamedTuple):
     """The shard of each tensor, as a path within the index's folder."""
     notes: dict[str, Any]
     """The rest of the JSON object."""
+    sliced: Sliced | None = None
+    """What it has in place of `homes`, if the ranks of a sharded model wrote the checkpoint."""
+
+    @property
+    def shards(self) -> list[str]:
+        """The files that it lists."""
+        return list(self.sliced.files if self.sliced else dict.fromkeys(self.homes.values()))
+
+
+def write_sliced_index(file: IO[bytes], sliced: Sliced) -> None:
+    """Write an index with no "weight_map", so that what knows nothing of pieces refuses it."""
+    body = {"version": _SLICED_VERSION, **sliced._asdict()}
+    file.write(json.dumps({_SLICED: body, checksums.KEY: _digest(body)}).encode() + b"\n")
+
+
+def _digest(body: object) -> str:
+    return checksums.of([json.dumps(body, sort_keys=True).encode()])
+
+
+def _sliced_from(notes: dict[str, Any]) -> Sliced:
+    match body := notes[_SLICED]:
+        case {"version": version} if version != _SLICED_VERSION:
+            raise FormatError(f"it is of version {version!r:.20}: a later release may read it")
+        case {"version": _, "files": dict(files), "shapes": dict(shapes)} if all(
+            isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape)
+            for shape in shapes.values()
+        ):
+            pass
+        case _:
+            raise FormatError(
+                f"{_SLICED!r} needs a version, files and shapes, but is {body!r:.200}"
+            )
+    for shard in files:
+        _check_shard_name("a rank's file", shard)
+    if notes.get(checksums.KEY) != _digest(body):
+        raise FormatError("the index does not match its checksum. Restore it from a copy.")
+    return Sliced(files, shapes)
 
 
 def write_index(
@@ -108,6 +155,8 @@ def read_index(file: File) -> Index:
     if file.size > MAX_HEADER_BYTES:
         raise FormatError(f"it has {file.size:,} bytes, which is too many for an index")
     notes = json_object(file.read(0, file.size).tobytes(), "the index")
+    if _SLICED in notes:
+        return Index({}, notes, _sliced_from(notes))
     shards = notes.pop("weight_map", None)
     if not isinstance(shards, dict):
         raise FormatError(
@@ -115,10 +164,14 @@ def read_index(file: File) -> Index:
             f"its {DEFAULT_NAME}{INDEX}."
         )
     for name, shard in shards.items():
-        if not isinstance(shard, str) or not shard.isprintable() or not shard.strip("./"):
-            raise FormatError(f"the shard of {name!r} should be a file's name, not {shard!r:.80}")
-        # Links are not resolved: Hugging Face's cache is made of links that lead out of the folder.
-        path = PureWindowsPath(shard)  # This class parses both kinds of slash, and drives.
-        if path.anchor or ".." in path.parts or "://" in shard:
-            raise FormatError(f"the shard of {name!r}, {shard!r}, is outside the index's folder")
+        _check_shard_name(f"the shard of {name!r}", shard)
     return Index(shards, notes)
+
+
+def _check_shard_name(subject: str, shard: object) -> None:
+    if not isinstance(shard, str) or not shard.isprintable() or not shard.strip("./"):
+        raise FormatError(f"{subject} should be a file's name, not {shard!r:.80}")
+    # Links are not resolved: Hugging Face's cache is made of links that lead out of the folder.
+    path = PureWindowsPath(shard)  # This class parses both kinds of slash, and drives.
+    if path.anchor or ".." in path.parts or "://" in shard:
+        raise FormatError(f"{subject}, {shard!r}, is outside the index's folder")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
@@ -26,6 +27,7 @@ from abstract_api._support.cache import BoundedCache
 from abstract_api._support.call_site import SourceLine, on_behalf_of, user_line
 from abstract_api._transforms.autodiff.half_precision import all_widened, for_vjp, rounded_like
 from abstract_api._transforms.autodiff.maybe_zero import added, plain, propagate_flags
+from abstract_api._transforms.autodiff.transient import Restorer, Transients, UseOfTransients
 from abstract_api._transforms.base.dependencies import reached_by
 from abstract_api._transforms.base.higher_order import (
     AnyDerivative,
@@ -85,7 +87,7 @@ class TapeHandle(DerivativeHandle):
 
 _Numbers: TypeAlias = "Sequence[int | None]"
 """The numbers of some handles, with None for those that are not watched."""
-_Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use, _Numbers, _Numbers]"
+_Entry: TypeAlias = "tuple[str, SourceLine, Pullback | _Use | UseOfTransients, _Numbers, _Numbers]"
 """An op's name, its source line, what its vjp needs, its inputs and its outputs."""
 _Use: TypeAlias = "tuple[Signature, list[AbstractTensorHandle], list[bool]]"
 """An op's signature, the parent's handles for its inputs and outputs, and which are watched."""
@@ -120,6 +122,7 @@ class TapeContext(DerivativeContext):
         self._entries: list[_Entry] = []
         self._counter = itertools.count()
         self._stand_ins: dict[Hashable, AbstractTensorHandle] = {}
+        self._transients: Transients | None = None
 
     def watch(self, inner: AbstractTensorHandle, source: SourceLine) -> TapeHandle:
         """A handle for a value of the parent's, whose uses will be recorded."""
@@ -146,6 +149,10 @@ class TapeContext(DerivativeContext):
                 inner.append(handle)
                 wanted.append(False)
                 numbers.append(None)
+        if self._transients is not None:
+            outputs = super().execute(op, inputs, attrs)
+            self._transients.note(op, tuple(inner), attrs, tuple(map(self.unwrap, outputs)))
+            return outputs
         signature = _simple_uses.get(tuple(key))
         if signature is None or True not in wanted or self.closed or op.vjp is None:
             return super().execute(op, inputs, attrs)
@@ -176,6 +183,12 @@ class TapeContext(DerivativeContext):
             for i in _unread(signature, wanted):
                 values[i] = self._stand_in(values[i])
         return self.record(op.name, (signature, values, wanted), inputs, outputs)
+
+    def for_shapes(self, values: Handles) -> Handles:
+        """What to keep of `values` for a rule that reads only their specs."""
+        if not any(_is_large(x.spec) for x in values) or self.tracer(values):
+            return values
+        return tuple(map(self._stand_in, values))
 
     def _stand_in(self, value: AbstractTensorHandle) -> AbstractTensorHandle:
         """A handle with the spec and the device of `value`, which holds no memory."""
@@ -218,6 +231,32 @@ class TapeContext(DerivativeContext):
     def _numbers(self, handles: Sequence[Any]) -> _Numbers:
         return [handle.number if handle.context is self else None for handle in handles]
 
+    @contextmanager
+    def without_keeping(self, values: Handles, again: Callable[[], Handles]) -> Iterator[None]:
+        """For the ops inside, keep none of `values`. The backward pass calls `again` for them.
+
+        An op that holds a function, or has a custom rule, still keeps what it was given.
+        """
+        transients = Transients(tuple(map(self.unwrap, values)), again)
+        first, outer, self._transients = len(self._entries), self._transients, transients
+        try:
+            yield
+        finally:
+            self._transients = outer
+        for position in range(first, len(self._entries)):
+            name, source, rule, inputs, outputs = self._entries[position]
+            if not isinstance(rule, tuple):
+                continue
+            signature, handles, wanted = rule
+            unread, kept = _unread(signature, wanted), list[Any](handles)
+            for i, number in enumerate(map(transients.number_of, handles)):
+                if number is not None and i not in unread:
+                    kept[i] = number
+            if int in map(type, kept):
+                use = UseOfTransients(transients, signature, kept, wanted)
+                self._entries[position] = name, source, use, inputs, outputs
+        transients.drop()
+
     def discard(self) -> None:
         """Let go of the recorded values, which a tensor that escaped would keep alive."""
         self._entries.clear()
@@ -235,12 +274,15 @@ class TapeContext(DerivativeContext):
 
         accumulate(self._numbers(outputs), cotangents)
         entries = self._entries.copy() if keep else self._entries
+        restore = Restorer()
         with on_behalf_of(None) as origin:
             while entries:
                 origin.gradient_of, origin.source, rule, inputs, results = entries.pop()
                 if pending.keys().isdisjoint(results):
                     continue
                 arrived = [pending.pop(number, None) for number in results]
+                if isinstance(rule, UseOfTransients):
+                    rule = restore(rule)
                 if isinstance(rule, tuple):
                     signature, values, wanted = rule
                     tensors, count = wrap_all(values), len(inputs)

@@ -141,9 +141,10 @@ def _record(call: _Call, tape: TapeContext, passed: list[TransformContext]) -> T
     if any(owner.owns(handle) for owner in (tape, *passed) for handle in results):
         refuse_closure(call.name)
     kept = [tape.unwrap(x.handle) for x in residuals]
+    shapes = tape.for_shapes(results)
 
     def pullback(cotangents: AnyDerivatives) -> Derivatives:
-        filled = _for_rule(cotangents, list(map(wrap, results)))
+        filled = _for_rule(cotangents, list(map(wrap, shapes)))
         with Scope(_ClosedTapeReader(tape), tape.device):
             found = call.backward(list(map(wrap, kept)), filled)
             return [None if g is None else wrap(g.handle) for g in found]

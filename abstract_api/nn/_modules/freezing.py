@@ -14,6 +14,7 @@ from abstract_api._support.suggest import suggest
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import layout_of, leaves_of
 from abstract_api.nn._modules.module import Module
+from abstract_api.nn._modules.slices import named_slices, with_slices
 
 _M = TypeVar("_M", bound=Module)
 
@@ -49,7 +50,8 @@ def partition(module: Module, /) -> tuple[dict[str, Any], dict[str, Any]]:
     halves: tuple[dict[str, Any], dict[str, Any]] = {}, {}
     for (name, x), trains in zip(module.named_parameters().items(), trainable(module), strict=True):
         halves[not trains or dt.as_dtype(x.dtype) not in dt.FLOATING][name] = x
-    return halves
+    slices = named_slices(module)
+    return with_slices(halves[0], slices), with_slices(halves[1], slices)
 
 
 def _with_frozen(module: _M, frozen: frozenset[int]) -> _M:

@@ -52,7 +52,7 @@ class ReadOnlyDict(dict[Any, Any]):
 @pickled
 def read_only(entries: dict[Any, Any]) -> ReadOnlyDict:
     """A copy of a dict, which is a tree too."""
-    _register(
+    register_once(
         ReadOnlyDict,
         lambda entries: (tuple(entries.values()), tuple(entries), tuple(entries)),
         lambda keys, values: ReadOnlyDict(zip(keys, values, strict=True)),
@@ -60,7 +60,7 @@ def read_only(entries: dict[Any, Any]) -> ReadOnlyDict:
     return ReadOnlyDict(entries)
 
 
-def _register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+def register_once(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
     """Make `cls` a tree. That waits for its first instance, since it imports optree."""
     if cls in pytrees.REGISTERED:
         return
@@ -164,7 +164,7 @@ class Layout:
         ]
         self._key = cls, tuple(fields.items()), slots, frozen
         self._hash = hash(self._key)
-        _register(cls, _flatten, Layout.fill)
+        register_once(cls, _flatten, Layout.fill)
 
     def fill(self, leaves: Iterable[Any], pick: Callable[[Any], tuple[Any, ...]] = tuple) -> Any:
         """The module that has these leaves, or those that `pick` takes from them."""

@@ -23,6 +23,7 @@ from abstract_api.errors import ArgumentError, DTypeError, Error
 from abstract_api.nn._modules.layout import Layout, ModuleBase, Text, layout_of, leaves_of
 from abstract_api.nn._modules.layout_builder import build_layout, flatten_one_level
 from abstract_api.nn._modules.notebook import as_html
+from abstract_api.nn._modules.slices import named_slices, with_slices
 
 _STATIC = "abstract_api.static"
 _LINE = 88
@@ -83,7 +84,8 @@ class Module(ModuleBase):
 
     def named_parameters(self) -> dict[str, Any]:
         """The leaves by their dotted names. A tied one is listed once, under its first name."""
-        return dict(zip(tree.names(self), tree.leaves(self), strict=True))
+        named = dict(zip(tree.names(self), tree.leaves(self), strict=True))
+        return with_slices(named, named_slices(self))
 
     def named_modules(self) -> dict[str, Module]:
         """This module under the name "", and all that are in it, by their dotted names."""
@@ -164,6 +166,11 @@ def fields_of(module: Module) -> dict[str, Any]:
 
 def module_of(cls: type[_M], fields: dict[str, Any], before: Module | None = None) -> _M:
     """A module with these fields, made without its `__init__`. See `build_layout` for `before`."""
+    if before is not None and hasattr(layout_of(before), "slices"):
+        raise ArgumentError(
+            f"this {cls.__name__} is sharded, and only its own `replace` can change it. Change "
+            "the model before distributed.shard_model."
+        )
     kind: Any = cls
     declared = [field.name for field in dataclasses.fields(kind) if field.metadata.get(_STATIC)]
     return Layout.fill(*build_layout(cls, fields, declared, before))  # type: ignore[no-any-return]

@@ -1,0 +1,157 @@
+"""Which leaves of a tree are one rank's slices of larger tensors.
+
+That is static data of the tree, so gradients and whatever else mirrors it are known as slices too.
+`ab.distributed` makes slices; optimisers and checkpoints need only what is here.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from abstract_api import tree as trees
+from abstract_api._array.tensor import Tensor
+from abstract_api._core.interfaces import AbstractContext
+from abstract_api._support import pytrees
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._modules.layout import Container, Layout, Leaf, Node, register_once
+
+Pieces = Callable[[int, AbstractContext], Tensor]
+"""Gives the slice of the rank with this number, on this device."""
+
+
+class Ranks(Hashable, Protocol):
+    """Those among which tensors are divided."""
+
+    @property
+    def size(self) -> int:
+        """How many there are."""
+
+    def joined(self, x: Tensor, label: str) -> Tensor:
+        """Every rank's vector `x`, end to end. `label` names the call in errors."""
+
+    def divided(self, whole: Tensor) -> Tensor:
+        """This rank's slice of a tensor that all have."""
+
+    def assembled(self, pieces: Pieces, device: AbstractContext) -> Tensor:
+        """A tensor of the slices that this process holds: one, or one for each part."""
+
+
+class Slice(NamedTuple):
+    """A tensor of `shape` is flattened, padded with zeros, and cut into a slice for each rank."""
+
+    shape: tuple[int, ...]
+    ranks: Ranks
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """The elements of the whole tensor."""
+        return math.prod(self.shape)
+
+    @property
+    def length(self) -> int:
+        """The elements of a slice, with its padding."""
+        return -(-self.count // self.ranks.size)
+
+    def span(self, rank: int) -> tuple[int, int]:
+        """Where a rank's slice starts and stops in the flattened tensor."""
+        return min(rank * self.length, self.count), min((rank + 1) * self.length, self.count)
+
+    def check(self, name: str, x: Any) -> None:
+        """Raise unless `x`, the leaf called `name`, can be such a slice."""
+        if getattr(x, "shape", None) != (self.length,):
+            raise ArgumentError(
+                f"{name!r} should be a rank's slice of a tensor of shape {self.shape}, a vector of "
+                f"{self.length}, but is {getattr(x, 'spec', x)!s:.80}. The leaves of a sharded "
+                "model can be mapped only element by element. To scan or vmap over a module's "
+                "parameters, name the module around it in shard_model's `blocks`."
+            )
+
+    def unpadded(self, joined: Tensor) -> Tensor:
+        """The whole tensor, from all slices end to end."""
+        return (joined if joined.size == self.count else joined[: self.count]).reshape(self.shape)
+
+    def whole(self, x: Tensor, label: str) -> Tensor:
+        """The tensor of which `x` is this rank's slice. Every rank must call it."""
+        return self.unpadded(self.ranks.joined(x, label))
+
+
+class SlicedDict(dict[str, Any]):
+    """A dict of which the entries named in `slices` are slices."""
+
+    slices: Mapping[str, Slice | None]
+
+
+def with_slices(entries: dict[str, Any], slices: Mapping[str, Slice | None]) -> dict[str, Any]:
+    """`entries`, as a tree that knows which of them are slices, if any are."""
+    if not any(map(slices.get, entries)):
+        return entries
+    register_once(SlicedDict, _flatten, _unflatten)
+    marked = SlicedDict(entries)
+    marked.slices = slices
+    return marked
+
+
+class _Keys(NamedTuple):
+    keys: tuple[str, ...]
+    slices: tuple[Slice | None, ...]
+
+
+def _flatten(entries: SlicedDict) -> tuple[Any, ...]:
+    keys = tuple(sorted(entries))
+    return [entries[key] for key in keys], _Keys(keys, tuple(map(entries.slices.get, keys))), keys
+
+
+def _unflatten(static: _Keys, values: Any) -> dict[str, Any]:
+    marked = SlicedDict(zip(static.keys, values, strict=True))
+    marked.slices = dict(zip(static.keys, static.slices, strict=True))
+    return marked
+
+
+def slices_of(tree: Any) -> tuple[Slice | None, ...]:
+    """For each leaf, what it is a slice of, or None if it is whole."""
+    return _in_structure(trees.structure(tree))
+
+
+def named_slices(tree: Any) -> dict[str, Slice]:
+    """The leaves that are slices, by name."""
+    slices = slices_of(tree)
+    names = trees.names(tree) if any(slices) else []
+    return {name: found for name, found in zip(names, slices, strict=False) if found}
+
+
+def refuse_slices(subject: str, tree: Any, remedy: str) -> None:
+    """Raise if any leaf is a slice."""
+    for name in named_slices(tree):
+        raise ArgumentError(f"{subject}: {name!r} is one rank's slice of a sharded model. {remedy}")
+
+
+@functools.lru_cache(256)
+def _in_structure(structure: pytrees.PyTreeSpec) -> tuple[Slice | None, ...]:
+    def found(cls: type, static: Any, children: tuple[list[Any], ...]) -> list[Any]:
+        own = _in_layout(static) if isinstance(static, Layout) else [None] * len(children)
+        own = list(static.slices) if isinstance(static, _Keys) else own
+        return [inner or own[i] for i, child in enumerate(children) for inner in child]
+
+    unknown: list[Any] = [[None]] * structure.num_leaves
+    return tuple(structure.walk(unknown, found))
+
+
+def _in_layout(layout: Layout) -> list[Slice | None]:
+    if (slices := getattr(layout, "slices", None)) is not None:
+        return list(slices)
+
+    def of_slots(node: Node) -> Iterator[Slice | None]:
+        if isinstance(node, Layout):  # An ordinary module may hold a sharded one.
+            yield from _in_layout(node)
+        elif isinstance(node, Container):
+            for item in node.items:
+                yield from of_slots(item)
+        elif isinstance(node, Leaf):
+            yield None
+
+    each = (found for node in layout.fields.values() for found in of_slots(node))
+    by_leaf = {number: found for number, found in zip(layout.slots, each, strict=True) if found}
+    return list(map(by_leaf.get, range(len(layout.names))))

@@ -1,0 +1,222 @@
+"""Sharded models on parallel contexts, held against the same model unsharded."""
+
+import copy
+import dataclasses
+import pickle
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sharded_model import (
+    Block,
+    Transformer,
+    assert_same,
+    batch_at,
+    loss,
+    make,
+    train,
+    unsharded_run,
+)
+
+import abstract_api as ab
+import sharding_cost
+from abstract_api import distributed as d, errors, nn
+
+THREE = ab.parallel(["numpy"] * 3)
+KEY = ab.random.key(0)
+feed = partial(d.shard, group=THREE)
+X = np.random.default_rng(0).standard_normal((6, 4), np.float32)
+
+
+def eager(f):
+    return f
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 5, key=KEY), nn.gelu, nn.Linear(5, 2, key=KEY))
+
+
+def squares(model, x):
+    return ab.mean(model(x).astype(ab.float32) ** 2)
+
+
+@pytest.fixture(scope="module")
+def sharded():
+    return d.shard_model(make, group=THREE)
+
+
+@pytest.mark.parametrize("transform", [eager, ab.jit])
+def test_training_matches_one_device(sharded, transform):
+    found = train(sharded, None, range(2), feed, transform=transform)
+    assert_same(found, unsharded_run(2, transform=eager))
+
+
+def test_a_model_made_in_slices_has_the_same_bits_names_and_flags(sharded):
+    whole = make()
+    assert_same(sharded, whole, atol=0)
+    assert isinstance(sharded, Transformer)
+    assert (ab.tree.names(sharded), nn.trainable(sharded)) == (
+        ab.tree.names(whole),
+        nn.trainable(whole),
+    )
+    lengths = [x.shape for x in ab.tree.leaves(sharded)]
+    assert lengths == [(-(-x.size // 3),) for x in ab.tree.leaves(whole)]
+
+
+@pytest.mark.parametrize("options", [{}, {"blocks": nn.Linear}, {"blocks": [Transformer]}])
+def test_a_process_on_its_own_is_a_group_of_one_with_any_blocks(options):
+    model, batch = d.shard_model(make(), **options), ab.to_device(batch_at(0), "numpy")
+    assert_same(ab.grad(loss)(model, *batch), ab.grad(loss)(make(), *batch))
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        lambda f: ab.grad(ab.jit(f)),
+        lambda f: ab.jit(ab.grad(ab.remat(f))),
+        lambda f: ab.grad(lambda m, x: ab.mean(ab.vmap(lambda row: f(m, row))(x))),
+        lambda f: ab.grad(lambda m, x: f(m[:2], x) + f(m, x)),
+        lambda f: lambda m, x: ab.vjp(lambda m: f(m, x), m)[1](ab.ones((), device=x.device))[0],
+        lambda f: ab.grad(lambda m, x: ab.mean(ab.grad(lambda x: f(m, x) * len(x))(x) ** 2)),
+    ],
+)
+def test_gradients_through_other_transforms(gradient):
+    found = gradient(squares)(d.shard_model(mlp(), group=THREE), feed(X))
+    assert_same(found, gradient(squares)(mlp(), ab.asarray(X)))
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(ab.bfloat16, 1), (ab.float16, 1e-9)])
+def test_mixed_precision_gives_float32_gradients(dtype, scale):
+    def mixed(model, x):
+        return scale * squares(model.astype(dtype), x.astype(dtype))
+
+    found = ab.grad(mixed)(d.shard_model(mlp(), group=THREE), feed(X))
+    assert_same(found, ab.grad(mixed)(mlp(), ab.asarray(X)), atol=4e-3 * scale)
+
+
+def test_every_rank_sees_a_gradient_that_is_not_finite():
+    model = d.shard_model(nn.Linear(4, 1, key=KEY).replace(bias=ab.asarray([np.inf])), group=THREE)
+    assert [x.item() for x in THREE.unpack(ab.optim.global_norm(model))] == [np.inf] * 3
+
+
+def test_the_norm_counts_slices_across_ranks_and_other_leaves_once():
+    model, extra = d.shard_model(mlp(), group=THREE), ab.full(2, 3.0, device=THREE)
+    expected = np.sqrt(
+        18 + sum(np.sum(np.square(x)) for x in map(np.asarray, ab.tree.leaves(mlp())))
+    )
+    for form in model, model.named_parameters(), nn.partition(model), nn.Sequential(model):
+        found = THREE.unpack(ab.optim.global_norm((form, extra)))
+        np.testing.assert_allclose(found, [expected] * 3, rtol=1e-6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalized(ab.optim.Optimizer):
+    def step(self, parameter, gradient, slots, now):
+        return parameter - now.rate * gradient / ab.linalg.vector_norm(gradient), {}
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        Normalized(0.1),
+        ab.optim.groups({lambda name, p: p.ndim > 1: ab.optim.muon(0.1), "*": ab.optim.sgd(0.1)}),
+        ab.optim.Accumulator(ab.optim.sgd(0.1, momentum=0.9), 1, max_norm=0.01),
+    ],
+)
+def test_optimisers_that_look_across_elements(optimizer):
+    def stepped(model, x):
+        return optimizer.update(ab.grad(squares)(model, x), optimizer.init(model), model)
+
+    assert_same(stepped(d.shard_model(mlp(), group=THREE), feed(X)), stepped(mlp(), ab.asarray(X)))
+
+
+def test_a_weight_average_is_sharded_too():
+    averager, model = ab.optim.WeightAverage(), d.shard_model(ab.to_device(mlp(), THREE))
+    assert_same(
+        averager.update(averager.init(model), model), averager.update(averager.init(mlp()), mlp())
+    )
+
+
+def test_average_gradients_keeps_slices():
+    model = d.shard_model(mlp(), group=THREE)
+    value, same = d.average_gradients((THREE.pack([1.0, 2.0, 6.0]), model))
+    assert THREE.unpack(value)[0].item() == 3
+    assert_same(same, mlp(), atol=0)
+
+
+def test_a_sharded_model_can_be_frozen_changed_and_copied(sharded):
+    def changed(model):
+        return nn.unfreeze(nn.freeze(model, "embed"), "blocks").replace(temperature=1.0)
+
+    assert_same(copy.deepcopy(changed(sharded)), changed(make()), atol=0)
+    assert "positions=float32[10]" in repr(sharded)
+
+
+def peak_bytes(f):
+    tracemalloc.start()
+    try:
+        f()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+class Square(nn.Module):
+    def __init__(self, value):
+        self.weight, self.bias = ab.full((300, 300), value) + ab.eye(300), ab.zeros(300)
+
+    def __call__(self, x):
+        return ab.tanh(x @ self.weight.T + self.bias)
+
+
+@pytest.mark.parametrize("transform", [eager, ab.jit])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_backward_pass_gathers_weights_again_instead_of_keeping_them(transform, frozen):
+    devices, layers = ab.parallel(["numpy"] * 2), [Square(i / 1e3) for i in range(24)]
+    model = d.shard_model(nn.Sequential(*layers), group=devices)
+    arguments = nn.freeze(model) if frozen else model, ab.ones((1, 300), device=devices)
+    gradient = transform(ab.grad(squares, 1 if frozen else (0, 1)))
+    gradient(*arguments)
+    weights = 24 * 300 * 300 * 4
+    # To keep them would take 2 more: a whole copy in each part.
+    assert peak_bytes(lambda: gradient(*arguments)) < (0.9 if frozen else 1.9) * weights
+
+
+def test_a_model_made_in_slices_is_never_whole():
+    def layers():
+        return nn.Sequential(*(Square(i / 1e3) for i in range(24)))
+
+    # The parts' slices together are one copy, and the whole model would be a second.
+    assert peak_bytes(lambda: d.shard_model(layers, group=THREE)) < 1.5 * 24 * 300 * 300 * 4
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: d.shard_model(m), "call gather_model first"),
+        (lambda m: d.shard_model({"w": ab.ones(2)}), "takes an nn.Module"),
+        (lambda m: d.shard_model(lambda: 3), "takes an nn.Module"),
+        (lambda m: d.shard_model(mlp(), blocks="0"), "subclasses of Module"),
+        (lambda m: d.shard_model(mlp(), blocks=Block), "has no Block"),
+        (lambda m: d.broadcast(m), "one rank's slice"),
+        (lambda m: d.all_gather([m]), "one rank's slice"),
+        (lambda m: ab.save("unused", m), "distributed.save"),
+        (lambda m: ab.optim.lbfgs(loss, m), "gather_model"),
+        (lambda m: pickle.dumps(ab.tree.map(lambda x: 0, m)), "cannot be pickled"),
+        (lambda m: m.replace(positions=None), "cannot gain, lose or untie"),
+        (lambda m: m.replace(positions=ab.ones((5, 6))), "should be a rank's slice"),
+        (lambda m: m.map_modules(lambda name, x: x if name != "embed" else mlp()), "is sharded"),
+        (lambda m: ab.tree.map(lambda x: x[None], m).embed.weight, "only element by element"),
+        (lambda m: d.shard_model(ab.infer_shapes(mlp))(X), "ab.load"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(sharded, call, message):
+    with pytest.raises(errors.ArgumentError, match=message):
+        call(sharded)
+
+
+def test_the_guide_has_the_table_that_the_cost_model_gives():
+    guide = Path(__file__).parents[2] / "docs" / "guide" / "sharding.md"
+    assert "\n".join(sharding_cost.table()) in guide.read_text(encoding="utf-8")
