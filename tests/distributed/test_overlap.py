@@ -79,6 +79,7 @@ def test_nothing_passes_a_barrier_and_small_collectives_stay_whole():
 
     expected = ["matmul", "broadcast", "all_reduce", "reduce_scatter", "matmul", "wait"]
     assert planned(f, MATRIX) == expected
+    assert "wait" not in planned(lambda x: (d.all_reduce(x @ x), x[0] + 1), MATRIX)
     assert "wait" not in planned(step, [ab.TensorSpec((4, 4))] * 3, ab.TensorSpec((4, 4)))
 
 

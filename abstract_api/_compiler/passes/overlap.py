@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Mapping
 
 from abstract_api._compiler.ir import Region, Step, Value, byte_size
@@ -25,6 +26,8 @@ WAIT = OpRecord(
 
 # A smaller collective takes less time than handing it to a thread, and cutting compiled code up.
 _FEWEST_BYTES = 1 << 15
+# Likewise for the bytes that are read and written while it runs.
+_LEAST_WORK = 1 << 17
 # How many waits may be put off at once. Each keeps the input of its collective alive.
 _MOST_DEFERRED = 2
 _PACKING = frozenset(["concat", "slice", "pad", "copy", "astype"])
@@ -52,8 +55,12 @@ def _can_overlap(step: Step) -> bool:
     return bool(step.op.background) and byte_size(step.inputs[0].spec) > 0
 
 
+def _size(start: Step) -> int:
+    return max(byte_size(x.spec) for x in start.inputs + start.outputs)
+
+
 def _is_large(start: Step) -> bool:
-    return max(byte_size(x.spec) for x in start.inputs + start.outputs) >= _FEWEST_BYTES
+    return _size(start) >= _FEWEST_BYTES
 
 
 def _wait_for(step: Step) -> Step:
@@ -92,7 +99,7 @@ def _hoist_starts(region: Region, waits: Mapping[Step, Step]) -> None:
 
     def earliest(start: Step, floor: _Place) -> tuple[_Place, list[Step]]:
         """The place that `start` can follow, and the steps that must move with it, in order."""
-        moved, seen, ahead = [], {start}, [start]
+        moved, seen, ahead = list[Step](), {start}, [start]
         while ahead and places[ahead[-1]] > floor:
             step = ahead.pop()
             if step is not start and not is_cheap(step):
@@ -166,17 +173,21 @@ def _sink_waits(region: Region, waits: Mapping[Step, Step]) -> None:
 
 
 def _rejoin_idle(region: Region, waits: Mapping[Step, Step]) -> list[Step]:
-    """Make one step again of a start and its wait, if nothing else would happen meanwhile."""
+    """Make one step again of a start and its wait, if too little would happen meanwhile."""
     steps: list[Step] = []
-    starts, in_flight, latest = dict(waits), 0, None
+    starts, in_flight, alone, work = dict(waits), 0, None, 0.0
     for step in region.steps:
-        if step.op is WAIT and in_flight == 1 and latest and waits.get(latest) is step:
-            latest.replace(step)
-            del starts[latest]
+        if alone and waits[alone] is step and work < max(_LEAST_WORK, _size(alone)):
+            alone.replace(step)
+            del starts[alone]
         else:
             steps.append(step)
+        if step in waits:
+            alone, work = None if in_flight else step, 0
+        elif step.op.effect is Effect.ORDERED or step.signature.functions:
+            work = math.inf
+        elif not step.op.rearranges:
+            work += sum(byte_size(x.spec) for x in step.inputs + step.outputs)
         in_flight += (step in waits) - (step.op is WAIT)
-        if step.inputs and not step.op.rearranges:
-            latest = step
     region.steps = steps
     return list(starts)
