@@ -181,9 +181,12 @@ class AbstractFunction(Kinded, ABC):
         """
         self._recorded.save(path)
 
-    def to_bytes(self) -> bytes:
-        """What `save` would write, for `ab.backend.function_from_bytes` in another process."""
-        return self._recorded.to_bytes()
+    def to_bytes(self, *, flat: bool = False) -> bytes:
+        """What `save` would write, for `ab.backend.function_from_bytes` in another process.
+
+        `flat` leaves out the trees of its arguments and results, which a file cannot always hold.
+        """
+        return self._recorded.to_bytes(flat=flat)
 
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language, with a cluster for each subgraph."""

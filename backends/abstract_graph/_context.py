@@ -46,10 +46,10 @@ class GraphFunction(RecordedFunction):
 
         save(self, path, GraphFunction)
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, *, flat: bool = False) -> bytes:
         from abstract_graph._files.saving import to_bytes
 
-        return to_bytes(self, GraphFunction)
+        return to_bytes(self, GraphFunction, flat)
 
     def to_onnx(
         self,

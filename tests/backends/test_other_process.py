@@ -18,6 +18,14 @@ def test_a_function_as_bytes_is_its_file(tmp_path):
         function_from_bytes("f")
 
 
+def test_flat_bytes_leave_out_what_a_file_cannot_hold():
+    function = ab.trace(lambda x, f: {"y": f(x)}, ab.TensorSpec(()), ab.square)
+    with pytest.raises(ab.errors.FormatError):
+        function.to_bytes()
+    results = function_from_bytes(function.to_bytes(flat=True))(ab.asarray(3.0))
+    assert [y.item() for y in ab.tree.leaves(results)] == [9]
+
+
 class Far(EagerContext):
     may_borrow = False
     from_numpy = staticmethod(np.array)

@@ -47,7 +47,8 @@ def test_bad_plugins_are_listed_with_the_reason_and_harm_no_other(install, pytho
             assert ab.jit(lambda x: x + x)(x).tolist() == [2, 4] and x.device.name == name
         print(json.dumps([(b.name, b.available, b.reason) for b in ab.backends()]))"""
     listed = json.loads(python("-c", program))
-    listed = [entry for entry in listed if entry[0] not in ("jax", "mlx", "torch")]  # Optional.
+    optional = "dask", "jax", "mlx", "torch"
+    listed = [entry for entry in listed if entry[0] not in optional]
     assert [name for name, available, _ in listed if available] == ["acme", "graph", "numpy"]
     reasons = {name: reason for name, available, reason in listed if not available}
     assert reasons.keys() == {

@@ -25,18 +25,18 @@ def save(
         container.write(file, data, arrays)
 
 
-def to_bytes(function: RecordedFunction, kind: type[RecordedFunction]) -> bytes:
+def to_bytes(function: RecordedFunction, kind: type[RecordedFunction], flat: bool) -> bytes:
     """The contents of the file that `save` would write."""
     file = io.BytesIO()
-    container.write(file, *_contents(function, kind, "bytes"))
+    container.write(file, *_contents(function, kind, "bytes", flat))
     return file.getvalue()
 
 
 def _contents(
-    function: RecordedFunction, kind: type[RecordedFunction], target: str
+    function: RecordedFunction, kind: type[RecordedFunction], target: str, flat: bool = False
 ) -> tuple[bytes, list[HostArray]]:
     try:
-        document, arrays = write_document(function)
+        document, arrays = write_document(function, flat)
         data = container.to_json(document)
         del document  # It is ten times the size of its text.
         # Reading it back is the one sure way to refuse what `load` would.

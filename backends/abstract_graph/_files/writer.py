@@ -16,11 +16,16 @@ from abstract_graph._function import RecordedFunction
 from abstract_graph._view import Operation
 
 
-def write_document(function: RecordedFunction) -> tuple[dict[str, Any], list[HostArray]]:
-    """The document for `function`, and the arrays that it refers to by number."""
+def write_document(
+    function: RecordedFunction, flat: bool = False
+) -> tuple[dict[str, Any], list[HostArray]]:
+    """The document for `function`, and the arrays that it refers to by number.
+
+    A `flat` one has no calling convention.
+    """
     writer = _Writer()
     writer.function(function)
-    values, convention = writer.values, function.convention
+    values, convention = writer.values, None if flat else function.convention
     trees = convention and encode_convention(convention, values)
     document = {
         "format": limits.FORMAT,

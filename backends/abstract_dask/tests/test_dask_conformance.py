@@ -1,0 +1,5 @@
+from abstract_conformance import BackendSuite
+
+
+class TestDask(BackendSuite):
+    backend = "dask"
