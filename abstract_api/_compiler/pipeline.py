@@ -94,8 +94,8 @@ def _in_background(backend: ImmediateContext, starts: list[Step]) -> tuple[Any, 
     """What looks after the collectives that these steps start, if any, and the steps' kernels."""
     if not starts:
         return None, {}
-    assert starts[0].op.background is not None
-    overlap = starts[0].op.background(backend, len(starts))
+    collective: Any = starts[0].op
+    overlap = collective.background(backend, len(starts))
     return overlap, {step: overlap.start(step.signature, i) for i, step in enumerate(starts)}
 
 

@@ -180,8 +180,6 @@ class OpRecord:
     """Whether each element of the result is an element of its one input, and it may be a view."""
     collective: bool = False
     """Whether the ranks of a group run it together."""
-    background: Callable[[Any, int], Any] | None = None
-    """For the library's collectives, what lets compiled code go on while they run."""
     calls: bool = False
     """Whether it is a plain call of the attribute `function`."""
     recomputes: bool = False

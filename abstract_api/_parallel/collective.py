@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from abstract_api._array.define.op import Op
 from abstract_api._array.tensor import Tensor
@@ -20,5 +21,7 @@ class Collective(Op):
     """Whether tensors pass between the ranks. If not, the ranks need not run it in step."""
     concatenates: bool = False
     """Whether it joins the inputs along `axis`, so that unequal lengths there can be padded."""
+    background: Callable[[Any, int], Any] | None = None
+    """`background(context, count)` gives what runs that many while compiled code goes on."""
 
     collective: bool = True

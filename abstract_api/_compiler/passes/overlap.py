@@ -52,7 +52,8 @@ def overlap_collectives(region: Region) -> list[Step]:
 
 def _can_overlap(step: Step) -> bool:
     """An empty collective is a barrier, and stays one."""
-    return bool(step.op.background) and byte_size(step.inputs[0].spec) > 0
+    has_background = getattr(step.op, "background", None) is not None  # A trait of `Collective`.
+    return has_background and byte_size(step.inputs[0].spec) > 0
 
 
 def _size(start: Step) -> int:
