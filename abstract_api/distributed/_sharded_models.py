@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
@@ -11,7 +13,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import device_of, fresh, wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.interfaces import AbstractContext
-from abstract_api._core.specs import TensorSpec
+from abstract_api._core.specs import TensorSpec, byte_count
 from abstract_api._dispatch.scope import Scope, active, dispatch
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._support import pytrees
@@ -29,6 +31,7 @@ from abstract_api.rtti import isa
 _M = TypeVar("_M", bound=Module)
 _T = TypeVar("_T")
 _Classes = type | Sequence[type] | None
+_WORTH_TRIMMING = 1 << 20
 
 
 @overload
@@ -105,6 +108,8 @@ def _made_in_slices(make: Callable[[], Any], group: Any) -> tuple[Any, Group, li
         for value in dict.fromkeys(candidates):
             if value in wanted and value not in cut:
                 cut[value] = ranks.divided(values[value])
+                if byte_count(value.spec) >= _WORTH_TRIMMING:
+                    _trim_heap()
             if not uses[value]:
                 del values[value]
 
@@ -120,6 +125,12 @@ def _made_in_slices(make: Callable[[], Any], group: Any) -> tuple[Any, Group, li
         made = {i: fresh(cut[value]) for i, value in zip(traced, function.outputs, strict=True)}
         leaves = [made[i] if i in made else _own(x, ranks) for i, x in enumerate(leaves_of(model))]
     return model, ranks, leaves
+
+
+def _trim_heap() -> None:
+    """glibc would keep the gaps between the slices, which add up to the whole model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def gather_model(tree: _T, /) -> _T:

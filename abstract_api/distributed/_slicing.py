@@ -31,7 +31,7 @@ from abstract_api.nn._modules.slices import Pieces, Slice
 from abstract_api.rtti import isa
 
 # A slice of this size travels alone: copying it into a bucket and out costs more than a message.
-_LARGE_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ The step is timed beside torch's FSDP2, and a rank's peak memory beside that of 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -67,6 +68,8 @@ def with_fsdp(size: Size) -> Contestant:
     for module in *model.blocks, model:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, (BETA1, BETA2), EPS, DECAY)
+    # The logits are a view, which FSDP2 warns of in case it is written to.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     tokens, labels = map(torch.tensor, share(size))
 
     def step() -> Any:

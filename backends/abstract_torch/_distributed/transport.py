@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import re
 import time
@@ -21,6 +20,7 @@ from abstract_api.backend import new_lock
 from abstract_api.errors import BackendError, WaitError
 from abstract_api.rtti import cast, isa
 from abstract_torch._context import TorchContext, context_for
+from abstract_torch._distributed.heap import Trimmer, receiving_buffer
 from abstract_torch._distributed.store import TimedStore
 from abstract_torch._dtypes import FROM_TORCH
 
@@ -33,6 +33,7 @@ class Transport:
     """
 
     def __init__(self, group: dist.ProcessGroup, prefix: str) -> None:
+        self._trimmer = Trimmer()
         # Caches keep a transport for long, and must not keep the sockets of a destroyed group.
         self._reference = weakref.ref(group)
         self._prefix = prefix
@@ -131,7 +132,7 @@ class Transport:
     def all_gather(self, x: ab.Tensor) -> ab.Tensor:
         """All ranks' `x`, along a new first axis."""
         sent = self._packed(x, copy=False)
-        received = _buffer(sent, (self.size, *sent.shape))
+        received = receiving_buffer(sent, (self.size, *sent.shape))
         rows = list(_bytes(received).view(self.size, -1))
         if sent.is_cpu and self.size <= _MOST_BROADCASTS and sent.nbytes >= _WORTH_BROADCASTS:
             rows[self.rank].copy_(_bytes(sent))
@@ -154,7 +155,8 @@ class Transport:
 
     def _transposed(self, x: ab.Tensor) -> torch.Tensor:
         sent = self._packed(x, copy=False)
-        received = _buffer(sent, sent.shape)
+        self._trimmer.count(sent)
+        received = receiving_buffer(sent, sent.shape)
         self.call(dist.all_to_all_single, _bytes(received), _bytes(sent))
         return received
 
@@ -203,7 +205,6 @@ class Transport:
 
 # gloo's all_gather receives into a buffer of its own, and copies that out. Broadcasts do not.
 _MOST_BROADCASTS, _WORTH_BROADCASTS = 8, 1 << 20
-_WORTH_REFITTING, _ALIGNMENT = 1 << 18, 64
 _REMEDY = "Restart all ranks from the last checkpoint."
 # gloo raises a plain RuntimeError, and NCCL one class for all its failures.
 _SIGNS_OF_LOSS = re.compile(
@@ -230,20 +231,6 @@ def _broadcast_each(rows: list[torch.Tensor], group: dist.ProcessGroup) -> None:
     ]
     for work in works:
         work.wait()
-
-
-def _buffer(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Memory to receive into.
-
-    glibc cannot give one of torch's aligned allocations the gap that another of its size has left.
-    A sharded model's gathers would so grow the heap by the whole model. NumPy's do fit such gaps.
-    """
-    count = math.prod(shape) * like.itemsize
-    if not like.is_cpu or count < _WORTH_REFITTING:
-        return like.new_empty(shape)
-    raw = np.empty(count + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(raw[start : start + count]).view(like.dtype).view(shape)
 
 
 def _bytes(contiguous: torch.Tensor) -> torch.Tensor:
