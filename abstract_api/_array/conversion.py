@@ -217,7 +217,7 @@ def by_way_of_host(x: Tensor | HostArray, upload: Callable[[HostArray], Any]) ->
 def _transfer(x: Tensor, *, device: AbstractContext) -> Tensor:
     source = x.handle
     if isa(device, ImmediateContext) and isa(source, ImmediateTensorHandle):
-        native = device.receive_native(source)
+        native = device.receive_native(source) if x.dtype in device.dtypes else None
         if native is not None:
             size = math.prod(x.shape) * x.dtype.numpy.itemsize
             BYTES_MOVED.add(size, source.context.name, device.name)

@@ -57,6 +57,9 @@ input()
 
 
 def test_lost_workers_and_then_a_lost_scheduler_raise():
+    def keys(dask_scheduler):
+        return list(dask_scheduler.tasks)
+
     with abstract_dask.local_cluster(3) as client:
         killed, frozen, alive = (abstract_dask.remote(client, name) for name in range(3))
         x, y, z = (ab.ones(2, device=context) + 1 for context in (killed, frozen, alive))
@@ -71,6 +74,7 @@ def test_lost_workers_and_then_a_lost_scheduler_raise():
             with pytest.raises(errors.BackendError, match="are lost: the worker has gone"):
                 use()
         alive.unpublish("state")
+        eventually(lambda: not any("parcels" in key for key in client.run_on_scheduler(keys)))
 
         abstract_dask.remote(client, 1, timeout=1)
         os.kill(pid_of(client, frozen), signal.SIGSTOP)

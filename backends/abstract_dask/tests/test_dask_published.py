@@ -79,6 +79,8 @@ def test_a_closed_clients_tensors_are_freed(client, second):
     with Client(client.scheduler.address, set_as_default=False) as other:
         x = ab.ones(1005, device=abstract_dask.remote(other, 0))
         assert ab.sum(x.to_device(second)).item() == 1005
+        x += 1
+    ab.synchronize()
     eventually(lambda: arrays_of_size(client, 1005) == 0)
     with pytest.raises(errors.BackendError, match="client has been closed"):
         x.tolist()

@@ -53,10 +53,15 @@ class Link:
         """What has gone unanswered, if anything."""
 
     @property
+    def is_closed(self) -> bool:
+        """Whether the client has ended."""
+        return self.client.status in ("closing", "closed")
+
+    @property
     def is_lost(self) -> bool:
         """Whether the session is known to have gone. It never comes back."""
         if self._fault is None:
-            if self.client.status in ("closing", "closed"):
+            if self.is_closed:
                 self._fault = "the client has been closed, or has lost its scheduler"
             elif self.client.status != "running":
                 self._fault = "the client has lost its scheduler"
@@ -179,7 +184,11 @@ async def carry(
     received = source.client.submit(
         receive_parcels, target.key, numbers, sent, workers=[target.address], pure=False, retries=0
     )
-    await received
+    try:
+        await received
+    finally:  # An error's traceback would keep them, waiting for a worker that has gone.
+        sent.release()
+        received.release()
 
 
 def within(

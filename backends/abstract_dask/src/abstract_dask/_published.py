@@ -11,7 +11,7 @@ import cloudpickle
 
 import abstract_api as ab
 from abstract_api.backend import TensorSpec, tracing
-from abstract_api.errors import ArgumentError, BackendError
+from abstract_api.errors import ArgumentError, BackendError, UnsupportedError
 from abstract_dask._commands import Import
 from abstract_dask._link import Link, carry, within
 from abstract_dask._stream import RemoteValue, Stream, numbers
@@ -68,8 +68,9 @@ def lookup(context: ab.ImmediateContext, stream: Stream, name: str) -> Any:
         raise _unknown(link, name)
     anchor, pickled = record
     contents: _Contents = pickle.loads(pickled)
-    for spec in contents.specs:
-        ab.empty((), dtype=spec.dtype, device=context)  # It refuses a dtype that it lacks.
+    for dtype in {spec.dtype for spec in contents.specs} - context.dtypes:
+        message = f"cannot look up {name!r}: {context} does not support {dtype}"
+        raise UnsupportedError(message, dtype=dtype.name)
     shelf = Link(link.client, link.scheduler, contents.address, link.timeout, anchor)
     values = [RemoteValue(stream) for _ in contents.parcels]
     wanted = [value.number for value in values]

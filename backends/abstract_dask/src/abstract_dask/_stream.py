@@ -135,10 +135,10 @@ class Stream:
     def synchronize(self) -> None:
         """Wait for all that has been queued.
 
-        A lost session raises only for work that nobody has waited for. Otherwise it would spoil
-        `ab.synchronize` for the other workers.
+        A lost session raises only for work that nobody has waited for, and not once its client has
+        been closed. Otherwise it would spoil `ab.synchronize` for the other contexts.
         """
-        if self._has_work or not self.link.is_lost:
+        if not self.link.is_lost or (self._has_work and not self.link.is_closed):
             self.ask(Synchronize(str(user_line())))
         self.raise_errors()
 
