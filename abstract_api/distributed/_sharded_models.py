@@ -50,7 +50,8 @@ def shard_model(model: Any, /, *, blocks: _Classes = None, group: Any = None) ->
     those; by default they are the layers that the model repeats. The gradient that `grad` gives
     is already the mean over the ranks.
     """
-    chosen = tuple(blocks) if isinstance(blocks, Sequence) else blocks and (blocks,)
+    listed = blocks if isinstance(blocks, Sequence) else [blocks]
+    chosen: Any = None if blocks is None else tuple(listed)
     if not all(isinstance(cls, type) and issubclass(cls, Module) for cls in chosen or ()):
         raise ArgumentError(f"shard_model: `blocks` are subclasses of Module, not {blocks!r:.80}")
     if callable(model) and not isinstance(model, Module):

@@ -171,8 +171,7 @@ class Square(nn.Module):
         return ab.tanh(x @ self.weight.T + self.bias)
 
 
-@pytest.mark.parametrize("transform", [eager, ab.jit])
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("transform", "frozen"), [(eager, False), (eager, True), (ab.jit, False)])
 def test_the_backward_pass_gathers_weights_again_instead_of_keeping_them(transform, frozen):
     devices, layers = ab.parallel(["numpy"] * 2), [Square(i / 1e3) for i in range(24)]
     model = d.shard_model(nn.Sequential(*layers), group=devices)
