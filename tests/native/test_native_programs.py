@@ -145,6 +145,16 @@ def test_products_of_any_shape_layout_and_dtype(seed, strict):
     np.testing.assert_array_equal(f(given(a, dtype), given(b, stored)), a.astype(float) @ b)
 
 
+@pytest.mark.parametrize("rows", [16, 32, 48, 64])
+def test_a_few_rows_through_layers_of_large_weights(rows, strict):
+    rng, at_end = np.random.default_rng(rows), strict(rows // 16)
+    shapes = (2, rows // 2, 257), (300, 257), (259, 300)
+    x, first, second = (rng.integers(-4, 5, shape).astype("float32") for shape in shapes)
+    f = ab.jit(lambda x, first, second: (x @ first.T + 1) @ second.T, executor="native")
+    found = f(*(guarded(array, at_end) for array in (x, first, second)))
+    np.testing.assert_array_equal(found, (x @ first.T + 1) @ second.T)
+
+
 @pytest.mark.parametrize("seed", range(PROGRAMS // 2))
 def test_convolutions_of_any_geometry_and_layout(seed, strict):
     source, rng, at_end = random.Random(seed), np.random.default_rng(seed), strict(seed)

@@ -103,7 +103,7 @@ def _prefetched(a: Matrices, b: Matrices, tiling: _Tiling) -> _Operand | None:
     if m <= _FEW_ROWS and b.strides[-2:] == (1, k) and k * n >= _FEWEST_PREFETCHED:
         return "b"
     # Tiles jump between short pieces of long rows, which the processor does not foresee.
-    return "a" if a.strides[-1] == 1 and k > tiling.depth and m * k >= _FEWEST_PREFETCHED else None
+    return "a" if a.strides[-1] == 1 and k >= tiling.depth and m * k >= _FEWEST_PREFETCHED else None
 
 
 @functools.lru_cache(1024)

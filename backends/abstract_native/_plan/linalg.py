@@ -52,9 +52,23 @@ def product(w: Writer, a: View, b: View) -> View:
             "add", [len(stack) + 1], _along(a, -1, None), _along(b, -3, None), op="dot"
         )
         return w.reshape(terms, (*stack, m, n))
+    if not stack and _is_quicker_transposed(m, b):
+        columns = _transposed(a)
+        return _transposed(
+            product(w, _transposed(b), columns if columns.is_whole else w.copy(columns))
+        )
     if k >= 2 * _PIECE and (m * n <= 1 << 14 or k > LONGEST_PLAIN_SUM):
         return _in_pieces(w, a, b, max(_PIECE, k * m * n >> 24))
     return _routine_product(w, a, b)
+
+
+def _is_quicker_transposed(rows: int, b: View) -> bool:
+    """Whether a few rows fill whole vectors, and meet large weights that are stored by column.
+
+    As the left operand those are read where they lie. As the right, they are first transposed.
+    """
+    is_weights = b.strides[0] == 1 and min(b.shape) >= 256 and b.dtype is b.buffer.dtype
+    return is_weights and rows in (16, 32, 48, 64)
 
 
 def _routine_product(w: Writer, a: View, b: View) -> View:
