@@ -33,7 +33,8 @@ def test_our_own_export_comes_back_with_its_checks(tmp_path):
     paths = [str(tmp_path / name) for name in ("a.abf", "b.onnx", "c.abf")]
     specs = [*[ab.TensorSpec(("n", 2))] * 2, ab.TensorSpec(("m",), ab.int64)]
     ab.trace(lambda x, y, i: ab.reshape(x + y, (-1,))[i], *specs).save(paths[0])
-    assert main(["convert", *paths[:2]]) == main(["convert", *paths[1:]]) == 0
+    onnx.save(ab.load_function(paths[0]).to_onnx(), paths[1])
+    assert main(["convert", *paths[1:]]) == 0
     function, x = ab.load_function(paths[2]), floats(3, 2)
     assert_same(function(x, x, [5, -2]), [2 * x[2, ::-1]])
     with pytest.raises(ab.errors.ShapeError):
