@@ -24,6 +24,7 @@ def arrays_of_size(client, size):
 
 
 def tasks_run(client):
+    eventually(lambda: tasks_known(client) == 0)
     return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
 
 

@@ -121,7 +121,7 @@ class Link:
             await asyncio.sleep(0.002)
         self.check()
 
-    def submit(self, task: Callable[..., bytes], *args: Any) -> Future:
+    def submit(self, task: Callable[..., object], *args: Any) -> Future:
         """Have the worker run `task(key, *args)`."""
         return self.client.submit(
             task, self.key, *args, workers=[self.address], pure=False, retries=0

@@ -6,6 +6,8 @@ grows with every step of a loop, and makes a lost one again without saying so.
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import functools
 import itertools
 import pickle
@@ -37,6 +39,7 @@ from abstract_dask._commands import (
     Upload,
 )
 
+_REPLY_SECONDS = 1
 _sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
 
 
@@ -52,6 +55,7 @@ class Session:
         self._values: dict[int, Any] = {}
         self._batches = 0
         self._held = b""
+        self._reply: concurrent.futures.Future[bytes] = concurrent.futures.Future()
         self.parcels: dict[int, HostArray | Failure] = {}
         _sessions[key] = self
 
@@ -74,6 +78,20 @@ class Session:
     def hold(self, batch: bytes) -> None:
         """Keep the next batch, which is too large to be the argument of a task."""
         self._held = batch
+
+    def run_as_task(self, number: int, batch: bytes | None) -> None:
+        """`run`, with the result left for `reply`."""
+        self._reply.set_result(self.run(number, batch))
+
+    async def reply(self) -> bytes | None:
+        """What `run_as_task` gives, two round trips sooner than a task's result would come.
+
+        None if it is not ready in a moment: waiting for ever would keep the session alive.
+        """
+        if (await asyncio.wait([asyncio.wrap_future(self._reply)], timeout=_REPLY_SECONDS))[1]:
+            return None
+        ready, self._reply = self._reply, concurrent.futures.Future()
+        return ready.result()
 
     def run(self, number: int, batch: bytes | None) -> bytes:
         """Run the commands of a batch in order. Gives a `Reply`."""
@@ -192,8 +210,8 @@ def _session(key: str) -> Session:
     return session
 
 
-def run_batch(key: str, number: int, batch: bytes | None) -> bytes:
-    return _session(key).run(number, batch)
+def run_batch(key: str, number: int, batch: bytes | None) -> None:
+    _session(key).run_as_task(number, batch)
 
 
 def send_parcels(key: str, numbers: Sequence[int], keep: bool) -> bytes:

@@ -44,6 +44,9 @@ _LINGER_SECONDS, _FREE_LINGER_SECONDS = 0.002, 0.1
 _MOST_COMMANDS, _MOST_BYTES = 8192, 16 << 20
 # The scheduler keeps a copy of a task's arguments.
 _LARGEST_TASK_BYTES = 1 << 18
+# A Dask client pauses for 10 ms after each message, so a release at once would delay the next step.
+# In a loop of steps, this has it fall within the next one.
+_RELEASE_SECONDS = 0.005
 _EXIT_SECONDS = 5
 
 numbers = itertools.count()
@@ -279,10 +282,16 @@ class Stream:
         data = pickle.dumps(commands, pickle.HIGHEST_PROTOCOL)
         if not any(type(command) in (Execute, Call) for command in commands):
             return await link.actor.run(number, data)
-        if len(data) <= _LARGEST_TASK_BYTES:
-            return await link.submit(run_batch, number, data)
-        await link.actor.hold(data)
-        return await link.submit(run_batch, number, None)
+        if is_large := len(data) > _LARGEST_TASK_BYTES:
+            await link.actor.hold(data)
+        task = link.submit(run_batch, number, None if is_large else data)
+        try:
+            while (reply := await link.actor.reply()) is None:
+                if task.status in ("error", "cancelled"):
+                    await task  # It raises the reason.
+            return reply
+        finally:
+            link.loop.call_later(_RELEASE_SECONDS, task.release)
 
     async def _carry(self, target: Link, moves: list[_Move]) -> None:
         fault = None
