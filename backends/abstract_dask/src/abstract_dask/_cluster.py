@@ -19,6 +19,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import dask
 from distributed import Client, Scheduler, Security, Worker
 
 from abstract_api.errors import ArgumentError, BackendError
@@ -27,6 +28,12 @@ from abstract_dask._stream import finish
 # With no host, Dask listens everywhere, and finds its own address by routing to a public one.
 _HOST = "127.0.0.1"
 _CLOSE_SECONDS = 2
+# These feed only the dashboard, and take the GIL from the thread that computes.
+_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+}
 
 
 @contextlib.contextmanager
@@ -105,6 +112,7 @@ class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
 
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the user's program.
+    dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.ERROR)
     to_parent = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Nobody reads the pipe after one line.
