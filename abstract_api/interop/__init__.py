@@ -7,6 +7,7 @@ from abstract_api.interop._native.closures import closure_convert as closure_con
 from abstract_api.interop._native.function import native as native
 from abstract_api.interop._onnx.entry import from_onnx as from_onnx
 from abstract_api.interop._torch import (
+    _linearize as _linearize,  # The first release's pickles of a `torch_module` name it here.
     from_torch as from_torch,
     to_torch as to_torch,
     torch_module as torch_module,
