@@ -29,7 +29,8 @@ weights[ab.asarray([2000], device=context)]
 def test_state_outlives_its_client(client, second):
     command = [sys.executable, "-c", PUBLISHER, client.scheduler.address]
     ended = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
-    assert re.fullmatch(r"No read raised this error: IndexingError\(.*2000.*\n", ended.stderr)
+    # Dask may add a line of its own, if it closes with a message unsent.
+    assert len(re.findall(r"No read raised this error: IndexingError\(.*2000", ended.stderr)) == 1
 
     state = second.lookup("model")
     assert state["step"] == 7
