@@ -20,7 +20,7 @@ from abstract_api._transforms.jit.signals import before_due_signals
 from abstract_api.distributed._buckets import label_for
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._state import host_group
-from abstract_api.nn._modules.slices import Slice, named_slices, slices_of
+from abstract_api.nn._modules.slices import Slice, named_slices, refuse_stray_slices, slices_of
 from abstract_api.rtti import isa
 
 
@@ -139,6 +139,7 @@ def _on_all(ranks: ProcessGroup, work: Callable[[], Any]) -> list[Any]:
 
 def _first_parts(tree: Any) -> Any:
     """`tree`, with the first part of each packed tensor that is not sharded."""
+    refuse_stray_slices("save", tree)
     named = zip(trees.names(tree), trees.leaves(tree), slices_of(tree), strict=True)
     # A checkpoint ties the leaves that are one object.
     parts = {

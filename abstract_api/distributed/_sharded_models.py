@@ -64,13 +64,14 @@ def shard_model(model: Any, /, *, blocks: _Classes = None, group: Any = None) ->
         if not any(isinstance(module, cls) for module in present):
             raise ArgumentError(f"shard_model: the model has no {cls.__name__}, one of `blocks`")
     slices = [Slice(tuple(x.shape), ranks) for x in leaves_of(model)]
-    return ShardedLayout(layout_of(model), slices, chosen, is_root=True).fill(leaves)
+    return ShardedLayout(layout_of(model), slices, chosen).fill(leaves)
 
 
 def _checked(model: Any) -> Any:
     if not isinstance(model, Module):
         raise ArgumentError(
-            f"shard_model takes an nn.Module, or a function that returns one, not {model!r:.80}"
+            f"shard_model takes an nn.Module, or a function that returns one, not {model!r:.80}. "
+            "A dict of parameters can be a field of a Module."
         )
     refuse_slices("shard_model", model, "To shard it anew, call gather_model first.")
     for name, x in model.named_parameters().items():

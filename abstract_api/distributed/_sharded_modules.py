@@ -32,17 +32,29 @@ Blocks = tuple[type, ...] | None
 
 
 class ShardedLayout(Layout):
-    """The layout of the ordinary module `whole`, with `slices` for its leaves."""
+    """The layout of the ordinary module `whole`, with `slices` for its leaves.
+
+    `paths` are their names in the model that was sharded, if this is only a part of it. They are
+    left out of comparisons, so that like layers still share a trace.
+    """
 
     def __init__(
-        self, whole: Layout, slices: Sequence[Slice], blocks: Blocks, is_root: bool = False
+        self,
+        whole: Layout,
+        slices: Sequence[Slice],
+        blocks: Blocks,
+        paths: Sequence[str] | None = None,
     ) -> None:
-        self.whole, self.slices, self._choice = whole, tuple(slices), (blocks, is_root)
-        each = (self.slices[number] for number in whole.slots)
+        self.whole, self.slices, self._choice = whole, tuple(slices), (blocks, paths)
+        self.paths, is_root = paths or whole.names, paths is None
+        each = iter(whole.slots)
 
         def sharded(node: Node) -> Node:
             if isinstance(node, Layout):
-                return ShardedLayout(node, [next(each) for _ in node.names], blocks)
+                own = [next(each) for _ in node.names]
+                return ShardedLayout(
+                    node, [slices[i] for i in own], blocks, [self.paths[i] for i in own]
+                )
             if isinstance(node, Container):
                 return Container(node.shell, tuple([sharded(item) for item in node.items]))
             if isinstance(node, Leaf):
@@ -152,8 +164,10 @@ def _request(
                 f"{layout.names[i]!r} is a TensorSpec, which has no values. Fill the model with "
                 "ab.load(path, like=model)."
             )
+    # Ranks compare labels. With no names in them, ranks that call different experts would mix them.
+    ends = dict.fromkeys(repr(layout.paths[i]) for i in [*numbers[:1], *numbers[-1:]])
     return (
-        f"the weights of a sharded {layout.cls.__name__}",
+        f"the weights {' to '.join(ends)} of a sharded {layout.cls.__name__}",
         [leaves[i] for i in numbers],
         [layout.slices[i] for i in numbers],
         [i in layout.frozen_leaves for i in numbers],

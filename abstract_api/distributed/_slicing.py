@@ -154,6 +154,13 @@ class _Bucket:
         ]
 
     def _scattered(self, _: None, cotangents: list[Tensor]) -> tuple[list[Tensor]]:
+        # A slice's cotangent is already that of the ranks' mean loss. The collective's own rule
+        # would divide it by their number again, in a second derivative.
+        scatter = custom_vjp(self.sharded_gradients)
+        scatter.defvjp(lambda wholes: (scatter(wholes), None), lambda _, slices: (self(slices),))
+        return (scatter(cotangents),)
+
+    def sharded_gradients(self, cotangents: list[Tensor]) -> list[Tensor]:
         size = self._ranks.size
         blocks = [
             xp.reshape(_padded(xp.reshape(g, (cut.count,)), cut), (size, cut.length))
@@ -162,4 +169,4 @@ class _Bucket:
         rows = blocks[0] if len(blocks) == 1 else xp.concat(blocks, axis=1)
         attrs = self._ranks.attrs(rows, f"the derivative of {self._label}")
         own = REDUCE_SCATTER(xp.reshape(rows, (rows.size,)), op="mean", **attrs)
-        return ([own] if len(blocks) == 1 else [own[columns] for columns in self._columns],)
+        return [own] if len(blocks) == 1 else [own[columns] for columns in self._columns]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
+from abstract_api._transforms.control.custom_vjp import custom_vjp
+from abstract_api.errors import UnsupportedError
 from abstract_api.linalg import vector_norm
 from abstract_api.nn._modules.slices import Ranks, slices_of
 from abstract_api.optim._arguments import checked_scalar
@@ -24,10 +26,36 @@ def global_norm(grads: Any) -> Tensor:
 
     Of a sharded model's gradients, it is the norm over all ranks, which must all call it.
     """
+    norm = _norm(grads)
+    if not any(cut and cut.ranks.size > 1 for cut in slices_of(grads)):
+        return norm
+    # The ranks' cotangents would have to be averaged if the norm goes into a loss, and summed if it
+    # scales slices. Nothing here can tell which.
+    final = custom_vjp(_global_norm_of_slices)
+    final.defvjp(lambda x: (final(x), None), _refuse_gradient)
+    return final(norm)
+
+
+def _global_norm_of_slices(norm: Tensor) -> Tensor:
+    """The identity. An error about a graph's missing gradient shows its name."""
+    return norm
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "global_norm of a sharded model has no gradient. In a loss, take the norm of "
+        "distributed.gather_model(tree), or use the optimiser's weight_decay. If it is only "
+        "reported, put ab.stop_gradient around it."
+    )
+
+
+def _norm(grads: Any) -> Tensor:
     slices = slices_of(grads)
     by_ranks: defaultdict[Ranks | None, list[Tensor]] = defaultdict(list)
     for i, g in trained("global_norm", grads).items():
-        by_ranks[cut.ranks if (cut := slices[i]) else None].append(vector_norm(widened(g)))
+        cut = slices[i]
+        for run in cut.without_padding(g) if cut else [g]:
+            by_ranks[cut.ranks if cut else None].append(vector_norm(widened(run)))
     norms = by_ranks.pop(None, [])
     for ranks, own in by_ranks.items():
         if ranks is not None:
@@ -41,7 +69,7 @@ def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
     """The gradients, all scaled down by one factor if their `global_norm` is over `max_norm`."""
     name = "clip_by_global_norm"
     # The 1e-6 is torch's.
-    factor = xp.minimum(checked_scalar(name, "max_norm", max_norm) / (global_norm(grads) + 1e-6), 1)
+    factor = xp.minimum(checked_scalar(name, "max_norm", max_norm) / (_norm(grads) + 1e-6), 1)
     return _map(name, lambda g: widened(g) * factor, grads)
 
 

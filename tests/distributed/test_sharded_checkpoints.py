@@ -121,3 +121,25 @@ def test_damage_to_a_piece_or_to_a_shape_is_caught(tmp_path):
     (folder / INDEX).write_text((folder / INDEX).read_text().replace("[2, 5]", "[5, 2]"))
     with pytest.raises(errors.FormatError, match="index does not match its checksum"):
         ab.CheckpointReader(folder)
+
+
+@pytest.mark.parametrize("save", [ab.save, d.save])
+@pytest.mark.parametrize(
+    "stray",
+    [
+        lambda m: {**m.named_parameters(), "step": 1},
+        lambda m: {k: x for k, x in ab.nn.partition(m)[0].items() if k == "weight"},
+        lambda m: (ab.tree.leaves(m), m),
+    ],
+)
+def test_slices_that_have_lost_their_marks_are_not_saved_as_whole(tmp_path, save, stray):
+    with pytest.raises(errors.ArgumentError, match="one rank's slice"):
+        save(tmp_path, stray(d.shard_model(layer(), group=THREE)))
+    assert not list(tmp_path.iterdir())
+
+
+def test_some_parameters_are_saved_by_deleting_the_others(tmp_path):
+    named = d.shard_model(layer(), group=THREE).named_parameters()
+    del named["bias"]
+    d.save(tmp_path, named)
+    assert_same(ab.load(tmp_path), {"weight": layer().weight}, atol=0)

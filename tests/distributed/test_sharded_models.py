@@ -87,6 +87,16 @@ def test_gradients_through_other_transforms(gradient):
     assert_same(found, gradient(squares)(mlp(), ab.asarray(X)))
 
 
+@pytest.mark.parametrize("transform", [eager, ab.jit])
+def test_a_gradient_through_a_step_of_training(transform):
+    def after_a_step(model, x):
+        grads = ab.optim.clip_by_global_norm(ab.grad(squares)(model, x), 0.1)
+        return squares(ab.tree.map(ab.subtract, model, grads), x)
+
+    found = transform(ab.grad(after_a_step))(d.shard_model(mlp(), group=THREE), feed(X))
+    assert_same(found, ab.grad(after_a_step)(mlp(), ab.asarray(X)))
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [(ab.bfloat16, 1), (ab.float16, 1e-9)])
 def test_mixed_precision_gives_float32_gradients(dtype, scale):
     def mixed(model, x):
@@ -109,6 +119,26 @@ def test_the_norm_counts_slices_across_ranks_and_other_leaves_once():
     for form in model, model.named_parameters(), nn.partition(model), nn.Sequential(model):
         found = THREE.unpack(ab.optim.global_norm((form, extra)))
         np.testing.assert_allclose(found, [expected] * 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("transform", [eager, ab.jit])
+@pytest.mark.parametrize("f", [lambda x: x + 1, lambda x: ab.where(x == 0, np.nan, x)])
+def test_the_norm_leaves_out_what_a_map_makes_of_the_padding(transform, f):
+    whole = nn.Sequential(nn.Linear(4, 1, key=KEY), nn.Linear(2, 5, key=KEY))
+    expected = np.linalg.norm(np.concatenate([np.ravel(f(x)) for x in ab.tree.leaves(whole)]))
+    found = transform(ab.optim.global_norm)(ab.tree.map(f, d.shard_model(whole, group=THREE)))
+    np.testing.assert_allclose(THREE.unpack(found), [expected] * 3, rtol=1e-6)
+
+
+def test_a_norm_in_a_loss_is_refused_and_its_remedies_work():
+    def penalised(norm):
+        return ab.grad(lambda m, x: squares(m, x) + norm(m))
+
+    model, norm = d.shard_model(mlp(), group=THREE), ab.optim.global_norm
+    with pytest.raises(errors.UnsupportedError, match="gather_model"):
+        penalised(norm)(model, feed(X))
+    for remedy in lambda m: norm(d.gather_model(m)), lambda m: ab.stop_gradient(norm(m)):
+        assert_same(penalised(remedy)(model, feed(X)), penalised(remedy)(mlp(), ab.asarray(X)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,6 +232,7 @@ def test_a_model_made_in_slices_is_never_whole():
         (lambda m: d.broadcast(m), "one rank's slice"),
         (lambda m: d.all_gather([m]), "one rank's slice"),
         (lambda m: ab.save("unused", m), "distributed.save"),
+        (lambda m: nn.quantize(m), "before distributed.shard_model"),
         (lambda m: ab.optim.lbfgs(loss, m), "gather_model"),
         (lambda m: pickle.dumps(ab.tree.map(lambda x: 0, m)), "cannot be pickled"),
         (lambda m: m.replace(positions=None), "cannot gain, lose or untie"),

@@ -44,6 +44,13 @@ def two_pairs_resume_it_and_save_one_copy(folder, expected):
         d.save(folder / f"some{RANK // 2}", d.shard_model(make()), group=pair)
 
 
+def ranks_that_call_different_experts_are_refused():
+    keys = ab.random.split(ab.random.key(0), 2)
+    experts = d.shard_model(ab.nn.Sequential(*(ab.nn.Linear(3, 3, key=key) for key in keys)))
+    with pytest.raises(errors.BackendError, match=r"(?s)'0\.weight'.*'1\.weight'"):
+        experts[RANK % 2](ab.ones(3))
+
+
 def a_failure_on_one_rank_reaches_all(folder, run, expected):
     def full(*arguments):
         raise OSError(28, "No space left on device")
@@ -80,6 +87,7 @@ def main(folder):
     d.init(timeout=120)
     run, expected = four_ranks_match_one_process(folder)
     two_pairs_resume_it_and_save_one_copy(folder, expected)
+    ranks_that_call_different_experts_are_refused()
     a_failure_on_one_rank_reaches_all(folder, run, expected)
     a_rank_is_killed_in_a_save(folder, run)
 

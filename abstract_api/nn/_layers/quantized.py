@@ -27,6 +27,7 @@ from abstract_api.nn._arguments import checked_size, look_up
 from abstract_api.nn._layers.linear import Embedding, Linear
 from abstract_api.nn._modules.freezing import freeze, unfreeze
 from abstract_api.nn._modules.module import Module, module_of
+from abstract_api.nn._modules.slices import refuse_slices
 
 _M = TypeVar("_M", bound=Module)
 _GROUP_SIZE = 32
@@ -161,6 +162,7 @@ def quantize(
     """
     if not isinstance(module, Module):
         raise ArgumentError(f"quantize takes a Module, not a {type(module).__name__}")
+    refuse_slices("quantize", module, "Quantise the model before distributed.shard_model.")
     tables: dict[int, _Table] = {}
 
     def convert(name: str, layer: Module) -> Module:

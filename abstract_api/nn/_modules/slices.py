@@ -10,8 +10,10 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 from abstract_api import tree as trees
+from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._support import pytrees
@@ -73,6 +75,18 @@ class Slice(NamedTuple):
         """The whole tensor, from all slices end to end."""
         return (joined if joined.size == self.count else joined[: self.count]).reshape(self.shape)
 
+    def without_padding(self, x: Tensor) -> list[Tensor]:
+        """The slice `x` in runs, with zeros for whatever a map has made of its padding."""
+        missing = self.length * self.ranks.size - self.count
+        if not missing:
+            return [x]
+        # Only the end of a slice can be padding, and the rest need not be copied for it.
+        edge = max(self.length - missing, 0)
+        starts = xp.arange(self.ranks.size, device=x.device) * self.length
+        places = self.ranks.divided(starts) + xp.arange(edge, self.length, device=x.device)
+        end = xp.where(places < self.count, x[edge:], 0)
+        return [x[:edge], end] if edge else [end]
+
     def whole(self, x: Tensor, label: str) -> Tensor:
         """The tensor of which `x` is this rank's slice. Every rank must call it."""
         return self.unpadded(self.ranks.joined(x, label))
@@ -126,6 +140,32 @@ def refuse_slices(subject: str, tree: Any, remedy: str) -> None:
     """Raise if any leaf is a slice."""
     for name in named_slices(tree):
         raise ArgumentError(f"{subject}: {name!r} is one rank's slice of a sharded model. {remedy}")
+
+
+# The slices that were handed out by name, by id. A dict rebuilt from them no longer marks them.
+_handed_out: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def hand_out(entries: dict[str, Any], slices: Mapping[str, Slice]) -> dict[str, Any]:
+    """`with_slices`, for a dict that a user may take apart. See `refuse_stray_slices`."""
+    for name, cut in slices.items():
+        if cut.ranks.size > 1 and isinstance(x := entries[name], Tensor):
+            _handed_out[id(x)] = x
+    return with_slices(entries, slices)
+
+
+def refuse_stray_slices(subject: str, tree: Any) -> None:
+    """Raise if `tree` shows as whole a leaf that is known to be a slice."""
+    leaves, slices = trees.leaves(tree), slices_of(tree)
+    marked = {id(x) for x, cut in zip(leaves, slices, strict=True) if cut}
+    for i, x in enumerate(leaves):
+        if not slices[i] and (id(x) in marked or id(x) in _handed_out):
+            raise ArgumentError(
+                f"{subject}: {trees.names(tree)[i]!r} is one rank's slice of a sharded model, in a "
+                "container that does not say so, and the other ranks' would be lost. Give "
+                "distributed.save the model, or a dict from named_parameters or nn.partition, from "
+                "which you may delete entries."
+            )
 
 
 @functools.lru_cache(256)
