@@ -235,6 +235,8 @@ if _typing.TYPE_CHECKING:
     from abstract_api._transforms.jit.trace import infer_shapes as infer_shapes, trace as trace
 else:
     __all__ = [name for name in (*globals(), *_SUBMODULES, *_DEFINED_IN) if name[0] != "_"]
+    # cloudpickle copies a class whose module is not loaded, and the copy is another class.
+    _importlib.import_module(f"{__name__}.pickling")
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:

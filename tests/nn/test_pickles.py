@@ -204,6 +204,15 @@ def test_a_pickle_imports_what_it_needs(python, name):
     python("-c", f"import pickle; pickle.loads({data!r})")
 
 
+def test_cloudpickle_names_our_classes_and_does_not_copy_them(python):
+    layer = "ab.nn.Linear(2, 3, key=ab.random.key(0))"
+    start = "import abstract_api as ab, pathlib; file = pathlib.Path('layer'); "
+    python("-c", f"{start}import cloudpickle; file.write_bytes(cloudpickle.dumps({layer}))")
+    loaded = "pickle.loads(file.read_bytes())"
+    same = f"print(ab.tree.structure({loaded}) == ab.tree.structure({layer}))"
+    assert python("-c", f"{start}import pickle; {same}") == "True\n"
+
+
 def test_source_and_annotations_are_still_found():
     assert inspect.getsource(ab.tanh).startswith("def tanh(")
     assert "def __call__(" in inspect.getsource(nn.Linear.__call__)

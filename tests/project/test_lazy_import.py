@@ -15,7 +15,7 @@ def test_one_op_loads_only_the_arrays_and_their_backend(python):
         print(*set(sys.modules) - before)"""
     loaded = set(python("-c", program).split())
     ours = {name.split(".")[1] for name in loaded if name.startswith("abstract_api.")}
-    layers = "_array _core _dispatch _eager _plugins _support backend errors rtti tree"
+    layers = "_array _core _dispatch _eager _plugins _support backend errors pickling rtti tree"
     assert ours == set(layers.split())
     assert not loaded & {"abstract_graph._context", "jax"}
 
