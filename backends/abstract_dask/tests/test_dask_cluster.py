@@ -1,14 +1,17 @@
 """Clusters that are started for one test, and the loss of their processes."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 from distributed import Client, Security
-from inspection import block, eventually
+from inspection import arrays_of_size, block, eventually
 
 import abstract_api as ab
 import abstract_dask
@@ -18,6 +21,18 @@ from abstract_api import errors
 def pid_of(client, context):
     address = context.name.partition("@")[2]
     return client.run(os.getpid, workers=[address])[address]
+
+
+@contextlib.contextmanager
+def impatient(client):
+    """Give the contexts of both workers a timeout of one second."""
+    for worker in 0, 1:
+        abstract_dask.remote(client, worker, timeout=1)
+    try:
+        yield
+    finally:
+        for worker in 0, 1:
+            abstract_dask.remote(client, worker, timeout=30)
 
 
 def test_each_process_has_one_port_on_loopback(client, strays):
@@ -100,10 +115,59 @@ def test_lost_workers_and_then_a_lost_scheduler_raise():
             (z + 1).tolist()
 
 
+def test_a_move_between_workers_that_cannot_connect_raises(client, first, second):
+    def cut(address, dask_worker):
+        connect = dask_worker.rpc.connect
+
+        async def refusing(to, *args, **kwargs):
+            if to == address:
+                await asyncio.sleep(0.1)
+                raise ConnectionRefusedError
+            return await connect(to, *args, **kwargs)
+
+        dask_worker.rpc.connect = refusing
+
+    def join(dask_worker):
+        del dask_worker.rpc.connect
+
+    x = ab.ones(61, device=first)
+    source, target = (context.name.partition("@")[2] for context in (first, second))
+    with impatient(client):
+        client.run(cut, source, workers=[target])
+        try:
+            with pytest.raises(errors.BackendError, match=r"to_device: .* has not reached .* 1 s"):
+                x.to_device(second).tolist()
+        finally:
+            client.run(join, workers=[target])
+    assert x.to_device(second).tolist() == [1] * 61
+
+
+def test_a_move_may_wait_longer_than_the_timeout(client, first, second):
+    x = ab.ones(2, device=first)
+    first.synchronize()
+    with impatient(client):
+        go_on = block(client, second)
+        moved = x.to_device(second)
+        time.sleep(2)
+        go_on()
+        assert moved.tolist() == [1, 1]
+
+
+def test_a_move_whose_target_is_lost_leaves_nothing_behind(client, first):
+    x = ab.ones(67, device=first)
+    first.synchronize()
+    go_on = block(client, first)
+    try:
+        with Client(client.scheduler.address, set_as_default=False) as other:
+            x.to_device(abstract_dask.remote(other, 1))
+            eventually(lambda: arrays_of_size(client, 67) == 2)
+        eventually(lambda: arrays_of_size(client, 67) == 1)
+    finally:
+        go_on()
+
+
 def test_an_op_may_take_longer_than_the_timeout(client, first):
     def slow_down(dask_worker):
-        import time
-
         session = dask_worker.state.actors[key]
         call = session._call
         session._call = lambda *args: (time.sleep(2), vars(session).pop("_call"), call(*args))

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from distributed import Actor, Client, Future
 
 from abstract_api.errors import BackendError, WaitError
-from abstract_dask._session import Session, is_running, receive_parcels, send_parcels
+from abstract_dask._session import Session, is_running, reaches, receive_parcels, send_parcels
 
 POLL_SECONDS = 0.05
 _PING_SECONDS = 0.5
@@ -184,11 +184,29 @@ async def carry(
     received = source.client.submit(
         receive_parcels, target.key, numbers, sent, workers=[target.address], pure=False, retries=0
     )
+    waits = asyncio.ensure_future(received), asyncio.ensure_future(_watch_route(source, target))
     try:
-        await received
+        done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)
     finally:  # An error's traceback would keep them, waiting for a worker that has gone.
+        for wait in waits:
+            wait.cancel()
         sent.release()
         received.release()
+
+
+async def _watch_route(source: Link, target: Link) -> None:
+    """Raise once `target` cannot reach `source`. Dask would try to fetch from it for ever."""
+    seconds = max(source.timeout, target.timeout)
+    while True:
+        await asyncio.sleep(_PING_SECONDS)
+        found = await source.client.run(reaches, source.address, seconds, workers=[target.address])
+        if not found[target.address]:
+            raise BackendError(
+                f"the worker at {target.address} has not reached the one at {source.address} for "
+                f"{seconds:g} s. Let them connect to each other, or move the tensor to a local "
+                "device first."
+            )
 
 
 def within(

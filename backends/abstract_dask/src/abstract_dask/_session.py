@@ -11,6 +11,7 @@ import concurrent.futures
 import functools
 import itertools
 import pickle
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -39,7 +40,7 @@ from abstract_dask._commands import (
     Upload,
 )
 
-_REPLY_SECONDS = 1
+_REPLY_SECONDS, _RETRY_SECONDS = 1, 0.1
 _sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
 
 
@@ -120,6 +121,7 @@ class Session:
         match command:
             case Free(value):
                 values.pop(value, None)
+                self.parcels.pop(value, None)  # A move that fails leaves its parcel behind.
             case Execute(pickled, inputs, outputs):
                 op, attrs = _bound(pickled)
                 results = device.execute(op, tuple(map(self._get, inputs)), attrs)
@@ -178,6 +180,19 @@ class Session:
 def is_running(dask_worker: Any) -> bool:
     """False while Dask gives the worker no tasks because it is short of memory."""
     return bool(dask_worker.status.name != "paused")
+
+
+async def reaches(address: str, seconds: float, dask_worker: Any) -> bool:
+    """Whether the worker at `address` answers this one within so many seconds."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            await asyncio.wait_for(dask_worker.rpc(address).identity(), left)
+        except OSError:  # A timeout is one too.
+            await asyncio.sleep(_RETRY_SECONDS)
+        else:
+            return True
+    return False
 
 
 def eager_context(device: str) -> ab.ImmediateContext:

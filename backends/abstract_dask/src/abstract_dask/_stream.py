@@ -300,6 +300,8 @@ class Stream:
         except Error as error:
             fault = error
         for move in moves:
+            if fault:
+                self.free(move.parcel)
             move.arrived.set_result(fault)
 
 
