@@ -1,6 +1,7 @@
 """The cache of object code on disk: it saves compiling, and nothing that befalls it does harm."""
 
 import os
+import tracemalloc
 
 import pytest
 
@@ -79,3 +80,14 @@ def test_the_files_used_longest_ago_go_first_and_no_other_is_touched(folder, mon
     disk_cache.write(keys[3], bytes(1000))
     assert [disk_cache.read(key) is not None for key in keys] == [True, False, True, True]
     assert (folder / "notes.txt").exists()
+
+
+def test_reading_an_entry_takes_memory_by_its_own_size():
+    from abstract_native._runtime import disk_cache
+
+    disk_cache.write("a" * 64, b"code")
+    tracemalloc.start()
+    found, peak = disk_cache.read("a" * 64), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == b"code"
+    assert peak < 1 << 20

@@ -39,7 +39,7 @@ def read(key: str) -> bytes | None:
                 status = os.fstat(file.fileno())
                 if not (_is_private(status) and stat.S_ISREG(status.st_mode)):
                     return None
-                seal, code = file.read(32), file.read(_MOST_BYTES)
+                seal, code = file.read(32), file.read(min(status.st_size, _MOST_BYTES))
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
             return code if seal == _seal(key, code) else None
