@@ -17,6 +17,7 @@ from abstract_api._checkpoints.storage.paths import Options, Path, path_text, st
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import unpack_parts
 from abstract_api._transforms.jit.signals import before_due_signals
+from abstract_api.distributed import _unmarked
 from abstract_api.distributed._buckets import label_for
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._state import host_group
@@ -43,7 +44,8 @@ def save(
     ranks, slices = host_group("save", group), named_slices(tree)
     # A slower rank may still be reading the last checkpoint.
     shapes = {name: cut.shape for name, cut in slices.items()}
-    ranks.share(label_for("save", shapes) if slices else "save", None)
+    label = label_for("save", shapes) if slices else "save"
+    _unmarked.refuse_differences(ranks.share(label, _unmarked.checksums(tree)))
     if slices:
         _save_slices(ranks, path, tree, slices, max_shard_bytes, metadata, storage_options)
         return

@@ -22,6 +22,7 @@ from abstract_api.distributed._groups import group_for, without_device
 from abstract_api.distributed._ops import size_of
 from abstract_api.distributed._sharded_modules import ShardedLayout, whole_layout
 from abstract_api.distributed._slicing import Group, gather_all
+from abstract_api.distributed._unmarked import remember
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import layout_of, leaves_of
 from abstract_api.nn._modules.module import Module
@@ -64,6 +65,7 @@ def shard_model(model: Any, /, *, blocks: _Classes = None, group: Any = None) ->
         if not any(isinstance(module, cls) for module in present):
             raise ArgumentError(f"shard_model: the model has no {cls.__name__}, one of `blocks`")
     slices = [Slice(tuple(x.shape), ranks) for x in leaves_of(model)]
+    remember(ranks.group, slices)
     return ShardedLayout(layout_of(model), slices, chosen).fill(leaves)
 
 

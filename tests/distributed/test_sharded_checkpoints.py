@@ -123,6 +123,14 @@ def test_damage_to_a_piece_or_to_a_shape_is_caught(tmp_path):
         ab.CheckpointReader(folder)
 
 
+def test_what_is_computed_from_slices_is_not_saved_as_whole(tmp_path):
+    averages = [0.9 * x for x in ab.tree.leaves(d.shard_model(layer(), group=THREE))]
+    with pytest.raises(errors.ArgumentError, match=r"'averages\.0' differs between the ranks"):
+        d.save(tmp_path, {"averages": averages})
+    d.save(tmp_path, {"alike": ab.ones_like(averages[0])})
+    assert ab.load(tmp_path)["alike"].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("save", [ab.save, d.save])
 @pytest.mark.parametrize(
     "stray",

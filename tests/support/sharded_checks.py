@@ -67,6 +67,8 @@ def a_failure_on_one_rank_reaches_all(folder, run, expected):
         d.save(folder / ("pairs" if RANK == 3 else "last"), zeros)
     with pytest.raises(errors.BackendError, match="save"):
         d.save(folder / "last", zeros if RANK else zeros[0])
+    with pytest.raises(errors.ArgumentError, match="differs between the ranks"):
+        d.save(folder / "last", [x * 2 for x in ab.tree.leaves(run[0])])
     assert sorted((folder / "last").iterdir()) == files
     assert_same(ab.load(folder / "last", like=run), expected)
 
