@@ -11,7 +11,7 @@ import math
 from abstract_api.backend import ir
 from abstract_native._plan import views
 from abstract_native._plan.items import Routine
-from abstract_native._plan.linalg import LONGEST_PLAIN_SUM, product
+from abstract_native._plan.linalg import LONGEST_UNCUT, product
 from abstract_native._plan.ops import rule
 from abstract_native._plan.views import FEW, Shape, View
 from abstract_native._plan.writer import Writer
@@ -35,7 +35,7 @@ def _conv(w: Writer, step: ir.Step, x: View, weight: View) -> View:
     m, k, n = channels // groups, math.prod(weight.shape[1:]), batch * math.prod(counts)
     rows = w.reshape(weight, (groups, m, k))
     # Windows that do not overlap are quicker to copy once than for each block of the weights.
-    if windows.size <= x.size or n <= FEW or k > LONGEST_PLAIN_SUM:
+    if windows.size <= x.size or n <= FEW or k > LONGEST_UNCUT:
         result = product(w, rows, w.reshape(windows, (groups, k, n)))
     else:
         result = views.new((groups, m, n), x.dtype)

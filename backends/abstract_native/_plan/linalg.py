@@ -18,8 +18,8 @@ LARGEST_ORDER = 32
 _ALL = slice(None)
 # A longer inner dimension is cut into pieces, whose products are added with extra digits.
 _PIECE = 2048
-LONGEST_PLAIN_SUM = 32 * _PIECE
-"""It always is past this length, and below it where the result is small."""
+LONGEST_UNCUT = 32 * _PIECE
+"""An inner dimension past this is always cut. A shorter one is only if the result is small."""
 
 
 def _transposed(x: View) -> View:
@@ -57,7 +57,7 @@ def product(w: Writer, a: View, b: View) -> View:
         return _transposed(
             product(w, _transposed(b), columns if columns.is_whole else w.copy(columns))
         )
-    if k >= 2 * _PIECE and (m * n <= 1 << 14 or k > LONGEST_PLAIN_SUM):
+    if k >= 2 * _PIECE and (m * n <= 1 << 14 or k > LONGEST_UNCUT):
         return _in_pieces(w, a, b, max(_PIECE, k * m * n >> 24))
     return _routine_product(w, a, b)
 
