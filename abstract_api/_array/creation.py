@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import checked_count, checked_int
+from abstract_api._array.define.arguments import check_choice, checked_count, checked_int
 from abstract_api._array.define.op import (
     as_tensors,
     common_dtype,
@@ -258,8 +258,7 @@ def _between_tensors(
 
 def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
     """Coordinate grids from vectors. With "xy", the first two axes are swapped."""
-    if indexing not in ("xy", "ij"):
-        raise ArgumentError(f'meshgrid: `indexing` must be "xy" or "ij", not {indexing!r}')
+    check_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]

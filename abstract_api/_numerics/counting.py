@@ -8,7 +8,8 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_count, sizes_agree
-from abstract_api._array.define.op import check_dtype, floats_of, fresh, tensor_of, tensors_of
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import floats_of, fresh, tensor_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.index.masks import data_dependent
 from abstract_api._array.tensor import Operand, Tensor

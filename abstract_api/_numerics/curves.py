@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import assignable, widened
-from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.arguments import check_choice, sizes_agree
 from abstract_api._array.define.op import as_tensors, common_dtype, device_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Operand, Tensor
@@ -85,8 +85,7 @@ def convolve(a: Operand, v: Operand, mode: Literal["full", "same", "valid"] = "f
     x, w = (y if y.ndim else y[None] for y in tensors_of((a, v)))
     if x.ndim != 1 or w.ndim != 1 or same(x.size * w.size, 0):
         raise ShapeError(f"convolve: takes two vectors with elements, not {x.spec} and {w.spec}")
-    if mode not in ("full", "same", "valid"):
-        raise ArgumentError(f'convolve: `mode` is "full", "same" or "valid", not {mode!r}')
+    check_choice("convolve", "mode", mode, ("full", "same", "valid"))
     if bounds(x.size - w.size)[1] < 0 or isinstance(w.size, Dim):
         x, w = w, x
     dtype, short, long = common_dtype((x, w)), smaller(x.size, w.size), larger(x.size, w.size)

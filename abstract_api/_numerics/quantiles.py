@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import checked_axes
-from abstract_api._array.define.op import check_dtype
+from abstract_api._array.define.arguments import check_choice, checked_axes
+from abstract_api._array.define.inference import check_dtype
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Axes, Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -32,8 +32,7 @@ _POSITIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def _quantile(
     name: str, a: Operand, q: Operand, axis: Axes, method: str, keepdims: bool, skips_nan: bool
 ) -> Tensor:
-    if method not in _POSITIONS:
-        raise ArgumentError(f"{name}: the methods are {', '.join(_POSITIONS)}; not {method!r}")
+    check_choice(name, "method", method, _POSITIONS)
     dtype, (x,) = working_floats(a)
     check_dtype(dtype, dt.REAL_FLOATING)
     fractions = _fractions(name, q, x)

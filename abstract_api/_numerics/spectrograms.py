@@ -10,7 +10,8 @@ import numpy as np
 from abstract_api import fft
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import check_matrices, checked_count, sizes_agree
-from abstract_api._array.define.op import check_dtype, floats_of, fresh, tensor_of
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import floats_of, fresh, tensor_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.shape.rearranging import PADDING_MODES
 from abstract_api._array.tensor import Device, Operand, Tensor

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from abstract_api._array.define import elementwise as _elementwise, op as _op
-from abstract_api._array.define.op import Op, promoting
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op
 from abstract_api._array.define.rules import (
     ForwardStep as Step,
     Lanes,

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import check_dtype, wrap
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import wrap
 from abstract_api._array.define.rules import ForwardStep, Lanes, all_spread, next_axis
 from abstract_api._array.tensor import Tensor, stored_handle
 from abstract_api._core import dtypes as dt

@@ -7,7 +7,8 @@ from typing import Literal
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_axes, checked_axis, checked_count
-from abstract_api._array.define.op import Op, check_dtype, tensor_of
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import Op, tensor_of
 from abstract_api._array.linalg.fourier import FFT, IFFT, IRFFT, OPPOSITE, RFFT, resized
 from abstract_api._array.tensor import Axes, Device, Operand, Tensor
 from abstract_api._core import dtypes as dt

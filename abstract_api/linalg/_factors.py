@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import check_matrices, checked_int
+from abstract_api._array.define.arguments import check_choice, check_matrices, checked_int
 from abstract_api._array.define.op import fresh, tensor_of, tensors_of
 from abstract_api._array.linalg import factorizations, spectral
 from abstract_api._array.linalg.determinants import DET, SLOGDET
@@ -16,7 +16,6 @@ from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dims import smaller
 from abstract_api._support.public_paths import pickled
-from abstract_api.errors import ArgumentError
 from abstract_api.linalg._products import diagonal
 from abstract_api.linalg._stack import Matrices
 
@@ -112,8 +111,7 @@ def eigvals(x: Operand, /) -> Tensor:
 
 def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     """`x = Q @ R`, where the diagonal of R is real and not negative."""
-    if mode not in ("reduced", "complete"):
-        raise ArgumentError(f'qr: `mode` must be "reduced" or "complete", not {mode!r}')
+    check_choice("qr", "mode", mode, ("reduced", "complete"))
     stack = Matrices("qr", x, square=False)
     q, r = factorizations.QR.outputs(stack.x, full=mode == "complete")
     flips = xp.where(xp.real(diagonal(r)) < 0, -1, 1)

@@ -6,7 +6,12 @@ import numbers
 from typing import Literal
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import checked_axis, checked_int, sizes_agree
+from abstract_api._array.define.arguments import (
+    check_choice,
+    checked_axis,
+    checked_int,
+    sizes_agree,
+)
 from abstract_api._array.define.op import tensor_of, tensors_of
 from abstract_api._array.nn.activations import log_sigmoid
 from abstract_api._array.nn.cross_entropy import CROSS_ENTROPY
@@ -166,6 +171,7 @@ def kl_div(
     As in torch, "mean" is over all elements. The divergence of each sample, averaged over the first
     axis, is "batchmean".
     """
+    check_choice("kl_div", "reduction", reduction, ("mean", "batchmean", "sum", "none"))
     logs, target = _matching("kl_div", log_prediction, target)
     shares = xp.exp(target) if log_target else target
     own = target if log_target else xp.log(xp.where(shares == 0, 1, shares))
@@ -212,6 +218,5 @@ def _times_log(share: Tensor, log: Tensor) -> Tensor:
 def _reduced(name: str, losses: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    if reduction not in ("mean", "sum"):
-        raise ArgumentError(f'{name}: `reduction` is "mean", "sum" or "none", not {reduction!r}')
+    check_choice(name, "reduction", reduction, ("mean", "sum", "none"))
     return xp.mean(losses) if reduction == "mean" else xp.sum(losses)

@@ -11,12 +11,13 @@ from typing import Literal
 
 from abstract_api import linalg, random
 from abstract_api._array import namespace as xp
+from abstract_api._array.define.arguments import check_choice
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.default_float import or_default
 from abstract_api._core.dtypes import DType
 from abstract_api._core.promotion import promote
-from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+from abstract_api.errors import DTypeError, ShapeError
 from abstract_api.nn._arguments import checked_size
 
 __all__ = ["kaiming_normal", "kaiming_uniform", "orthogonal", "xavier_normal", "xavier_uniform"]
@@ -91,6 +92,5 @@ def _fans(name: str, shape: Sequence[int]) -> tuple[int, int]:
 
 
 def _fan(name: str, shape: Sequence[int], mode: str) -> int:
-    if mode not in ("fan_in", "fan_out"):
-        raise ArgumentError(f'init.{name}: `mode` is "fan_in" or "fan_out", not {mode!r}')
+    check_choice(f"init.{name}", "mode", mode, ("fan_in", "fan_out"))
     return _fans(name, shape)[mode == "fan_out"]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from abstract_api import linalg
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import BITCAST
-from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.arguments import check_choice, sizes_agree
 from abstract_api._array.define.op import floats_of
 from abstract_api._array.shape.manipulation import ShapeLike
 from abstract_api._array.tensor import Operand, Tensor
@@ -142,10 +142,7 @@ def multivariate_normal(
         raise ShapeError(
             f"random.{name}: a mean of {centre.spec} and a covariance of {spread.spec} do not fit"
         )
-    if method not in ("cholesky", "eigh", "svd"):
-        raise ArgumentError(
-            f'random.{name}: `method` is "cholesky", "eigh" or "svd", not {method!r}'
-        )
+    check_choice(f"random.{name}", "method", method, ("cholesky", "eigh", "svd"))
     sizes = checked_shape(name, shape, mean=centre.shape[:-1], cov=spread.shape[:-2])
     factor = (linalg.cholesky if method == "cholesky" else linalg.sqrtm)(
         xp.astype(spread, drawn_in(dtype))

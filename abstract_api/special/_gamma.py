@@ -9,7 +9,8 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import unary
-from abstract_api._array.define.op import Op, define, promoting, tensor_of
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op, define, tensor_of
 from abstract_api._array.define.rules import broadcasting, per_input, summed
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt

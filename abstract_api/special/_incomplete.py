@@ -14,7 +14,8 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import elementwise
-from abstract_api._array.define.op import Op, promoting
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op
 from abstract_api._array.define.rules import or_zeros
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
@@ -176,9 +177,8 @@ def _betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     depth = by_precision(x, 30, 110) + by_precision(x, 5, 8) * xp.minimum(p, q) ** (1 / 3)
     found = factor / (p / (p + 1) * (shortfall + 1) + _from_far_end(depth, step, xp.zeros_like(z)))
     found = xp.where(swaps, 1 - found, found)
-    found = found - xp.stop_gradient(
-        found - xp.clip(found, 0, 1)
-    )  # Rounding may have left that range.
+    # Rounding may have taken it outside [0, 1].
+    found = found - xp.stop_gradient(found - xp.clip(found, 0, 1))
     return xp.where(is_inside, found, xp.where(is_valid, edge, math.nan))
 
 

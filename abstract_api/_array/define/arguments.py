@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from abstract_api._array.tensor import Tensor
@@ -46,6 +46,14 @@ def checked_count(name: str, argument: str, value: object) -> Any:
     if bounds(count)[1] < 0:
         raise ArgumentError(f"{name}: `{argument}` cannot be negative, but is {count}")
     return count
+
+
+def check_choice(name: str, argument: str, value: object, choices: Iterable[str]) -> None:
+    """Raise unless an argument of the function `name` is one of these words."""
+    *others, last = words = list(choices)
+    if not isinstance(value, str) or value not in words:
+        listed = ", ".join(f'"{word}"' for word in others) + f' or "{last}"'
+        raise ArgumentError(f"{name}: `{argument}` must be {listed}, not {value!r:.80}")
 
 
 def sizes_agree(x: Tensor, first: Sequence[Size], second: Sequence[Size]) -> bool:

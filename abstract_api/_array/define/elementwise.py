@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from abstract_api._array.define.op import DTypeRule, Op, apply1, define, promoting
+from abstract_api._array.define.inference import DTypeRule, promoting
+from abstract_api._array.define.op import Op, apply1, define
 from abstract_api._array.define.rules import ForwardStep, broadcasting, summed
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,13 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import Attrs
 from abstract_api._core.default_float import as_floating, default_float, maybe_double
 from abstract_api._core.dims import Dim
-from abstract_api._core.dtypes import DType, DTypes
+from abstract_api._core.dtypes import DType
 from abstract_api._core.host import SEQUENCE_TYPES, host_array
 from abstract_api._core.interfaces import AbstractContext, AbstractTensorHandle, Handles
 from abstract_api._core.op_record import NO_ATTRS, OpRecord, register_op
 from abstract_api._core.promotion import (
     DOUBLE_SCALARS,
     SCALAR_TYPES,
-    floating_dtype,
-    promote,
     promote_with_scalars,
 )
 from abstract_api._dispatch.scope import active, any_active, dispatch, home, placement
@@ -298,56 +296,6 @@ def _with_default_floats(op: OpRecord, values: Sequence[Any], attrs: Mapping[str
         xp.asarray(value, dtype=default_float(), device=device) if dtype in dt.FLOATING else value
         for value, dtype in zip(values, dtypes, strict=True)
     ]
-
-
-# Dtype rules
-
-_DESCRIPTIONS = {
-    dt.BOOLEAN: "bool",
-    dt.INTEGRAL: "integer",
-    dt.BOOLEAN | dt.INTEGRAL: "integer or bool",
-    dt.REAL: "real numeric",
-    dt.ORDERED: "real",
-    dt.REAL_FLOATING: "real",
-    dt.NUMERIC: "numeric",
-}
-
-DTypeRule = Callable[..., tuple[Sequence[DType], Any]]
-
-
-def check_dtype(dtype: DType, accepted: DTypes) -> DType:
-    """`dtype`, which must be one of `accepted`."""
-    if dtype not in accepted:
-        wanted = _DESCRIPTIONS.get(accepted) or " or ".join(map(str, dt.in_order(accepted)))
-        raise DTypeError(f"takes {wanted} tensors, not {dtype}")
-    return dtype
-
-
-def promoting(accepted: DTypes = dt.ALL_DTYPES, result: DType | None = None) -> DTypeRule:
-    """The rule that casts all inputs to their common dtype, which is the result's unless given.
-
-    An op that accepts only floats takes integers and bools as float32.
-    """
-    floats_only = accepted <= dt.FLOATING
-
-    def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], DType]:
-        common = promote(*dtypes)
-        if floats_only:
-            common = floating_dtype(common)
-        return [check_dtype(common, accepted)] * len(dtypes), result or common
-
-    return rule
-
-
-def promoting_each(accepted: DTypes, count: int) -> DTypeRule:
-    """`promoting`, for an op with `count` outputs."""
-    single = promoting(accepted)
-
-    def rule(*dtypes: DType, **attrs: Any) -> tuple[Sequence[DType], list[DType]]:
-        operands, result = single(*dtypes)
-        return operands, [result] * count
-
-    return rule
 
 
 def floats_of(*values: Any) -> list[Tensor]:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, check_dtype, define
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._array.index.slicing import index_for, out_of_range
 from abstract_api._array.tensor import Tensor

@@ -14,7 +14,8 @@ import numpy as np
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import sizes_agree
-from abstract_api._array.define.op import check_dtype, define
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import define
 from abstract_api._array.index.slicing import Key, is_full
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt

@@ -8,7 +8,8 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import Op, define, promoting
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._core.attributes import SIZE, Attrs, AttrType
 from abstract_api._core.dims import Dim, Size, bounds, larger, smaller, symbols

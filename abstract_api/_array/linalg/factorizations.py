@@ -12,7 +12,8 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import Op, define, promoting
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import ForwardStep, Lanes, broadcasting, or_zeros, summed
 from abstract_api._array.linalg.spectral_gaps import magnitude, nan_where, tolerance
 from abstract_api._array.tensor import Tensor

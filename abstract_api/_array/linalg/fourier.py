@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, check_dtype, define
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import linear, next_axis, per_input
 from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor

@@ -12,15 +12,10 @@ from abstract_api._array.define.arguments import (
     sizes_agree,
 )
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import (
-    apply2,
-    as_tensors,
-    common_dtype,
-    define,
-    promoting,
-    tensors_of,
-)
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import apply2, as_tensors, common_dtype, define, tensors_of
 from abstract_api._array.define.rules import ForwardStep, Lanes, summed
+from abstract_api._array.shape.manipulation import as_rows
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.promotion import kind_rank
@@ -59,16 +54,11 @@ def _matmul_vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     if step.wanted[1]:
         if right.ndim == 2 and left.ndim > 2:
             # One large product, instead of one for each batch and then their sum.
-            rows = xp.reshape(left, (_rows(left), left.shape[-1]))
-            db = rows.mT @ xp.reshape(g, (_rows(left), g.shape[-1]))
+            db = as_rows(left).mT @ as_rows(g)
         else:
             db = sum_to(left.mT @ g, right)
         db = db[:, 0] if b.ndim == 1 else db
     return [da, db]
-
-
-def _rows(x: Tensor) -> int:
-    return element_count(x.shape[:-1])  # type: ignore[no-any-return]
 
 
 def _matmul_batch(lanes: Lanes) -> Tensor:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import check_dtype, define
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import define
 from abstract_api._array.define.rules import ForwardStep, broadcasting
 from abstract_api._array.linalg.factorizations import adjoint, matrix_sizes
 from abstract_api._array.linalg.spectral import SVD, hermitian_and_skew

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, define, promoting
+from abstract_api._array.define.inference import promoting, same_shape
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import ForwardStep, all_spread, summed
 from abstract_api._array.linalg.factorizations import (
     adjoint,
@@ -19,7 +20,6 @@ from abstract_api._array.linalg.factorizations import (
 )
 from abstract_api._array.linalg.spectral import EIGH, hermitian_and_skew
 from abstract_api._array.linalg.spectral_gaps import rounding
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.shapes import Shape

@@ -10,14 +10,8 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import binary, elementwise, unary
-from abstract_api._array.define.op import (
-    apply1,
-    apply2,
-    as_tensors,
-    check_dtype,
-    promoting,
-    tensor_of,
-)
+from abstract_api._array.define.inference import check_dtype, promoting
+from abstract_api._array.define.op import apply1, apply2, as_tensors, tensor_of
 from abstract_api._array.define.rules import summed
 from abstract_api._array.math.complex_numbers import from_parts, on_each_part
 from abstract_api._array.tensor import Operand, Tensor

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import elementwise, unary
-from abstract_api._array.define.op import Op, apply1, apply2, check_dtype, tensor_of
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import Op, apply1, apply2, fresh, tensor_of
 from abstract_api._array.define.rules import linear
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -64,7 +65,7 @@ REAL = _part("real", lambda g, y, x: from_parts(g, 0))
 def real(x: Operand, /) -> Tensor:
     """The real part."""
     x = tensor_of(x)
-    return apply1(REAL, x) if x.dtype in dt.COMPLEX else Tensor(x.handle)
+    return apply1(REAL, x) if x.dtype in dt.COMPLEX else fresh(x)
 
 
 IMAG = _part("imag", lambda g, y, x: from_parts(0, g))
@@ -88,7 +89,7 @@ CONJ = unary(
 def conj(x: Operand, /) -> Tensor:
     """The complex conjugate."""
     x = tensor_of(x)
-    return apply1(CONJ, x) if x.dtype in dt.COMPLEX else Tensor(x.handle)
+    return apply1(CONJ, x) if x.dtype in dt.COMPLEX else fresh(x)
 
 
 def on_each_part(f: Callable[..., Tensor]) -> Callable[..., Tensor]:

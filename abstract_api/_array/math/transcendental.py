@@ -7,7 +7,8 @@ import math
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.elementwise import binary, elementwise, unary
-from abstract_api._array.define.op import Op, apply1, apply2, floats_of, promoting
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op, apply1, apply2, floats_of
 from abstract_api._array.math.complex_numbers import from_parts, on_each_part
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core.dtypes import COMPLEX, FLOATING, REAL_FLOATING

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import elementwise, unary
-from abstract_api._array.define.op import Op, apply1, apply2, check_dtype, promoting, tensor_of
+from abstract_api._array.define.inference import check_dtype, promoting
+from abstract_api._array.define.op import Op, apply1, apply2, tensor_of
 from abstract_api._array.math.transcendental import bell
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import define, promoting_each
+from abstract_api._array.define.inference import promoting_each, same_shape
+from abstract_api._array.define.op import define
 from abstract_api._array.math.arithmetic import ADD_PRODUCT
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL, FLOAT

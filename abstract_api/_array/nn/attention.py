@@ -9,6 +9,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.elementwise import sum_to
+from abstract_api._array.define.inference import same_shape
 from abstract_api._array.define.op import common_dtype, tensors_of
 from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.nn.attention_masks import Visibility, causal_mask, finite_part
@@ -25,7 +26,6 @@ from abstract_api._array.nn.finite_attention import (
     weights_of,
 )
 from abstract_api._array.nn.softmax import SOFTMAX_BACKWARD
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt

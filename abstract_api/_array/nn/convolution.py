@@ -13,7 +13,8 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import sizes_agree
-from abstract_api._array.define.op import Op, define, promoting, tensor_of, tensors_of
+from abstract_api._array.define.inference import promoting, same_shape
+from abstract_api._array.define.op import Op, define, tensor_of, tensors_of
 from abstract_api._array.define.rules import per_input, summed
 from abstract_api._array.nn.windows import (
     Ints,
@@ -28,7 +29,6 @@ from abstract_api._array.nn.windows import (
     taps,
     widths_of,
 )
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import check_dtype, define, promoting
+from abstract_api._array.define.inference import check_dtype, promoting, same_shape
+from abstract_api._array.define.op import define
 from abstract_api._array.define.rules import ForwardStep, all_spread
 from abstract_api._array.index.gathering import CHECKED_INDEX, GATHER
 from abstract_api._array.nn.softmax import log_softmax, log_softmax_jvp, log_softmax_vjp
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, define, promoting, promoting_each
+from abstract_api._array.define.inference import promoting, promoting_each, same_shape
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import Lanes
 from abstract_api._array.nn.attention_masks import causal_mask
 from abstract_api._array.nn.softmax import SOFTMAX_BACKWARD
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import define, promoting
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import define
 from abstract_api._array.define.rules import ForwardStep, or_zeros
 from abstract_api._array.nn.attention_masks import used_rows
+from abstract_api._array.shape.manipulation import as_rows
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL
-from abstract_api._core.shapes import Shape, element_count, unify
+from abstract_api._core.shapes import Shape, unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ShapeError
 
@@ -30,17 +32,13 @@ def _linear(x: Tensor, weight: Tensor, *bias: Tensor, padded: bool) -> Tensor:
     return y + bias[0] if bias else y
 
 
-def _rows(x: Tensor) -> Tensor:
-    return xp.reshape(x, (element_count(x.shape[:-1]), x.shape[-1]))
-
-
 def _vjp(step: ForwardStep, g: Tensor) -> list[Tensor | None]:
     (x, weight, *bias), wanted = step.inputs, step.wanted
     if wanted[1] and step.params["padded"]:
         x = xp.where(xp.isfinite(x) | used_rows(g), x, 0)
     return [
         g @ weight if wanted[0] else None,
-        _rows(g).mT @ _rows(x) if wanted[1] else None,
+        as_rows(g).mT @ as_rows(x) if wanted[1] else None,
         *(sum_to(g, vector) if wanted[2] else None for vector in bias),
     ]
 

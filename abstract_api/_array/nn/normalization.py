@@ -8,9 +8,9 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_count, sizes_agree
-from abstract_api._array.define.op import Op, define, promoting, promoting_each, tensor_of
+from abstract_api._array.define.inference import promoting, promoting_each, same_shape
+from abstract_api._array.define.op import Op, define, tensor_of
 from abstract_api._array.define.rules import ForwardStep
-from abstract_api._array.reduce.cumulative import same_shape
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt

@@ -12,7 +12,8 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.op import Op, check_dtype, define, floats_of, promoting, tensor_of
+from abstract_api._array.define.inference import check_dtype, promoting, same_shape
+from abstract_api._array.define.op import Op, define, floats_of, tensor_of
 from abstract_api._array.define.rules import ForwardStep, Lanes, linear, per_input
 from abstract_api._array.index.gathering import GATHER, SCATTER, SCATTER_ADD
 from abstract_api._array.nn.windows import (
@@ -29,7 +30,7 @@ from abstract_api._array.nn.windows import (
     taps,
     widths_of,
 )
-from abstract_api._array.reduce.cumulative import same_shape
+from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import AXES, SHAPE
@@ -263,7 +264,7 @@ def _to_elements(x: Tensor, axis: int, span: int, step: int, size: Size) -> Tens
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
     ends = slice(span - 1, span + (x.shape[axis] - 1) * step, step)
     spaced = xp.zeros((*head, blocks + span - 1, *tail), dtype=x.dtype, device=x.device)
-    spaced = spaced.at[(*[slice(None)] * axis, ends)].set(x)
+    spaced = spaced.at[along(axis, ends)].set(x)
     window = tuple(span if i == axis else 1 for i in range(2, x.ndim))
     sums = xp.expand_dims(_sums(spaced, window, (1,) * len(window)), axis=axis + 1)
     repeated = xp.broadcast_to(sums, (*head, blocks, block, *tail))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import Op, define, promoting
+from abstract_api._array.define.inference import axis_params, promoting, same_shape
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import next_axis, per_input, summed
-from abstract_api._array.reduce.cumulative import axis_params, same_shape
 from abstract_api._array.reduce.statistics import finite_peak
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt

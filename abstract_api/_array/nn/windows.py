@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_count
-from abstract_api._array.shape.manipulation import reshape_symbolic
+from abstract_api._array.shape.manipulation import along, reshape_symbolic
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import Size, bounds, larger, same
-from abstract_api._core.shapes import Shape, format_shape
+from abstract_api._core.shapes import Shape, format_shape, with_size
 from abstract_api.errors import ArgumentError, ShapeError
 
 Ints: TypeAlias = "int | Sequence[int]"
@@ -110,8 +110,8 @@ def taps(
 
 def strided(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
     """`count` positions along `axis`, from `start` on."""
-    key = *[slice(None)] * axis, slice(start, start + (count - 1) * step + 1, step)
-    return reshape_symbolic(x[key], (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    key = along(axis, slice(start, start + (count - 1) * step + 1, step))
+    return reshape_symbolic(x[key], with_size(x.shape, axis, count))
 
 
 def reduced_windows(

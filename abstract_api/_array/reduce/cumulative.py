@@ -7,15 +7,8 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_axis, checked_count
-from abstract_api._array.define.op import (
-    Op,
-    as_tensors,
-    common_dtype,
-    define,
-    fresh,
-    promoting,
-    tensor_of,
-)
+from abstract_api._array.define.inference import axis_params, promoting, same_shape
+from abstract_api._array.define.op import Op, as_tensors, common_dtype, define, fresh, tensor_of
 from abstract_api._array.define.rules import ForwardStep, linear, next_axis, per_input, summed
 from abstract_api._array.reduce.reductions import accumulating
 from abstract_api._array.shape.manipulation import along, reshape_symbolic
@@ -23,16 +16,10 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, INT
 from abstract_api._core.dtypes import DType
-from abstract_api._core.shapes import Shape, normalize_axis, unify, with_size
-from abstract_api._core.specs import TensorSpec
-from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api._core.shapes import with_size
+from abstract_api.errors import ArgumentError
 
 __all__ = ["cumulative_prod", "cumulative_sum", "diff"]
-
-
-def axis_params(x: TensorSpec, *others: TensorSpec, axis: int, **_: Any) -> dict[str, Any]:
-    """The `normalize` rule of an op that works along one axis."""
-    return {"axis": normalize_axis(axis, len(x.shape))}
 
 
 def _prepend(x: Tensor, value: int, axis: int) -> Tensor:
@@ -43,13 +30,6 @@ def _prepend(x: Tensor, value: int, axis: int) -> Tensor:
 def _delay(x: Tensor, value: int, axis: int) -> Tensor:
     """`x` moved one step along `axis`, with `value` coming in."""
     return reshape_symbolic(_prepend(x, value, axis)[along(axis, slice(-1))], x.shape)
-
-
-def same_shape(a: TensorSpec, b: TensorSpec, **_: Any) -> Shape:
-    """The shape rule of an op whose two inputs do not broadcast."""
-    if len(a.shape) != len(b.shape) or None in map(unify, a.shape, b.shape):
-        raise ShapeError(f"{a} and {b} differ in shape")
-    return tuple(b.shape)
 
 
 def _recurrence(a: Tensor, b: Tensor, *, axis: int) -> Tensor:

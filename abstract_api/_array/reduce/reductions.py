@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import DTypeRule, Op, check_dtype, define, promoting
+from abstract_api._array.define.inference import DTypeRule, check_dtype, promoting
+from abstract_api._array.define.op import Op, define
 from abstract_api._array.define.rules import Lanes, linear, per_input, summed
 from abstract_api._array.shape.manipulation import inverse_permutation
 from abstract_api._array.tensor import Axes, Operand, Tensor

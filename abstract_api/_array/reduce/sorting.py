@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.arguments import checked_axis, checked_count
-from abstract_api._array.define.op import as_tensors, define, promoting, tensor_of
+from abstract_api._array.define.arguments import check_choice, checked_axis, checked_count
+from abstract_api._array.define.inference import axis_params, promoting
+from abstract_api._array.define.op import as_tensors, define, tensor_of
 from abstract_api._array.define.rules import Lanes, next_axis
-from abstract_api._array.reduce.cumulative import axis_params
 from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
@@ -61,8 +61,7 @@ def top_k(
     """The `k` largest or smallest elements along `axis`, best first. Of equals, the first wins."""
     x = tensor_of(x)
     axis, k = checked_axis("top_k", axis, x.ndim), checked_count("top_k", "k", k)
-    if mode not in ("largest", "smallest"):
-        raise ArgumentError(f'top_k: `mode` must be "largest" or "smallest", not {mode!r}')
+    check_choice("top_k", "mode", mode, ("largest", "smallest"))
     if bounds(x.shape[axis] - k)[1] < 0:
         raise ShapeError(f"top_k: axis {axis} of {x.spec} has fewer than {k} elements")
     best = argsort(x, axis=axis, descending=mode == "largest")[along(axis, slice(k))]

@@ -9,7 +9,8 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_axes
-from abstract_api._array.define.op import promoting, tensor_of
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import tensor_of
 from abstract_api._array.define.rules import linear
 from abstract_api._array.reduce.reductions import Axis, count_along, reduction
 from abstract_api._array.tensor import Axes, Operand, Tensor

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_axis, sizes_agree
-from abstract_api._array.define.op import Op, as_tensors, define, promoting, tensor_of
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import Op, as_tensors, define, tensor_of
 from abstract_api._array.define.rules import ForwardStep, linear, next_axis, or_zeros
 from abstract_api._array.shape.manipulation import along, reshape, reshape_symbolic
 from abstract_api._array.tensor import Operand, Tensor, as_view_of

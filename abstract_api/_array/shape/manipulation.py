@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from abstract_api._array import namespace as xp, views
 from abstract_api._array.define.arguments import checked_axes, checked_axis, sizes_agree
 from abstract_api._array.define.elementwise import sum_to
-from abstract_api._array.define.op import apply1, define, fresh, promoting, tensor_of, tensors_of
+from abstract_api._array.define.inference import promoting
+from abstract_api._array.define.op import apply1, define, fresh, tensor_of, tensors_of
 from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._array.tensor import Axes, Operand, Tensor, as_view_of
 from abstract_api._core.attributes import AXES, SHAPE, Attrs
@@ -248,6 +249,11 @@ def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
 def along(axis: int, index: object) -> tuple[object, ...]:
     """The key that applies `index` to one axis, counted from the front."""
     return (*[slice(None)] * axis, index)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """`x` as a matrix, with all its axes but the last merged."""
+    return reshape(x, (element_count(x.shape[:-1]), x.shape[-1]))
 
 
 def reshape_symbolic(x: Tensor, shape: Shape) -> Tensor:

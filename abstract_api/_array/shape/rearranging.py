@@ -10,6 +10,7 @@ import numpy as np
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import assignable
 from abstract_api._array.define.arguments import (
+    check_choice,
     check_matrices,
     checked_axis,
     checked_count,
@@ -25,7 +26,7 @@ from abstract_api._core.dims import Size, larger, same
 from abstract_api._core.host import SEQUENCE_TYPES, host_array
 from abstract_api._core.shapes import with_size
 from abstract_api._core.specs import spec_of
-from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+from abstract_api.errors import DTypeError, ShapeError
 
 __all__ = ["pad", "repeat", "roll", "tile", "tril", "triu"]
 
@@ -132,8 +133,7 @@ def pad(
 ) -> Tensor:
     """`x` with a border, as in NumPy. The width is an int, a pair, or a pair for each axis."""
     x = tensor_of(x, constant_values)
-    if mode not in ("constant", *_SOURCES):
-        raise ArgumentError(f"pad: the modes are constant, {', '.join(_SOURCES)}; not {mode!r}")
+    check_choice("pad", "mode", mode, ("constant", *_SOURCES))
     listed = _listed(pad_width)
     nested = any(map(_is_listed, listed))
     pairs = list(map(_listed, listed)) if nested or not listed else [listed]

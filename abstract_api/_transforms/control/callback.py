@@ -9,7 +9,8 @@ import numpy as np
 
 from abstract_api import tree
 from abstract_api._array import namespace as xp
-from abstract_api._array.define.op import check_dtype, define, device_of
+from abstract_api._array.define.inference import check_dtype
+from abstract_api._array.define.op import define, device_of
 from abstract_api._array.define.rules import ForwardStep
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import BOOL, DTYPE, SHAPE, AttrType

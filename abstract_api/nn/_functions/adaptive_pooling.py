@@ -40,9 +40,8 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor | None]:
     i = xp.arange(count, device=x.device)[:, None]
     stops = ((i + 1) * size + count - 1) // count
     places = i * size // count + xp.arange((size + count - 1) // count + 1, device=x.device)
-    return xp.take(x, xp.minimum(places, stops - 1), axis=axis), (places < stops)[
-        (..., *[None] * len(after))
-    ]
+    counted = (places < stops)[(..., *[None] * len(after))]
+    return xp.take(x, xp.minimum(places, stops - 1), axis=axis), counted
 
 
 def _mean(x: Tensor, axis: int, count: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import checked_int, sizes_agree
+from abstract_api._array.define.arguments import check_choice, checked_int, sizes_agree
 from abstract_api._array.define.op import floats_of, tensors_of
 from abstract_api._array.index.gathering import zero_if
 from abstract_api._array.tensor import Operand, Tensor
@@ -34,8 +34,7 @@ def ctc_loss(
     target that cannot be aligned costs infinity, or 0 with `zero_infinity`, and has no gradient.
     """
     logs, labels, frames, lengths = tensors_of((log_probs, targets, input_lengths, target_lengths))
-    if reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f'ctc_loss: `reduction` is "mean", "sum" or "none", not {reduction!r}')
+    check_choice("ctc_loss", "reduction", reduction, ("mean", "sum", "none"))
     if logs.ndim == 2:
         one = (
             logs[:, None],

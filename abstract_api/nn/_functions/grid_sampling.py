@@ -10,13 +10,13 @@ from typing import Literal
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
-from abstract_api._array.define.arguments import sizes_agree
+from abstract_api._array.define.arguments import check_choice, sizes_agree
 from abstract_api._array.define.op import floats_of
 from abstract_api._array.nn.windows import spatial_rank
 from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size, larger
-from abstract_api.errors import ArgumentError, ShapeError
+from abstract_api.errors import ShapeError
 from abstract_api.nn._functions.resampling import Taps, neighbours
 
 
@@ -55,15 +55,8 @@ def grid_sample(
             f"grid_sample: a {x.spec} needs a grid of (batch, {'n, ' * rank}{rank}), "
             f"not a {grid.spec}"
         )
-    if mode not in ("bilinear", "nearest", "bicubic") or padding_mode not in (
-        "zeros",
-        "border",
-        "reflection",
-    ):
-        raise ArgumentError(
-            "grid_sample: the modes are bilinear, nearest and bicubic, and the padding modes "
-            f"zeros, border and reflection; not {mode!r} and {padding_mode!r}"
-        )
+    check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
+    check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
 
     def taps_along(size: Size, coordinate: Tensor) -> Taps:
         at = (coordinate + 1) / 2 * (size - 1) if corners else ((coordinate + 1) * size - 1) / 2

@@ -11,6 +11,7 @@ from typing import Any
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
+from abstract_api._array.define.arguments import check_choice
 from abstract_api._array.define.op import floats_of, tensor_of
 from abstract_api._array.nn.windows import spatial_rank
 from abstract_api._array.tensor import Operand, Tensor
@@ -133,8 +134,7 @@ def interpolate(
     """
     x = tensor_of(x)
     sizes, factors = _output_sizes(x, size, scale_factor)
-    if mode not in _MODES:
-        raise ArgumentError(f"interpolate: the modes are {', '.join(_MODES)}; not {mode!r}")
+    check_choice("interpolate", "mode", mode, _MODES)
     if _RANKS.get(mode, len(sizes)) != len(sizes):
         raise ShapeError(f"interpolate: {mode} is for {_RANKS[mode]} spatial axes, not a {x.spec}")
     if mode not in _RANKS and (align_corners is not None or antialias):

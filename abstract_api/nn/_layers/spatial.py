@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 
 from abstract_api import random
 from abstract_api._array import namespace as xp
+from abstract_api._array.define.arguments import check_choice
 from abstract_api._array.define.op import tensor_of
 from abstract_api._array.nn.convolution import conv, conv_transpose
 from abstract_api._array.nn.pooling import avg_pool, max_pool
@@ -68,9 +69,7 @@ class _Convolution(Module):
         self.stride = per_axis(name, "stride", stride, self._rank)
         self.dilation = per_axis(name, "dilation", dilation, self._rank)
         widths_of(name, padding, [0] * self._rank)
-        if padding_mode not in PADDING_MODES:
-            modes = ", ".join(PADDING_MODES)
-            raise ArgumentError(f"{name}: the padding modes are {modes}; not {padding_mode!r}")
+        check_choice(name, "padding_mode", padding_mode, PADDING_MODES)
         self.padding, self.padding_mode = padding, padding_mode
 
         whole, grouped = (inputs, outputs) if self._transposed else (outputs, inputs)

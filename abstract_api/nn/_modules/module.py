@@ -246,12 +246,7 @@ def _on_device_of_arguments(call: Callable[..., Any]) -> Callable[..., Any]:
 
 def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
     """A module or a container, with new values at these dotted names. Its own is `prefix`."""
-    if isinstance(value, Module):
-        items = fields_of(value)
-    else:
-        level: Any = flatten_one_level(value) or ([], [], None)
-        steps, children, structure = level
-        items = dict(zip(steps, children, strict=True))
+    items = _parts_of(value)
     deeper: dict[str, dict[str, Any]] = {}
     for name, new in changes.items():
         if name in items:
@@ -267,7 +262,8 @@ def _changed(value: Any, changes: Mapping[str, Any], prefix: str) -> Any:
         items[step] = _changed(items[step], inner, f"{prefix}{step}.")
     if isinstance(value, Module):
         return module_of(type(value), items, value)
-    return structure.unflatten(items.values())
+    level: Any = flatten_one_level(value)
+    return level[2].unflatten(items.values())
 
 
 def _parts_of(value: Any) -> dict[str, Any]:
