@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import platform
-import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 import abstract_api as ab
+from harness.processes import memory
 
 LIMIT = 1.3
 BACKENDS = ["numpy", "torch:cpu"]
@@ -39,12 +39,6 @@ def write_cases(folder: Path) -> dict[str, Path]:
         "bfloat16": folder / "half",
         ".npz": folder / "weights.npz",
     }
-
-
-def memory(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024
 
 
 def measure(path: str, backend: str) -> None:

@@ -23,7 +23,8 @@ from harness.agreement import Disagreement
 from harness.figures import Figure
 from harness.processes import in_process
 from harness.rows import Row, Work
-from workloads import cpu_rows, gpu, science
+from workloads import cpu_rows, gpu
+from workloads.science.calls import MEAN_LIMIT
 
 
 def selected(
@@ -110,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         times = {name: bounds.seconds(work, rate) for name, work in works.items()}
         figures = [dataclasses.replace(f, bound=times.get(f.row)) for f in figures]
     print(report.table(figures), f"{machine}.", report.verdict(figures), sep="\n\n")
-    for line in report.geometric_means(figures, "science", science.MEAN_LIMIT):
+    for line in report.geometric_means(figures, "science", MEAN_LIMIT):
         print(line)
     for failure in failures:
         print(f"- FAILED: {failure}")

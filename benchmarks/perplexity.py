@@ -9,7 +9,7 @@ import numpy as np
 
 import abstract_api as ab
 from abstract_api import Tensor, nn
-from workloads.decoding import example
+from harness.examples import example
 
 ROWS, LENGTH = 8, 256
 

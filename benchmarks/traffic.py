@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import abstract_api as ab
 from abstract_torch._context import TorchContext
-from workloads import transformer
+from workloads.training import transformer
 
 SIZE = transformer.Size(batch=2, length=128, width=96, heads=3, layers=12, vocabulary=4096)
 """The proportions of the large model of the GPU benchmarks, with an eighth of its width."""

@@ -13,7 +13,18 @@ from pathlib import Path
 from harness.figures import Figure
 from harness.rows import Unit
 
-LIBRARIES = "numpy", "torch", "jax", "mlx", "dask", "llvmlite", "autograd", "keras", "transformers"
+LIBRARIES = (
+    "numpy",
+    "torch",
+    "jax",
+    "mlx",
+    "dask",
+    "llvmlite",
+    "autograd",
+    "keras",
+    "transformers",
+    "onnxruntime",
+)
 SCALES = {
     "seconds": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
     "bytes": [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")],

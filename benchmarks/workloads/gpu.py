@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from harness.rows import Contestant, Entry, Pair, Results, Row
-from workloads import mlp, transformer
-from workloads.weights import TOLERANCE
+from workloads.training import mlp, transformer
+from workloads.training.weights import TOLERANCE
 
 LARGE = transformer.Size(batch=8, length=512, width=768, heads=12, layers=12, vocabulary=32768)
 MIXED_TOLERANCE = 0.25

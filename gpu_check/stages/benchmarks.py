@@ -9,7 +9,8 @@ from typing import Any
 from gpu_check.worker import Checks
 from harness import turns
 from harness.rows import Row
-from workloads import gpu, transformer
+from workloads import gpu
+from workloads.training import transformer
 
 
 def checks(device: str) -> Checks:

@@ -16,7 +16,7 @@ from abstract_api import nn
 from abstract_torch._executors.cuda_graphs import _Graph
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
-from workloads import transformer
+from workloads.training import transformer
 
 HALVES = ab.bfloat16, ab.float16
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from gpu_check.stages.cases import cases
 from gpu_check.worker import Checks
-from workloads import gpu, transformer
+from workloads import gpu
+from workloads.training import transformer
 
 STEPS = 12
 SIZES = {"cuda": transformer.SIZE, "cpu": transformer.Size(2, 16, 32, 2, 1, 64)}

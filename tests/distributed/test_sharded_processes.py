@@ -44,6 +44,7 @@ def test_the_example_on_two_ranks_matches_one_unsharded_process(tmp_path, monkey
 
 def test_the_step_agrees_with_fsdp():
     from harness.turns import checked_contestants
-    from workloads import sharded, transformer
+    from workloads.distributed import sharded
+    from workloads.training import transformer
 
     assert checked_contestants(next(sharded.rows(transformer.TINY)))

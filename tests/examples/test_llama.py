@@ -9,9 +9,9 @@ import tokenizers
 import torch
 
 import abstract_api as ab
+from harness.examples import EXAMPLES, example
 from harness.turns import checked_contestants
-from workloads import llama_model
-from workloads.decoding import EXAMPLES, example
+from workloads.pretrained import llama_model
 
 PROMPT = "The naïve cat sat"
 TEMPLATE = "{% for m in messages %}{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}reply:"

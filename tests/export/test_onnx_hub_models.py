@@ -5,7 +5,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from workloads import encoder, onnx_export
+from workloads.frameworks import onnx_export
+from workloads.pretrained import encoder
 
 pytestmark = pytest.mark.interop
 each_origin = pytest.mark.parametrize("origin", ["ours", "from_torch_module", "from_onnx"])

@@ -8,18 +8,11 @@ import torch
 
 from harness.agreement import Disagreement
 from harness.turns import checked_contestants
-from workloads import (
-    adam,
-    cnn,
-    data_parallel,
-    decoding,
-    eager_ops,
-    gelu,
-    gpu,
-    import_time,
-    mlp,
-    transformer,
-)
+from workloads import gpu
+from workloads.distributed import data_parallel
+from workloads.overhead import eager_ops, import_time
+from workloads.pretrained import decoding
+from workloads.training import adam, cnn, gelu, mlp, transformer
 
 # These need the `bench` extra, or a C++ compiler and many seconds.
 ELSEWHERE = "jax.jit", "mx.compile", "autograd", "Keras", "torch.compile"

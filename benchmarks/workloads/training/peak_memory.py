@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from checkpoint_memory import memory
-from harness.processes import fresh
+from harness.processes import fresh, memory
 from harness.rows import Contestant, Pair, Results, Row
-from workloads import transformer
-from workloads.transformer import Size
-from workloads.weights import TOLERANCE
+from workloads.training import transformer
+from workloads.training.transformer import Size
+from workloads.training.weights import TOLERANCE
 
 STEPS = 4
 

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 import abstract_api as ab
-from checkpoint_memory import memory
-from harness.processes import fresh, probing
+from harness.examples import example
+from harness.processes import fresh, memory, probing
 from harness.rows import Contestant, Pair, Results, Row, repeating
-from workloads import encoder
-from workloads.decoding import example
+from workloads.pretrained import encoder
 
 RESNET = "timm/resnet18.a1_in1k"
 IMAGE = 3, 224, 224

@@ -15,8 +15,8 @@ import torch
 import abstract_api as ab
 from abstract_api import nn
 from harness.rows import Contestant, Entry, Pair, Row, Work
-from workloads import training
-from workloads.weights import TOLERANCE, initial
+from workloads.training import steps
+from workloads.training.weights import TOLERANCE, initial
 
 CLASSES, RATE = 10, 0.05
 Layers = list[tuple[Any, Any]]
@@ -56,7 +56,7 @@ def stepping(
             yield from [(f"{2 * i}.weight", np.asarray(w).T), (f"{2 * i}.bias", b)]
 
     batch = [convert(array) for array in data(size)]
-    return training.stepping(step, layers, batch, lambda layers: dict(named(layers)), wait)
+    return steps.stepping(step, layers, batch, lambda layers: dict(named(layers)), wait)
 
 
 def forward(relu: Callable[[Any], Any], layers: Layers, x: Any) -> Any:
@@ -94,7 +94,7 @@ def our_model(size: Size, key: ab.Tensor) -> nn.Module:
 
 def our_modules(size: Size, device: str) -> Contestant:
     make = partial(our_model, size)
-    return training.with_ours(make, ab.optim.sgd(RATE), data(size), device, donate=False)
+    return steps.with_ours(make, ab.optim.sgd(RATE), data(size), device, donate=False)
 
 
 def by_hand(size: Size) -> Contestant:
@@ -146,7 +146,7 @@ def with_jax(size: Size) -> Contestant:
     import jax
 
     def loss(layers: Layers, x: Any, labels: Any) -> Any:
-        return training.jax_cross_entropy(forward(jax.nn.relu, layers, x), labels)
+        return steps.jax_cross_entropy(forward(jax.nn.relu, layers, x), labels)
 
     step = jax.jit(descending(jax.value_and_grad(loss)))
     return stepping(size, step, jax.numpy.array, jax.block_until_ready)
@@ -177,14 +177,14 @@ def torch_model(size: Size) -> torch.nn.Module:
 
 def with_torch(size: Size, device: str = "cpu", compiled: bool = False) -> Contestant:
     sgd = partial(torch.optim.SGD, lr=RATE)
-    return training.with_torch(torch_model(size), sgd, data(size), device, compiled)
+    return steps.with_torch(torch_model(size), sgd, data(size), device, compiled)
 
 
 def with_keras(size: Size) -> Contestant:
-    keras = training.keras_on_torch()
+    keras = steps.keras_on_torch()
     dense, relu = keras.layers.Dense, keras.layers.ReLU
     model = keras.Sequential([dense(size.width), relu(), dense(size.width), relu(), dense(CLASSES)])
-    return training.with_keras(model, keras.optimizers.SGD(RATE), data(size))
+    return steps.with_keras(model, keras.optimizers.SGD(RATE), data(size))
 
 
 def row(name: str, how: str, size: Size, entry: Callable[..., Contestant], *pairs: Pair) -> Row:

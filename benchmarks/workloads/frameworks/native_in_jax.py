@@ -10,11 +10,10 @@ import numpy as np
 
 import abstract_api as ab
 from harness.rows import Contestant, Pair, Row, repeating
-from workloads.science import OURS, numbered
-from workloads.science_programs import Library
+from workloads.science.calls import OURS, jax_library, numbered
+from workloads.science.programs import Library, Program
 
 LIMIT = 1.2
-Program = tuple[Callable[..., Any], list[Any]]
 
 
 def _draw(*shapes: tuple[int, ...]) -> list[Any]:
@@ -71,9 +70,7 @@ def newton(lib: Library) -> Program:
 def contestant(make: Callable[[Library], Program], is_ours: bool, with_grad: bool) -> Contestant:
     import jax
 
-    flow = jax.lax.scan, jax.lax.while_loop, jax.lax.cond
-    theirs = Library(jax.numpy, *flow, jax.grad, jax.vmap, jax.nn.logsumexp)
-    f, arrays = make(OURS if is_ours else theirs)
+    f, arrays = make(OURS if is_ours else jax_library())
     f = ab.interop.native(f) if is_ours and make is not newton else f
     with jax.enable_x64(False):
         given = list(map(jax.numpy.asarray, arrays))

@@ -12,10 +12,10 @@ import torch
 
 import abstract_api as ab
 from abstract_api import nn
-from checkpoint_memory import memory
-from harness.processes import fresh
+from harness.examples import example
+from harness.processes import fresh, memory
 from harness.rows import Contestant, Pair, Results, Row, Work, repeating
-from workloads.decoding import PROMPT, example, in_a_bare_loop, per_token
+from workloads.pretrained.decoding import PROMPT, in_a_bare_loop, per_token
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = 134_515_008
@@ -140,7 +140,7 @@ def rows(name: str = MODEL, timed: int = 24, shape: tuple[int, int] = BATCH) -> 
         Row("lora", title, ours, {"torch eager": peer}, pairs, rounds=5, work=work),
         Row(
             "lora-memory",
-            "Peak memory of that",
+            "Peak memory of the LoRA step",
             {side: partial(fresh, partial(peak_memory, entry)) for side, entry in ours.items()},
             {"torch eager": partial(fresh, partial(peak_memory, peer))},
             pairs,

@@ -11,8 +11,8 @@ import torch
 import abstract_api as ab
 from abstract_api import nn
 from harness.rows import Contestant, Pair, Row, Work
-from workloads import training
-from workloads.weights import TOLERANCE, initial_weights
+from workloads.training import steps
+from workloads.training.weights import TOLERANCE, initial_weights
 
 COLOURS, CLASSES, RATE, MOMENTUM = 3, 10, 0.001, 0.9
 
@@ -52,7 +52,7 @@ def network(size: Size, key: ab.Tensor) -> nn.Module:
 
 def ours(size: Size, device: str = "torch:cpu") -> Contestant:
     sgd = ab.optim.sgd(RATE, momentum=MOMENTUM)
-    return training.with_ours(partial(network, size), sgd, data(size), device)
+    return steps.with_ours(partial(network, size), sgd, data(size), device)
 
 
 def with_torch(size: Size, compiled: bool = False) -> Contestant:
@@ -63,17 +63,17 @@ def with_torch(size: Size, compiled: bool = False) -> Contestant:
         *(layers.Flatten(), layers.Linear(size.features, CLASSES)),
     )
     sgd = partial(torch.optim.SGD, lr=RATE, momentum=MOMENTUM)
-    return training.with_torch(model, sgd, data(size), compiled=compiled)
+    return steps.with_torch(model, sgd, data(size), compiled=compiled)
 
 
 def with_keras(size: Size) -> Contestant:
-    keras = training.keras_on_torch()
+    keras = steps.keras_on_torch()
     layers, n = keras.layers, size.channels
     conv = partial(layers.Conv2D, kernel_size=3, padding="same", data_format="channels_first")
     pool = partial(layers.MaxPool2D, 2, data_format="channels_first")
     stages = conv(n), layers.ReLU(), pool(), conv(2 * n), layers.ReLU(), pool()
     model = keras.Sequential([*stages, layers.Flatten(), layers.Dense(CLASSES)])
-    return training.with_keras(model, keras.optimizers.SGD(RATE, MOMENTUM), data(size))
+    return steps.with_keras(model, keras.optimizers.SGD(RATE, MOMENTUM), data(size))
 
 
 def with_jax(size: Size) -> Contestant:
@@ -88,7 +88,7 @@ def with_jax(size: Size) -> Contestant:
             x = jax.nn.relu(x + p[f"{i}.bias"])
             x = lax.reduce_window(x, -np.inf, lax.max, window, window, "VALID")
         x = x.transpose(0, 3, 1, 2).reshape(size.batch, -1)
-        return training.jax_cross_entropy(x @ p["7.weight"].T + p["7.bias"], labels)
+        return steps.jax_cross_entropy(x @ p["7.weight"].T + p["7.bias"], labels)
 
     def step(state: Any, x: Any, labels: Any) -> tuple[Any, Any]:
         p, m = state
@@ -100,7 +100,7 @@ def with_jax(size: Size) -> Contestant:
     arrays = (weights, jax.tree.map(np.zeros_like, weights)), (images.transpose(0, 2, 3, 1), labels)
     state, batch = jax.tree.map(jax.numpy.array, arrays)
     compiled = jax.jit(step, donate_argnums=0)
-    return training.stepping(compiled, state, batch, lambda s: s[0], jax.block_until_ready)
+    return steps.stepping(compiled, state, batch, lambda s: s[0], jax.block_until_ready)
 
 
 def row(size: Size = SIZE) -> Row:

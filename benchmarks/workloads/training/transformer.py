@@ -12,8 +12,8 @@ from torch.nn import functional
 import abstract_api as ab
 from abstract_api import nn
 from harness.rows import Contestant, Pair, Row, Work
-from workloads import training
-from workloads.weights import TOLERANCE, initial_weights
+from workloads.training import steps
+from workloads.training.weights import TOLERANCE, initial_weights
 
 RATE, BETA1, BETA2, DECAY = 1e-3, 0.9, 0.999, 0.01
 EPS = 1e-6
@@ -73,7 +73,7 @@ class Transformer(nn.Module):
 
 def ours(size: Size, device: Any = "torch:cpu", **options: Any) -> Contestant:
     adamw = ab.optim.adamw(RATE, betas=(BETA1, BETA2), eps=EPS, weight_decay=DECAY)
-    return training.with_ours(partial(Transformer, size), adamw, data(size), device, **options)
+    return steps.with_ours(partial(Transformer, size), adamw, data(size), device, **options)
 
 
 class TorchAttention(torch.nn.MultiheadAttention):
@@ -124,7 +124,7 @@ def with_torch(
     adamw = partial(
         torch.optim.AdamW, lr=RATE, betas=(BETA1, BETA2), eps=EPS, weight_decay=DECAY, fused=fused
     )
-    return training.with_torch(
+    return steps.with_torch(
         TorchTransformer(size), adamw, data(size), device, compiled, mixed=mixed
     )
 
@@ -148,7 +148,7 @@ def with_jax(size: Size) -> Contestant:
             x = x + linear(f"{at}attention.out_proj.", y.reshape(x.shape))
             y = jax.nn.gelu(linear(f"{at}up.", norm(f"{at}mlp_norm.", x)), approximate=False)
             x = x + linear(f"{at}down.", y)
-        return training.jax_cross_entropy(linear("head.", norm("norm.", x)), labels)
+        return steps.jax_cross_entropy(linear("head.", norm("norm.", x)), labels)
 
     def step(state: Any, tokens: Any, labels: Any) -> tuple[Any, Any]:
         p, m, v, t = state
@@ -167,7 +167,7 @@ def with_jax(size: Size) -> Contestant:
     zeros = jax.tree.map(np.zeros_like, weights)
     state, batch = jax.tree.map(jnp.array, ((weights, zeros, zeros, np.float32(0)), data(size)))
     compiled = jax.jit(step, donate_argnums=0)
-    return training.stepping(compiled, state, batch, lambda s: s[0], jax.block_until_ready)
+    return steps.stepping(compiled, state, batch, lambda s: s[0], jax.block_until_ready)
 
 
 def row(size: Size = SIZE) -> Row:

@@ -16,13 +16,12 @@ import torch.distributed as dist
 
 import abstract_api as ab
 from abstract_api import distributed
-from checkpoint_memory import memory
-from harness.processes import fresh, probing
+from harness.processes import fresh, memory, probing
+from harness.ranks import on_ranks
 from harness.rows import Contestant, Pair, Results, Row, repeating
-from workloads import training, transformer
-from workloads.data_parallel import on_ranks
-from workloads.transformer import BETA1, BETA2, DECAY, EPS, RATE, Size, Transformer
-from workloads.weights import TOLERANCE, initial, outcome, shapes_of
+from workloads.training import steps, transformer
+from workloads.training.transformer import BETA1, BETA2, DECAY, EPS, RATE, Size, Transformer
+from workloads.training.weights import TOLERANCE, initial, outcome, shapes_of
 
 PEER = "FSDP2"
 TIMED = Size(batch=8, length=128, width=256, heads=4, layers=4, vocabulary=1024)
@@ -45,7 +44,7 @@ def stepping(model: Any, size: Size, parameters: Callable[[Any], Any]) -> Contes
 
     batch = ab.to_device(share(size), "torch:cpu")
     compiled = ab.jit(step, donate_argnums=0)
-    return training.stepping(compiled, (model, ADAMW.init(model)), batch, parameters)
+    return steps.stepping(compiled, (model, ADAMW.init(model)), batch, parameters)
 
 
 def ours(size: Size) -> Contestant:
@@ -119,8 +118,8 @@ def rows(timed: Size = TIMED, heavy: Size = HEAVY) -> Iterator[Row]:
     yield Row(
         "sharded-step",
         f"Transformer step sharded over 2 processes, {timed}, jit",
-        {"torch": partial(on_ranks, partial(ours, timed))},
-        {PEER: partial(on_ranks, partial(with_fsdp, timed))},
+        {"torch": partial(on_ranks, partial(ours, timed), 2)},
+        {PEER: partial(on_ranks, partial(with_fsdp, timed), 2)},
         [Pair("torch", PEER, 1.1)],
         TOLERANCE,
         turn_seconds=0.5,

@@ -12,7 +12,7 @@ import torch
 
 import abstract_api as ab
 from harness.rows import Contestant, Results, repeating
-from workloads.weights import initial, outcome, shapes_of
+from workloads.training.weights import initial, outcome, shapes_of
 
 
 def stepping(

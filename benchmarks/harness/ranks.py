@@ -1,51 +1,19 @@
-"""The perceptron's step on two processes, with its gradients averaged by gloo on loopback.
-
-Each rank has half of the batch and half of the cores. A step costs what the slower rank takes.
-"""
+"""A contestant that runs on several processes, which gloo joins on loopback."""
 
 from __future__ import annotations
 
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-import abstract_api as ab
-from harness.rows import Contestant, Pair, Row
-from workloads import mlp, training
-from workloads.mlp import Size
-from workloads.weights import TOLERANCE
-
-RANKS = 2
-PEER = "DistributedDataParallel"
-
-
-def share(size: Size) -> list[Any]:
-    whole = mlp.data(size._replace(batch=RANKS * size.batch))
-    return [np.split(array, RANKS)[dist.get_rank()] for array in whole]
-
-
-def ours(size: Size) -> Contestant:
-    return training.with_ours(
-        partial(mlp.our_model, size),
-        ab.optim.sgd(mlp.RATE),
-        share(size),
-        "torch:cpu",
-        average=ab.distributed.average_gradients,
-    )
-
-
-def with_torch(size: Size) -> Contestant:
-    sgd, wrap = partial(torch.optim.SGD, lr=mlp.RATE), torch.nn.parallel.DistributedDataParallel
-    return training.with_torch(mlp.torch_model(size), sgd, share(size), wrap=wrap)
+from harness.rows import Contestant
 
 
 def serve(
@@ -66,7 +34,7 @@ def serve(
         dist.destroy_process_group()
 
 
-def on_ranks(entry: Callable[[], Contestant], ranks: int = RANKS) -> Contestant:
+def on_ranks(entry: Callable[[], Contestant], ranks: int) -> Contestant:
     """A contestant that is `entry` on each rank. Its processes end when it is dropped."""
     spawn = get_context("spawn")
     pipes: list[Connection] = []
@@ -90,16 +58,3 @@ def on_ranks(entry: Callable[[], Contestant], ranks: int = RANKS) -> Contestant:
         for pipe in pipes:
             pipe.recv()
     return Contestant(lambda count: max(ask(count)), results)
-
-
-def rows(small: Size = mlp.SMALL, large: Size = mlp.LARGE) -> Iterator[Row]:
-    for name, size in ("data-parallel-small", small), ("data-parallel-large", large):
-        yield Row(
-            name,
-            f"MLP step on each of {RANKS} processes, {size}, jit",
-            {"torch": partial(on_ranks, partial(ours, size))},
-            {PEER: partial(on_ranks, partial(with_torch, size))},
-            [Pair("torch", PEER, 1.1)],
-            TOLERANCE,
-            turn_seconds=0.3,
-        )

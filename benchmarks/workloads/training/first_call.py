@@ -10,8 +10,9 @@ from functools import partial
 
 from harness.processes import fresh
 from harness.rows import Entry, Pair, Results, Row
-from workloads import jit_call, transformer
-from workloads.weights import TOLERANCE
+from workloads.overhead import jit_call
+from workloads.training import transformer
+from workloads.training.weights import TOLERANCE
 
 
 def probe(one_op: Entry, entry: Entry) -> tuple[float, Results]:

@@ -11,7 +11,8 @@ import torch
 
 import abstract_api as ab
 from harness.rows import Contestant, Pair, Row, repeating
-from workloads import encoder, onnx_export
+from workloads.frameworks import onnx_export
+from workloads.pretrained import encoder
 
 RESNET = "microsoft/resnet-50"
 

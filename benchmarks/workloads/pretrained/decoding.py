@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,23 +13,16 @@ import numpy as np
 import torch
 
 import abstract_api as ab
+from harness.examples import example
 from harness.processes import probing
 from harness.rows import Contestant, Pair, Results, Row, Work
 
-EXAMPLES = str(Path(__file__).parents[2] / "examples")
 PROMPT = list(b"Once upon a time")
 """Any 16 tokens cost the same."""
 WEIGHTS = 6 * 12 * 768**2 + 50257 * 768
 """Those of distilgpt2 that each token reads."""
 UNTIMED = 3
 """The first tokens pay for the prompt and for tracing, and wake the threads."""
-
-
-def example(name: str) -> Any:
-    """The module of a script in examples/."""
-    if EXAMPLES not in sys.path:
-        sys.path.append(EXAMPLES)
-    return importlib.import_module(name)
 
 
 def per_token(generate: Callable[[int], Iterator[tuple[int, Any]]], timed: int) -> Contestant:
@@ -79,7 +70,7 @@ def with_transformers(
 
 
 def in_a_bare_loop(model: Any, timed: int) -> Contestant:
-    """That spares transformers the bookkeeping of its own `generate`."""
+    """A loop of our own spares transformers the bookkeeping of its own `generate`."""
     import transformers
 
     names = inspect.signature(model.forward).parameters
@@ -118,7 +109,7 @@ def row(name: str = "distilbert/distilgpt2", timed: int = 24) -> Row:
 def bfloat16_row(name: str = "distilbert/distilgpt2", timed: int = 24) -> Row:
     return Row(
         "decoding-bfloat16",
-        "The same with bfloat16 weights",
+        f"{Path(name).name} greedy decoding, per token, bfloat16 weights",
         {"numpy": partial(ours, name, timed, "numpy", ab.bfloat16)},
         {"transformers in float32": partial(with_transformers, name, timed, rounded=True)},
         [Pair("numpy", "transformers in float32", 0.3)],

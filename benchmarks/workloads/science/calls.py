@@ -11,12 +11,19 @@ from typing import Any
 import abstract_api as ab
 from harness.processes import fresh
 from harness.rows import Contestant, Entry, Pair, Results, Row, repeating
-from workloads.science_programs import PROGRAMS, Library
+from workloads.science.programs import PROGRAMS, Library
 
 OURS = Library(ab, ab.scan, ab.while_loop, ab.cond, ab.grad, ab.vmap, ab.logsumexp)
 TOLERANCE = 1e-6
 """The Lorenz system magnifies each rounding."""
 MEAN_LIMIT = 0.7
+
+
+def jax_library() -> Library:
+    import jax
+
+    flow = jax.lax.scan, jax.lax.while_loop, jax.lax.cond
+    return Library(jax.numpy, *flow, jax.grad, jax.vmap, jax.nn.logsumexp)
 
 
 def numbered(results: Any) -> Results:
@@ -36,8 +43,7 @@ def with_jax(name: str) -> Contestant:
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    flow = jax.lax.scan, jax.lax.while_loop, jax.lax.cond
-    f, arrays = PROGRAMS[name](Library(jax.numpy, *flow, jax.grad, jax.vmap, jax.nn.logsumexp))
+    f, arrays = PROGRAMS[name](jax_library())
     call = partial(jax.jit(f), *map(jax.numpy.asarray, arrays))
     return repeating(lambda: jax.block_until_ready(call()), numbered)
 
@@ -75,7 +81,7 @@ def rows() -> list[Row]:
     theirs = [partial(with_jax, name) for name in PROGRAMS]
     first = Row(
         "first-calls-of-science",
-        "First calls of those programs, in total",
+        "First calls of the twelve programs, in total",
         {
             "numpy, cold cache": partial(fresh, partial(first_calls, mine, "")),
             "numpy, warm cache": partial(with_warm_cache, mine),

@@ -56,7 +56,7 @@ def rk4(lib: Library) -> Program:
 
 @program
 def rk4_gradient(lib: Library) -> Program:
-    """The gradient of that"""
+    """The gradient of the Lorenz system's path"""
     return lib.grad(lambda p, y: lib.xp.mean(_lorenz(lib, p, y) ** 2)), rk4(lib)[1]
 
 

@@ -1,0 +1,1 @@
+"""Models that come from other frameworks, and code that goes to them."""

@@ -1,0 +1,1 @@
+"""Pretrained models that are written in this library."""

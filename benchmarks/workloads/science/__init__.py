@@ -1,0 +1,1 @@
+"""Scientific programs, against `jax.jit`."""
