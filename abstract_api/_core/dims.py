@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -21,7 +22,6 @@ from abstract_api.errors import ArgumentError, ShapeError, TracingError
 
 Size: TypeAlias = "int | Dim"
 _Bounds = tuple[float, float]
-_serials = itertools.count()
 STANDS_FOR_NUMBER = ContextVar("abstract_api.stands_for_number", default=False)
 """Whether a function is being traced, which is written as if its sizes were ints."""
 
@@ -49,6 +49,8 @@ class _Atom:
 
 _functions: WeakValueDictionary[tuple[str, str, str], _Atom] = WeakValueDictionary()
 _interning = new_lock()
+_serials = itertools.count()
+_RUN = os.urandom(4).hex()
 _DEEPEST_SHOWN = 4
 _MAX_SHOWN = 32
 # Products and quotients of sums grow exponentially, and no model needs them to get this far.
@@ -57,8 +59,17 @@ _LONGEST_DIVISION = 64
 
 
 def _serial_key() -> str:
-    """A new key, which sorts after all earlier ones."""
-    return f"#{next(_serials):012}"
+    """A new key, which sorts after all earlier ones, and is in no pickle from another process."""
+    return f"#{next(_serials):012}.{_RUN}.{os.getpid()}"
+
+
+def _interned(atom: _Atom) -> _Atom:
+    """This process's one atom for the same function of the same sizes. A symbol stays as it is."""
+    if atom.function is None:
+        return atom
+    a, b = map(_key_of, atom.operands)
+    with _interning:
+        return _functions.setdefault((atom.text, a, b), replace(atom, key=_serial_key()))
 
 
 _Terms = dict[tuple[_Atom, ...], int]
@@ -90,6 +101,10 @@ class Dim:
     def _assign(self, terms: _Terms) -> None:
         self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         self._key = _format(self._terms, lambda atom: atom.key)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        terms: _Terms = state[1]["_terms"]
+        self._assign({tuple(sorted(map(_interned, atoms))): n for atoms, n in terms.items()})
 
     def __repr__(self) -> str:
         return _show(self, _DEEPEST_SHOWN, itertools.count())
@@ -221,6 +236,13 @@ def collect_terms(pairs: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
     return dim
 
 
+def size_of_atom(atom: _Atom) -> Dim:
+    """The size that is just this atom."""
+    dim = Dim.__new__(Dim)
+    dim._assign({(atom,): 1})
+    return dim
+
+
 def _add(a: Size, b: Size) -> Size:
     return collect_terms([*terms_of(a).items(), *terms_of(b).items()])
 
@@ -254,11 +276,8 @@ def _show(size: Size, depth: int, shown: Iterator[int]) -> str:
 
 def _opaque(f: Callable[[Size, Size], Size], form: str, a: Size, b: Size, limits: _Bounds) -> Size:
     degree, depth = max(degree_of(a), degree_of(b)), max(depth_of(a), depth_of(b)) + 1
-    inside = frozenset(symbols((a, b)))
-    with _interning:
-        fresh = _Atom(_serial_key(), form, limits, f, (a, b), inside, degree, depth)
-        atom = _functions.setdefault((form, _key_of(a), _key_of(b)), fresh)
-    return collect_terms([((atom,), 1)])
+    atom = _Atom("", form, limits, f, (a, b), frozenset(symbols((a, b))), degree, depth)
+    return size_of_atom(_interned(atom))
 
 
 def degree_of(size: Size) -> int:
@@ -390,7 +409,7 @@ def symbols(value: object) -> set[Dim]:
                 found.add(item)
                 continue
             for atom in itertools.chain(*item._terms):
-                found |= atom.symbols if atom.function else {collect_terms([((atom,), 1)])}
+                found |= atom.symbols if atom.function else {size_of_atom(atom)}
     return found
 
 
@@ -418,7 +437,7 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
     known: dict[_Atom, Any] = {}
     # Symbols first, and then functions in the order in which they were made: operands come first.
     for atom in sorted(needed, key=lambda atom: (atom.function is not None, atom)):
-        own: Any = collect_terms([((atom,), 1)])
+        own = size_of_atom(atom)
         known[atom] = (
             atom.function(*map(evaluate, atom.operands)) if atom.function else sizes.get(own, own)
         )
@@ -427,7 +446,7 @@ def substitute(value: Any, sizes: Mapping[Dim, Size]) -> Any:
 
 def fresh_symbol(text: str) -> Dim:
     """A symbol that prints as `text`, and equals no other."""
-    return collect_terms([((_Atom(_serial_key(), text),), 1)])  # type: ignore[return-value]
+    return size_of_atom(_Atom(_serial_key(), text))
 
 
 def namesake(dim: Dim) -> Dim:
@@ -446,8 +465,7 @@ def ragged(sizes: tuple[int, ...]) -> Size:
 
 
 def _varying(key: str, text: str, sizes: tuple[int, ...]) -> Dim:
-    atom = _Atom(key, text, (min(sizes), max(sizes)), parts=sizes)
-    return collect_terms([((atom,), 1)])  # type: ignore[return-value]
+    return size_of_atom(_Atom(key, text, (min(sizes), max(sizes)), parts=sizes))
 
 
 def per_part(size: Size) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ class Expression(NamedTuple):
                     "symbol" if atom.key == repr(atom.text) else "fresh", (atom.text,)
                 )
         terms = [
-            (scale, tuple(dims.collect_terms([((atom,), 1)]) for atom in atoms))
+            (scale, tuple(map(dims.size_of_atom, atoms)))
             for atoms, scale in dims.terms_of(dim).items()
         ]
         return Expression("sum", tuple(terms))

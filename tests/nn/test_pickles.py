@@ -219,3 +219,17 @@ def test_source_and_annotations_are_still_found():
     assert inspect.getsource(ab.AbstractContext).startswith("class AbstractContext(")
     assert typing.get_type_hints(nn.MultiHeadAttention)["out_proj"] is nn.Linear
     assert typing.get_type_hints(optim.State)["step"] is ab.Tensor
+
+
+def test_sizes_from_another_process_are_not_taken_for_other_sizes(python, tmp_path):
+    # Each process numbers its unnamed symbols and its quotients in the order of their making.
+    path = tmp_path / "sizes.pkl"
+    start = "import pathlib, pickle, abstract_api as ab; n = ab.Dim('n'); "
+    file = f"pathlib.Path({str(path)!r})"
+    python("-c", f"{start}{file}.write_bytes(pickle.dumps([n // 2, ab.Dim(), n // 3 // 5]))")
+    program = f"""{start}mine = n // 7, ab.Dim()
+from abstract_api.backend.tracing import same, substitute
+half, unnamed, nested = pickle.loads({file}.read_bytes())
+print(same(unnamed, mine[1]), half == n // 2, substitute((half - mine[0], nested % 4), {{n: 100}}))
+"""
+    assert python("-c", program).strip() == f"False True {(100 // 2 - 100 // 7, 100 // 3 // 5 % 4)}"
