@@ -33,10 +33,10 @@ def map_arrays(
     takes: Wanted,
     changes: Wanted = lambda array: True,
 ) -> Any:
-    """The tree `value`, with `f` of each array that `f` `takes`.
+    """The tree `value`, with `f(x)` in place of each array `x` for which `takes(x)` holds.
 
-    It also goes into the mappings that it can rebuild. Any other holder of such an array is
-    refused, if `f` `changes` that array.
+    It also goes into the mappings that it can rebuild. Any other object that holds such an array
+    is refused, unless `changes(x)` says that `f` would leave the array as it is.
     """
 
     def wanted(x: object) -> bool:
@@ -122,11 +122,16 @@ def _contents(x: object) -> list[Any]:
 
 
 def _attributes(x: object) -> list[Any]:
-    slots = [
+    in_slots = [getattr(x, name, None) for name in slot_names(type(x))]
+    return [*getattr(x, "__dict__", {}).values(), *in_slots]
+
+
+def slot_names(kind: type) -> list[str]:
+    """The attributes that a class and its bases keep in `__slots__`."""
+    return [
         name
-        for cls in type(x).__mro__
-        if "__slots__" in vars(cls)
-        for name, member in vars(cls).items()
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     ]
-    return [*getattr(x, "__dict__", {}).values(), *(getattr(x, name, None) for name in slots)]

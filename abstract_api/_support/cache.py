@@ -35,7 +35,9 @@ def exact_key(value: object) -> Any:
     """A key that tells 1, 1.0 and True apart, and 0.0 from -0.0, and finds NaN equal to itself."""
     if type(value) in (int, str, bool):
         return type(value), value
-    if isinstance(value, float | complex | np.generic):
+    if isinstance(value, np.generic):  # The unit of a date or a duration is in its dtype.
+        return type(value), value.dtype, value.tobytes()
+    if isinstance(value, float | complex):
         return type(value), np.asarray(value).tobytes()
     if isinstance(value, tuple):
         return type(value), tuple(map(exact_key, value))

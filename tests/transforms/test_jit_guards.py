@@ -27,6 +27,7 @@ import pytest
 
 import abstract_api as ab
 from abstract_api._transforms.jit.guards import bytecode
+from abstract_api.backend import EagerContext, KernelTable
 
 PRELUDE = """
 import collections, contextlib, contextvars, copy, dataclasses, enum, functools, itertools
@@ -596,6 +597,61 @@ def test_a_file_is_read_by_each_call(read, tmp_path):
     path.write_bytes(gzip.compress(b"abc"))
     (tmp_path / "new").touch()
     assert before != f(ab.ones(())).item() == read(name)
+
+
+def through_a_reader(x, path):
+    with ab.CheckpointReader(path) as reader:
+        return x * reader.read("w")
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        (lambda w, path: ab.save(path, {"w": w}), lambda x, path: x * ab.load(path)["w"]),
+        (lambda w, path: ab.save(path, {"w": w}), through_a_reader),
+        (
+            lambda w, path: ab.trace(lambda x: x * w, w).save(path),
+            lambda x, path: ab.load_function(path)(x),
+        ),
+    ],
+)
+def test_a_file_of_the_library_is_read_by_each_call(write, read, tmp_path):
+    path, f = tmp_path / "scale.safetensors", ab.jit(read)
+    for scale in 2.0, 3.0:
+        write(ab.asarray(scale), path)
+        assert f(ab.ones(()), path).item() == scale
+
+
+def test_naming_a_context_of_another_package_means_no_new_trace():
+    class Acme(EagerContext):
+        from_numpy = to_numpy = staticmethod(np.asarray)
+        scale = 2.0
+
+    kernels, runs = KernelTable(), []
+    kernels.add_from(np, "multiply")
+    device = Acme("acme", kernels)
+
+    @ab.jit
+    def f(x):
+        runs.append(1)
+        return x * ab.asarray(np.float32(device.scale), device=device)
+
+    x = ab.asarray(np.ones(2, np.float32), device=device)
+    for size in range(3, 6):
+        assert f(x).tolist() == [2, 2]
+        ab.asarray(np.ones(size), device=device) * size
+    assert len(runs) == 1
+    device.scale = 3.0
+    assert f(x).tolist() == [3, 3]
+
+
+def test_durations_in_different_units_differ():
+    second, minute = np.timedelta64(1, "s"), np.timedelta64(1, "m")
+    settings = {"step": second}
+    f = ab.jit(lambda x, delay: x * float((delay + settings["step"]) / second))
+    assert [f(ab.ones(()), delay).item() for delay in (second, minute)] == [2, 61]
+    settings["step"] = minute
+    assert f(ab.ones(()), minute).item() == 120
 
 
 def unzipped(name):

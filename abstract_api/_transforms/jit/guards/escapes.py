@@ -10,16 +10,11 @@ from contextvars import ContextVar
 from enum import Enum
 from functools import partial
 from queue import SimpleQueue
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from abstract_api._core.containers import slot_names
+from abstract_api._core.interfaces import AbstractContext
 from abstract_api._support import pytrees
 from abstract_api._transforms.jit.guards import attributes, containers
 from abstract_api._transforms.jit.guards.checks import ABSENT
@@ -61,9 +56,10 @@ _BOOKKEEPING = "_abc_impl", "_writes_init", "_fields", "_field_defaults"
 
 def is_inert(walk: Walk, node: Node) -> bool:
     """Whether there is nothing to guard in a node."""
-    return node in (UNKNOWN, TENSOR, MISSING) or (
-        issubclass(node.kind, INERT) and node.kind not in walk.followed
-    )
+    # Whoever wrote a context, the library keeps caches in it, which every op may change.
+    if node in (UNKNOWN, TENSOR, MISSING) or issubclass(node.kind, AbstractContext):
+        return True
+    return issubclass(node.kind, INERT) and node.kind not in walk.followed
 
 
 def held_by(walk: Walk, node: Node) -> Nodes:
@@ -109,7 +105,7 @@ def held_by(walk: Walk, node: Node) -> Nodes:
         own = outside.mapping(node, partial(attributes.namespace_of, value))
         hidden = _LAYOUT if is_module(value) else ()
         found |= {outside.node(x, f"{node.name}.{k}") for k, x in own.items() if k not in hidden}
-    return found | {attributes.field(walk, node, name) for name in _slots(kind)}
+    return found | {attributes.field(walk, node, name) for name in slot_names(kind)}
 
 
 def watch(walk: Walk, name: str, generator: Any) -> None:
@@ -137,12 +133,6 @@ def _elements(walk: Walk, array: Existing) -> Nodes:
         walk.cannot_guard(array.name)
         return set()
     return walk.outside.nodes(summary[1:], array.name)
-
-
-def _slots(kind: type) -> Iterator[str]:
-    for base in kind.__mro__:
-        if "__slots__" in vars(base):
-            yield from (k for k, x in vars(base).items() if isinstance(x, MemberDescriptorType))
 
 
 def _variables(walk: Walk, holder: Existing) -> Nodes:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _Model = TypeVar("_Model", bound=Callable[..., Nodes | None])
 _models: dict[int, Callable[..., Nodes | None]] = {}
 _signature = functools.cache(inspect.signature)
-_TRANSFORMS = {"grad", "value_and_grad", "jacobian", "hessian", "jit", "remat", "vmap"}
+_TRANSFORMS = {"grad", "value_and_grad", "jacobian", "jacfwd", "hessian", "jit", "remat", "vmap"}
 
 
 def call(walk: Walk, function: Any, arguments: Entries, site: Hashable) -> Nodes | None:

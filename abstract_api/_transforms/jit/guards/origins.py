@@ -57,7 +57,7 @@ _UNREPEATABLE = re.compile(
     r"""uuid\.uuid[1467] | secrets\..*
     | (posix|nt)\.(urandom|getrandom|times) | random\.SystemRandom.*
     | (random|numpy\.random|torch)\b.*\.(manual_)?seed | builtins\.input
-    | abstract_api\.load | torch\..*\.load
+    | abstract_api\.(load|load_function|CheckpointReader|interop\.from_onnx) | torch\..*\.load
     | importlib\.import_module | builtins\.__import__""",
     re.VERBOSE,
 )

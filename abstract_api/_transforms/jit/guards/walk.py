@@ -32,6 +32,8 @@ from abstract_api._transforms.jit.guards.outside import Outside
 
 _T = TypeVar("_T")
 _DEEPEST = 16  # Deeper frames wait for the next round, which spares Python's stack.
+# These make the walk end whatever it is given. Real programs need far fewer.
+_MOST_ROUNDS, _MOST_FRAMES = 100, 20_000
 
 
 def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guards:
@@ -55,15 +57,11 @@ def guards_for(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return guards
 
 
-# Code that ends has far fewer. The walk must end too, whatever it is given.
-_MOST_ROUNDS, _MOST_FRAMES = 100, 20_000
-
-
 class Walk:
     """The state of one walk. A `site` tells apart the objects that different statements create."""
 
-    def __init__(self, private: Collection[object]) -> None:
-        self.outside = Outside(private)
+    def __init__(self, fresh: Collection[object]) -> None:
+        self.outside = Outside(fresh)
         self.followed = Followed()
         self.unknown_attrs: set[str] = set()
         """The attribute names read on `UNKNOWN`, which may be any object that has escaped."""
