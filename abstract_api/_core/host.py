@@ -50,6 +50,7 @@ def cast_array(array: HostArray, dtype: DType) -> HostArray:
 def leaf_types(data: object, depth: int = 0) -> set[Any]:
     """The types of the leaves of nested sequences, with a dtype standing for each NumPy value."""
     if not isinstance(data, SEQUENCE_TYPES):
+        _refuse_masked(data)
         return {data.dtype if isinstance(data, np.ndarray | np.generic) else type(data)}
     if depth >= MAX_RANK:
         raise ShapeError(f"a tensor has at most {MAX_RANK} dimensions; this data nests deeper")
@@ -73,7 +74,7 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
         own = as_dtype(array.dtype)
         if dtype is None or dtype is own:
             return array if array.dtype.isnative else array.astype(own.numpy)
-        return cast_array(array, dtype or own)
+        return cast_array(array, dtype)
 
     leaves = leaf_types(data)
     natural = dtype_of_leaves(leaves)
@@ -103,9 +104,18 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
     return result
 
 
-def _foreign_array(data: object) -> HostArray:
-    if hasattr(data, "mask") and isinstance(data, np.ndarray):
+def is_masked(value: object) -> bool:
+    """Whether `value` is a masked array. Naming its class would import `numpy.ma`."""
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
+def _refuse_masked(data: object) -> None:
+    if is_masked(data):
         raise DTypeError("a masked array would lose its mask; pass array.filled(value)")
+
+
+def _foreign_array(data: object) -> HostArray:
+    _refuse_masked(data)
     try:
         array = np.asarray(data)
     except Error:

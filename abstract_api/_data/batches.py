@@ -11,7 +11,7 @@ from abstract_api import random, tree
 from abstract_api._array.define.arguments import checked_count
 from abstract_api._array.define.op import fresh
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.host import HostArray, is_array
+from abstract_api._core.host import HostArray, is_array, is_masked
 from abstract_api.errors import ArgumentError, ShapeError
 
 _T = TypeVar("_T")
@@ -35,9 +35,12 @@ class Batches(Sequence[_T]):
             )
         part = slice(self._starts[index], self._starts[index] + self._starts.step)
         rows = part if self._order is None else self._order[part]
-        return tree.map(
-            lambda x: fresh(x[rows]) if isinstance(x, Tensor) else np.array(x[rows]), self._data
-        )
+        return tree.map(lambda x: _detached(x[rows], copy=True), self._data)
+
+
+def _detached(x: Any, copy: bool | None = None) -> Any:
+    """A new name for a tensor, or else a NumPy array, which keeps any mask."""
+    return fresh(x) if isinstance(x, Tensor) else np.array(x, copy=copy, subok=is_masked(x))
 
 
 def batches(
@@ -54,7 +57,7 @@ def batches(
         raise ArgumentError(
             f"batches: takes a tree of arrays, not {data!r:.80}. Make each list an array."
         )
-    data = tree.map(lambda x: fresh(x) if isinstance(x, Tensor) else np.asarray(x), data)
+    data = tree.map(_detached, data)
     shapes = [x.shape for x in tree.leaves(data)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise ShapeError(f"batches: the arrays need a first axis of one length, but are {shapes}")

@@ -79,6 +79,8 @@ def compare(
     devices = [] if isinstance(on, str) else list(map(context, on))
     if len(devices) < 2:
         raise ArgumentError(f"compare: `on` must list two backends or more, not {on!r}")
+    if rtol is not None and not rtol >= 0:
+        raise ArgumentError(f"compare: `rtol` must be 0 or more, not {rtol}")
     for device in devices:
         if isa(device, ParallelContext):
             raise ArgumentError(f"compare: `on` takes the devices of {device} one by one")

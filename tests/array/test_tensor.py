@@ -49,6 +49,7 @@ def test_asarray_keeps_the_value_and_picks_the_dtype(data, dtype, device):
         ({"a": 1}, ab.errors.DTypeError),
         (np.array(["a"]), ab.errors.DTypeError),
         (np.ma.masked_array([1], [True]), ab.errors.DTypeError),
+        ([np.ma.masked_array([1], [True])], ab.errors.DTypeError),
         ([[1], [2, 3]], ab.errors.ShapeError),
         ([2**63], ab.errors.RangeError),
     ],

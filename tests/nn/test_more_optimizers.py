@@ -150,6 +150,7 @@ def test_batches_cover_the_rows_once_and_keep_them_together(device):
     assert sorted(order) == list(range(10)) != order
     assert [ord(name) - 97 for part in parts for name in part["name"]] == order
     assert [x.tolist() for x in ab.batches(np.arange(7), 2, drop_last=True)[1:]] == [[2, 3], [4, 5]]
+    assert ab.batches(np.ma.masked_array([1, 2, 3], [0, 1, 0]), 2)[0].tolist() == [1, None]
 
 
 @pytest.mark.parametrize(

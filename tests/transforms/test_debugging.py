@@ -118,3 +118,8 @@ def test_debug_nans_looks_into_loops_and_lanes():
         assert f(np.array([[1, 0], [0, 1]], "f4")).tolist() == [0, 0]
         with pytest.raises(ab.errors.NaNError, match=r"^sqrt.*test_debugging\.py"):
             f(np.array([[1, 0], [-1, 1]], "f4"))
+
+
+def test_compare_refuses_a_tolerance_that_nothing_could_exceed():
+    with pytest.raises(ab.errors.ArgumentError, match="rtol"):
+        ab.compare(ab.exp, ab.ones(2), on=["numpy", "numpy"], rtol=float("nan"))

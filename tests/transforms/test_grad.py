@@ -238,3 +238,7 @@ def test_the_gradient_of_singular_vectors_does_not_depend_on_the_scale():
     x = ab.asarray([[2.0, 1], [0, 1]])
     plain, tiny = (ab.grad(lambda x, s=s: ab.linalg.svd(x * s).U[0, 1])(x) for s in (1, 1e-25))
     np.testing.assert_allclose(tiny, plain, atol=1e-6)
+
+
+def test_an_array_of_argnums_gives_a_gradient_for_each():
+    assert [g.item() for g in ab.grad(lambda a, b: a * b, np.arange(2))(2.0, 3.0)] == [3, 2]

@@ -87,7 +87,7 @@ def value_and_grad(
     f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`."""
-    _check_argnums(f, argnums)
+    argnums = _checked_argnums(f, argnums)
 
     @functools.wraps(f, updated=())
     @restoring_scope
@@ -153,7 +153,7 @@ def jacobian(
     It returns a tree like the result of `f`. In place of each tensor `y` stands a tree like what
     `grad` gives, and there for each `x` a tensor of shape `y.shape + x.shape`.
     """
-    _check_argnums(f, argnums)
+    argnums = _checked_argnums(f, argnums)
 
     @functools.wraps(f, updated=())
     @restoring_scope
@@ -180,7 +180,7 @@ def jacfwd(
     f: Callable[..., Any], argnums: _Numbers = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """`jacobian` in forward mode, which is quicker when `f` has fewer inputs than outputs."""
-    _check_argnums(f, argnums)
+    argnums = _checked_argnums(f, argnums)
 
     @functools.wraps(f, updated=())
     @restoring_scope
@@ -254,12 +254,14 @@ def hessian(
     return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
 
 
-def _check_argnums(f: object, argnums: object) -> None:
+def _checked_argnums(f: object, argnums: Any) -> _Numbers:
+    """`argnums` as an int or a tuple. `f` is checked to be a function."""
     function_name(f)
     try:
-        AXES.convert(argnums)
+        numbers: tuple[int, ...] = AXES.convert(argnums)
     except TypeError:
         raise ArgumentError(f"argnums must be an int or a tuple of ints, not {argnums!r}") from None
+    return numbers if isinstance(argnums, Sequence) or getattr(argnums, "ndim", 0) else numbers[0]
 
 
 class _Call:
