@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Consuming:
-    """Called on native arrays, it gives a tuple of them, and leaves its inputs as they are.
+    """Compiled code. A call takes native arrays, gives a tuple of them, and writes to no input.
 
     `consume(arrays)` takes a list instead, which it may change. It may then write to any array that
     nothing else refers to or shares memory with.
@@ -46,7 +46,7 @@ class Loan(list[Any]):
 
 class _Running(threading.local):
     loan: Loan | None = None
-    """That of the running call, for the bodies of its loops and branches to find."""
+    """The running call's loan, for the bodies of its loops and branches to find."""
 
 
 running = _Running()

@@ -208,7 +208,7 @@ class AbstractFunction(Kinded, ABC):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is derived from it."""
+        """A pickle leaves out `derived`, which holds compiled code."""
         return {**vars(self), "derived": BoundedCache(1024)}
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -363,7 +363,7 @@ class AbstractContext(Kinded, ABC):
         """Close the graph, and return it as a function. Only a tracing context can."""
         raise self._not_tracing("finalize")
 
-    # A parallel context has its own way of doing these three.
+    # A parallel context overrides these three, and a remote one the first.
 
     def compile_function(
         self,

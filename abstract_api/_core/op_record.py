@@ -37,7 +37,7 @@ class Effect(enum.Enum):
     MAY_RAISE = "may raise"
     """Merge or move it, but not drop it."""
     ORDERED = "ordered"
-    """Nothing."""
+    """Nothing: it runs once, in its order among other such ops."""
 
 
 class RegionInputs(NamedTuple):
@@ -349,13 +349,16 @@ def has_collectives(function: Any) -> bool:
 
 
 def defer_ops(modules: Iterable[str], composites: str = "") -> None:
-    """Name modules that define ops, to be imported once a search by name has need of them."""
+    """Name modules that define ops, to be imported once a search by name has need of them.
+
+    `composites` lists, with spaces between, those of their ops that go in `DEFERRED_COMPOSITES`.
+    """
     _deferred.extend(modules)
     DEFERRED_COMPOSITES.update(composites.split())
 
 
 def defer_plugins(load: Callable[[str], str]) -> None:
-    """Give the function that loads the plugins, and says what has become of the one it is asked."""
+    """Register `load(plugin)`, which loads all plugins and says why that one's op is missing."""
     _plugin_loaders.append(load)
 
 

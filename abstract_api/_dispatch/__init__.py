@@ -1,1 +1,1 @@
-"""Which context runs an op: the modes, the current transform and placement, and plugins."""
+"""Which context runs an op: the kinds of context, and the current transform and placement."""

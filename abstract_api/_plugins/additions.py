@@ -46,7 +46,7 @@ class ExtraExecutor:
 
 
 class AddedKernels:
-    """Those of every plugin, for one context. Each offer comes with its plugin's name."""
+    """The kernels that all plugins add to one context. Each offer has its plugin's name."""
 
     def __init__(self, offers: Sequence[tuple[str, ExtraKernels]]) -> None:
         self._tables = []

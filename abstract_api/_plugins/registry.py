@@ -304,38 +304,32 @@ def framework(array: object) -> Any:
     return None
 
 
+def _ask(hook: str, backend: str, **arguments: Any) -> Any:
+    """The answer of the first plugin that implements `hook`, as our `backend` does."""
+    answer = getattr(_plugins().manager.hook, f"abstract_api_{hook}")(**arguments)
+    if answer is None:
+        raise BackendError(f"the {backend} backend is not loaded; `abstract-api backends` says why")
+    return answer
+
+
 def new_tracer(device: AbstractContext) -> Any:
     """A fresh tracing context that stands in for `device`."""
-    if (tracer := _plugins().manager.hook.abstract_api_tracer(device=device)) is not None:
-        return tracer
-    raise BackendError("no plugin can trace; see `abstract-api backends` for the graph backend")
-
-
-_NO_READER = "no plugin reads graph files; see `abstract-api backends` for the graph backend"
+    return _ask("tracer", "graph", device=device)
 
 
 def read_function(path: FilePath) -> tuple[AbstractFunction, int]:
     """The function in a graph file, and the version of the file's format."""
-    found = _plugins().manager.hook.abstract_api_load_function(path=path)
-    if found is None:
-        raise BackendError(_NO_READER)
-    return found  # type: ignore[no-any-return]
+    return _ask("load_function", "graph", path=path)  # type: ignore[no-any-return]
 
 
 def function_from_bytes(data: bytes, /) -> AbstractFunction:
     """The function that `fn.to_bytes()` gave. It is checked as `ab.load_function` checks a file."""
-    found = _plugins().manager.hook.abstract_api_function_from_bytes(data=data)
-    if found is None:
-        raise BackendError(_NO_READER)
-    return found  # type: ignore[no-any-return]
+    return _ask("function_from_bytes", "graph", data=data)  # type: ignore[no-any-return]
 
 
 def torch_bridge() -> Any:
     """The half of `ab.interop` that imports torch."""
-    bridge = _plugins().manager.hook.abstract_api_torch_bridge()
-    if bridge is None:
-        raise BackendError("no plugin reaches torch; see `abstract-api backends` for its backend")
-    return bridge
+    return _ask("torch_bridge", "torch")
 
 
 def process_groups() -> Any:

@@ -39,7 +39,7 @@ class Recorder(Protocol):
 
     thread: int
     devices: set[Device]
-    """Those that it has seen work on since it was opened."""
+    """The devices that it has seen work on since it was opened."""
 
     def record(self, work: Work, start: int, end: int, own: int) -> None:
         """Note a span, in nanoseconds. `own` leaves out the spans inside it."""
@@ -48,7 +48,7 @@ class Recorder(Protocol):
 RECORDERS: list[Recorder] = []
 """The open profiles of all threads."""
 INHERITED: ContextVar[tuple[Recorder, ...]] = ContextVar("abstract_api.profiles", default=())
-"""Those that follow a copy of their thread's context variables into another thread."""
+"""The profiles that follow a copy of their thread's context variables into another thread."""
 
 
 class _Thread(threading.local):

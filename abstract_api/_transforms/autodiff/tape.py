@@ -116,7 +116,10 @@ class TapeContext(DerivativeContext):
     """Runs each op in its parent, and remembers those that depend on a watched value."""
 
     def __init__(self, device: AbstractContext, transposes: bool = True) -> None:
-        """Unless it `transposes`, a jvp is no gradient: a jvp that calls its op would never end."""
+        """With `transposes`, an op that has only a jvp gets its gradient by transposing that.
+
+        The tape that does the transposing lacks it, or a jvp that calls its op would never end.
+        """
         super().__init__("grad", device)
         self._transposes = transposes
         self._entries: list[_Entry] = []

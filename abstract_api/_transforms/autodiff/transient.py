@@ -33,11 +33,11 @@ class Transients:
         self._known = {id(handle): (i, handle) for i, handle in enumerate(values)}
 
     def number_of(self, handle: AbstractTensorHandle) -> int | None:
-        """The number of a value that is transient."""
+        """The number of a transient value, or None for any other."""
         return self._known.get(id(handle), (None,))[0]
 
     def note(self, op: OpRecord, inputs: Handles, attrs: Attrs, outputs: Handles) -> None:
-        """Take in an op that has just run."""
+        """If an op that has just run is cheap and read only transients, make its result one."""
         if not inputs or len(outputs) != 1 or not all(id(x) in self._known for x in inputs):
             return
         is_cheap = (is_linear(op) or op.elementwise) and op.effect is not Effect.ORDERED

@@ -147,7 +147,7 @@ class DerivativeContext(WrappingContext):
 
     def __init__(self, name: str, device: AbstractContext) -> None:
         super().__init__(name, device)
-        # For the id of each differentiated tensor: its stand-in, and what that named at first.
+        # For the id of each differentiated tensor: its stand-in, and the stand-in's first handle.
         self._arguments: dict[int, tuple[Tensor, AbstractTensorHandle]] = {}
         self._originals: dict[int, Tensor] = {}
         # What each outer tensor named when it was first assigned to here.

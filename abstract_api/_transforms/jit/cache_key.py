@@ -47,9 +47,7 @@ def labels_of(structure: pytrees.PyTreeSpec) -> Hashable:
 
 
 def _labels(structure: pytrees.PyTreeSpec) -> tuple[Any, ...]:
-    found: list[Any] = []
-    structure.walk([None] * structure.num_leaves, lambda kind, data, children: found.append(data))
-    return _frozen(found)  # type: ignore[no-any-return]
+    return _frozen(pytrees.static_data(structure))  # type: ignore[no-any-return]
 
 
 def _frozen(label: Any) -> Any:

@@ -83,12 +83,8 @@ def run_donating(
     """
     donation = _Donation(arrays)
     arrays.clear()
-    donation.inputs, donation.donated, donation.found, donation.is_committed = (
-        inputs,
-        donated,
-        None,
-        False,
-    )
+    donation.inputs, donation.donated = inputs, donated
+    donation.found, donation.is_committed = None, False
     outer = running.loan
     try:
         running.loan = donation

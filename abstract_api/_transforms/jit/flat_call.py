@@ -58,7 +58,8 @@ def _at_leaves(
     if not specs:
         return [None] * structure.num_leaves
     paths = structure.paths()
-    for path in specs.keys() - set(paths):
+    if strays := specs.keys() - set(paths):
+        path = strays.pop()
         where = "".join(f"[{step!r}]" for step in path[1:])
         raise ArgumentError(
             f"jit of {name}: specs{where} is a {specs[path]}, but the positional arguments have "

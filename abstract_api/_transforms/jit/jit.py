@@ -79,9 +79,9 @@ def jit(
     `specs` has an entry for each leading positional argument: a `TensorSpec`, a tree of them, or
     None. One trace serves all that fits.
 
-    The tensors in the arguments numbered by `donate_argnums` give their memory to the
-    call, and using them afterwards raises. `executor` names another way that the backend has of
-    running the graph, such as "torch.compile". Neither has any effect under another transform.
+    The tensors in the arguments numbered by `donate_argnums` give their memory to the call, and
+    using them afterwards raises. `executor` names another way that the backend has of running the
+    graph, such as "torch.compile". Neither has any effect under another transform.
 
     `static_argnums` and `static_argnames` are as in JAX. What is not an array is static without
     them, so all that they add is an error if an array is given there.

@@ -22,14 +22,18 @@ _KINDS: dict[object, str] = {
     collections.OrderedDict: "dict",
     collections.defaultdict: "dict",
 }
-_PLAIN_MODULES = {("KeyValueCache", ("keys", "values", "length"))}
+_PLAIN_MODULES = {"KeyValueCache": ("keys", "values", "length")}
 """The classes of `ab.nn` that hold only these tensors, and so can be stored by their name."""
+
+
+def _is_plain(name: str, fields: object) -> bool:
+    return name in _PLAIN_MODULES and fields == _PLAIN_MODULES[name]
 
 
 def _static_of(cls: type, data: Any) -> Any:
     """The static data of a class, or for one of `_PLAIN_MODULES` the names of its tensors."""
     names = getattr(data, "names", None) if cls.__module__ == "abstract_api.nn" else None
-    return names if (cls.__name__, names) in _PLAIN_MODULES else data
+    return names if _is_plain(cls.__name__, names) else data
 
 
 @dataclass
@@ -100,9 +104,7 @@ class Outline:
                 return dict(zip(self.static, items, strict=True))
             case "namedtuple":
                 return self._named_tuple(*items)
-            case "class" if (self.name, self.static, len(items)) in [
-                (*x, len(x[1])) for x in _PLAIN_MODULES
-            ]:
+            case "class" if _is_plain(self.name, self.static) and len(items) == len(self.static):
                 return pkgutil.resolve_name(f"abstract_api.nn:{self.name}")(*items)
         return tuple(items)
 

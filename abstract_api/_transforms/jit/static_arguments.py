@@ -31,7 +31,8 @@ class StaticArguments:
 
     def _complete(self, spec: inspect.FullArgSpec, signature: inspect.Signature) -> None:
         positional = [name for name in signature.parameters if name in spec.args]
-        for name in () if spec.varkw else self._names - set(signature.parameters):
+        if not spec.varkw and (unknown := self._names - set(signature.parameters)):
+            name = min(unknown)
             hint = suggest(name, signature.parameters)
             raise ArgumentError(
                 f"{self._subject}: it has no argument {name!r} to be static. {hint}"
