@@ -18,9 +18,9 @@ from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Device, Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.attributes import DTYPE, TENSOR, AttrType
-from abstract_api._core.containers import map_arrays
 from abstract_api._core.dims import Dim
 from abstract_api._core.dtypes import DType, as_dtype
+from abstract_api._core.hidden_arrays import map_arrays
 from abstract_api._core.host import (
     SEQUENCE_TYPES,
     HostArray,

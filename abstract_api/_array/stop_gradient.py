@@ -7,7 +7,7 @@ from typing import Any
 from abstract_api._array.define.elementwise import unary
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.containers import map_arrays
+from abstract_api._core.hidden_arrays import map_arrays
 
 __all__ = ["stop_gradient"]
 

@@ -23,7 +23,7 @@ from abstract_api._compiler.memory.donations import giving_donations, plan_donat
 from abstract_api._compiler.memory.reuse import reuse_buffers
 from abstract_api._compiler.partition import partition, runs_without
 from abstract_api._compiler.passes.overlap import WAIT, overlap_collectives
-from abstract_api._core.executable import Consuming
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.op_record import Signature
 from abstract_api._core.specs import TensorSpec

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dtypes import DType
-from abstract_api._core.executable import Consuming
 from abstract_api._core.host import HostArray
 from abstract_api._core.op_record import OpRecord, find_op
 from abstract_api._core.specs import TensorSpec

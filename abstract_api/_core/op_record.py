@@ -9,8 +9,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from abstract_api._core.attributes import REQUIRED, Attrs, AttrType
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dtypes import DType
-from abstract_api._core.executable import Consuming
 from abstract_api._core.shapes import Equality, collect_equalities
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._support.cache import BoundedCache

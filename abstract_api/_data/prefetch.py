@@ -19,7 +19,7 @@ from abstract_api import tree
 from abstract_api._array.conversion import COPY, by_way_of_host
 from abstract_api._array.define.op import wrap
 from abstract_api._array.tensor import Device, Tensor
-from abstract_api._core.containers import refuse_hidden_arrays
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.host import HostArray
 from abstract_api._core.interfaces import AbstractTensorHandle
 from abstract_api._data.batch_leaves import is_not_numeric

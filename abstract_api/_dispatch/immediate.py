@@ -12,8 +12,8 @@ from weakref import WeakSet
 
 import numpy as np
 
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dtypes import DTypes
-from abstract_api._core.executable import Consuming
 from abstract_api._core.host import HostArray, read_only
 from abstract_api._core.interfaces import (
     AbstractContext,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from abstract_api._core.executable import Consuming, running
+from abstract_api._core.consuming import Consuming, running
 from abstract_api._core.op_record import Signature
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._eager.in_place import Overwrite

@@ -16,9 +16,9 @@ from abstract_api._array.define.decompose import promote_inputs
 from abstract_api._array.define.op import wrap_all
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import Attrs
-from abstract_api._core.containers import refuse_hidden_arrays
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.dims import per_part, substitute, symbols
-from abstract_api._core.executable import Consuming
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.host import HostArray, is_array
 from abstract_api._core.interfaces import (
     AbstractContext,

@@ -6,6 +6,7 @@ from abstract_api._array.define.decompose import (
     promote_inputs as promote_inputs,
 )
 from abstract_api._core.attributes import Attrs as Attrs
+from abstract_api._core.consuming import Consuming as Consuming, Loan as Loan
 from abstract_api._core.dims import (
     bounds as bounds,
     is_symbol as is_symbol,
@@ -14,7 +15,6 @@ from abstract_api._core.dims import (
     substitute as substitute,
     symbols as symbols,
 )
-from abstract_api._core.executable import Consuming as Consuming, Loan as Loan
 from abstract_api._core.expression import Expression as Expression, complexity as complexity
 from abstract_api._core.interfaces import as_handles as as_handles, foreign_handle as foreign_handle
 from abstract_api._core.op_record import why_missing as why_missing

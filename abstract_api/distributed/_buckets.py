@@ -12,8 +12,8 @@ from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Dim
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.specs import byte_count
 from abstract_api._data.batch_leaves import is_number
 from abstract_api._transforms.base.leaves import as_array, on_device

@@ -10,7 +10,7 @@ from abstract_api._array.define.arguments import checked_axis
 from abstract_api._array.define.op import fresh, tensor_of
 from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.containers import refuse_hidden_arrays
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.host import is_array
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._data.batch_leaves import is_not_numeric

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from abstract_api import nn, tree
 from abstract_api._array.tensor import Device, Tensor
-from abstract_api._core.containers import map_arrays, refuse_hidden_arrays
+from abstract_api._core.hidden_arrays import map_arrays, refuse_hidden_arrays
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._plugins.registry import torch_bridge

@@ -9,7 +9,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.containers import refuse_hidden_arrays
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.specs import TensorSpec
 from abstract_api.errors import ArgumentError, DTypeError
 from abstract_api.nn import trainable

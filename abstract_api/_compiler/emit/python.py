@@ -14,7 +14,7 @@ from typing import Any
 
 from abstract_api._compiler.ir import Value
 from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
-from abstract_api._core.executable import Consuming, Loan
+from abstract_api._core.consuming import Consuming, Loan
 from abstract_api._core.op_record import Effect
 from abstract_api._dispatch.laziness import evaluating
 from abstract_api._support.meter import Meter

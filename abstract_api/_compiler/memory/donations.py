@@ -16,7 +16,7 @@ from typing import Any
 from abstract_api._compiler.ir import Value
 from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
 from abstract_api._compiler.memory.reuse import owning
-from abstract_api._core.executable import Loan
+from abstract_api._core.consuming import Loan
 from abstract_api._core.op_record import Effect
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.immediate import Kernel

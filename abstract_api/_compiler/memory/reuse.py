@@ -20,7 +20,7 @@ from abstract_api._array.math.complex_numbers import IMAG, REAL
 from abstract_api._array.shape.manipulation import BROADCAST_TO, PERMUTE_DIMS
 from abstract_api._compiler.ir import Value, byte_size
 from abstract_api._compiler.kernels.schedule import Candidate, KernelCall, Schedule
-from abstract_api._core.executable import Consuming
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.op_record import Signature
 from abstract_api._dispatch.buffers import Buffers
 from abstract_api._dispatch.immediate import Kernel

@@ -11,8 +11,8 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import checked_axis, checked_count, sizes_agree
 from abstract_api._array.shape.manipulation import reshape_symbolic
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.dims import Size
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import placement, restoring_scope
 from abstract_api._support import pytrees

@@ -12,7 +12,7 @@ from abstract_api._array.define.op import device_of
 from abstract_api._array.define.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.executable import Consuming
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op_record import RegionInputs, Signature
 from abstract_api._core.specs import TensorSpec, spec_of

@@ -14,7 +14,7 @@ from abstract_api._array.creation import FULL
 from abstract_api._array.index.slicing import SLICE
 from abstract_api._array.shape.joining import CONCAT
 from abstract_api._array.shape.manipulation import RESHAPE
-from abstract_api._core.executable import Consuming
+from abstract_api._core.consuming import Consuming
 from abstract_api._core.op_record import OpRecord, Signature
 from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from abstract_api._array.tensor import Tensor, store_handle, stored_handle
-from abstract_api._core.executable import Loan, running
+from abstract_api._core.consuming import Loan, running
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, ImmediateTensorHandle, Kernel
 from abstract_api._transforms.base.leaves import function_name, positions_of

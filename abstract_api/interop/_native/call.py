@@ -10,8 +10,8 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import move
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.containers import refuse_hidden_arrays
 from abstract_api._core.default_float import default_dtype, default_float
+from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.interfaces import AbstractContext, devices_in
 from abstract_api._dispatch.scope import Scope, active
 from abstract_api._eager.framework import Framework

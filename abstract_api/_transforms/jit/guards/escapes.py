@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from abstract_api._core.containers import slot_names
+from abstract_api._core.hidden_arrays import slot_names
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._support import pytrees
 from abstract_api._transforms.jit.guards import attributes, containers
