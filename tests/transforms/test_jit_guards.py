@@ -645,6 +645,19 @@ def test_naming_a_context_of_another_package_means_no_new_trace():
     assert f(x).tolist() == [3, 3]
 
 
+def test_what_a_remote_context_looks_up_is_read_by_each_call():
+    published = itertools.count(2)
+
+    class Remote(EagerContext):
+        __module__ = "abstract_api.stand_in"  # The walk does not enter the real one either.
+        from_numpy = to_numpy = staticmethod(np.asarray)
+        lookup = staticmethod(published.__next__)
+
+    remote = Remote("remote", KernelTable())
+    f = ab.jit(lambda x: x * remote.lookup())
+    assert [f(ab.ones(())).item() for _ in range(2)] == [2, 3]
+
+
 def test_durations_in_different_units_differ():
     second, minute = np.timedelta64(1, "s"), np.timedelta64(1, "m")
     settings = {"step": second}

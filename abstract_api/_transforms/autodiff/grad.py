@@ -261,7 +261,8 @@ def _checked_argnums(f: object, argnums: Any) -> _Numbers:
         numbers: tuple[int, ...] = AXES.convert(argnums)
     except TypeError:
         raise ArgumentError(f"argnums must be an int or a tuple of ints, not {argnums!r}") from None
-    return numbers if isinstance(argnums, Sequence) or getattr(argnums, "ndim", 0) else numbers[0]
+    several = isinstance(argnums, Sequence) or getattr(argnums, "ndim", 0) == 1
+    return numbers if several else numbers[0]
 
 
 class _Call:

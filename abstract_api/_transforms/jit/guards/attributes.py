@@ -12,6 +12,7 @@ from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from abstract_api._core.interfaces import AbstractContext
 from abstract_api._transforms.jit.guards import containers
 from abstract_api._transforms.jit.guards.checks import ABSENT, PLAIN, attempt
 from abstract_api._transforms.jit.guards.nodes import (
@@ -26,7 +27,12 @@ from abstract_api._transforms.jit.guards.nodes import (
     Routine,
     union,
 )
-from abstract_api._transforms.jit.guards.origins import FILE_READS, INERT, LOGGING_METHODS
+from abstract_api._transforms.jit.guards.origins import (
+    CLUSTER_READS,
+    FILE_READS,
+    INERT,
+    LOGGING_METHODS,
+)
 from abstract_api._transforms.jit.guards.outside import inherited
 
 if TYPE_CHECKING:
@@ -82,6 +88,8 @@ def load(walk: Walk, holder: Node, name: str) -> Nodes:
         instance = holder.instance
         kind = instance.value if _is_class(instance) else instance.kind  # type: ignore[attr-defined]
         return _bind_all(walk, _in_class(walk, kind, name, holder.after), instance, name)
+    if issubclass(holder.kind, AbstractContext) and name in CLUSTER_READS:
+        walk.cannot_guard(f"{holder.name}.{name}()")
     if issubclass(holder.kind, INERT) and holder.kind not in walk.followed:
         if issubclass(holder.kind, IOBase | PurePath) and name.startswith(FILE_READS):
             walk.cannot_guard(holder.name)

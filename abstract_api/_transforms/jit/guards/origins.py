@@ -37,6 +37,8 @@ LOGGING_FUNCTIONS = tuple(getattr(logging, name) for name in LOGGING_METHODS)
 
 FILE_READS = "read", "get", "open", "exists", "is_file", "stat", "iterdir", "glob"
 """Prefixes of the methods by which a stream or a path reads the file system."""
+CLUSTER_READS = ("lookup",)
+"""The methods by which a remote context reads what any client may have published."""
 
 _IMMUTABLE_TYPE = 1 << 8
 _GENERATORS = ("_random", "Random"), ("torch", "Generator")
