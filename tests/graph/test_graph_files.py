@@ -62,6 +62,19 @@ def test_a_graph_traced_with_numpy_runs_on_torch_in_another_process(path, python
     assert shown == "torch:cpu [[9.0, 1.0], [7.0, 0.0]]\n"
 
 
+def test_a_check_keeps_its_message_in_another_process(path, python):
+    counts = ab.vmap(lambda x: ab.bincount(x, length=2))
+    ab.trace(counts, ab.TensorSpec((2, 1), ab.int64)).save(path)
+    program = """if True:
+        import abstract_api as ab
+        try:
+            ab.load_function("model.abf")([[1], [-1]])
+        except ab.errors.IndexingError as error:
+            print(error)"""
+    shown = python("-c", program, PYTHONPATH=os.environ.get("PYTHONPATH", ""))
+    assert shown == "bincount: an element is negative\n"
+
+
 def test_a_conformance_sample_of_each_op_and_kind_of_dtype_survives(reloaded, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     source, checked = random.Random(0), collections.Counter()

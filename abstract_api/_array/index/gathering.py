@@ -18,7 +18,7 @@ from abstract_api._array.define.rules import Lanes, linear, per_input
 from abstract_api._array.index.slicing import index_for, out_of_range
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.attributes import SIZE
+from abstract_api._core.attributes import SIZE, STRING
 from abstract_api._core.dims import Size
 from abstract_api._core.dtypes import DType, DTypes
 from abstract_api._core.host import HostArray
@@ -170,6 +170,24 @@ CHECKED_INDEX = define(
 """A copy of `index`, for tokens and labels. One that is negative, or `size` or more, raises."""
 
 
-def zero_if(holds: Tensor, fault: str) -> Tensor:
-    """An int64 zero, or unless all of `holds` does, an `IndexingError` with this message."""
-    return CHECKED_INDEX(xp.astype(~xp.all(holds), dt.int64) * index_for(fault), size=1)
+def _require(holds: Tensor, *, message: str) -> Tensor:
+    return CHECKED_INDEX(xp.astype(~xp.all(holds), dt.int64) * index_for(message), size=1)
+
+
+# An op of its own, so that a graph takes the message along to a file or to another machine.
+REQUIRE = define(
+    "require",
+    "holds",
+    attrs={"message": STRING},
+    dtype=lambda holds, message: ([check_dtype(holds, dt.BOOLEAN)], dt.int64),
+    shape=lambda holds, message: (),
+    effect=Effect.MAY_RAISE,
+    batch=lambda lanes: xp.broadcast_to(lanes.again(*lanes.inputs), (lanes.size,)),
+    decomposition=_require,
+    needs_no_kernel=True,
+)
+
+
+def zero_if(holds: Tensor, message: str) -> Tensor:
+    """An int64 zero if all of `holds` is true, and otherwise an `IndexingError` with `message`."""
+    return REQUIRE(holds, message=message)

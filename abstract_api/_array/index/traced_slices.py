@@ -16,7 +16,7 @@ from abstract_api._core.dims import bounds
 from abstract_api._support.call_site import user_line
 from abstract_api.errors import TracingError
 
-_WRAPS = "the traced bounds of a slice differ in sign, or overflow their dtype"
+_WRAPS = index_for("the traced bounds of a slice differ in sign, or overflow their dtype")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def as_traced_slice(entry: Any) -> Any:
     positions = start + xp.arange(0, span, step, device=start.device)
     # Python counts a negative bound from the end, so x[-2:2] is not four elements in a row.
     is_a_run = ((start < 0) == (stop < 0)) & (stop - start == span)
-    return TracedSlice(xp.where(is_a_run, positions, index_for(_WRAPS)))
+    return TracedSlice(xp.where(is_a_run, positions, _WRAPS))
 
 
 def _can_be_read(x: Tensor) -> bool:

@@ -177,6 +177,13 @@ def _tokens(dtype: DType) -> Iterator[Sample]:
         yield Sample(code, {"i": typed([0, index], dtype)}, errors.IndexingError)
 
 
+@samples("require", frozenset([dt.int32]))
+def _conditions(dtype: DType) -> Iterator[Sample]:
+    code = "run('require', i > 0, message='an element is not positive')"
+    yield Sample(code, {"i": typed([[2, 1], [1, 2]], dtype)}, lambda i: 0, dt.int64)
+    yield Sample(code, {"i": typed([1, 0], dtype)}, errors.IndexingError)
+
+
 # A bias
 
 
