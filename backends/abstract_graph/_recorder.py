@@ -13,7 +13,6 @@ from abstract_api.backend import (
     Handles,
     HostArray,
     OpRecord,
-    Signature,
     TensorSpec,
     tracing,
 )
@@ -49,7 +48,7 @@ class Recorder(tracing.TracingContext):
     def assume(self, equalities: Iterable[tracing.Equality]) -> None:
         for equality in equalities:
             # A callee's parameter of unknown rank has sizes that this graph cannot name.
-            if not self._lacks(equality):
+            if not self._unbound_symbols(equality):
                 self.graph.equalities.setdefault(equality, tracing.user_line())
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: tracing.Attrs) -> Handles:
@@ -68,26 +67,23 @@ class Recorder(tracing.TracingContext):
         if signature.inputs != specs:
             inputs = tracing.promote_inputs(self, signature, inputs)
         self.assume(signature.equalities)
-        return self.add_node(signature, inputs)
+        source = tracing.user_line()
+        outputs = tuple([self._new_handle(spec, source) for spec in signature.outputs])
+        self.graph.nodes.append(Node(signature, inputs, outputs, source))
+        return outputs
 
     def check_dimensions(self, subject: str, sizes: object) -> None:
         """Raise if a call could not tell the size of every symbol in `sizes`."""
-        for symbol in self._lacks(sizes):
+        for symbol in self._unbound_symbols(sizes):
             raise TracingError(f"{subject}: no parameter of this graph has the dimension {symbol}")
 
-    def _lacks(self, sizes: object) -> set[Dim]:
+    def _unbound_symbols(self, sizes: object) -> set[Dim]:
+        """The symbols in `sizes` that no parameter has. A subgraph borrows them instead."""
         unknown = tracing.symbols(sizes) - self.dimensions
         if self.borrowed is None:
             return unknown
         self.borrowed |= unknown
         return set()
-
-    def add_node(self, signature: Signature, inputs: Handles) -> Handles:
-        """Append a node whose inputs have been checked and promoted."""
-        source = tracing.user_line()
-        outputs = tuple([self._new_handle(spec, source) for spec in signature.outputs])
-        self.graph.nodes.append(Node(signature, inputs, outputs, source))
-        return outputs
 
     def _new_handle(self, spec: TensorSpec, source: tracing.SourceLine) -> GraphTensorHandle:
         handle = GraphTensorHandle()

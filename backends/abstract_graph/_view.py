@@ -148,7 +148,7 @@ class View:
 
 
 def values_of(found: Sequence[GraphValue | Operation]) -> list[GraphValue]:
-    """These, with its outputs in place of each operation."""
+    """`found`, with each operation replaced by its outputs."""
     return [v for item in found for v in (item.outputs if isinstance(item, Operation) else [item])]
 
 

@@ -246,6 +246,35 @@ def test_what_only_resembles_an_op_of_onnx_is_not_taken_for_it(f):
     check(f, normal(2, 4, 4, 4) * 3)
 
 
+def below(x, limit, a, b, nan_goes_below):
+    return ab.where(x >= limit, b, a) if nan_goes_below else ab.where(x < limit, a, b)
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("inner", [False, True])
+def test_an_activation_written_with_where_sends_nan_where_its_comparisons_do(outer, inner):
+    def relu6(x):
+        return below(x, 0, 0, below(x, 6, x, 6, inner), outer)
+
+    def elu(x):
+        return below(x, 0, 0.5 * ab.expm1(below(x, 0, x, 0, inner)), x, outer)
+
+    x = np.float32([NAN, -INF, -1, 0, 2, 7, INF])
+    model = check(lambda x: (relu6(x), relu6(x + 3) / 6, elu(x)), x)
+    assert kinds(model)["Clip"] == kinds(model)["HardSigmoid"] == (inner and not outer)
+    assert kinds(model)["Elu"] == (inner or not outer)
+
+
+def test_an_infinite_slope_gives_nan_at_zero():
+    check(lambda x: ab.where(x > 0, x, x * np.float32([INF, INF])), np.float32([0, 1]))
+
+
+def test_shifts_that_cancel_still_round():
+    big, scale = np.full((2, 1), 2**23, "f4"), np.full((2, 1), 2, "f4")
+    model = check(lambda x: (x + big - big) * scale, np.float32([[[1.25], [2.75]]]))
+    assert not kinds(model)["BatchNormalization"]
+
+
 @pytest.mark.parametrize("pool", [nn.max_pool, nn.avg_pool])
 def test_zeros_that_were_padded_count_in_a_pool(pool):
     check(lambda x: pool(ab.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), 3), -abs(normal(1, 2, 4, 4)))

@@ -15,6 +15,7 @@ import numpy as np
 
 import abstract_api as ab
 from abstract_api.backend import OPS, Effect, HostArray, ir
+from abstract_api.backend.tracing import symbols
 from abstract_api.errors import Error
 
 _MOST_ELEMENTS = 1 << 14
@@ -46,24 +47,13 @@ def _is_small(x: ir.Value) -> bool:
 
 def _may_fold(step: ir.Step) -> bool:
     op = step.op
-    if (
-        op.multiple
-        or op.collective
-        or op.effect is Effect.ORDERED
-        or not _is_small(step.outputs[0])
-    ):
+    if op.multiple or op.collective or op.effect is Effect.ORDERED:
+        return False
+    if not _is_small(step.outputs[0]):
         return False
     if op.name == "astype" and sum(n > 1 for n in step.outputs[0].shape) > 1:
         return step.outputs[0].dtype.bits <= step.inputs[0].dtype.bits  # A matrix stays narrow.
-    return not _has_symbols(list(step.params.values()))
-
-
-def _has_symbols(attribute: object) -> bool:
-    if isinstance(attribute, slice):
-        return _has_symbols([attribute.start, attribute.stop])
-    if isinstance(attribute, list | tuple):
-        return any(map(_has_symbols, attribute))
-    return isinstance(attribute, ab.Dim)
+    return not symbols(tuple(step.signature.attrs.values()))
 
 
 def _evaluate(step: ir.Step, arrays: list[HostArray]) -> HostArray | None:

@@ -53,7 +53,7 @@ class Rule:
     half: bool = False
     """Whether it takes float16 as it is. Otherwise it gets float32."""
     when: Callable[[Signature], bool] = lambda signature: True
-    """The uses that it is for. The others are decomposed."""
+    """Whether the rule applies to a signature. If not, the op is decomposed."""
 
 
 class Match(NamedTuple):
@@ -148,7 +148,9 @@ def native(kind: str) -> Callable[..., Expr]:
 
 
 def floating(name: str, formula: Callable[..., Expr], single: str | None = None) -> None:
-    """Add a function of floats. All but float64 take the op `single`, if there is one."""
+    """Add an elementwise op on floats. With `single`, only float64 uses `formula`, and the
+    narrower floats use the ONNX op of that name.
+    """
     elementwise({name: formula}, dt.REAL_FLOATING)
     if single:
         elementwise({name: native(single)}, NARROW_FLOATS)

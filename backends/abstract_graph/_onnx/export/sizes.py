@@ -106,7 +106,7 @@ def filled(builder: Builder, shape: Shape, number: Any, dtype: DType) -> Expr:
 
 def expand(x: Expr, shape: Shape) -> Expr:
     # onnxruntime drops an Expand from size 1 to a constant size 0.
-    if any(isinstance(n, int) and n == 0 for n in shape):
+    if is_empty(shape):
         return filled(x.builder, shape, 0, x.dtype)
     return x.op("Expand", vector(x.builder, shape))
 
@@ -121,6 +121,10 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 def are_fixed(*sizes: int | Dim) -> bool:
     return all(isinstance(n, int) for n in sizes)
+
+
+def is_empty(shape: Shape) -> bool:
+    return any(same(n, 0) for n in shape)
 
 
 def may_be_zero(count: int | Dim) -> bool:

@@ -85,9 +85,9 @@ def _atanh(x: Expr) -> Expr:
     return copysign(_log1p(2 * a / (1 - a)) / 2, x)
 
 
-floating("exp", exp, "Exp")
-floating("log", log, "Log")
-floating("sqrt", sqrt, "Sqrt")
+floating("exp", exp)
+floating("log", log)
+floating("sqrt", sqrt)
 floating("expm1", _expm1)
 floating("log1p", _log1p)
 floating("log2", functools.partial(_logarithm, 2))

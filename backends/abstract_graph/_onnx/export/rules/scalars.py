@@ -30,11 +30,13 @@ def _scalars(use: Use, *operands: Expr) -> list[bool]:
 
 
 def _passes_for(x: Expr, number: int) -> bool:
+    """Whether the optimiser, which compares in float32, might take `x` for `number`."""
     with np.errstate(all="ignore"):
         return x.known is None or bool(x.known.astype(np.float32).item() == number)
 
 
 def is_moderate(factor: float | None) -> bool:
+    """Whether a factor is near enough to 1 to be moved without overflow or underflow."""
     return factor is not None and 2.0**-12 <= abs(factor) <= 2.0**12
 
 
@@ -78,6 +80,7 @@ def _product(use: Use, a: Expr, b: Expr) -> Expr:
 
 
 def _scaled(use: Use, kind: str, a: Expr, b: Expr, first: bool, second: bool) -> Expr:
+    """The Mul or Div itself. `first` and `second` say which operands are known scalars."""
     if kind == "Div" and a.number == 1 and not use.shapes[0]:
         return b.op("Reciprocal")
     # In float32, only a factor that is exactly 1 is dropped.
@@ -87,6 +90,7 @@ def _scaled(use: Use, kind: str, a: Expr, b: Expr, first: bool, second: bool) ->
 
 
 def _first_hidden(kind: str, a: Expr, b: Expr, is_scalar: bool) -> Expr:
+    """`a * b` or `a / b`, where a scalar `a` must not be taken for 1."""
     at_risk = kind == "Div" or (a.dtype is dt.float64 and a.number != 1)
     if is_scalar and at_risk and _passes_for(a, 1):
         return _by_magnitude(lambda x: x.op(kind, b), a)

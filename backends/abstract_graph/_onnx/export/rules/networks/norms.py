@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from abstract_api.backend import HostArray, Signature, dtypes as dt, ir
-from abstract_api.backend.tracing import bounds, same
+from abstract_api.backend.tracing import bounds
 from abstract_graph._onnx.export.carriers import rounded, widened
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.ranges import SMALLEST_EPSILON, infer
@@ -24,7 +24,7 @@ from abstract_graph._onnx.export.rule_table import (
 )
 from abstract_graph._onnx.export.rules.sums import total
 from abstract_graph._onnx.export.selection import some
-from abstract_graph._onnx.export.sizes import same_shape, size
+from abstract_graph._onnx.export.sizes import is_empty, same_shape, size
 
 _LARGEST_PLAIN = 2.0**44
 # A runtime adds the elements of a row one by one.
@@ -100,7 +100,7 @@ def _group_norm(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
     _, groups, width = x.shape
     if x.dtype is not dt.float32 or not isinstance(groups, int) or not find_rule(step.signature):
         return None
-    if any(same(n, 0) for n in x.shape) or bounds(width)[0] > _LONGEST_GROUP:
+    if is_empty(x.shape) or bounds(width)[0] > _LONGEST_GROUP:
         return None
 
     def emit(use: Use, y: Expr, *vectors: Expr) -> Expr:
@@ -132,7 +132,7 @@ def is_per_channel(vector: ir.Value, x: ir.Value) -> bool:
 
 
 def _channel_step(x: ir.Value) -> tuple[str, ir.Value, HostArray] | None:
-    """If `x` is arithmetic with a constant for each channel: the op, the operand and that."""
+    """`(op, operand, constant)`, if `x` is arithmetic with one constant for each channel."""
     step = made_by(x, "add", "subtract", "multiply", "divide")
     if not step:
         return None
@@ -146,21 +146,23 @@ def _channel_step(x: ir.Value) -> tuple[str, ir.Value, HostArray] | None:
 
 @matches("add", "subtract", "multiply", "divide")
 def _batch_norm(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
-    """A run of such arithmetic. A runtime folds BatchNormalization into a Conv before it."""
+    """A run of per-channel arithmetic. A runtime folds BatchNormalization into a Conv before it."""
     x, length = step.outputs[0], 0
-    if x.dtype is not dt.float32 or any(same(n, 0) for n in x.shape):
+    if x.dtype is not dt.float32 or is_empty(x.shape):
         return None
-    scale, shift = np.ones(1), np.zeros(1)
+    scale, shift, largest_shift = np.ones(1), np.zeros(1), 0.0
     with np.errstate(all="ignore"):
         while (not length or uses[x] == 1) and (found := _channel_step(x)):
             (name, x, values), length = found, length + 1
             if name in ("add", "subtract"):
                 shift = shift + scale * (values if name == "add" else -values)
+                # Shifts that cancel still round `x`, which `(x + big) - big` does on purpose.
+                largest_shift = np.maximum(largest_shift, abs(shift).max())
             else:
                 scale = scale * values if name == "multiply" else scale / values
     follows_conv = bool(made_by(x, "conv", "conv_backward_input"))
     # A convolution has lost the digits already.
-    fits = (abs(shift) <= (1e30 if follows_conv else _LARGEST_SHIFT)).all()
+    fits = largest_shift <= (1e30 if follows_conv else _LARGEST_SHIFT)
     in_range = ((abs(scale) < 1e30) & ((abs(scale) > 1e-30) | (scale == 0))).all()
     if length < 3 - follows_conv or not (fits and in_range):
         return None

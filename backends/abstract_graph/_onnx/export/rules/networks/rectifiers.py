@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+
 from abstract_api.backend import ir
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import NARROW_FLOATS, Match, Rule, Use, made_by, matches
@@ -24,6 +26,8 @@ class _Choice(NamedTuple):
     limit: float
     below: ir.Value
     above: ir.Value
+    if_nan: ir.Value
+    """Which of the two a NaN gets, as every comparison with it is false."""
 
 
 def _choice(y: ir.Value) -> _Choice | None:
@@ -32,12 +36,12 @@ def _choice(y: ir.Value) -> _Choice | None:
         return None
     (left, right), (_, a, b) = test.inputs, step.inputs
     if (limit := _number(right)) is not None:
-        return _Choice(left, limit, a, b)
-    return None if (limit := _number(left)) is None else _Choice(right, limit, b, a)
+        return _Choice(left, limit, a, b, if_nan=b)
+    return None if (limit := _number(left)) is None else _Choice(right, limit, b, a, if_nan=b)
 
 
 def _with_number(y: ir.Value, name: str) -> tuple[ir.Value, float] | None:
-    """If `y` is this arithmetic of a tensor and a moderate number, those two."""
+    """If `y` is the op `name` of a tensor and a moderate number, the tensor and the number."""
     step = made_by(y, name)
     orders = [step.inputs, step.inputs[::-1]][: 1 + (name != "divide")] if step else []
     return next(((x, n) for x, other in orders if (n := _number(other)) and is_moderate(n)), None)
@@ -52,20 +56,28 @@ def _rectifier(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
     x, product = choice.x, made_by(choice.below, "multiply")
     if not product or not same_shape(x.shape, choice.below.shape):
         return None
-    if (scaled := _with_number(choice.below, "multiply")) and (alpha := scaled[1]) > 0:
-        power = made_by(scaled[0], "expm1")
-        inner = _choice(power.inputs[0]) if power else None
-        is_elu = inner and inner.x is inner.below is x and inner.limit == _number(inner.above) == 0
-        if is_elu or scaled[0] is x:
-            kind = "Elu" if is_elu else "LeakyRelu"
-            return Match([x], Rule(lambda use, x: x.op(kind, alpha=alpha), half=True))
-    if product.inputs[0] is not x or not made_by(product.inputs[1], "constant"):
+    scaled, alpha = _with_number(choice.below, "multiply") or (x, 0.0)
+    if alpha > 0 and (scaled is x or _is_elu_tail(scaled, choice)):
+        kind = "LeakyRelu" if scaled is x else "Elu"
+        return Match([x], Rule(lambda use, x: x.op(kind, alpha=alpha), half=True))
+    slopes = made_by(product.inputs[1], "constant")
+    # An infinite slope gives NaN at zero, where PRelu may take the other side.
+    if product.inputs[0] is not x or not slopes or not np.isfinite(slopes.params["value"]).all():
         return None
     return Match(product.inputs, Rule(lambda use, x, slope: x.op("PRelu", slope), half=True))
 
 
+def _is_elu_tail(y: ir.Value, outer: _Choice) -> bool:
+    """Whether `y` is `expm1(min(x, 0))` by `where`, and one of the two choices keeps a NaN."""
+    power, x = made_by(y, "expm1"), outer.x
+    if not power or not (inner := _choice(power.inputs[0])):
+        return False
+    is_minimum = inner.x is inner.below is x and inner.limit == _number(inner.above) == 0
+    return is_minimum and x in (outer.if_nan, inner.if_nan)
+
+
 def _clipped(y: ir.Value) -> tuple[ir.Value, float, float] | None:
-    """If `y` is `x` within two numbers, by `clip` or by `where`, those three."""
+    """`(x, low, high)`, if `y` is `x` clipped to two numbers by `clip` or by `where`."""
     x, low, high = y, -float("inf"), float("inf")
     if step := made_by(y, "clip"):
         x, low, high = _clipped(step.inputs[0]) or (step.inputs[0], low, high)
@@ -75,7 +87,8 @@ def _clipped(y: ir.Value) -> tuple[ir.Value, float, float] | None:
         low, high = max(low, floor), min(high, ceiling)
     elif (outer := _choice(y)) and (inner := _choice(outer.above)):
         is_flat = _number(outer.below) == outer.limit and _number(inner.above) == inner.limit
-        if is_flat and outer.x is inner.x is inner.below:
+        keeps_nan = outer.if_nan is outer.above and inner.if_nan is inner.below
+        if is_flat and keeps_nan and outer.x is inner.x is inner.below:
             x, low, high = outer.x, outer.limit, inner.limit
     return (x, low, high) if x is not y and low < high else None
 

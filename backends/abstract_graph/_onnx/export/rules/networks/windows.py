@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from abstract_api.backend import LONGEST_PLAIN_SUM, Signature, dtypes as dt, ir
-from abstract_api.backend.tracing import same
 from abstract_graph._onnx.export.carriers import widened
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import (
@@ -24,7 +23,15 @@ from abstract_graph._onnx.export.rule_table import (
 )
 from abstract_graph._onnx.export.rules.networks.norms import is_per_channel
 from abstract_graph._onnx.export.rules.scalars import apart
-from abstract_graph._onnx.export.sizes import Shape, are_fixed, may_be_zero, reshape, size, vector
+from abstract_graph._onnx.export.sizes import (
+    Shape,
+    are_fixed,
+    is_empty,
+    may_be_zero,
+    reshape,
+    size,
+    vector,
+)
 from abstract_graph._onnx.export.translation import guarded
 
 Ints = Sequence[int]
@@ -33,7 +40,7 @@ _NEAR_OVERFLOW = 1e38
 
 
 def _has_elements(signature: Signature) -> bool:
-    return not any(same(n, 0) for x in (*signature.inputs, *signature.outputs) for n in x.shape)
+    return not any(is_empty(x.shape) for x in (*signature.inputs, *signature.outputs))
 
 
 def _expect_windows(use: Use, counts: Shape) -> None:
@@ -96,10 +103,9 @@ def _conv_with_bias(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
 def _is_widened(x: ir.Value) -> bool:
     """Whether all the elements are values of float16."""
     if constant := made_by(x, "constant"):
+        array = constant.params["value"]
         with np.errstate(all="ignore"):
-            return bool(
-                (constant.params["value"].astype(np.float16) == constant.params["value"]).all()
-            )
+            return np.array_equal(array.astype(np.float16), array)
     cast = made_by(x, "astype")
     return cast is not None and cast.inputs[0].dtype is dt.float16
 

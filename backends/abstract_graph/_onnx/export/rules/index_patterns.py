@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from abstract_api.backend import OPS, HostArray, dtypes as dt, ir
-from abstract_api.backend.tracing import bounds, same
+from abstract_api.backend.tracing import bounds
 from abstract_graph._onnx.export.expr import Expr
 from abstract_graph._onnx.export.rule_table import NARROW_FLOATS, Match, Rule, Use, made_by, matches
-from abstract_graph._onnx.export.sizes import same_shape, vector
+from abstract_graph._onnx.export.sizes import is_empty, same_shape, vector
 
 
 def _taken(y: ir.Value) -> tuple[ir.Value, ir.Value, int] | None:
-    """If `y` is `take(x, index, axis)`, which moves the axis to the front and back: those three."""
+    """`(x, index, axis)`, if `y` is their `take`: a gather between two transposes."""
     back = made_by(y, "permute_dims")
     gather = back and made_by(back.inputs[0], "gather")
     front = gather and len(gather.inputs) == 2 and made_by(gather.inputs[0], "permute_dims")
@@ -29,7 +29,7 @@ def _taken(y: ir.Value) -> tuple[ir.Value, ir.Value, int] | None:
 
 
 def _repeats(x: ir.Value, index: ir.Value, axis: int) -> int:
-    """How often an index takes each element in turn, if that is all that it does, or else 0."""
+    """`n` if `index` repeats each position of the axis `n` times in order, and otherwise 0."""
     constant, length = made_by(index, "constant"), x.shape[axis]
     if not constant or len(index.shape) != 1 or not isinstance(length, int) or not length:
         return 0
@@ -62,7 +62,7 @@ def _resize(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
 
 
 def _border(x: ir.Value, index: ir.Value, axis: int, mode: Any) -> tuple[int, int] | None:
-    """If an index adds a border to an axis as `pad` does in this mode: its two widths."""
+    """The widths before and after, if `index` adds a border to the axis as `pad` does in `mode`."""
     constant, length = made_by(index, "constant"), x.shape[axis]
     if not constant or len(index.shape) != 1 or not isinstance(length, int) or length < 2:
         return None
@@ -96,7 +96,7 @@ def _pad_from_inside(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
 
 
 def _weighted(y: ir.Value) -> tuple[ir.Value, int, HostArray, HostArray] | None:
-    """For `take(x, index, axis) * weights`, where the last two are constant vectors: those four."""
+    """`(x, axis, index, weights)`, if `y` is `take(x, index, axis) * weights` of two constants."""
     product = made_by(y, "multiply")
     if not product or not (found := _taken(product.inputs[0])):
         return None
@@ -110,25 +110,20 @@ def _weighted(y: ir.Value) -> tuple[ir.Value, int, HostArray, HostArray] | None:
 
 
 def _blended(y: ir.Value) -> tuple[ir.Value, int, str] | None:
-    """If `y` is `x` resized linearly along an axis: those two, and how pixels are lined up."""
+    """`(x, axis, Resize's coordinate mode)`, if `y` is `x` resized linearly along one axis."""
     add = made_by(y, "add")
-    if (
-        not add
-        or not (first := _weighted(add.inputs[0]))
-        or not (second := _weighted(add.inputs[1]))
-    ):
+    first, second = map(_weighted, add.inputs) if add else (None, None)
+    if not (first and second):
         return None
     (x, axis, below, near), (same_x, same_axis, above, far) = first, second
     length, count = x.shape[axis], len(below)
     if x is not same_x or axis != same_axis or not isinstance(length, int) or len(above) != count:
         return None
-    if (
-        not (length and count)
-        or below.min() < 0
-        or (above != np.minimum(below + 1, length - 1)).any()
-    ):
+    if not count or below.min() < 0 or below.max() >= length:
         return None
-    if below.max() >= length or far.min() < 0 or near.min() < 0 or abs(near + far - 1).max() > 1e-6:
+    if (above != np.minimum(below + 1, length - 1)).any():
+        return None
+    if far.min() < 0 or near.min() < 0 or abs(near + far - 1).max() > 1e-6:
         return None
     i = np.arange(count)
     places = {
@@ -150,7 +145,7 @@ def _bilinear(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
     by_width = _blended(by_height[0]) if by_height else None
     if not (by_height and by_width) or (by_height[1], by_width[1]) != (2, 3):
         return None
-    if by_height[2] != by_width[2] or any(same(n, 0) for n in y.shape):
+    if by_height[2] != by_width[2] or is_empty(y.shape):
         return None
     attrs: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": by_width[2]}
 
@@ -177,7 +172,7 @@ def _pad(step: ir.Step, uses: Counter[ir.Value]) -> Match | None:
     if x.dtype not in NARROW_FLOATS or not isinstance(border.fill, int | float):
         return None
     is_block = all(isinstance(entry, slice) and (entry.step or 1) == 1 for entry in key)
-    if not key or not is_block or len(x.shape) != len(key) or any(same(n, 0) for n in x.shape):
+    if not key or not is_block or len(x.shape) != len(key) or is_empty(x.shape):
         return None
     selected = OPS["slice"].resolve((border.spec,), step.signature.attrs).outputs[0]
     before = [0 if entry.start is None else entry.start for entry in key]
