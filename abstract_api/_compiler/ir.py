@@ -61,7 +61,7 @@ class Step:
     part_of: OpRecord | None = None
     """The composite that it was decomposed from, if any."""
     lower_regions: Callable[[], Mapping[str, Region]] | None = None
-    """What gives `regions`."""
+    """The cached function behind `regions`."""
 
     @classmethod
     def new(cls, signature: Signature, inputs: Sequence[Value]) -> Step:

@@ -114,7 +114,7 @@ class _Lowering(TracingContext):
         self._region = region
         self._target = target
         self._composite: OpRecord | None = None
-        """The outermost one that is being decomposed."""
+        """The outermost composite that is being decomposed."""
         self._simplifier = Simplifier(self._emit)
         self._slice_gradients = SliceGradients(self._emit)
         self._known = CommonSubexpressions()
@@ -150,9 +150,7 @@ class _Lowering(TracingContext):
         # Asked first, so that an op which the target refuses raises even if it could be dropped.
         is_kept = op is CONSTANT or self._target.keeps(signature)
         if not self._target.optimizes:
-            return (
-                self._append(signature, inputs) if is_kept else self._decompose(signature, inputs)
-            )
+            return (self._append if is_kept else self._decompose)(signature, inputs)
         simpler = self._simplifier.rewrite(signature, inputs)
         if simpler := simpler or self._slice_gradients.rewrite(signature, inputs):
             return (simpler,)

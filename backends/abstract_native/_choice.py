@@ -29,7 +29,7 @@ def _bytes_of(x: ir.Value) -> int:
     return math.prod(x.shape) * x.dtype.numpy.itemsize
 
 
-def _bytes(step: ir.Step) -> int:
+def _largest_array(step: ir.Step) -> int:
     return max(map(_bytes_of, step.inputs + step.outputs), default=0)
 
 
@@ -62,12 +62,13 @@ def choose(backend: ImmediateContext, region: ir.Region) -> Choice:
     from abstract_native._target import NativeTarget
 
     target = NativeTarget(backend)
-    # Each of these costs a call of Python and a copy of its results, on top of its kernel.
+    # A step that is left to the backend costs a call of Python and a copy, on top of its kernel.
     left = [step for step in steps if target.why_not_native(step.signature)]
+    left_bytes, all_bytes = (sum(map(_largest_array, each)) for each in (left, steps))
     outside, ends = _around_donations(region, set(left))
     if any(step.op.collective for step in steps):
         reason = "it has collectives"
-    elif 4 * len(left) > len(steps) or 2 * sum(map(_bytes, left)) > sum(map(_bytes, steps)):
+    elif 4 * len(left) > len(steps) or 2 * left_bytes > all_bytes:
         reason = f"too much of it needs the backend's kernels, such as {left[0].op.name}"
     if reason:
         kernels = {*left, *(step for step in steps if step.op.collective)}
@@ -86,7 +87,7 @@ def choose(backend: ImmediateContext, region: ir.Region) -> Choice:
 
 
 def _working(steps: Sequence[ir.Step]) -> list[ir.Step]:
-    """Those that compute something, with those of their regions."""
+    """The steps that compute something, including those inside branches and loops."""
     inner = (each for step in steps for region in step.regions.values() for each in region.walk())
     return [step for step in (*steps, *inner) if not (step.op.rearranges or step.op in _FREE)]
 
@@ -94,29 +95,30 @@ def _working(steps: Sequence[ir.Step]) -> list[ir.Step]:
 def _around_donations(region: ir.Region, left: set[ir.Step]) -> tuple[set[ir.Step], set[ir.Step]]:
     """The updates to leave to Python, which can undo them, and the steps that must end a run.
 
-    Machine code writes to a donated array only once nothing can fail, and not if it has a loop or
-    a print. So those would make it copy the array.
+    Machine code writes to a donated array only once nothing can fail, and never in a program with a
+    loop or a print. Compiled as a whole, such a program would copy the array.
     """
     donated = {region.parameters[i] for i in region.owned}
     if sum(map(_bytes_of, donated)) < _FEWEST_DONATED_BYTES:
         return set(), set()
     early, updates, outside = set(early_checks(region.steps)), list[ir.Step](), set[ir.Step]()
-    endless, ends = None, set[ir.Step]()
+    last_loop_or_print, ends = None, set[ir.Step]()
     for step in region.steps:
         if step.op.regions or step in left or (ranges_of(step) and step not in early):
             outside.update(updates)
         if any(op.loops or op.effect is Effect.ORDERED for op in step.signature.all_ops):
-            endless, ends = step, set()
-        elif endless and not donated.isdisjoint(step.inputs):
-            ends = {endless}
+            last_loop_or_print, ends = step, set()
+        elif last_loop_or_print and not donated.isdisjoint(step.inputs):
+            ends = {last_loop_or_print}
         if step.op.updates and not step.op.multiple and step.inputs[0] in donated:
             donated.update(step.outputs)
-            updates += [step] * (_bytes_of(step.inputs[0]) >= _FEWEST_BYTES)
+            if _bytes_of(step.inputs[0]) >= _FEWEST_BYTES:
+                updates.append(step)
     return outside, ends
 
 
 def _why_not_worthwhile(steps: Sequence[ir.Step]) -> str | None:
-    small = sum(_bytes(step) < _FEWEST_BYTES for step in steps)
+    small = sum(_largest_array(step) < _FEWEST_BYTES for step in steps)
     if not any(step.op.loops for step in steps):
         if small == len(steps) < _FEWEST_STEPS:
             return "it is too small to repay compiling"

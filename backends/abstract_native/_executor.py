@@ -47,13 +47,14 @@ def _as_view(output: ir.Value, donated: Collection[ir.Value]) -> tuple[ir.Value,
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Like `itemgetter`, but it gives a tuple for one position or none too."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda table: (table[positions[0]],) if positions else ()
 
 
 class NativeFunction:
-    """A function of a backend's arrays. It is compiled for each layout that they come in."""
+    """A function of a backend's arrays. It is compiled again for each set of their strides."""
 
     def __init__(self, backend: ImmediateContext, program: Program) -> None:
         assert backend.buffers is not None
@@ -81,7 +82,7 @@ class NativeFunction:
         return (self._runs.get(key) or self._add(key, False))(*arrays)
 
     def profiled(self, *arrays: Any) -> tuple[Any, ...]:
-        """The same, with a span in the open profiles for each kernel."""
+        """Call it with a span in the open profiles for each kernel."""
         key = tuple(map(self._strides, arrays))
         return (self._runs.get((key, True)) or self._add(key, True))(*arrays)
 
@@ -94,8 +95,8 @@ class NativeFunction:
                 self._runs[entry] = self._compile(key, is_timed)
             return self._runs[entry]
 
-    def element_strides(self, key: Sequence[Any]) -> list[tuple[int, ...] | None]:
-        """For each input, its strides in elements. None if they are no whole numbers."""
+    def _element_strides(self, key: Sequence[Any]) -> list[tuple[int, ...] | None]:
+        """Each input's strides in elements, or None if one is not a whole number of elements."""
         found: list[tuple[int, ...] | None] = []
         for spec, strides in zip(self._program.inputs, key, strict=True):
             unit = spec.dtype.numpy.itemsize if self._memory.strides_in_bytes else 1
@@ -108,7 +109,7 @@ class NativeFunction:
         return found
 
     def _meters(self, functions: Sequence[object], counts: HostArray) -> list[Meter]:
-        """What makes `ab.monitoring` count the ops of each turn of a loop, and of a branch."""
+        """Meters that let `ab.monitoring` count the ops of each loop body and branch."""
         regions = {
             r.function: r for step in self._program.region.walk() for r in step.regions.values()
         }
@@ -124,7 +125,7 @@ class NativeFunction:
     def _compile(self, key: Sequence[Any], is_timed: bool) -> Callable[..., tuple[Any, ...]]:
         from abstract_native._runtime import linker, process
 
-        found, specs, backend = self.element_strides(key), self._program.inputs, self._backend
+        found, specs, backend = self._element_strides(key), self._program.inputs, self._backend
         uneven = [i for i, strides in enumerate(found) if strides is None]
         strides = [
             c_strides(spec) if s is None else s for spec, s in zip(specs, found, strict=True)
@@ -136,15 +137,9 @@ class NativeFunction:
         address, library = linker.load(layout.code.symbol)
         new, code = list(map(self._memory.allocator, layout.new)), layout.code
         counts = np.array(code.numbers, np.int64)
-        constants, keeps = (
-            [*layout.constants, counts],
-            (library, self._meters(code.counted, counts)),
-        )
-        arena_bytes, is_parallel, callback = (
-            code.arena_bytes,
-            code.is_parallel,
-            host_callback(code.host_calls),
-        )
+        constants, callback = [*layout.constants, counts], host_callback(code.host_calls)
+        arena_bytes, is_parallel = code.arena_bytes, code.is_parallel
+        keeps = library, self._meters(code.counted, counts)  # They must live as long as `run`.
         pick = _picker([layout.results[j] for j, _ in self._outputs])
         views = [(j, kernels) for j, (_, kernels) in enumerate(self._outputs) if kernels]
         entry, pool, memory = process.entry(), process.POOL, self._memory

@@ -25,7 +25,8 @@ from abstract_native._target import NativeTarget
 class Layout:
     """The code for a region, and where each of its arrays comes from.
 
-    Its table has the inputs, then the `new` arrays, then the `constants`. `results` number those.
+    The table of arrays has the inputs, then the `new` arrays, then the `constants`. `results` has
+    the position of each output in that table.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ def c_strides(spec: TensorSpec) -> Shape:
 def host_callback(
     calls: Sequence[HostCall], mark: Callable[[int], None] | None = None
 ) -> Callable[[int, int], None]:
-    """What machine code calls, with a number among `calls` and the address of its pointers."""
+    """The callback for machine code. It takes an index of `calls` and the address of pointers."""
     openers = [list(map(_opener, (*item.reads, *item.writes))) for item in calls]
     tables = [ctypes.c_size_t * len(each) for each in openers]
 
@@ -94,7 +95,7 @@ def host_callback(
 
 
 def _opener(view: View) -> Callable[[int], HostArray]:
-    """What gives `view` as a NumPy array, from the address of its first element."""
+    """A function that gives `view` as a NumPy array, from the address of its first element."""
     shape, dtype = view.shape, view.dtype.numpy
     if not view.size:
         return lambda address: np.empty(shape, dtype)

@@ -35,7 +35,7 @@ class Report:
 
 
 def report(f: Callable[..., Any], args: Sequence[Any], donate_argnums: Any) -> Report:
-    # A second name for each tensor is used up instead.
+    # Donation uses up a `Tensor`, so it is given shallow copies of the caller's.
     args = ab.tree.map(lambda x: copy.copy(x) if isinstance(x, ab.Tensor) else x, args)
     explaining.notes = notes = list[Any]()
     try:

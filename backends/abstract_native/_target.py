@@ -23,6 +23,10 @@ _BETTER_WHOLE = frozenset(
 )
 
 
+_DECOMPOSED = ""
+"""In place of a reason: the op is not native, but the ops that it decomposes into may be."""
+
+
 class NativeTarget(ir.Target):
     def __init__(self, backend: ImmediateContext) -> None:
         self._backend = backend
@@ -31,13 +35,13 @@ class NativeTarget(ir.Target):
 
     def keeps(self, signature: Signature) -> bool:
         reason = self.why_not_native(signature)
-        return reason is None or (bool(reason) and self._kernel(signature) is not None)
+        return reason is None or (reason != _DECOMPOSED and self._kernel(signature) is not None)
 
     def _why_not_native(self, signature: Signature) -> str | None:
-        """None if it is native, and otherwise why the backend runs it, or "" to decompose it."""
+        """None if the op is native. Otherwise why the backend runs it, or `_DECOMPOSED`."""
         op, specs = signature.op, signature.inputs + signature.outputs
         if signature.functions:
-            return None if op.regions else ""
+            return None if op.regions else _DECOMPOSED
         if self._backend.is_overridden(signature):
             return "a plugin has the kernel"
         if not self._backend.dtypes.issuperset(spec.dtype for spec in specs):
@@ -53,25 +57,24 @@ class NativeTarget(ir.Target):
         if op.name in ("astype", "bitcast") or op.name in TABLES[signature.dtype]:
             return None
         if op.widens and any(spec.dtype in dt.HALF for spec in signature.inputs):
-            return ""
+            return _DECOMPOSED
         if op.name in RULES:
             return self._why_not_planned(signature)
         is_decomposed = op.decomposition and op.name not in _BETTER_WHOLE and op.plugin is None
-        return "" if is_decomposed else "there is no native code for it"
+        return _DECOMPOSED if is_decomposed else "there is no native code for it"
 
     def _why_not_planned(self, signature: Signature) -> str | None:
         op = signature.op
         if signature.dtype in dt.HALF:
             return "it is on 16-bit floats"
+        if op.capability and op.capability not in self._backend.capabilities:
+            return f"the backend lacks {op.capability}"
         if op.capability or op.name == "solve_triangular":
-            is_small = max(n for spec in signature.inputs for n in spec.shape[-2:]) <= LARGEST_ORDER
-            is_allowed = op.capability in (None, *self._backend.capabilities)
-            return None if is_small and is_allowed else "its matrices are large"
-        if (
-            op.name == "argsort"
-            and signature.inputs[0].shape[signature.params["axis"]] > LONGEST_SORT
-        ):
-            return "its rows are long"
+            order = max(n for spec in signature.inputs for n in spec.shape[-2:])
+            return "its matrices are large" if order > LARGEST_ORDER else None
+        if op.name == "argsort":
+            length = signature.inputs[0].shape[signature.params["axis"]]
+            return "its rows are long" if length > LONGEST_SORT else None
         return None
 
     def host_function(self, step: ir.Step) -> Callable[..., Sequence[Any]] | None:

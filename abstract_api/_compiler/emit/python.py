@@ -27,12 +27,12 @@ _first = operator.itemgetter(0)
 
 
 def generate(schedule: Schedule) -> Callable[[list[Any]], tuple[Any, ...]]:
-    """A function of a list of arrays, for `Consuming`."""
+    """A function of a list of arrays, which it empties so that it can free or reuse them."""
     return _Writer(schedule, consumes=True).function()
 
 
 def meter_for(schedule: Schedule) -> Meter:
-    """What counts and times the runs of `schedule`."""
+    """The meter that counts and times the runs of `schedule`."""
     steps = [(tuple([op.name for op in step.ops]), step.source) for step in schedule.steps]
     return Meter(schedule.function.name, schedule.backend, steps)
 
@@ -43,9 +43,9 @@ def generate_plain(schedule: Schedule) -> Callable[..., tuple[Any, ...]]:
 
 
 def _commit_point(schedule: Schedule) -> int | None:
-    """The step before which donated tensors let go, if any later one has a use for their memory.
+    """The step before which donated tensors release their arrays. None if no step reuses those.
 
-    Until then a failure costs them nothing, and from then on an interrupt has to wait.
+    A failure before it leaves the tensors usable. After it, Ctrl-C is held back.
     """
     steps = schedule.steps
     start = next((i + 1 for i in reversed(range(len(steps))) if _may_not_finish(steps[i])), 0)
@@ -82,7 +82,7 @@ class _Writer:
             for i, value in enumerate(schedule.parameters)
         }
         self._kernels: dict[str, bool] = {}
-        """The globals of which each step calls exactly one, and whether it gives a sequence."""
+        """The global name of each kernel, and whether the kernel gives a sequence."""
         self._free: list[str] = []
         self._fresh = (f"v{i}" for i in itertools.count())
 
@@ -157,7 +157,7 @@ class _Writer:
     def _either(
         self, lines: list[str], step: KernelCall, number: int, if_free: str, otherwise: str
     ) -> str:
-        """An expression that chooses. `{}` in `if_free` stands for the candidate of this number."""
+        """Code for `if_free` if candidate `number` is free, with its name in place of `{}`."""
         candidate = step.candidates[number]
         name = self._names[candidate.value]
         if not candidate.checked:

@@ -16,7 +16,7 @@ from abstract_api._compiler.kernels.schedule import KernelCall, Schedule
 from abstract_api._dispatch.buffers import Buffers
 
 _MOST_BYTES = 1 << 28
-"""Of the results of one batch, which all take memory at once."""
+"""The limit on the results of one batch, which all take memory at once."""
 
 
 def batch_casts(schedule: Schedule, buffers: Buffers) -> None:

@@ -73,7 +73,7 @@ class KernelCall(Step):
     multiple: bool
     """Whether the kernel gives a sequence."""
     is_own: bool = True
-    """False if a plugin gave the kernel. Then none of the backend's may take its place."""
+    """False if a plugin gave the kernel. Then no pass may replace it by one of the backend's."""
     is_fused: bool = False
     """Whether the kernel does more than compute `signature`."""
     merged: tuple[OpRecord, ...] = ()

@@ -34,12 +34,8 @@ def copy_small_views(schedule: Schedule) -> None:
         if step.plain_op is SLICE and step.inputs[0] in updated_at:
             (whole,), (part,) = step.inputs, step.outputs
             is_small = 2 * byte_size(part.spec) <= byte_size(whole.spec)
-            view = Value(part.spec)
-            if (
-                is_small
-                and last[part] >= updated_at[whole]
-                and (copy := schedule.new_call(COPY, view))
-            ):
+            blocks_update, view = last[part] >= updated_at[whole], Value(part.spec)
+            if is_small and blocks_update and (copy := schedule.new_call(COPY, view)):
                 step.outputs, copy.outputs = (view,), (part,)
                 copy.source = step.source
                 steps.append(copy)

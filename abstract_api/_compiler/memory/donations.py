@@ -23,7 +23,7 @@ from abstract_api._dispatch.immediate import Kernel
 
 
 def plan_donations(schedule: Schedule) -> tuple[Schedule, dict[int, int]]:
-    """A copy that updates its owned parameters in place, and the output that each of those holds.
+    """A schedule that updates its owned parameters in place, and the output that each one holds.
 
     A parameter that can hold no output is left out, and is not written to.
     """
@@ -87,7 +87,7 @@ def _write_in_place(
 
 
 def giving_donations(run: Kernel, schedule: Schedule, donated: Sequence[int]) -> Kernel:
-    """`run(arrays)`, for an executor that writes to those at these positions."""
+    """`run(arrays)`, for an executor that writes to the arrays at the `donated` positions."""
     call = owning(schedule, schedule.parameters, donated, run)
 
     def consume(arrays: list[Any]) -> Any:

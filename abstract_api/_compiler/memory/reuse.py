@@ -77,7 +77,7 @@ def reuse_buffers(schedule: Schedule, buffers: Buffers) -> None:
 def owning(
     schedule: Schedule, values: Sequence[Value], positions: Sequence[int], run: Kernel
 ) -> Callable[[list[Any]], Any]:
-    """`run(arrays)`, once those at these positions are its own: any that is not free is copied."""
+    """`run(arrays)`, after copying each array at these positions that something else can see."""
     assert schedule.backend.buffers is not None
     is_exclusive = schedule.backend.buffers.is_exclusive
     dtype, *others = {values[i].dtype for i in positions}

@@ -34,6 +34,7 @@ def hoist_reads(region: Region, target: Target) -> None:
             if all(made_at.get(value, -1) < first for value in step.inputs):
                 place = first
         before[place].append(step)
+        # A step that was moved counts as lying just before the update.
         made_at.update(dict.fromkeys(step.outputs, i if place == i else place - 0.5))
     region.steps = sources + [step for own, *moved in before.values() for step in (*moved, own)]
 

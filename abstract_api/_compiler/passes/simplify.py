@@ -49,11 +49,10 @@ class Simplifier:
             return None if self._is_borrowed(inputs[0]) else inputs[0]
         simpler = RULES[op](emit, signature, *inputs) if op in RULES else None
         # Moved ahead of a copy, `real` and `imag` would give a view of what was to be copied.
-        if simpler is None and op.elementwise and op not in (REAL, IMAG):
-            return _before_broadcasting(emit, signature, inputs) or _before_permuting(
-                emit, signature, inputs
-            )
-        return simpler
+        if simpler or not op.elementwise or op in (REAL, IMAG):
+            return simpler
+        simpler = _before_broadcasting(emit, signature, inputs)
+        return simpler or _before_permuting(emit, signature, inputs)
 
     def note_view(self, step: Step) -> None:
         """Take note of a new step whose results may be views of its inputs."""
@@ -157,9 +156,8 @@ def _neutral(number: float, *, commutes: bool) -> Rule:
     def is_neutral(value: Value) -> bool:
         if value.fill != number or value.dtype in dt.COMPLEX:
             return False
-        return value.dtype in dt.INTEGRAL or math.copysign(1, value.fill) == math.copysign(
-            1, number
-        )
+        has_same_sign = math.copysign(1, value.fill) == math.copysign(1, number)
+        return has_same_sign or value.dtype in dt.INTEGRAL
 
     def rule(emit: Emit, signature: Signature, a: Value, b: Value) -> Value | None:
         if is_neutral(b):

@@ -13,7 +13,7 @@ _LONGEST_PLAIN = 64
 
 
 def identity(combine: str, dtype: DType) -> float:
-    """The number that `combine` leaves every other as it is with."""
+    """The neutral element of `combine`."""
     if combine in ("add", "multiply"):
         return 1 if combine == "multiply" else -0.0
     if dtype in dt.FLOATING:
@@ -38,8 +38,9 @@ def rounding_error(a: Reg, b: Reg, total: Reg) -> Reg:
 
 
 class Accumulator:
-    """Takes `count` vectors. If those are many, float32 is kept in float64, and a sum of float64
-    keeps its rounding errors beside it.
+    """A running reduction of `count` vectors.
+
+    If they are many, float32 is accumulated in float64, and a sum of float64 is compensated.
     """
 
     def __init__(self, fn: Function, combine: str, dtype: DType, lanes: int, count: int) -> None:
@@ -52,14 +53,14 @@ class Accumulator:
         self._error = Variable(start) if compensates else None
 
     def add_product(self, a: Reg, b: Reg) -> None:
-        """Take `a * b`, with one rounding for both steps where that is no slower."""
+        """Add `a * b`, with one rounding for both steps where that is no slower."""
         if a.is_float and a.lanes == self._lanes and self._kept is self._dtype and not self._error:
             self._total.set(a.fma(b, self._total.get()))
         else:
             self.add(a * b)
 
     def add(self, x: Reg, mask: Reg | None = None) -> None:
-        """Take `x`, which may have fewer lanes, or those of them that `mask` has."""
+        """Combine `x`, which may have fewer lanes, into the total. `mask` selects lanes of it."""
         nothing = identity(self._combine, self._dtype)
         x = mask.select(x, nothing) if mask else x.resized(self._lanes, nothing)
         x, total = convert(x, self._dtype, self._kept), self._total.get()
@@ -69,7 +70,7 @@ class Accumulator:
             self._error.set(self._error.get() + rounding_error(total, x, new))
 
     def result(self, *, as_one_lane: bool = False) -> Reg:
-        """What has been taken so far."""
+        """The total so far."""
         total = self._total.get()
         if self._error:
             error = self._error.get()  # It is NaN if the total is not finite.

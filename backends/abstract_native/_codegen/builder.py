@@ -27,7 +27,7 @@ class Symbol:
     externals: frozenset[str]
     """The declarations of the intrinsics and C functions that it calls."""
     is_cold: bool = False
-    """Whether it takes so little time that it is compiled quickly rather than well."""
+    """Whether so little time is spent in its own code that it is compiled without optimisation."""
 
 
 class Reg:
@@ -88,7 +88,7 @@ class Reg:
         )
 
     def shuffle(self, lanes: Sequence[int], other: Reg | None = None) -> Reg:
-        """These lanes. Those of `other`, which is of this type, are numbered after its own."""
+        """A vector of these lanes. The lanes of `other`, of the same type, follow this one's."""
         if self.number is not None and other is None:
             return self.fn.literal(self.number, self.kind, len(lanes))
         if len(lanes) == self.lanes and list(lanes) == list(range(self.lanes)):
@@ -101,7 +101,7 @@ class Reg:
         return self.fn.emit(self.kind, len(lanes), text)
 
     def resized(self, lanes: int, fill: float | None = None) -> Reg:
-        """The first lanes, or all followed by `fill`, or by copies of the first."""
+        """Cut to `lanes`, or padded with `fill`: by default, with copies of the first lane."""
         if fill is None or lanes <= self.lanes:
             return self.shuffle([i if i < self.lanes else 0 for i in range(lanes)])
         return self.shuffle([min(i, self.lanes) for i in range(lanes)], self.like(fill))

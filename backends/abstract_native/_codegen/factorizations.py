@@ -42,6 +42,7 @@ class _Rows:
             self[i] = row
 
     def spoil(self, condition: Reg) -> None:
+        """If `condition` holds, make `checked` give NaN from now on."""
         self.is_bad.set(self.is_bad.get() | condition)
 
     def element(self, i: Reg, j: Reg) -> Reg:
@@ -158,8 +159,7 @@ def factorization_kernel(name: str, *operands: Matrices) -> Kernel:
         if name == "pivots":
             _eliminate(fn, rows, result)
         else:
-            {"solve": _solve, "cholesky": _cholesky, "qr": _householder}[name](
-                fn, rows, result, output
-            )
+            method = {"solve": _solve, "cholesky": _cholesky, "qr": _householder}[name]
+            method(fn, rows, result, output)
     stack = math.prod(output.shape[:-2])
     return fn.kernel(stack, stack * rows.count**2 * (10 + rows.width))

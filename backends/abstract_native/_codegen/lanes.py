@@ -95,7 +95,7 @@ class Lanes(NamedTuple):
             store(pointer, self.offsets, x, self.stored)
 
     def _masked(self, pointer: Reg, near: str, far: str, x: Reg) -> Reg:
-        """Call LLVM's intrinsic for neighbours, or that for a vector of pointers."""
+        """Call LLVM's masked intrinsic: `near` for adjacent lanes, and otherwise `far`."""
         assert self.mask is not None
         fn, name = pointer.fn, f"llvm.masked.{near}.{mangled(x)}.p0"
         if self.stride != 1:
@@ -109,12 +109,11 @@ class Lanes(NamedTuple):
 
 
 def clamped_offset(indices: Sequence[Reg], axes: Sequence[tuple[Reg | int, Reg | int]]) -> Reg:
-    """How many elements further these indices lead. Any index gives a place within its axis."""
+    """The offset of these indices, in elements. Each is clamped to its axis."""
     total = None
     for index, (size, stride) in zip(indices, axes, strict=True):
-        term = (index < 0).select(index + size, index).intrinsic(
-            "umin", index.like(size) - 1
-        ) * stride
+        from_start = (index < 0).select(index + size, index)
+        term = from_start.intrinsic("umin", index.like(size) - 1) * stride
         total = term if total is None else total + term
     assert total is not None
     return total

@@ -20,7 +20,7 @@ from abstract_native._codegen.machine import Machine
 from abstract_native._plan.items import Axis
 
 _ENOUGH_TASKS = 16
-# In a loop, the kernels of fewer elements are made for their exact sizes.
+# In the body of a loop, a kernel on fewer elements than this is compiled for its exact sizes.
 _FEWEST_GENERAL = 1024
 _Places = Sequence[Reg]
 """For each access, where it is now: a pointer, or for an iota a number."""
@@ -29,7 +29,7 @@ _Places = Sequence[Reg]
 @functools.lru_cache(4096)
 def loop_kernel(nest: LoopNest, machine: Machine, is_in_loop: bool) -> Kernel:
     nest, cycles = vectorised(nest, machine)
-    is_general = math.prod(nest.sizes) >= _FEWEST_GENERAL * is_in_loop
+    is_general = not is_in_loop or math.prod(nest.sizes) >= _FEWEST_GENERAL
     return _Writer(nest, is_general).kernel(cycles)
 
 
@@ -42,6 +42,7 @@ class _Writer:
         self._turns[nest.vector_axis] = math.ceil(nest.sizes[nest.vector_axis] / nest.lanes)
         self._accumulators: dict[int, Accumulator] = {}
         self._mask: Reg | None = None
+        # Equal steps of different axes stay two arguments, so that the code serves other shapes.
         self._step = functools.cache(lambda axis, step: self._fn.number(step))
 
     def kernel(self, cycles: int) -> Kernel:
@@ -59,20 +60,17 @@ class _Writer:
         return fn.kernel(math.prod(self._turns[:shared]), cycles)
 
     def _by_rows(self, places: _Places, last: int) -> None:
-        """Tasks that are numbered through several loops, each run of the `last` in one go."""
+        """For tasks that span the loops up to `last`. The tasks of one row run as one loop."""
         fn = self._fn
         length = fn.number(self._turns[last])
-        with fn.loop(
-            fn.start_task.binary("udiv", length), (fn.stop_task - 1).binary("udiv", length) + 1
-        ) as row:
+        first_row = fn.start_task.binary("udiv", length)
+        with fn.loop(first_row, (fn.stop_task - 1).binary("udiv", length) + 1) as row:
             start = (fn.start_task - row * length).intrinsic("smax", 0)
             stop = (fn.stop_task - row * length).intrinsic("smin", length)
             for axis in reversed(range(1, last)):
                 size = fn.number(self._turns[axis])
-                places, row = (
-                    self._advanced(places, axis, row.binary("urem", size)),
-                    row.binary("udiv", size),
-                )
+                places = self._advanced(places, axis, row.binary("urem", size))
+                row = row.binary("udiv", size)
             self._loop(self._advanced(places, 0, row), last, self._nest.lanes, start, stop)
 
     def _advanced(self, places: _Places, axis: int, turns: Reg) -> _Places:
@@ -106,9 +104,8 @@ class _Writer:
         count, rest = divmod(nest.sizes[axis], nest.lanes if is_vector else 1)
         whole = fn.index(1) if count == 1 and not rest else fn.number(count)
         width = nest.lanes if is_vector else width
-        with fn.loop(
-            start or 0, (stop.intrinsic("smin", whole) if rest else stop) if stop else whole
-        ) as i:
+        end = stop.intrinsic("smin", whole) if stop and rest else stop or whole
+        with fn.loop(start or 0, end) as i:
             self._inner(self._advanced(places, axis, i), axis + 1, width)
         if rest:
             with fn.when(stop > whole if stop else fn.literal(1, "i1")):
@@ -151,11 +148,8 @@ class _Writer:
             self._store(places, nest.outputs[i].access, accumulator.result(as_one_lane=is_across))
 
     def _lanes(self, access: int, width: int) -> Lanes:
-        nest = self._nest
-        stride, stored = (
-            nest.accesses[access].strides[nest.vector_axis],
-            nest.accesses[access].stored,
-        )
+        strides, stored, _ = self._nest.accesses[access]
+        stride = strides[self._nest.vector_axis]
         is_far = self._fn.is_general and abs(stride) > MOST_SPREAD and width > 1
         step = self._step(-1, stride * stored.numpy.itemsize) if is_far else None
         return Lanes(stored, width, stride, step, self._mask)

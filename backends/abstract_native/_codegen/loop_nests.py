@@ -49,7 +49,7 @@ class LoopNest(NamedTuple):
     sizes: Shape
     """The outer loops, then those that are `reduced`. Each of the two has the vector axis last."""
     reduced: int
-    """How many of the loops are."""
+    """How many of the loops, the last ones, are reductions."""
     is_running: bool
     accesses: tuple[Access, ...]
     nodes: tuple[Node, ...]
@@ -74,11 +74,9 @@ def describe(group: Group) -> tuple[LoopNest, list[View]]:
         return views.setdefault(refined._replace(dtype=view.buffer.dtype), len(views))
 
     def widened(number: int, view: View) -> int:
-        return (
-            number
-            if view.dtype is view.buffer.dtype
-            else node(Node("astype", view.dtype, (number,)))
-        )
+        if view.dtype is view.buffer.dtype:
+            return number
+        return node(Node("astype", view.dtype, (number,)))
 
     def read(view: View) -> int:
         buffer = view.buffer
@@ -148,7 +146,7 @@ def vectorised(nest: LoopNest, machine: Machine) -> tuple[LoopNest, int]:
     lanes, kept = machine.vector_bytes // max(width, 2), len(nest.sizes) - nest.reduced
 
     def cycles(axis: int | None) -> float:
-        """For each element."""
+        """The cycles for each element, with this vector axis or with none."""
         if axis is None:
             return 1 + work + len(nest.accesses)
         if nest.is_running and axis >= kept:
@@ -160,17 +158,12 @@ def vectorised(nest: LoopNest, machine: Machine) -> tuple[LoopNest, int]:
                 return math.inf
         size, stores = nest.sizes[axis], {output.access for output in nest.outputs}
         used = min(size, lanes)
-        total = (
-            1.0
-            + work
-            + sum(2 * used * varies(nest, n.operands, axis) for n in nest.nodes if n.op == "gather")
-        )
+        gathers = sum(varies(nest, n.operands, axis) for n in nest.nodes if n.op == "gather")
+        total = 1.0 + work + 2 * used * gathers
         for i, access in enumerate(nest.accesses):
             stride = abs(access.strides[axis])
-            is_near = stride <= 1 or access.is_iota or (stride <= MOST_SPREAD and i not in stores)
-            total += (
-                max(stride, 0.5) if is_near and not access.is_iota else 1 if is_near else used * 1.5
-            )
+            is_near = stride <= 1 or (stride <= MOST_SPREAD and i not in stores)
+            total += 1 if access.is_iota else max(stride, 0.5) if is_near else used * 1.5
         # Joining the lanes of a result costs about as much as a few more vectors.
         joining = 12 * len(nest.outputs) / math.prod(nest.sizes[kept:]) if axis >= kept else 0
         return total * math.ceil(size / lanes) / size + joining
@@ -190,9 +183,8 @@ def vectorised(nest: LoopNest, machine: Machine) -> tuple[LoopNest, int]:
 
     accesses = tuple(a._replace(strides=reordered(a.strides, 0)) for a in nest.accesses)
     sizes = reordered(nest.sizes, 1)
-    return nest._replace(
-        sizes=sizes, accesses=accesses, vector_axis=position, lanes=min(lanes, size)
-    ), estimate
+    nest = nest._replace(sizes=sizes, accesses=accesses)
+    return nest._replace(vector_axis=position, lanes=min(lanes, size)), estimate
 
 
 def varies(nest: LoopNest, indices: tuple[int, ...], axis: int) -> bool:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from abstract_native._codegen.builder import Function, Reg, Symbol
+from abstract_native._codegen.builder import Function, Reg, Symbol, Variable
 
 _Formula = Callable[..., Reg]
 
@@ -30,12 +30,20 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "float": _Format(
-        *("i32", 23, 127, (0.6931471824645996, -1.904654299957768e-09)),
-        *((1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15), (-104, 89)),
+        integer="i32",
+        digits=23,
+        bias=127,
+        ln2=(0.6931471824645996, -1.904654299957768e-09),
+        half_pi=(1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
+        exp_range=(-104, 89),
     ),
     "double": _Format(
-        *("i64", 52, 1023, (0.6931471805599453, 2.3190468138462996e-17)),
-        *((1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33), (-746, 710)),
+        integer="i64",
+        digits=52,
+        bias=1023,
+        ln2=(0.6931471805599453, 2.3190468138462996e-17),
+        half_pi=(1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
+        exp_range=(-746, 710),
     ),
 }
 # `erfc(a) * exp(a * a) * (a + k)` in powers of `(a - k) / (a + k)`, from mpmath's `chebyfit`.
@@ -95,7 +103,7 @@ def _terms(x: Reg, single: int, double: int) -> range:
 
 
 def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
-    """From the constant up. Two halves run side by side, but the largest terms are added last."""
+    """The constant is the first coefficient. Odd and even terms are summed side by side."""
 
     def horner(z: Reg, part: Sequence[float], total: Reg | None = None) -> Reg:
         for c in reversed(part):
@@ -125,20 +133,19 @@ def _two_to(n: Reg, kind: str) -> Reg:
 
 
 def _at_most(x: Reg, limit: float) -> Reg:
-    """NaN stays."""
+    """`min(x, limit)`, where a NaN stays NaN."""
     return (x > limit).select(limit, x)
 
 
 def _by_c_library(name: str, unusual: Reg, result: Reg, *xs: Reg) -> Reg:
     """`result`, with its `unusual` lanes computed one at a time."""
-    fn, slot = result.fn, result.fn.allocate(result.type)
-    slot.store(result)
+    fn, patched = result.fn, Variable(result)
     with fn.when(unusual.any()):
         flags = unusual.cast("zext", "i32")
         with fn.loop(0, result.lanes) as i, fn.when(flags.lane(i).differs(0)):
             y = fn.call(name + "f" * (result.kind == "float"), [x.lane(i) for x in xs], result.kind)
-            slot.store(slot.load(result.kind, result.lanes).with_lane(i, y))
-    return slot.load(result.kind, result.lanes)
+            patched.set(patched.get().with_lane(i, y))
+    return patched.get()
 
 
 def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
@@ -357,11 +364,8 @@ def power(x: Reg, y: Reg) -> Reg:
     s_error = (-s).fma(f, s.fma(-2, f)) / (f + 2)
     first, second = e * high, s * 2
     total = first + second
-    rest = (
-        e.fma(high, -first)
-        + ((first - total) + second)
-        + e.fma(low, s.fma(r, s_error * (r * 3 + 2)))
-    )
+    rounding_errors = e.fma(high, -first) + ((first - total) + second)
+    rest = rounding_errors + e.fma(low, s.fma(r, s_error * (r * 3 + 2)))
     log_high = total + rest
     log_low = (total - log_high) + rest
     t = y * log_high
@@ -404,16 +408,13 @@ def fmod(x: Reg, y: Reg) -> Reg:
 def integer_power(base: Reg, exponent: Reg) -> Reg:
     """By squaring. The exponent is taken as unsigned, and the result wraps."""
     fn = base.fn
-    slots = [fn.allocate(base.type) for _ in range(3)]
-    for slot, initial in zip(slots, (base.like(1), base, exponent), strict=True):
-        slot.store(initial)
+    result, square, bits = map(Variable, (base.like(1), base, exponent))
     with fn.forever() as done:
-        result, square, bits = (slot.load(base.kind, base.lanes) for slot in slots)
-        fn.jump(done, ~bits.differs(0).any())
-        slots[0].store((bits & 1).equals(0).select(result, result * square))
-        slots[1].store(square * square)
-        slots[2].store(bits.binary("lshr", 1))
-    return slots[0].load(base.kind, base.lanes)
+        fn.jump(done, ~bits.get().differs(0).any())
+        result.set((bits.get() & 1).equals(0).select(result.get(), result.get() * square.get()))
+        square.set(square.get() * square.get())
+        bits.set(bits.get().binary("lshr", 1))
+    return result.get()
 
 
 FUNCTIONS: dict[str, _Formula] = {
@@ -440,4 +441,4 @@ FUNCTIONS: dict[str, _Formula] = {
     "atan2": atan2,
     "hypot": hypot,
 }
-"""By the name of their op."""
+"""The functions above, by the name of their op."""

@@ -44,7 +44,7 @@ class Matrices(NamedTuple):
 
 
 def window_matrices(view: View) -> Matrices:
-    """Of a view of (groups, channels, *window, batch, *positions)."""
+    """A convolution's windows, viewed as (groups, channels, *window, batch, *positions)."""
     halves = slice(1, middle := (len(view.shape) + 1) // 2), slice(middle, None)
     shape = view.shape[0], *(math.prod(view.shape[half]) for half in halves)
     windows = Windows(*(merged(view.shape[half], view.strides[half]) for half in halves))
@@ -54,7 +54,7 @@ def window_matrices(view: View) -> Matrices:
 def stack_offsets(
     fn: KernelFunction, task: Reg, operands: Sequence[Matrices], pointers: Sequence[Reg]
 ) -> list[Reg]:
-    """The pointers, moved to the matrices of this number."""
+    """The pointers, each moved to matrix number `task` of its stack."""
     sizes, moved = operands[0].shape[:-2], list(pointers)
     for axis in reversed(range(len(sizes))):
         if sizes[axis] > 1:
@@ -115,9 +115,8 @@ def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> K
     groups = math.ceil(panels / tiling.group)
     cycles = stack * k * math.ceil(n / vector) * max(m, 6) // 2
 
-    fn = KernelFunction(
-        "product", 3, is_general=bool(b.windows) or cycles >= _FEWEST_GENERAL_CYCLES
-    )
+    is_general = bool(b.windows) or cycles >= _FEWEST_GENERAL_CYCLES
+    fn = KernelFunction("product", 3, is_general)
     height, width, depth, block_rows, group = map(fn.number, tiling[:5])
     b_row, b_column = (fn.number(s * b.stored.numpy.itemsize) for s in b.strides[-2:])
     a_row, a_column, c_row = (fn.number(s * size) for s in (*a.strides[-2:], n))
@@ -180,7 +179,7 @@ def product_kernel(a: Matrices, b: Matrices, c: Matrices, machine: Machine) -> K
 def _tile(
     rows: int, panel: Panel, stored: DType, dtype: DType, prefetched: _Operand | None
 ) -> Symbol:
-    """Adds `count` steps' products to a tile of `c`, or if it is not to `add`, overwrites it."""
+    """Multiplies `count` steps for one tile of `c`. With `add`, it adds to what is there."""
     fn = Function("tile", *["ptr"] * 4, *["i64"] * 6, "i1")
     a, b, c, ahead, count, columns, a_row, a_column, b_row, c_row, add = fn.arguments
     kind, vector, masks = kind_of(dtype), panel.lanes, panel.masks(columns)

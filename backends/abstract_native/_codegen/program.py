@@ -31,9 +31,9 @@ from abstract_native._plan.items import (
 from abstract_native._plan.views import Buffer, View
 
 POLL = -1
-"""The number of the call of Python that does nothing but let signal handlers run.
+"""The number of the host call that does nothing but let signal handlers run.
 
-Those below it number the `marks`.
+Timed code reports the start of mark `i` by the number `POLL - 1 - i`.
 """
 _POLL_CYCLES = 100_000_000
 _FEWEST_SHARED_CYCLES = 30_000
@@ -46,7 +46,7 @@ class Code(NamedTuple):
     """`i1 (ptr table)`, which says whether it failed."""
     host_calls: Sequence[HostCall]
     arena_bytes: int
-    """What the caller must provide."""
+    """The scratch memory that the caller must provide."""
     is_parallel: bool
     numbers: Sequence[int]
     """The words that its last argument must hold: its counters, and its kernels' numbers."""
@@ -71,7 +71,7 @@ class _Writer:
         (self._table,) = fn.arguments
         self._positions = {buffer: runtime.HEADER + i for i, buffer in enumerate(arguments)}
         self._pointers: dict[Buffer, Reg] = {}
-        """Of buffers in registers, and of the current rows."""
+        """The pointers to the buffers in registers, and to the current rows of scans."""
         self._moving: dict[Buffer, Variable] = {}
         """The pointers that change from turn to turn of the loops that are being written."""
         self._arenas: dict[Buffer, Reg] = {}
@@ -134,7 +134,7 @@ class _Writer:
         return self._pointer(view.buffer).at(view.offset * view.buffer.dtype.numpy.itemsize)
 
     def _packed(self, words: Sequence[Reg]) -> Reg:
-        """A pointer to these words, which lasts until the next call of this."""
+        """A pointer to these words on the stack. The next `_packed` may overwrite them."""
         room = 1 << len(words).bit_length()
         if room not in self._words:
             self._words[room] = self._fn.allocate(f"[{room} x i64]")
@@ -148,7 +148,7 @@ class _Writer:
         return self._start_of(view).load("i8").differs(0)
 
     def _block(self, block: Block, arena: Reg) -> int:
-        """Write it, and give roughly its cycles, those of inner loops aside."""
+        """Write the block, and give roughly its cycles, not counting inner loops."""
         if runs := self._runs.get(block):
             runs.set(runs.get() + 1)
         for item in block.items:
@@ -166,9 +166,8 @@ class _Writer:
             return 5
         if isinstance(item, Group):
             nest, views = describe(item)
-            return self._run(
-                loop_kernel(nest, self._machine, self._loops > 0), map(self._start_of, views)
-            )
+            kernel = loop_kernel(nest, self._machine, is_in_loop=self._loops > 0)
+            return self._run(kernel, map(self._start_of, views))
         if isinstance(item, Routine):
             views = [*item.reads, *item.writes]
             operands = [Matrices(view.shape, view.strides, view.buffer.dtype) for view in views]
@@ -181,13 +180,10 @@ class _Writer:
             return self._run(kernel, map(self._start_of, views))
         if isinstance(item, HostCall):
             self._host_calls.append(item)
-            with self._fn.when(
-                self._is_true(item.condition) if item.condition else self._fn.literal(1, "i1")
-            ):
-                pointers = self._packed(
-                    [self._start_of(view) for view in (*item.reads, *item.writes)]
-                )
-                self._call_host(len(self._host_calls) - 1, pointers)
+            always = self._fn.literal(1, "i1")
+            with self._fn.when(self._is_true(item.condition) if item.condition else always):
+                pointers = [self._start_of(view) for view in (*item.reads, *item.writes)]
+                self._call_host(len(self._host_calls) - 1, self._packed(pointers))
             return 5
         assert isinstance(item, Branch | Loop)
         assert item.arena is not None
@@ -216,9 +212,8 @@ class _Writer:
 
     def _call_host(self, number: int, pointers: Reg) -> None:
         fn = self._fn
-        fn.jump(
-            self._end, fn.call(runtime.call_host(), [self._table, fn.index(number), pointers], "i1")
-        )
+        has_raised = fn.call(runtime.call_host(), [self._table, fn.index(number), pointers], "i1")
+        fn.jump(self._end, has_raised)
 
     def _branch(self, branch: Branch, arena: Reg) -> int:
         fn, (if_true, if_false) = self._fn, branch.blocks
@@ -247,7 +242,7 @@ class _Writer:
         return 5
 
     def _turn(self, body: Block, arena: Reg) -> int:
-        """Run the body. Each carry then points to its new value, and the rest to what is left."""
+        """Run the body, then point each carry at its new value and reuse the old one's memory."""
         cycles, sources = self._block(body, arena), dict(body.rotation)
         left = [carry for carry in body.rotation if carry not in body.rotation.values()]
         for memory in body.rotation.values():
@@ -270,9 +265,8 @@ class _Writer:
         for carry, home in homes.items():
             place = places.pop(carry).get()
             with self._fn.when(place.differs(home)):
-                self._run(
-                    loop_kernel(exchange(*_extent(carry)), self._machine, False), [place, home]
-                )
+                swap = loop_kernel(exchange(*_extent(carry)), self._machine, is_in_loop=False)
+                self._run(swap, [place, home])
                 for other in places.values():
                     other.set(other.get().equals(home).select(place, other.get()))
 

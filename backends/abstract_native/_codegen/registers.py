@@ -49,9 +49,7 @@ def write_statement(fn: Function, s: Statement, pointer: Callable[[Buffer], Reg]
             if s.op == "dot" and x.is_float:
                 x = terms[0].fma(terms[1], x)
             else:
-                x = elements.apply(
-                    s.combine, [x, elements.apply(op, terms, dtype, dtype)], dtype, dtype
-                )
+                x = elements.TABLES[dtype][s.combine](x, elements.apply(op, terms, dtype, dtype))
     lanes.store(pointer(write.buffer), targets, x, write.dtype)
 
 
@@ -78,9 +76,8 @@ def _write_indexed(fn: Function, s: Statement, pointer: Callable[[Buffer], Reg])
             place = place.at(offset * write.dtype.numpy.itemsize)
             x = _read(fn, source, sources[run], pointer)
             if s.combine:
-                x = elements.TABLES[write.dtype][s.combine](
-                    lanes.load(place, targets[run], write.dtype), x
-                )
+                old = lanes.load(place, targets[run], write.dtype)
+                x = elements.TABLES[write.dtype][s.combine](old, x)
         lanes.store(place, targets[run], x, write.dtype)
 
 

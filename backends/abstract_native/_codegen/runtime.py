@@ -115,21 +115,14 @@ def share(machine: Machine) -> Symbol:
     """
     fn = Function("share", "ptr", "ptr", "ptr", "i64")
     table, kernel, arguments, tasks = fn.arguments
-    pool, shares = (
-        table.at(8 * _POOL).load("ptr"),
-        table.at(8 * _THREADS).load("i64").intrinsic("smin", tasks),
-    )
+    pool = table.at(8 * _POOL).load("ptr")
+    shares = table.at(8 * _THREADS).load("i64").intrinsic("smin", tasks)
     alone, zero = fn.new_label(), fn.index(0)
     fn.jump(alone, shares < 2)
     fn.jump(alone, atomic("xchg", pool.at(_BUSY), 1).differs(0))
     chunk = tasks.binary("udiv", shares * 8).intrinsic("smax", 1)
-    for word, x in (
-        (_KERNEL, kernel),
-        (_ARGUMENTS, arguments),
-        (_TASKS, tasks),
-        (_SHARES, shares),
-        (_CHUNK, chunk),
-    ):
+    job = {_KERNEL: kernel, _ARGUMENTS: arguments, _TASKS: tasks, _SHARES: shares, _CHUNK: chunk}
+    for word, x in job.items():
         pool.at(word).store(x)
     with fn.loop(0, shares) as i:
         pool.at(i * SEAT_BYTES + (SEATS + _NEXT)).store((tasks * i).binary("udiv", shares))
@@ -183,9 +176,6 @@ def worker(machine: Machine) -> Symbol:
             with fn.when(~must_wait.get()):
                 must_wait.set(atomic("xchg", seat.at(_ASLEEP), 0).equals(0))
             with fn.when(must_wait.get()):
-                fn.call(
-                    "PyThread_acquire_lock",
-                    [seat.at(LOCK).load("ptr"), fn.literal(1, "i32")],
-                    "i32",
-                )
+                lock = seat.at(LOCK).load("ptr")
+                fn.call("PyThread_acquire_lock", [lock, fn.literal(1, "i32")], "i32")
     return fn.finish()

@@ -37,7 +37,9 @@ def early_checks(steps: Sequence[ir.Step]) -> list[ir.Step]:
     return found
 
 
-def indices_first(steps: Sequence[ir.Step], checks: Sequence[ir.Step]) -> list[list[ir.Step]]:
+def indices_first(
+    steps: Sequence[ir.Step], checks: Sequence[ir.Step]
+) -> tuple[list[ir.Step], list[ir.Step]]:
     """The steps that the indices of `checks` depend on, and the others."""
     needed = {index for step in checks for index, _, _ in ranges_of(step)}
     first, rest = [], []
@@ -47,4 +49,4 @@ def indices_first(steps: Sequence[ir.Step], checks: Sequence[ir.Step]) -> list[l
         else:
             first.append(step)
             needed.update(step.inputs)
-    return [first[::-1], rest[::-1]]
+    return first[::-1], rest[::-1]

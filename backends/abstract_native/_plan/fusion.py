@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from abstract_native._plan.items import Block, Group, Item, Move, Statement
 from abstract_native._plan.views import Buffer, View
@@ -25,14 +25,18 @@ _MOST_STATEMENTS = 256
 
 @dataclass(eq=False)
 class _Nest:
-    """A group in the making. Its loops are known by the products of the sizes inside each."""
+    """A group that is being built.
+
+    Its loops are given as running products of their sizes, innermost first: a shape of (4, 3) is
+    {1, 3, 12}. Two nests can merge if, in the union of their products, each divides the next.
+    """
 
     members: list[tuple[int, Statement]]
     products: frozenset[int]
     reduced: frozenset[int]
     """The products at which the loops change between kept and reduced."""
     is_open: bool = True
-    merged_into: _Nest | None = field(default=None)
+    merged_into: _Nest | None = None
 
     def current(self) -> _Nest:
         nest = self
@@ -82,7 +86,7 @@ def fuse(block: Block) -> None:
             may_merge = may_merge and bool(nest and (nest.is_open or _only_moves(source)))
             if not (may_merge and nest and nest.take(source)):
                 source.is_open = False
-        if isinstance(item, Move):  # Those who read the array must be done before it is taken over.
+        if isinstance(item, Move):  # The array's readers must finish before it is taken over.
             for _, reader in readers[item.reads[0].buffer]:
                 reader.current().is_open = False
         elif nest and nest.is_open:
@@ -113,7 +117,7 @@ def _only_moves(nest: _Nest) -> bool:
 def _sources(
     item: Item, writers: dict[Buffer, list[tuple[Item, _Nest | None]]], can_merge: bool
 ) -> dict[_Nest, bool]:
-    """The open groups that must run before `item` or with it, and whether the second may be."""
+    """The open groups that `item` depends on, each with whether `item` may merge with it."""
     found: dict[_Nest, bool] = {}
     for i, view in enumerate([*item.reads, *item.writes]):
         is_write = i >= len(item.reads)
@@ -158,7 +162,7 @@ def _group(nest: _Nest) -> Group:
 
 
 def as_group(statement: Statement) -> Item:
-    """What runs one statement by itself."""
+    """The item that runs one statement by itself."""
     return statement if statement.in_registers else _group(_nest_of(0, statement))
 
 

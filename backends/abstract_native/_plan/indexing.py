@@ -39,7 +39,7 @@ def check_range(w: Writer, index: View, size: int, from_end: bool) -> None:
 
 
 def _selection(x: View, indices: Sequence[View]) -> tuple[View, list[View], tuple[Axis, ...]]:
-    """What indices of 0 would select, the indices for each element of that, and their axes."""
+    """The view that indices of 0 would select, the indices broadcast to it, and their axes."""
     count, lead = len(indices), np.broadcast_shapes(*(index.shape for index in indices))
     shape = *lead, *x.shape[count:]
     first = x._replace(shape=shape, strides=(0,) * len(lead) + x.strides[count:])
@@ -58,7 +58,7 @@ def gather(w: Writer, x: View, indices: Sequence[View]) -> View:
 
 
 def scatter(w: Writer, x: View, updates: View, indices: Sequence[View], **options: Any) -> None:
-    """It writes to `x` itself."""
+    """Write `updates` into `x`, in place."""
     first, spread, axes = _selection(x, indices)
     w.statement("copy", [updates, *spread], first, scattered=axes, **options)
 
@@ -103,7 +103,6 @@ def _accurate_sums(w: Writer, x: View, updates: View, indices: Sequence[View]) -
     w.assign(errors, views.filled(0, dt.float64), is_part=True)
     scatter(w, sums, updates, indices, combine="add", errors_at=x.size)
     # An error is NaN if its sum is not finite, and adding one of 0 would lose the sign of -0.0.
-    is_useful = w.elementwise(
-        "greater", w.elementwise("abs", errors), views.filled(0, dt.float64), dtype=dt.bool
-    )
+    sizes = w.elementwise("abs", errors)
+    is_useful = w.elementwise("greater", sizes, views.filled(0, dt.float64), dtype=dt.bool)
     return w.elementwise("where", is_useful, w.elementwise("add", sums, errors), sums)

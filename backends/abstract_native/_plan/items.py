@@ -1,4 +1,4 @@
-"""The items of a plan. Each says which views it reads and writes, and all else follows."""
+"""The items of a plan. Fusion and memory planning go by the views that each reads and writes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
+from abstract_api.backend import ir
 from abstract_native._plan.views import FEW, Buffer, Shape, View
 
 Axis = tuple[int, int]
@@ -18,7 +19,7 @@ class Item:
     reads: Sequence[View]
     writes: Sequence[View]
     _: KW_ONLY
-    steps: Sequence[Any] = ()
+    steps: Sequence[ir.Step] = ()
     """The steps of the IR that it stems from."""
 
     @property
@@ -44,7 +45,7 @@ class Statement(Item):
     gathered: tuple[Axis, ...] = ()
     """If given, the other reads are indices into these further axes of the first."""
     scattered: tuple[Axis, ...] = ()
-    """Likewise, for the write. The positions are visited in order."""
+    """If given, they index these further axes of the write. Positions are visited in order."""
     errors_at: int = 0
     """If not 0, a scatter adds each of its rounding errors this many elements further on."""
     is_part: bool = False
@@ -81,7 +82,7 @@ class Move(Item):
     """A copy of a whole buffer, which is left out if the new one can take over its memory."""
 
     copy: Item
-    """What makes the copy."""
+    """The statement or the group that makes the copy."""
 
 
 @dataclass(eq=False)
@@ -140,7 +141,7 @@ class Block:
 
 @dataclass(eq=False)
 class Control(Item):
-    """What branches and loops share. Their blocks take their arenas from `arena`."""
+    """A branch or a loop. The temporaries of its blocks lie in `arena`."""
 
     inner: Sequence[Block]
     _: KW_ONLY

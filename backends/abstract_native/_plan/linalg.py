@@ -28,6 +28,7 @@ def _transposed(x: View) -> View:
 
 
 def _along(x: View, axis: int, key: slice | None) -> View:
+    """`x` sliced along a negative `axis`, or for None, with a new axis that ends up there."""
     return x.sliced([*[_ALL] * (len(x.shape) + axis + (key is None)), key])
 
 
@@ -48,15 +49,12 @@ def product(w: Writer, a: View, b: View) -> View:
     is_tiny = (m * n <= FEW and k <= FEW) or k == 1
     # One row against weights that are stored by column is a dot product for each of those.
     if a.dtype not in dt.FLOATING or is_tiny or (m == 1 and (n < 4 or b.strides[-1] != 1)):
-        terms = w.reduce(
-            "add", [len(stack) + 1], _along(a, -1, None), _along(b, -3, None), op="dot"
-        )
-        return w.reshape(terms, (*stack, m, n))
+        factors = _along(a, -1, None), _along(b, -3, None)
+        return w.reshape(w.reduce("add", [len(stack) + 1], *factors, op="dot"), (*stack, m, n))
     if not stack and _is_quicker_transposed(m, b):
         columns = _transposed(a)
-        return _transposed(
-            product(w, _transposed(b), columns if columns.is_whole else w.copy(columns))
-        )
+        columns = columns if columns.is_whole else w.copy(columns)
+        return _transposed(product(w, _transposed(b), columns))
     if k >= 2 * _PIECE and (m * n <= 1 << 14 or k > LONGEST_UNCUT):
         return _in_pieces(w, a, b, max(_PIECE, k * m * n >> 24))
     return _routine_product(w, a, b)
@@ -87,9 +85,8 @@ def _in_pieces(w: Writer, a: View, b: View, piece: int) -> View:
     left = w.reshape(_along(a, -1, head), (*a.shape[:-1], count, piece))
     rank = len(left.shape)
     left = left.permuted([*range(rank - 3), rank - 2, rank - 3, rank - 1])
-    parts = _routine_product(
-        w, left, w.reshape(_along(b, -2, head), (*b.shape[:-2], count, piece, n))
-    )
+    right = w.reshape(_along(b, -2, head), (*b.shape[:-2], count, piece, n))
+    parts = _routine_product(w, left, right)
     total = w.reshape(w.reduce("add", [len(parts.shape) - 3], parts), (*parts.shape[:-3], m, n))
     if count * piece == k:
         return total

@@ -34,7 +34,7 @@ class _Lifetimes:
         self.last.update((result.value.buffer, len(block.items)) for result in block.results)
 
     def memory_of(self, buffer: Buffer) -> Buffer:
-        """Its root, as far as this block has decided. Outer blocks may lead further."""
+        """The buffer that has its memory, as far as this block has decided."""
         while buffer in self._shared:
             buffer = self._shared[buffer]
         return buffer
@@ -109,7 +109,7 @@ def _overwrite_dead_inputs(block: Block, lifetimes: _Lifetimes, position: int) -
 
 
 def _plan_blocks(item: Control) -> int:
-    """Plan them, and give the bytes that they need. A loop's condition comes after its body."""
+    """Plan the blocks, and give the bytes that they need. A condition's lie after the body's."""
     if not isinstance(item, Loop):
         for block in item.blocks:
             plan_memory(block, item.carries)
@@ -147,7 +147,7 @@ def _take_over(block: Block, owned: set[Buffer], safe_from: int, is_body: bool) 
 def _compute_in(
     block: Block, lifetimes: _Lifetimes, memory: Buffer, destination: Buffer, earliest: int
 ) -> bool:
-    """Give `memory` that of `destination`, if it is this block's and the destination is free."""
+    """Place the temporary `memory` in `destination` if that is free, and say whether it was."""
     if memory not in lifetimes.first or memory.in_register:
         return False
     start, busy_until = lifetimes.first[memory], lifetimes.last.get(destination, -1)

@@ -22,7 +22,7 @@ _Values = dict[ir.Value, View]
 
 
 class Translator(Writer):
-    """`host_function(step)` gives what runs a step in Python, or None if it is to be planned."""
+    """Plans regions. `host_function(step)` gives the backend's kernel, or None if it is native."""
 
     def __init__(self, host_function: Callable[[ir.Step], Callable[..., Any] | None]) -> None:
         super().__init__()
@@ -80,15 +80,11 @@ class Translator(Writer):
             else:
                 results = ops.RULES.get(step.op.name, ops.elementwise)(self, step, *inputs)
                 # A view of a few elements would keep a large array from being updated in place.
-                if (
-                    step.op is _SLICE
-                    and step.inputs[0] in updated
-                    and 8 * results.size <= inputs[0].size
-                ):
+                is_in_the_way = step.op is _SLICE and step.inputs[0] in updated
+                if is_in_the_way and 8 * results.size <= inputs[0].size:
                     results = self.copy(results)
-            values.update(
-                zip(step.outputs, [results] if type(results) is View else results, strict=True)
-            )
+            results = [results] if type(results) is View else results
+            values.update(zip(step.outputs, results, strict=True))
         return [values[y] for y in region.outputs if y in values]
 
     def _check_ranges(self, step: ir.Step, values: _Values) -> None:
@@ -117,12 +113,12 @@ class Translator(Writer):
         varying: int | None = None,
         carries: Sequence[Buffer] = (),
     ) -> Block:
-        """In a loop, pure steps that need none of the first `varying` inputs run once, outside."""
-        steps, step, values = (
-            region.steps,
-            self.step,
-            dict(zip(region.parameters, inputs, strict=True)),
-        )
+        """`region` as a block of its own, which leaves its results in `destinations`.
+
+        In a loop, the pure steps that need none of the first `varying` inputs are moved before it.
+        """
+        steps, step = region.steps, self.step
+        values = dict(zip(region.parameters, inputs, strict=True))
         if varying is not None:
             fixed = set(region.parameters[varying:])
             outside = []
@@ -193,9 +189,9 @@ class Translator(Writer):
 
 def _origin(value: ir.Value) -> ir.Value:
     """The value of which this is a copy, perhaps updated."""
-    while (
-        (step := value.producer) and not step.op.multiple and (step.op.updates or step.op is _COPY)
-    ):
+    while (step := value.producer) and (step.op.updates or step.op is _COPY):
+        if step.op.multiple:
+            break
         value = step.inputs[0]
     return value
 
@@ -208,13 +204,8 @@ def _is_computed(step: ir.Step) -> bool:
 def _row(array: View) -> View:
     """One row, in a buffer that starts wherever the row's first element is."""
     shape = array.shape[1:]
-    return View(
-        Buffer(array.dtype, math.prod(shape), is_external=True),
-        shape,
-        array.strides[1:],
-        0,
-        array.dtype,
-    )
+    buffer = Buffer(array.dtype, math.prod(shape), is_external=True)
+    return View(buffer, shape, array.strides[1:], 0, array.dtype)
 
 
 def _raising(error: Exception) -> Callable[[], NoReturn]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from abstract_api.backend import DType
+from abstract_api.backend import DType, ir
 from abstract_native._plan import views
 from abstract_native._plan.items import Block, Item, Move, Statement
 from abstract_native._plan.views import FEW, Shape, View
@@ -24,7 +24,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.block = Block()
-        self.step: Any = None
+        self.step: ir.Step | None = None
 
     def add(self, item: Item) -> None:
         item.steps = [self.step] if self.step else []
@@ -62,9 +62,8 @@ class Writer:
 
     def assign(self, target: View, value: View, *, is_part: bool = False) -> None:
         value = value.broadcast(target.shape)
-        self.statement(
-            "copy", [value], target, value if _fills_its_shape(value) else target, is_part=is_part
-        )
+        like = value if _fills_its_shape(value) else target
+        self.statement("copy", [value], target, like, is_part=is_part)
 
     def copy(self, x: View, order: Sequence[int] | None = None) -> View:
         """A copy, in C order by default."""
@@ -101,9 +100,8 @@ class Writer:
             at = order[0]
             split = (*shape[:at], pieces, shape[at] // pieces, *shape[at + 1 :])
             parts = [self.reshape(view, split) for view in inputs]
-            partial = self._reduce(
-                combine, [i + (i >= at) for i in axes], parts, op, inputs.index(largest)
-            )
+            within_pieces = [i + (i >= at) for i in axes]
+            partial = self._reduce(combine, within_pieces, parts, op, inputs.index(largest))
             return self.reshape(self._reduce(combine, [at], [partial], "copy", 0), kept)
         return self._reduce(combine, axes, inputs, op, inputs.index(largest))
 

@@ -1,4 +1,4 @@
-"""Compiling functions with LLVM and loading them. One that is loaded is only referred to."""
+"""Compiling functions with LLVM and loading them. A function is loaded once, and then shared."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from abstract_native._runtime import disk_cache
 _SETTINGS = 1
 """Raise it with any change to `object_code`, so that old objects on disk are not used."""
 _lock = new_lock()
-# A child could not finish what LLVM is doing for another thread.
+# A fork waits for LLVM, as the child could not finish what it is doing for another thread.
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
@@ -33,7 +33,7 @@ class Library:
     """Loaded code. It is freed with the last program that uses it."""
 
     def __init__(self, tracker: Any, symbols: Iterable[Symbol], needs: Iterable[Library]) -> None:
-        self._tracker, self._needs = tracker, tuple(needs)
+        self._kept_alive = tracker, tuple(needs)
         self.addresses: dict[str, int] = {s.name: tracker[s.name] for s in symbols}
 
 
@@ -61,7 +61,7 @@ def _target_machine(machine: Machine, level: int) -> Any:
 
 
 def reachable(roots: Iterable[Symbol], stop_at: Iterable[str] = ()) -> list[Symbol]:
-    """These and all that they call, callees first."""
+    """`roots` and all the functions that they call, callees first."""
     found: dict[str, Symbol] = {}
 
     def visit(symbol: Symbol) -> None:
@@ -117,9 +117,8 @@ def load(root: Symbol) -> tuple[int, Library]:
 def _link(symbols: Sequence[Symbol], libraries: dict[str, Library]) -> Library:
     machine, text = host_machine(), module_text(symbols)
     level = 0 if all(symbol.is_cold for symbol in symbols) else 1
-    key = hashlib.sha256(
-        f"{_SETTINGS} {level} {llvmlite.__version__} {machine}\n{text}".encode()
-    ).hexdigest()
+    settings = f"{_SETTINGS} {level} {llvmlite.__version__} {machine}"
+    key = hashlib.sha256(f"{settings}\n{text}".encode()).hexdigest()
     code = disk_cache.read(key)
     if code is None:
         disk_cache.write(key, code := object_code(text, machine, level))

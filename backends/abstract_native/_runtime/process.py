@@ -79,12 +79,8 @@ class _Pool:
             return False
         _python_api("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)(lock, 1)
         seat = self.address + runtime.SEATS + self._size * runtime.SEAT_BYTES
-        words = (
-            (runtime.LOCK, lock),
-            (runtime.POOL_OF_SEAT, self.address),
-            (runtime.NUMBER, self._size),
-        )
-        for offset, word in words:
+        words = {runtime.LOCK: lock, runtime.POOL_OF_SEAT: self.address, runtime.NUMBER: self._size}
+        for offset, word in words.items():
             _POINTER.from_address(seat + offset).value = word
         start = _python_api("PyThread_start_new_thread", ctypes.c_long, _POINTER, _POINTER)
         return bool(start(_load_for_good(runtime.worker(linker.host_machine())), seat) != -1)
@@ -104,7 +100,7 @@ def take_arena(size: int) -> tuple[int, HostArray]:
         return aligned(size)
     if len(arena[1]) >= size + ALIGNMENT:
         return arena
-    del arena
+    del arena  # Free it before the larger one is allocated.
     return aligned(size)
 
 
