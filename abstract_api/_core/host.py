@@ -96,11 +96,13 @@ def host_array(data: object, dtype: DType | None = None) -> HostArray:
     if exact is dtype:
         return array
     result = cast_array(array, dtype)
-    if dtype in dt.INTEGRAL and int in leaves and (np.abs(array) >= 2**53).any():
+    if dtype in dt.INTEGRAL and (np.abs(array) >= 2**53).any():
         # NumPy read the ints among floats as float64, which rounds those from 2**53.
         given = np.asarray(data, dtype=object)
-        whole = np.vectorize(lambda number: type(number) is int)(given)
-        result[whole] = host_array(given[whole].tolist(), dtype)
+        whole = np.vectorize(lambda x: isinstance(x, int) or np.asarray(x).dtype.kind in "iu")(
+            given
+        )
+        result[whole] = host_array(list(map(int, given[whole])), dtype)
     return result
 
 

@@ -172,5 +172,7 @@ def test_large_integers_in_a_list_stay_whole(device):
     assert (f64([1]) * [10**30]).tolist() == [1e30]
     assert ab.astype([2.0**24 + 1], ab.int64).tolist() == [2**24 + 1]
     assert ab.asarray([2**53 + 1, 0.5], dtype=ab.int64).tolist() == [2**53 + 1, 0]
+    for large in np.int64(2**53 + 1), np.array(2**53 + 1):
+        assert ab.asarray([large, 0.5], dtype=ab.int64).tolist() == [2**53 + 1, 0]
     with pytest.raises(ab.errors.RangeError):
         ab.arange(1) + [big]
