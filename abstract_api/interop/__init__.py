@@ -1,7 +1,7 @@
 """Working with other frameworks: their models here, and our code inside their programs."""
 
 from abstract_api._support.public_paths import export_all as _export_all
-from abstract_api.interop._aten.importing import from_torch_module as from_torch_module
+from abstract_api.interop._aten.entry import from_torch_module as from_torch_module
 from abstract_api.interop._imported import ImportedModule as ImportedModule
 from abstract_api.interop._native.closures import closure_convert as closure_convert
 from abstract_api.interop._native.function import native as native

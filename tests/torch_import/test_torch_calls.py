@@ -132,6 +132,37 @@ def test_a_size_that_would_take_another_path_is_refused(forward, good, bad, mess
         traced(ab.ones(bad))
 
 
+def test_traced_arithmetic_on_numbers_is_pythons():
+    def numbers(n, item):
+        quotients = n / -2, (4 - n) / (n - 20) * 8, n / 49 * 49, n / 25 * 25, (n - 1) / 3 + 1
+        rounded = (f(q) for q in quotients for f in (math.floor, math.ceil, math.trunc))
+        return n & 2, n | 1, round(n / 2), math.floor(n * 0.35), math.floor(item * 100), *rounded
+
+    def forward(self, x):
+        return torch.stack([torch.zeros(()) + k for k in numbers(x.shape[0], x[0].item())])
+
+    model = from_torch_module(module_of(forward), (torch.ones(6),), dynamic_shapes=[{0: DYNAMIC}])
+    graph = ab.trace(model, ab.TensorSpec(("n",)))
+    for n in (2, 3, 4, 5, 7):
+        x = np.full(n, 0.29, np.float32)
+        assert graph(x).tolist() == model(x).tolist() == list(numbers(n, x[0].item()))
+
+
+def test_a_size_from_a_rounded_quotient_stays_symbolic():
+    def forward(self, x):
+        n = x.shape[0]
+        return x.new_zeros(math.floor((n + 7) / 3 * 2 + torch.sym_ite((n == 4) | (n != 5), 1, 0)))
+
+    model = from_torch_module(module_of(forward), (torch.ones(6),), dynamic_shapes=[{0: DYNAMIC}])
+    assert ab.trace(model, ab.TensorSpec(("n",)))(ab.ones(4)).shape == (8,)
+
+
+def test_a_complex_number_keeps_its_parts():
+    parts = torch.tensor([[1, math.inf], [-0.0, 1], [1, -0.0], [2, math.nan]])
+    model = from_torch_module(module_of(lambda self, x: torch.view_as_complex(x)), (parts,))
+    assert np.asarray(model(parts.numpy())).tobytes() == parts.numpy().tobytes()
+
+
 def test_an_int_argument_may_be_dynamic():
     module = module_of(lambda self, x, n: x.repeat(n, 1) * n)
     model = from_torch_module(module, (X, 3), dynamic_shapes=[None, DYNAMIC])

@@ -50,7 +50,7 @@ class TorchProgram(Program):
         self.description = f"torch module {self._model['name']}, {count:,} nodes"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from abstract_api.interop._aten.importing import torch_program
+        from abstract_api.interop._aten.entry import torch_program
 
         return torch_program, self._stored
 

@@ -33,6 +33,7 @@ from abstract_api.interop._onnx.values import (
     is_known,
     known,
 )
+from abstract_api.interop._size_arithmetic import COMPARISONS, differs, truncated_quotient
 
 Run = Callable[[Sequence[Value]], Sequence[Value]]
 """Runs the node's own function on other inputs."""
@@ -136,22 +137,14 @@ def _looked_up(table: Value, index: Symbolic) -> Value:
     (at,), items = elements(index), elements(table)
     if not sizes_agree(xp.zeros(()), [_clipped(at, -len(items), len(items) - 1)], [at]):
         raise _NotASizeError
-    terms = (item * (1 - _differs(at % len(items), i)) for i, item in enumerate(items))
+    terms = (item * (1 - differs(at % len(items), i)) for i, item in enumerate(items))
     return known([sum(terms)], index.shape, dtype)
-
-
-def _is_less(a: Size, b: Size) -> Size:
-    return smaller(larger(b - a, 0), 1)
-
-
-def _differs(a: Size, b: Size) -> Size:
-    return smaller(abs(a - b), 1)
 
 
 def _truncated(a: Size, b: Size) -> Size:
     if bounds(b)[0] < 0 or bounds(b)[1] == 0:
         raise _NotASizeError
-    return larger(a, 0) // b - larger(-a, 0) // b
+    return truncated_quotient(a, b)
 
 
 def _power(a: Size, b: Size) -> Size:
@@ -181,14 +174,14 @@ _OF_SIZES: dict[str, Callable[..., Size]] = {
 }
 _TESTS: dict[str, Callable[..., Size]] = {
     "And": smaller,
-    "Equal": lambda a, b: 1 - _differs(a, b),
-    "Greater": lambda a, b: _is_less(b, a),
-    "GreaterOrEqual": lambda a, b: 1 - _is_less(a, b),
-    "Less": _is_less,
-    "LessOrEqual": lambda a, b: 1 - _is_less(b, a),
+    "Equal": COMPARISONS["eq"],
+    "Greater": COMPARISONS["gt"],
+    "GreaterOrEqual": COMPARISONS["ge"],
+    "Less": COMPARISONS["lt"],
+    "LessOrEqual": COMPARISONS["le"],
     "Not": lambda a: 1 - a,
     "Or": larger,
-    "Xor": _differs,
+    "Xor": differs,
 }
 _REDUCTIONS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 
@@ -231,7 +224,7 @@ def _cast(dtype: DType, x: Any) -> Any:
     if dtype in (dt.int32, dt.int64):
         return _truncated(x.numerator, x.denominator) if isinstance(x, Ratio) else x
     if dtype is dt.bool:
-        return _differs(x.numerator if isinstance(x, Ratio) else x, 0)
+        return differs(x.numerator if isinstance(x, Ratio) else x, 0)
     raise _NotASizeError
 
 

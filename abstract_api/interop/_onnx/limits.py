@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from abstract_api._core.dims import Size
 from abstract_api.errors import FormatError
 
 NEWEST_OPSET = 29
@@ -20,7 +21,7 @@ MAX_SPARSE_ELEMENTS = 2**28
 """Of all sparse tensors together, whose dense size the file's size does not bound."""
 
 
-def element_count(what: str, shape: Sequence[int]) -> int:
+def declared_count(what: str, shape: Sequence[int]) -> int:
     """The number of elements of a declared shape, which must be within the limits."""
     if len(shape) > MAX_RANK:
         raise FormatError(f"{what} has over {MAX_RANK} axes, the limit")
@@ -31,3 +32,12 @@ def element_count(what: str, shape: Sequence[int]) -> int:
             f"{what} has the shape {list(shape)}, and the limit is {MAX_ELEMENTS:,} elements"
         )
     return math.prod(shape)
+
+
+def check_size(shape: Sequence[Size]) -> None:
+    """Raise if a shape that the model has computed is past the limit on declared ones."""
+    if math.prod(n for n in shape if isinstance(n, int)) > MAX_ELEMENTS:
+        raise FormatError(
+            f"the model asks for the shape {list(shape)}, "
+            f"and the limit is {MAX_ELEMENTS:,} elements"
+        )

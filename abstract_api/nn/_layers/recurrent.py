@@ -29,6 +29,21 @@ from abstract_api.nn._modules.module import Module
 _State = tuple[Tensor, ...]
 
 
+def lstm_step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
+    """An LSTM's next hidden state and cell, with the gates in torch's order."""
+    enter, forget, candidate, leave = xp.split(from_input + from_hidden, 4, axis=-1)
+    cell = sigmoid(forget) * state[1] + sigmoid(enter) * xp.tanh(candidate)
+    return sigmoid(leave) * xp.tanh(cell), cell
+
+
+def gru_step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
+    """A GRU's next hidden state, with the gates in torch's order."""
+    x_reset, x_update, x_candidate = xp.split(from_input, 3, axis=-1)
+    h_reset, h_update, h_candidate = xp.split(from_hidden, 3, axis=-1)
+    candidate = xp.tanh(x_candidate + sigmoid(x_reset + h_reset) * h_candidate)
+    return (candidate + sigmoid(x_update + h_update) * (state[0] - candidate),)
+
+
 class _Recurrent(Module, ABC):
     layers: int
     bidirectional: bool
@@ -158,6 +173,7 @@ class LSTM(_Recurrent, init=False):
 
     _gates = 4
     _state_parts = 2
+    _step = staticmethod(lstm_step)
 
     def __call__(
         self,
@@ -177,12 +193,6 @@ class LSTM(_Recurrent, init=False):
         y, (h, c) = self._run(x, state, lengths, key)
         return y, (h, c)
 
-    @staticmethod
-    def _step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-        enter, forget, candidate, leave = xp.split(from_input + from_hidden, 4, axis=-1)
-        cell = sigmoid(forget) * state[1] + sigmoid(enter) * xp.tanh(candidate)
-        return sigmoid(leave) * xp.tanh(cell), cell
-
 
 class GRU(_Recurrent, init=False):
     """Gated recurrent units over (..., length, input_size), with torch's gates and parameters.
@@ -192,6 +202,7 @@ class GRU(_Recurrent, init=False):
 
     _gates = 3
     _state_parts = 1
+    _step = staticmethod(gru_step)
 
     def __call__(
         self,
@@ -204,10 +215,3 @@ class GRU(_Recurrent, init=False):
         """The last layer's output at each step, and the final state. See `LSTM`."""
         y, (h,) = self._run(x, None if state is None else [state], lengths, key)
         return y, h
-
-    @staticmethod
-    def _step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-        x_reset, x_update, x_candidate = xp.split(from_input, 3, axis=-1)
-        h_reset, h_update, h_candidate = xp.split(from_hidden, 3, axis=-1)
-        candidate = xp.tanh(x_candidate + sigmoid(x_reset + h_reset) * h_candidate)
-        return (candidate + sigmoid(x_update + h_update) * (state[0] - candidate),)

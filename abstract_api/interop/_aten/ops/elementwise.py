@@ -8,6 +8,7 @@ from typing import Any
 
 from abstract_api import special
 from abstract_api._array import namespace as xp
+from abstract_api._array.math.complex_numbers import from_parts
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.interop._aten.ops.operands import (
@@ -111,6 +112,8 @@ for _name in ("logical_and", "logical_not", "logical_or", "logical_xor"):
 
 for _name in ("ceil", "floor", "round", "trunc"):
     aten(_name)(_rounding(getattr(xp, _name)))
+
+aten("_conj _conj_physical conj_physical")(lambda x: xp.conj(counted(x)))
 
 
 def _is_one(number: Any) -> bool:
@@ -227,28 +230,23 @@ def polygamma(n: int, x: Tensor) -> Tensor:
 
 
 @aten("complex")
-def from_parts(real: Tensor, imag: Tensor) -> Tensor:
-    return floating(real) + floating(imag) * 1j
+def make_complex(real: Tensor, imag: Tensor) -> Tensor:
+    return from_parts(floating(real), floating(imag))
 
 
 @aten("polar")
 def polar(length: Tensor, angle: Tensor) -> Tensor:
-    return from_parts(length * xp.cos(angle), length * xp.sin(angle))
+    return make_complex(length * xp.cos(angle), length * xp.sin(angle))
 
 
 @aten("view_as_complex")
 def view_as_complex(x: Tensor) -> Tensor:
-    return from_parts(x[..., 0], x[..., 1])
+    return make_complex(x[..., 0], x[..., 1])
 
 
 @aten("view_as_real")
 def view_as_real(x: Tensor) -> Tensor:
     return xp.stack([xp.real(x), xp.imag(x)], axis=-1)
-
-
-@aten("_conj _conj_physical conj_physical")
-def conj(x: Tensor) -> Tensor:
-    return xp.conj(x) if x.dtype in dt.COMPLEX else x
 
 
 @aten("angle")

@@ -121,7 +121,7 @@ def _identity(reduce: str, dtype: Any) -> float:
         return int(reduce == "prod")
     if dtype in dt.FLOATING:
         return -math.inf if reduce == "amax" else math.inf
-    return xp.iinfo(dtype).min if reduce == "amax" else xp.iinfo(dtype).max
+    return dt.integer_range(dtype)[reduce == "amin"]
 
 
 @aten("scatter.src scatter.value scatter.reduce scatter.value_reduce")

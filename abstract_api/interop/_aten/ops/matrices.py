@@ -14,7 +14,7 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import TracingError, UnsupportedError
-from abstract_api.interop._aten.ops.elementwise import conj, scaled
+from abstract_api.interop._aten.ops.elementwise import scaled
 from abstract_api.interop._aten.ops.operands import cast, floating
 from abstract_api.interop._aten.ops.reductions import vector_norm
 from abstract_api.interop._aten.ops.scalars import check
@@ -99,7 +99,7 @@ def _hermitian(x: Tensor, upper: bool) -> Tensor:
     """
     fixed = xp.stop_gradient(x)
     off = xp.triu(fixed, k=1) if upper else xp.tril(fixed, k=-1)
-    return xp.add(xp.tril(xp.triu(fixed)) + off + conj(off.mT), x - fixed)
+    return xp.add(xp.tril(xp.triu(fixed)) + off + xp.conj(off.mT), x - fixed)
 
 
 @aten("cholesky linalg_cholesky")

@@ -1,7 +1,7 @@
 """Arithmetic on sizes and other numbers, and the checks that a graph makes on them.
 
-A size is an int, or a `Dim` under symbolic tracing. A condition that symbols leave open is then a
-`Dim` too, whose value is 0 or 1. A number that was read from a traced tensor is a 0-d tensor.
+A size is an int, or a `Dim` under symbolic tracing. Results stay symbolic for as long as that gives
+what Python's own arithmetic would. Any other traced number is a 0-d tensor, of float64 for a float.
 """
 
 from __future__ import annotations
@@ -16,16 +16,21 @@ from abstract_api._array import namespace as xp
 from abstract_api._array.define.arguments import sizes_agree
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
-from abstract_api._core.dims import Dim, larger, smaller
+from abstract_api._core.default_float import default_dtype
+from abstract_api._core.dims import Dim, bounds, larger, smaller
 from abstract_api.errors import ArgumentError, ShapeError, TracingError, UnsupportedError
 from abstract_api.interop._aten.ops.operands import cast
 from abstract_api.interop._aten.ops.table import OPS, aten
+from abstract_api.interop._size_arithmetic import COMPARISONS, truncated_quotient
 
 _LARGEST_DENOMINATOR = 1024
 
 
 class Ratio(NamedTuple):
-    """A float that is made of symbolic sizes, as in `ceil(length / 2)`, kept exact."""
+    """A float that is made of symbolic sizes, as in `ceil(length / 2)`, as a fraction.
+
+    Python's float may be rounded, but never onto or across an integer, so both floor alike.
+    """
 
     numerator: Any
     denominator: Any
@@ -34,7 +39,7 @@ class Ratio(NamedTuple):
 def operand(value: Any) -> Any:
     """A number as ops on tensors take it."""
     if isinstance(value, Ratio):
-        return cast(value.numerator, dt.float32) / cast(value.denominator, dt.float32)
+        return cast(value.numerator, dt.float64) / cast(value.denominator, dt.float64)
     return value
 
 
@@ -49,8 +54,36 @@ def _ratio(value: Any) -> Ratio | None:
     return value if isinstance(value, Ratio) else None
 
 
-def _at_least(a: Any, b: Any) -> Any:
-    return smaller(larger(a - b + 1, 0), 1)
+def _is_power_of_two(n: Any) -> bool:
+    return isinstance(n, int) and abs(n).bit_count() == 1
+
+
+# Of a / b and c / d. Only a power of two divides with no rounding, and each gives None where
+# rounding may show in a floor: in Python, 2 / 49 * 49 is below 2.
+
+
+def _sum(a: Any, b: Any, c: Any, d: Any) -> Ratio | None:
+    return Ratio(a * d + c * b, b * d) if _is_power_of_two(b) or _is_power_of_two(d) else None
+
+
+def _product(a: Any, b: Any, c: Any, d: Any) -> Ratio | None:
+    exact = (b, d), (a, b), (c, d)
+    return Ratio(a * c, b * d) if any(all(map(_is_power_of_two, pair)) for pair in exact) else None
+
+
+def _quotient(a: Any, b: Any, c: Any, d: Any) -> Ratio | None:
+    return Ratio(a * d, b * c) if _is_power_of_two(d) else None
+
+
+def _of_conditions(f: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`&` and `|` also apply to the bits of sizes, which a `Dim` cannot express."""
+    return lambda a, b: f(a, b) if all(0 <= n <= 1 for n in (*bounds(a), *bounds(b))) else None
+
+
+def _as_tensor(value: Any) -> Any:
+    """A traced number as a tensor, with the 64 bits of Python's own."""
+    x = cast(value, None) if isinstance(value, Dim) else operand(value)
+    return cast(x, dt.float64) if isinstance(x, Tensor) and x.dtype in dt.REAL_FLOATING else x
 
 
 def _define(
@@ -61,21 +94,22 @@ def _define(
     on_sizes: Callable[..., Any] | None = None,
     on_ratios: Callable[..., Any] | None = None,
 ) -> None:
+    """Add an op on numbers. `on_sizes` and `on_ratios` may give None, to leave it to tensors."""
+
     def function(*values: Any) -> Any:
         if not any(isinstance(x, Dim | Ratio | Tensor) for x in values):
             return on_numbers(*values)
+        result = None
         if on_sizes and all(isinstance(x, int | Dim) for x in values):
-            return on_sizes(*(int(x) if isinstance(x, bool) else x for x in values))
-        if on_ratios and None not in (ratios := list(map(_ratio, values))):
-            return on_ratios(*(part for ratio in ratios if ratio for part in ratio))
-        tensors = (cast(x, None) if isinstance(x, Dim) else operand(x) for x in values)
-        return (on_tensors or on_numbers)(*tensors)
+            result = on_sizes(*(int(x) if isinstance(x, bool) else x for x in values))
+        elif on_ratios and None not in (ratios := list(map(_ratio, values))):
+            result = on_ratios(*(part for ratio in ratios if ratio for part in ratio))
+        if result is not None:
+            return result
+        with default_dtype(dt.float64):
+            return (on_tensors or on_numbers)(*map(_as_tensor, values))
 
     OPS[f"scalar.{name}"] = function
-
-
-def _truncated(a: Any, b: Any) -> Any:
-    return larger(a, 0) // b - larger(-a, 0) // b
 
 
 def _to_int(f: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -83,33 +117,33 @@ def _to_int(f: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 
 
 def _size_power(base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int) and exponent >= 0:
-        return math.prod([base] * exponent)
-    return cast(base, None) ** cast(exponent, None)
+    return math.prod([base] * exponent) if isinstance(exponent, int) and exponent >= 0 else None
+
+
+def _round(x: Tensor, digits: int | None = None) -> Tensor:
+    if digits is not None:
+        raise TracingError(
+            "Python's round of a number to some digits cannot be traced. Call the model eagerly, "
+            "or round a tensor in it."
+        )
+    return cast(xp.round(x), dt.int64)
 
 
 for _name, _on_ratios in {
-    "add": lambda a, b, c, d: Ratio(a * d + c * b, b * d),
-    "sub": lambda a, b, c, d: Ratio(a * d - c * b, b * d),
-    "mul": lambda a, b, c, d: Ratio(a * c, b * d),
+    "add": _sum,
+    "sub": lambda a, b, c, d: _sum(a, b, -c, d),
+    "mul": _product,
     "neg": lambda a, b: Ratio(-a, b),
     **dict.fromkeys(["floordiv", "mod", "pos", "abs"]),
 }.items():
     _define(_name, _f := getattr(operator, _name), on_sizes=_f, on_ratios=_on_ratios)
 
-for _name, _on_sizes in {
-    "ge": _at_least,
-    "le": lambda a, b: _at_least(b, a),
-    "gt": lambda a, b: _at_least(a, b + 1),
-    "lt": lambda a, b: _at_least(b, a + 1),
-    "eq": lambda a, b: 1 - smaller(abs(a - b), 1),
-    "ne": lambda a, b: smaller(abs(a - b), 1),
-    "and_": smaller,
-    "or_": larger,
-}.items():
+for _name, _on_sizes in COMPARISONS.items():
     _define(_name, getattr(operator, _name), on_sizes=_on_sizes)
 
-_define("truediv", operator.truediv, on_ratios=lambda a, b, c, d: Ratio(a * d, b * c))
+_define("and_", operator.and_, on_sizes=_of_conditions(smaller))
+_define("or_", operator.or_, on_sizes=_of_conditions(larger))
+_define("truediv", operator.truediv, on_ratios=_quotient)
 _define("pow", operator.pow, on_sizes=_size_power)
 _define("lshift", operator.lshift, on_sizes=lambda a, b: a * 2**b)
 _define("rshift", operator.rshift, on_sizes=lambda a, b: a // 2**b)
@@ -122,8 +156,8 @@ _define(
 )
 _define("floor", math.floor, _to_int(xp.floor), on_ratios=operator.floordiv)
 _define("ceil", math.ceil, _to_int(xp.ceil), on_ratios=lambda a, b: -(-a // b))
-_define("trunc", math.trunc, _to_int(xp.trunc), on_ratios=_truncated)
-_define("round", round, _to_int(xp.round))
+_define("trunc", math.trunc, _to_int(xp.trunc), on_ratios=truncated_quotient)
+_define("round", round, _round)
 for _name in ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"):
     _define(f"sym_{_name}", getattr(math, _name), getattr(xp, _name))
 OPS["scalar.sym_int"] = OPS["scalar.trunc"]

@@ -13,6 +13,7 @@ from abstract_api._core.dims import same
 from abstract_api._transforms.control.scan import scan
 from abstract_api.interop._aten.ops.table import NextKey, aten
 from abstract_api.nn._layers.linear import affine
+from abstract_api.nn._layers.recurrent import gru_step, lstm_step
 
 _State = tuple[Tensor, ...]
 
@@ -44,19 +45,6 @@ def attention(
         return nn.dropout(weights, dropout, next_key())
 
     return attend(query, key, value, mask, causal=causal, scale=scale, dropout=drop)
-
-
-def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-    enter, forget, candidate, leave = xp.split(from_input + from_hidden, 4, axis=-1)
-    cell = nn.sigmoid(forget) * state[1] + nn.sigmoid(enter) * xp.tanh(candidate)
-    return nn.sigmoid(leave) * xp.tanh(cell), cell
-
-
-def _gru_step(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-    x_reset, x_update, x_candidate = xp.split(from_input, 3, axis=-1)
-    h_reset, h_update, h_candidate = xp.split(from_hidden, 3, axis=-1)
-    candidate = xp.tanh(x_candidate + nn.sigmoid(x_reset + h_reset) * h_candidate)
-    return (candidate + nn.sigmoid(x_update + h_update) * (state[0] - candidate),)
 
 
 def _one_direction(
@@ -111,7 +99,7 @@ def _recurrent(step: Callable[..., _State]) -> Callable[..., _State]:
     return run
 
 
-aten("lstm.input", random=True)(_recurrent(_lstm_step))
-aten("gru.input", random=True)(_recurrent(_gru_step))
+aten("lstm.input", random=True)(_recurrent(lstm_step))
+aten("gru.input", random=True)(_recurrent(gru_step))
 aten("rnn_tanh.input", random=True)(_recurrent(lambda x, h, _: (xp.tanh(x + h),)))
 aten("rnn_relu.input", random=True)(_recurrent(lambda x, h, _: (nn.relu(x + h),)))

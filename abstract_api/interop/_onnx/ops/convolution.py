@@ -13,6 +13,7 @@ import numpy as np
 from abstract_api import nn
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
+from abstract_api._array.nn.windows import keys_of, padded, padding_to_cover, spans_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, larger, same
@@ -30,7 +31,7 @@ class Windows(NamedTuple):
 
     @property
     def spans(self) -> list[Size]:
-        return [(n - 1) * gap + 1 for n, gap in zip(self.kernel, self.dilations, strict=True)]
+        return spans_of(self.kernel, self.dilations)
 
     def counts(self, sizes: Sequence[Size]) -> list[Size]:
         """How many whole windows fit."""
@@ -39,12 +40,7 @@ class Windows(NamedTuple):
 
     def taps(self, counts: Sequence[Size]) -> Iterator[tuple[Any, ...]]:
         """For each element of the kernel, the index of what it meets in the padded input."""
-        for tap in itertools.product(*map(range, self.kernel)):
-            axes = zip(tap, self.dilations, counts, self.strides, strict=True)
-            yield (
-                ...,
-                *(slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, n, step in axes),
-            )
+        return keys_of(self.kernel, counts, self.strides, self.dilations)
 
 
 def windows_of(
@@ -68,8 +64,7 @@ def windows_of(
     if not chosen("auto_pad", auto_pad or "NOTSET", _IS_SAME):
         pads = [0] * 2 * rank if auto_pad == "VALID" else pads
         return windows._replace(padding=list(zip(pads[:rank], pads[rank:], strict=True)))
-    axes = zip(sizes, windows.spans, windows.strides, strict=True)
-    totals = [larger(span - 1 - (size - 1) % step, 0) for size, span, step in axes]
+    totals = padding_to_cover(sizes, windows.spans, windows.strides)
     return windows._replace(padding=[_halves(total, auto_pad) for total in totals])
 
 
@@ -84,12 +79,6 @@ def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
 def is_symbolic(padding: Sequence[tuple[Size, Size]]) -> bool:
     """Whether the padding depends on symbolic sizes, which the functions of `nn` do not take."""
     return any(isinstance(width, Dim) for pair in padding for width in pair)
-
-
-def padded(x: Tensor, padding: Sequence[tuple[Size, Size]], fill: Any = 0) -> Tensor:
-    if all(same(width, 0) for pair in padding for width in pair):
-        return x
-    return xp.pad(x, [(0, 0), (0, 0), *padding], constant_values=fill)
 
 
 def by_channel(values: Tensor, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_axis
+from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, larger
@@ -23,10 +24,6 @@ from abstract_api.interop._onnx.ops.table import (
 
 _FAR = 2**31 - 1
 """Exporters write a number at least this large for "to the end", and no axis is so long."""
-
-
-def _along(x: Tensor, axis: int, entry: Any) -> tuple[Any, ...]:
-    return *[slice(None)] * checked_axis("index", axis, x.ndim), entry
 
 
 def _positions(size: Size, axis: int, ndim: int) -> Tensor:
@@ -52,7 +49,7 @@ def Slice(
 
 @op
 def Gather(x: Tensor, indices: Number, *, axis: int = 0) -> Tensor:
-    return x[_along(x, axis, indices)]
+    return x[along(checked_axis("Gather", axis, x.ndim), indices)]
 
 
 def _grid(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
@@ -109,9 +106,8 @@ def ScatterND(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "
     if key := tuple(xp.unstack(indices, axis=-1)):
         return _scattered(x, key, updates, reduction)
     # An index of no entries names the whole of x.
-    return _scattered(x[None], (xp.zeros(indices.shape[:-1], dtype=dt.int64),), updates, reduction)[
-        0
-    ]
+    first = xp.zeros(indices.shape[:-1], dtype=dt.int64)
+    return _scattered(x[None], (first,), updates, reduction)[0]
 
 
 @op

@@ -9,10 +9,11 @@ from typing import Any
 from abstract_api import linalg, nn
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
+from abstract_api._array.nn.windows import padded
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.dims import Size, larger, same, smaller
 from abstract_api.errors import UnsupportedError
-from abstract_api.interop._onnx.ops.convolution import Windows, is_symbolic, padded, windows_of
+from abstract_api.interop._onnx.ops.convolution import Windows, is_symbolic, windows_of
 from abstract_api.interop._onnx.ops.reductions import dtype_range
 from abstract_api.interop._onnx.ops.table import Ints, Static, Tensors, op
 

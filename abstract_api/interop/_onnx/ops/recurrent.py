@@ -173,8 +173,10 @@ def LSTM(
 
         def gate(number: int, c: Tensor) -> Tensor:
             """The input, output and forget gates, in that order."""
-            peep = 0 if peepholes is None else xp.split(peepholes[way], 3)[number] * c
-            return f(_clipped(sums[number] if peepholes is None else sums[number] + peep, clip))
+            total = sums[number]
+            if peepholes is not None:
+                total = total + xp.split(peepholes[way], 3)[number] * c
+            return f(_clipped(total, clip))
 
         admit = gate(0, c)
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(_clipped(sums[3], clip))

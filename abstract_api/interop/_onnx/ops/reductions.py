@@ -11,6 +11,7 @@ from abstract_api import linalg
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_axis
+from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import same
@@ -48,7 +49,7 @@ def _extreme(is_max: bool, x: Tensor, *, axis: tuple[int, ...], keepdims: bool) 
 def dtype_range(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value."""
     if dtype in dt.INTEGRAL:
-        return xp.iinfo(dtype).min, xp.iinfo(dtype).max
+        return dt.integer_range(dtype)
     return (False, True) if dtype is dt.bool else (-math.inf, math.inf)
 
 
@@ -96,7 +97,7 @@ def _running(name: str, accumulate: Callable[..., Tensor]) -> None:
         at = checked_axis(name, axis[0], x.ndim)
         x = xp.flip(x, axis=at) if reverse else x
         y = accumulate(x, axis=at, dtype=x.dtype, include_initial=bool(exclusive))
-        y = y[(*[slice(None)] * at, slice(x.shape[at]))] if exclusive else y
+        y = y[along(at, slice(x.shape[at]))] if exclusive else y
         return xp.flip(y, axis=at) if reverse else y
 
     register(name, function)

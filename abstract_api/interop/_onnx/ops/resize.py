@@ -14,11 +14,12 @@ from abstract_api import nn
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_axis
+from abstract_api._array.shape.manipulation import along
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Dim, Size, larger, same
 from abstract_api.errors import FormatError, UnsupportedError
-from abstract_api.interop._onnx.ops.shapes import check_size
+from abstract_api.interop._onnx.limits import check_size
 from abstract_api.interop._onnx.ops.table import Ints, Static, chosen, op
 
 
@@ -111,13 +112,13 @@ def Resize(
         if same(axis.length, axis.size) and axis[2:] in [(1, 0, 1), (None, 0, 1)]:
             continue
         if same(axis.length, 0):
-            y = y[(*[slice(None)] * position, slice(0))]
+            y = y[along(position, slice(0))]
             continue
         lib: Any = xp if isinstance(axis.size, Dim) or isinstance(axis.length, Dim) else np
         places, spacing = _sources(lib, axis, coordinate_transformation_mode)
-        along = (..., *[None] * (x.ndim - position - 1))
+        spread = (..., *[None] * (x.ndim - position - 1))
         if crops:
-            outside.append(((places < 0) | (places > axis.size - 1))[along])
+            outside.append(((places < 0) | (places > axis.size - 1))[spread])
         if not reach:
             roundings = {
                 "round_prefer_floor": lib.ceil(places - 0.5),
@@ -149,7 +150,7 @@ def Resize(
             total = lib.sum(weights, axis=0)
             weights = weights / lib.where(total == 0, 1, total)
         taps = lib.clip(lib.astype(taps, np.int64), 0, axis.size - 1)
-        terms = (xp.take(y, taps[i], axis=position) * weights[i][along] for i in range(2 * radius))
+        terms = (xp.take(y, taps[i], axis=position) * weights[i][spread] for i in range(2 * radius))
         y = functools.reduce(xp.add, terms)
     for is_outside in outside:
         y = xp.where(is_outside, extrapolation_value, y)

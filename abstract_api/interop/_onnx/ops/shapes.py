@@ -18,7 +18,7 @@ from abstract_api._core.host import HostArray
 from abstract_api._core.shapes import element_count
 from abstract_api.errors import FormatError, ShapeError, TracingError, UnsupportedError
 from abstract_api.interop._onnx.element_types import NARROW, dtype_of
-from abstract_api.interop._onnx.limits import MAX_ELEMENTS
+from abstract_api.interop._onnx.limits import check_size
 from abstract_api.interop._onnx.ops.table import (
     Ints,
     Number,
@@ -64,15 +64,6 @@ def ConstantOfShape(shape: Static, *, value: HostArray | None = None) -> Tensor:
         raise UnsupportedError(f"ConstantOfShape cannot give {fill.dtype.name}")
     check_size(shape)
     return xp.broadcast_to(xp.asarray(fill), tuple(shape))
-
-
-def check_size(shape: Sequence[Size]) -> None:
-    """Raise if a shape that the model has computed is past the limit on declared ones."""
-    if math.prod(n for n in shape if isinstance(n, int)) > MAX_ELEMENTS:
-        raise FormatError(
-            f"the model asks for the shape {list(shape)}, "
-            f"and the limit is {MAX_ELEMENTS:,} elements"
-        )
 
 
 @raw_op

@@ -10,17 +10,18 @@ from abstract_api import fft
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
 from abstract_api._array.define.arguments import checked_axis
+from abstract_api._array.math.complex_numbers import from_parts
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dtypes import DType
 from abstract_api.interop._onnx.element_types import dtype_of
-from abstract_api.interop._onnx.ops.shapes import check_size
+from abstract_api.interop._onnx.limits import check_size
 from abstract_api.interop._onnx.ops.table import Static, op
 
 
 def _joined(x: Tensor) -> Tensor:
     x = widened(x)
-    return x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else xp.squeeze(x, -1)
+    return from_parts(x[..., 0], x[..., 1]) if x.shape[-1] == 2 else xp.squeeze(x, -1)
 
 
 def _parted(x: Tensor, dtype: DType) -> Tensor:
@@ -110,15 +111,9 @@ def MelWeightMatrix(
     low, high = (2595 * math.log10(1 + hertz[0] / 700) for hertz in (lowest, highest))
     mels = np.linspace(low, high, bands[0] + 2, endpoint=False)
     edges = (length[0] + 1) * (700 * (10 ** (mels / 2595) - 1)) // rate[0]
-    bins, left, peak, right = (
-        np.arange(length[0] // 2 + 1)[:, None],
-        edges[:-2],
-        edges[1:-1],
-        edges[2:],
-    )
-    rising, falling = (
-        (bins - left) / np.maximum(peak - left, 1),
-        (right - bins) / np.maximum(right - peak, 1),
-    )
+    bins = np.arange(length[0] // 2 + 1)[:, None]
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    rising = (bins - left) / np.maximum(peak - left, 1)
+    falling = (right - bins) / np.maximum(right - peak, 1)
     weights = np.where(bins == peak, 1, np.clip(np.where(bins < peak, rising, falling), 0, None))
     return xp.asarray(weights.astype(dtype_of(output_datatype).numpy))

@@ -37,8 +37,11 @@ class Op(NamedTuple):
     is_raw: bool
     """Whether it takes its inputs as they are, with no tensor made of a known value."""
     static: dict[int, str]
+    """The names of its `Static` inputs, by position."""
     numbers: set[int]
+    """The positions of its `Number` inputs."""
     extras: set[str]
+    """Which of `opset`, `output_count` and `new_key` it takes."""
     attributes: set[str] | None
     """None if it takes `**`, and so all that its schema allows."""
     most_inputs: float

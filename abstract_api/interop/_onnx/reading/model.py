@@ -108,4 +108,4 @@ def _check_constant_shapes(model: Model) -> None:
                     sizes = arrays[name].reshape(-1)[: limits.MAX_RANK + 1].tolist()
                     if node.op == "Reshape":
                         sizes = [1 if n == -1 else n for n in sizes]
-                    limits.element_count(f"the result of {node}", sizes)
+                    limits.declared_count(f"the result of {node}", sizes)

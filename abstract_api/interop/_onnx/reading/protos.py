@@ -11,7 +11,7 @@ from onnx import AttributeProto
 from abstract_api._core.host import HostArray
 from abstract_api.errors import FormatError
 from abstract_api.interop._onnx.graph import Port
-from abstract_api.interop._onnx.limits import element_count
+from abstract_api.interop._onnx.limits import declared_count
 from abstract_api.interop._onnx.reading.tensors import TensorReader, type_name
 
 _UNKNOWN_SIZES = {"", "?", "*", "-1", "None", "unk", "unknown"}
@@ -153,6 +153,6 @@ def read_port(name: str, declared: onnx.TypeProto) -> Port:
     tensor, shape = declared.tensor_type, None
     if tensor.HasField("shape"):
         shape = tuple(map(_declared_size, tensor.shape.dim))
-        element_count(what, [n if isinstance(n, int) else 1 for n in shape])
+        declared_count(what, [n if isinstance(n, int) else 1 for n in shape])
     dtype = type_name(what, tensor.elem_type) if tensor.elem_type else None
     return Port(text(name), tuple(containers), dtype, shape)

@@ -15,7 +15,7 @@ import onnx
 from abstract_api._core.host import HostArray
 from abstract_api.errors import FormatError, UnsupportedError
 from abstract_api.interop._onnx.element_types import NAMES, NARROW, OURS
-from abstract_api.interop._onnx.limits import MAX_SPARSE_ELEMENTS, element_count
+from abstract_api.interop._onnx.limits import MAX_SPARSE_ELEMENTS, declared_count
 
 _FIELDS = {
     "float32": ("float_data", np.float32),
@@ -47,7 +47,7 @@ class TensorReader:
     def dense(self, tensor: onnx.TensorProto) -> HostArray:
         what = f"the tensor {tensor.name!r:.120}"
         name, shape = type_name(what, tensor.data_type), tuple(tensor.dims)
-        count = element_count(what, shape)
+        count = declared_count(what, shape)
         if name == "string":
             _check_length(what, len(tensor.string_data), count, "strings")
             return np.array(list(tensor.string_data), object).reshape(shape)
@@ -75,7 +75,7 @@ class TensorReader:
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> HostArray:
         what, shape = f"the sparse tensor {tensor.values.name!r:.120}", tuple(tensor.dims)
-        count = element_count(what, shape)
+        count = declared_count(what, shape)
         self._sparse_elements += count
         if self._sparse_elements > MAX_SPARSE_ELEMENTS:
             raise FormatError(

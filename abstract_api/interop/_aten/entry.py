@@ -1,4 +1,4 @@
-"""`from_torch_module`."""
+"""`from_torch_module`. The importer itself is loaded at its first use."""
 
 from __future__ import annotations
 
@@ -60,13 +60,10 @@ def from_torch_module(
     text = json.dumps(exported.document, separators=(",", ":")).encode()
     constants = [(x.dtype.name, x.shape, x.tobytes()) for x in exported.constants]
     program = torch_program(VERSION, zlib.compress(text), constants, supplied)
-    tensors = {id(x): xp.asarray(x, copy=True) for x in _distinct(exported.parameters.values())}
+    distinct = {id(x): x for x in exported.parameters.values()}
+    tensors = {key: xp.asarray(x, copy=True) for key, x in distinct.items()}
     parameters = {name: tensors[id(x)] for name, x in exported.parameters.items()}
     return imported_module(_SUBJECT, program, parameters, exported.frozen)
-
-
-def _distinct(arrays: Any) -> Any:
-    return {id(x): x for x in arrays}.values()
 
 
 @pickled

@@ -11,7 +11,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import Size
 from abstract_api.interop._onnx.element_types import CODES, dtype_of
-from abstract_api.interop._onnx.ops.shapes import check_size
+from abstract_api.interop._onnx.limits import check_size
 from abstract_api.interop._onnx.ops.table import NewKey, Number, Tensors, op
 from abstract_api.interop._onnx.values import readable
 
@@ -84,13 +84,10 @@ def Dropout(
     new_key: NewKey,
 ) -> Tensors:
     rate = 0.5 if ratio is None else ratio
-    rate = (
-        xp.where(training_mode, rate, 0)
-        if isinstance(training_mode, Tensor)
-        else rate
-        if training_mode
-        else 0
-    )
+    if isinstance(training_mode, Tensor):
+        rate = xp.where(training_mode, rate, 0)
+    elif not training_mode:
+        rate = 0
     if (readable(rate) if isinstance(rate, Tensor) else rate) == 0:
         if output_count == 1:
             return (x,)
