@@ -1,1 +1,1 @@
-"""Running our code inside another framework's program, for `ab.interop.native`."""
+"""What a backend uses to run `ab.interop.native` inside its framework's own transforms."""

@@ -64,7 +64,8 @@ def staged(
 class Procedure:
     """A function from tensors of the specs `inputs` to a list of tensors, on `device`.
 
-    Cotangents are those of `ab.vjp`, which for complex numbers are conjugated as in torch.
+    A backend gets one in `Framework.call`, and never makes one. Cotangents are those of `ab.vjp`,
+    which for complex numbers are conjugated as in torch.
     """
 
     is_traced = False
@@ -73,8 +74,6 @@ class Procedure:
     """Whether it prints or calls Python, and so must run even if its results are unused."""
     may_raise = True
     """Whether values can make it raise, as an index out of range does."""
-    saved = 0
-    """How many of the last results are only for `pullback`, which takes them after the inputs."""
 
     def __init__(
         self,
@@ -139,7 +138,7 @@ class Procedure:
         """
         return self
 
-    def varying(self, batched: Flags) -> list[bool] | None:
+    def _varying(self, batched: Flags) -> list[bool] | None:
         """Which results may differ from lane to lane, if these inputs do. None means all."""
         return None
 
@@ -155,7 +154,7 @@ class Procedure:
         count = len(self.inputs)
 
         def run(*tensors: Tensor) -> Tensors:
-            return self.vjp(tensors[:count], wanted, scattered(tensors[count:], given))
+            return self._vjp(tensors[:count], wanted, scattered(tensors[count:], given))
 
         inputs = *self.inputs, *compress(self.outputs, given)
         return self._derived("vjp", run, inputs, lambda: compress(self.inputs, wanted))
@@ -169,15 +168,19 @@ class Procedure:
         count = sum(known)
 
         def run(*tensors: Tensor) -> Tensors:
-            cotangents = scattered(map(_conjugate, tensors[count:]), given)
-            return list(map(_conjugate, self.adjoint(scattered(tensors, known), cotangents)))
+            cotangents = scattered(map(xp.conj, tensors[count:]), given)
+            return list(map(xp.conj, self._adjoint(scattered(tensors, known), cotangents)))
 
         inputs = *compress(self.inputs, known), *compress(self.outputs, given)
         return self._derived("transpose", run, inputs, lambda: compress(self.inputs, linear))
 
-    def batched(self, flags: Flags, size: int) -> _Batched:
-        """For `size` lanes, along a new first axis of the flagged inputs and of the results."""
-        return _Batched(self, flags, size)
+    def batched(self, flags: Flags, size: int) -> tuple[Procedure, list[bool]]:
+        """For `size` lanes, along a new first axis of the flagged inputs.
+
+        It comes with flags for the results that have that axis. All lanes share the others.
+        """
+        batched = _Batched(self, flags, size)
+        return batched, batched.batched_results
 
     def _derived(
         self,
@@ -190,24 +193,20 @@ class Procedure:
         derived.may_raise = self.may_raise
         return derived
 
-    def again(self, *inputs: Tensor) -> Tensors:
+    def _again(self, *inputs: Tensor) -> Tensors:
         """A run for the sake of a derivative, after the one that gave the results."""
         return self(*inputs)
 
-    def vjp(self, inputs: Tensors, wanted: Flags, cotangents: Derivatives) -> Tensors:
+    def _vjp(self, inputs: Tensors, wanted: Flags, cotangents: Derivatives) -> Tensors:
         """The cotangents of the `wanted` inputs."""
-        found = Linearized(self.again, inputs, wanted, self.device).vjp(cotangents)
+        found = Linearized(self._again, inputs, wanted, self.device).vjp(cotangents)
         return list(compress(map(or_zeros, found, inputs), wanted))
 
-    def adjoint(self, inputs: Derivatives, cotangents: Derivatives) -> Tensors:
+    def _adjoint(self, inputs: Derivatives, cotangents: Derivatives) -> Tensors:
         """The cotangents of the inputs that are None, in which it is linear."""
         pairs = zip(inputs, self.inputs, strict=True)
         at_zero = [xp.zeros(spec.shape, dtype=spec.dtype) if x is None else x for x, spec in pairs]
-        return self.vjp(at_zero, [x is None for x in inputs], cotangents)
-
-
-def _conjugate(x: Tensor) -> Tensor:
-    return xp.conj(x) if x.dtype in dt.COMPLEX else x
+        return self._vjp(at_zero, [x is None for x in inputs], cotangents)
 
 
 class Traced(Procedure):
@@ -229,10 +228,10 @@ class Traced(Procedure):
         self.has_effects = Effect.ORDERED in effects
         self.may_raise = bool(effects - {Effect.PURE}) or NARROW.name in graph.op_types
 
-    def again(self, *inputs: Tensor) -> Tensors:
+    def _again(self, *inputs: Tensor) -> Tensors:
         return inline(*inputs, *self._constants, function=without_effects(self._graph))
 
-    def varying(self, batched: Flags) -> list[bool] | None:
+    def _varying(self, batched: Flags) -> list[bool] | None:
         return reached_by(dependencies_of(False, function=self._graph), batched)
 
     def under_derivative(self, wanted: Flags, residual_dtypes: DTypes = frozenset()) -> Procedure:
@@ -286,7 +285,7 @@ class _Pushforward(Procedure):
         def run(*tensors: Tensor) -> Tensors:
             primals = tensors[: len(base.inputs)]
             tangents = scattered(tensors[len(known) :], given)
-            outputs, found = flat_jvp(base.again, primals, tangents, base.device)
+            outputs, found = flat_jvp(base._again, primals, tangents, base.device)
             return list(compress(map(or_zeros, plain(found), outputs), base.floating))
 
         inputs = *known, *compress(base.inputs, given)
@@ -295,12 +294,12 @@ class _Pushforward(Procedure):
         self._base, self._given, self._forward, self._known = base, given, forward, len(known)
         self.may_raise = base.may_raise
 
-    def adjoint(self, inputs: Derivatives, cotangents: Derivatives) -> Tensors:
+    def _adjoint(self, inputs: Derivatives, cotangents: Derivatives) -> Tensors:
         """This is how JAX asks for a gradient. It comes from our vjp rules, and not the jvp."""
         base, count = self._base, len(self._base.inputs)
         known = [x for x in inputs[: self._known] if x is not None]
         if len(known) < self._known:
-            return super().adjoint(inputs, cotangents)
+            return super()._adjoint(inputs, cotangents)
         linear = [t is None for t in inputs[self._known :]]
         present = [g for g in cotangents if g is not None]
         # Zeros for the unused results would turn an infinite slope of theirs into NaN.
@@ -308,13 +307,13 @@ class _Pushforward(Procedure):
             found = self._forward.backward(known[:count], known[count:], present)
             return list(compress(found, linear))
         wanted = list(map(bool, scattered(linear, self._given)))
-        return base.vjp(known[:count], wanted, scattered(cotangents, base.floating))
+        return base._vjp(known[:count], wanted, scattered(cotangents, base.floating))
 
 
 class _Batched(Procedure):
     def __init__(self, base: Procedure, flags: Flags, size: int) -> None:
         self._base, self._flags, self._size = base, flags, size
-        self._varying = base.varying(flags)
+        self._varying_results = base._varying(flags)
 
         def run(*inputs: Tensor) -> Tensors:
             results, found = run_batched(base, inputs, flags, size, base.device)
@@ -330,28 +329,27 @@ class _Batched(Procedure):
 
     @property
     def batched_results(self) -> list[bool]:
-        """Which results have the axis of lanes. The others are the same in all."""
-        return self._varying or [True] * len(self._base.outputs)
+        return self._varying_results or [True] * len(self._base.outputs)
 
     def _with_lanes(self, specs: Specs, flags: Flags) -> Specs:
         pairs = zip(specs, flags, strict=True)
         return [spec_of((self._size, *s.shape), s.dtype) if flag else s for s, flag in pairs]
 
-    def again(self, *inputs: Tensor) -> Tensors:
+    def _again(self, *inputs: Tensor) -> Tensors:
         base = self._base
-        results, found = run_batched(base.again, inputs, self._flags, self._size, base.device)
+        results, found = run_batched(base._again, inputs, self._flags, self._size, base.device)
         rows = zip(results, found, self.outputs, strict=True)
         return [y if f else xp.broadcast_to(y, spec.shape) for y, f, spec in rows]
 
-    def adjoint(self, inputs: Derivatives, cotangents: Derivatives) -> Tensors:
+    def _adjoint(self, inputs: Derivatives, cotangents: Derivatives) -> Tensors:
         if not all(self.batched_results):
-            return super().adjoint(inputs, cotangents)
+            return super()._adjoint(inputs, cotangents)
         both = [*inputs, *cotangents]
         present = [x is not None for x in both]
 
         def one_lane(*tensors: Tensor) -> Tensors:
             given = scattered(tensors, present)
-            return self._base.adjoint(given[: len(inputs)], given[len(inputs) :])
+            return self._base._adjoint(given[: len(inputs)], given[len(inputs) :])
 
         flags = list(compress([*self._flags, *self.batched_results], present))
         tensors = [x for x in both if x is not None]

@@ -39,7 +39,6 @@ from abstract_api._dispatch.immediate import (
 )
 from abstract_api._eager.context import EagerContext as EagerContext
 from abstract_api._eager.deferred_errors import DeferredIndexErrors as DeferredIndexErrors
-from abstract_api._eager.framework import Converted as Converted, Framework as Framework
 from abstract_api._eager.host_kernels import host_kernel as host_kernel
 from abstract_api._eager.kernel_table import (
     LONGEST_PLAIN_SUM as LONGEST_PLAIN_SUM,
@@ -47,6 +46,7 @@ from abstract_api._eager.kernel_table import (
     product_piece as product_piece,
 )
 from abstract_api._eager.tracing_executor import TracingExecutor as TracingExecutor
+from abstract_api._foreign.framework import Converted as Converted, Framework as Framework
 from abstract_api._plugins.additions import (
     ExtraExecutor as ExtraExecutor,
     ExtraKernels as ExtraKernels,

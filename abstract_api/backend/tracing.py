@@ -6,7 +6,7 @@ from abstract_api._array.define.decompose import (
     promote_inputs as promote_inputs,
 )
 from abstract_api._core.attributes import Attrs as Attrs
-from abstract_api._core.consuming import Consuming as Consuming, Loan as Loan
+from abstract_api._core.consuming import Consuming as Consuming
 from abstract_api._core.dims import (
     bounds as bounds,
     is_symbol as is_symbol,
@@ -32,7 +32,6 @@ from abstract_api._dispatch.scope import (
     active as active,
     dispatch as dispatch,
     placement as placement,
-    restoring_scope as restoring_scope,
 )
 from abstract_api._dispatch.tracing import (
     TracingContext as TracingContext,
@@ -40,8 +39,6 @@ from abstract_api._dispatch.tracing import (
     TracingTensorHandle as TracingTensorHandle,
     record as record,
 )
-from abstract_api._eager.blockwise_reductions import reduce_in_blocks as reduce_in_blocks
-from abstract_api._eager.compiled_updates import consuming_update as consuming_update
 from abstract_api._foreign.procedure import Procedure as Procedure
 from abstract_api._support.atomic import replacing as replacing
 from abstract_api._support.call_site import (

@@ -225,9 +225,9 @@ def _in_pieces(piece: int, a: Array, b: Array) -> Any:
 
 def _true_first(mask: Array, *, count: int) -> Array:
     found = np.flatnonzero(mask)
-    return (found if count <= len(found) else np.concatenate([found, np.flatnonzero(~mask)]))[
-        :count
-    ]
+    if count > len(found):
+        found = np.concatenate([found, np.flatnonzero(~mask)])
+    return found[:count]
 
 
 KERNELS.add(

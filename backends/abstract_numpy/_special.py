@@ -9,24 +9,12 @@ import numpy as np
 from abstract_api.backend import HostArray as Array, Kernel, Signature, dtypes as dt
 from abstract_numpy._kernels import KERNELS
 
+_NAMES = "betainc erfcx erfinv gammainc gammaincc gammaln i0e i1e ndtri polygamma"
 
-@KERNELS.specialize(
-    *[
-        "betainc",
-        "erfcx",
-        "erfinv",
-        "gammainc",
-        "gammaincc",
-        "gammaln",
-        "i0e",
-        "i1e",
-        "ndtri",
-        "polygamma",
-    ],
-    dtypes=dt.WIDE_REAL_FLOATING,
-)
+
+@KERNELS.specialize(*_NAMES.split(), dtypes=dt.WIDE_REAL_FLOATING)
 def _special(signature: Signature, context: object) -> Kernel | None:
-    if signature.params.get("n"):
+    if signature.params.get("n"):  # Of the polygamma functions, it serves only digamma.
         return None
     from scipy import special
 

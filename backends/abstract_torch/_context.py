@@ -32,7 +32,8 @@ from abstract_torch._kernels import adam, cumulative, indexing, linalg, reductio
 from abstract_torch._kernels.basic import KERNELS
 from abstract_torch._kernels.fusions import fusions_for
 from abstract_torch._kernels.in_place import as_array
-from abstract_torch._kernels.nn.table import FUSED
+from abstract_torch._kernels.nn import table  # noqa: F401 - it adds kernels
+from abstract_torch._kernels.nn.registration import FUSED
 from abstract_torch._kernels.saved_residuals import pairings_for
 from abstract_torch._memory.buffers import TorchBuffers
 from abstract_torch._memory.upload import pinned_uploads

@@ -14,7 +14,7 @@ from abstract_api._core.default_float import default_dtype, default_float
 from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.interfaces import AbstractContext, devices_in
 from abstract_api._dispatch.scope import Scope, active
-from abstract_api._eager.framework import Framework
+from abstract_api._foreign.framework import Framework
 from abstract_api._foreign.narrowing import narrowed
 from abstract_api._foreign.procedure import Procedure, Traced, staged
 from abstract_api._support import pytrees
@@ -148,9 +148,10 @@ class Call:
 def for_later(
     new_call: Callable[[], Call], framework: Framework, arrays: Sequence[Any]
 ) -> tuple[Procedure, Callable[[Sequence[Any]], Any]]:
-    """A procedure for arrays like these, and what puts its results into their tree.
+    """A procedure for arrays like these, and a function that puts its results into their tree.
 
-    Each run is a `new_call`, and so sees the other arguments as they are by then.
+    Each run is a `new_call`, and so sees the other arguments as they are by then. The last result
+    is a summary that is not in the tree. The pullback takes it after the inputs.
     """
     homes: Homes = {}
     first, caller = new_call(), Caller(framework, True)

@@ -22,8 +22,7 @@ from abstract_api._core import dtypes as dt
 from abstract_api._core.interfaces import devices_in
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active, home, placement
-from abstract_api._eager.framework import Converted, Framework
-from abstract_api._foreign.callback_op import Callee
+from abstract_api._foreign.framework import Converted, Framework
 from abstract_api._foreign.narrowing import narrowed
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.flat_tensors import TreeTemplate
@@ -33,6 +32,7 @@ from abstract_api._transforms.base.wrapping import is_differentiated
 from abstract_api._transforms.control.callback import pure_callback
 from abstract_api._transforms.control.custom_rules import note_closure
 from abstract_api.errors import ArgumentError, Error, TracingError, UnsupportedError
+from abstract_api.interop._native.callback_op import Callee
 from abstract_api.interop._native.frameworks import (
     common_framework,
     framework_of,

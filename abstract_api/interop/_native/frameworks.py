@@ -9,7 +9,7 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.host import is_array
-from abstract_api._eager.framework import Framework
+from abstract_api._foreign.framework import Framework
 from abstract_api._plugins import registry
 from abstract_api.errors import ArgumentError
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from abstract_api._array.tensor import Tensor
 from abstract_api._dispatch.scope import active, restoring_scope
-from abstract_api._eager.framework import Framework
+from abstract_api._foreign.framework import Framework
 from abstract_api._plugins import registry
 from abstract_api._transforms.base.leaves import function_name
 from abstract_api.interop._native.call import Call, Homes, for_later
@@ -74,7 +74,7 @@ def _call(f: Callable[..., Any], homes: Homes, args: Any, kwargs: Any) -> Any:
 
 @restoring_scope
 def _stage(f: Callable[..., Any], args: Any, kwargs: Any, arrays: Sequence[Any]) -> Any:
-    """For a compiler, `for_later`. None if `arrays` are not all that the call depends on."""
+    """`for_later` of a call, for torch.compile. None if it depends on more than `arrays`."""
     leaves, _ = flatten((args, kwargs))
     framework, callbacks = common_framework(function_name(f), leaves), _callbacks(f, leaves, args)
     found = filter(is_native, leaves)

@@ -21,7 +21,6 @@ _RENAMED = {
     "absolute": "abs",
     "concatenate": "concat",
     "conjugate": "conj",
-    "cumsum": "cumulative_sum",
     "power": "pow",
     **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]},
 }

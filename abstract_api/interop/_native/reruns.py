@@ -84,8 +84,6 @@ class Rerun(Procedure):
 class Summarized(Procedure):
     """A procedure for many calls. Each gives its summary as a last result, for the pullback."""
 
-    saved = 1
-
     def __init__(self, plain: Procedure) -> None:
         def with_summary(*results: Tensor) -> Tensors:
             return [*results, _summary(results, plain.device)]

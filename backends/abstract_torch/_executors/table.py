@@ -12,8 +12,7 @@ from abstract_torch._executors.inductor import compile_program
 
 def executors_for(context: TorchDevice) -> dict[str, Executor]:
     """The executors of one device, by name. Every device has both, so that code is portable."""
-    is_cuda = context.torch_device.type == "cuda"
     return {
         "torch.compile": functools.partial(compile_program, context.torch_device),
-        "cuda_graph": capturing(context) if is_cuda else lambda program: None,
+        "cuda_graph": capturing(context) if context.is_cuda else lambda program: None,
     }

@@ -74,8 +74,8 @@ def _call_for_each_cotangent(
     flags = list(map(functorch.is_legacy_batchedtensor, arrays))
     pairs = zip(arrays, flags, strict=True)
     lanes = [torch._remove_batch_dim(x, level, 0, 0) if flag else x for x, flag in pairs]  # noqa: SLF001
-    batched = procedure.batched(flags, len(lanes[flags.index(True)]))
-    results = zip(call(batched, lanes), batched.batched_results, strict=True)
+    batched, has_lanes = procedure.batched(flags, len(lanes[flags.index(True)]))
+    results = zip(call(batched, lanes), has_lanes, strict=True)
     return [torch._add_batch_dim(y, 0, level) if flag else y for y, flag in results]  # noqa: SLF001
 
 
@@ -159,6 +159,7 @@ class _Function(torch.autograd.Function):
     def vmap(info: Any, axes: Sequence[Any], use: _Use, *arrays: torch.Tensor) -> Any:
         pairs = zip(arrays, axes[1:], strict=True)
         lanes = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
-        batched = use.outer.batched([axis is not None for axis in axes[1:]], info.batch_size)
+        flags = [axis is not None for axis in axes[1:]]
+        batched, has_lanes = use.outer.batched(flags, info.batch_size)
         results = call(batched, lanes)
-        return tuple(results), tuple(0 if flag else None for flag in batched.batched_results)
+        return tuple(results), tuple(0 if flag else None for flag in has_lanes)

@@ -27,6 +27,8 @@ from abstract_torch._interop.autograd import borrowed, is_transformed, owned
 # A custom op takes no Python objects. A name is never used twice, even by another process, as torch
 # keeps compiled graphs on disk.
 _procedures: dict[str, Procedure] = {}
+_with_summary: set[str] = set()
+"""The calls themselves, and not their pullbacks. Their last result is only for the pullback."""
 _FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, functools.partial
 
 
@@ -59,8 +61,8 @@ def _(arrays: list[torch.Tensor], name: str) -> list[torch.Tensor]:
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     arrays, ctx.procedure_name = inputs
     ctx.wanted = [x.requires_grad for x in arrays]
-    first_saved = len(output) - _procedures[ctx.procedure_name].saved
-    ctx.save_for_backward(*arrays, *[y.detach() for y in output[first_saved:]])
+    summary = [output[-1].detach()] if ctx.procedure_name in _with_summary else []
+    ctx.save_for_backward(*arrays, *summary)
     ctx.set_materialize_grads(False)
 
 
@@ -111,12 +113,13 @@ def _plan(stage: Any, f: Any, outline: Any, layouts: Any, *static: Any) -> str:
     if found is None:
         return ""
     procedure, filled = found
-    count = len(procedure.outputs) - procedure.saved
+    count = len(procedure.outputs) - 1
     tree = filled([_Result(i) for i in range(count)])
     # torch must be able to reach each result, which it cannot in a module of ours.
     if sum(isinstance(y, _Result) for y in pytree.tree_leaves(tree)) != count:
         return ""
     setattr(_Trees, name := _register(procedure), (tree,))
+    _with_summary.add(name)
     return name
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from itertools import compress
 from typing import Any
 
 import torch
@@ -62,23 +61,13 @@ class TorchFramework(Framework):
         return converted._replace(function=_without_autocast(converted.function))
 
     def vjp(
-        self,
-        function: _Function,
-        arrays: Sequence[Any],
-        wanted: Sequence[bool],
-        cotangents: Sequence[Any],
+        self, function: _Function, arrays: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
-        given = [g is not None for g in cotangents]
-
-        def of_wanted(*varied: Any) -> list[Any]:
-            remaining = iter(varied)
-            pairs = zip(arrays, wanted, strict=True)
-            return list(compress(function(*[next(remaining) if w else x for x, w in pairs]), given))
-
         with apart():
-            arrays = [x.clone() if x.is_inference() else x for x in arrays]
-            seeds = [g.clone() if g.is_inference() else g for g in compress(cotangents, given)]
-            return torch.func.vjp(of_wanted, *compress(arrays, wanted))[1](seeds)  # type: ignore[no-any-return]
+            primals, seeds = (
+                [x.clone() if x.is_inference() else x for x in xs] for xs in (arrays, cotangents)
+            )
+            return torch.func.vjp(function, *primals)[1](seeds)  # type: ignore[no-any-return]
 
     def vmap(self, function: _Function, batched: Sequence[bool]) -> _Function:
         return torch.vmap(function, tuple(0 if flag else None for flag in batched))

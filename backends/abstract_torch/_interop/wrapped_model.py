@@ -13,21 +13,13 @@ from optree import PyTreeSpec
 
 import abstract_api as ab
 from abstract_api.errors import ArgumentError
-from abstract_torch._context import adopt, context_for, to_torch
+from abstract_torch._context import context_for, to_torch
+from abstract_torch._interop.autograd import borrowed, owned
 
 _Flat = Callable[..., Sequence[ab.Tensor]]
 _Linearize = Callable[[_Flat, Sequence[ab.Tensor], Sequence[bool], ab.AbstractContext], Any]
 """Runs a function, recording what depends on the flagged inputs. It gives a tape, which has
 `outputs` and `vjp`, and flags the outputs that have a derivative."""
-
-
-def _borrowed(tensor: torch.Tensor) -> ab.Tensor:
-    return ab.Tensor(adopt(tensor.detach()))
-
-
-def _owned(x: ab.Tensor) -> torch.Tensor:
-    """A copy that torch may write to: `x` may be an input, a constant or a value on the tape."""
-    return to_torch(x).clone()
 
 
 class _Run(NamedTuple):
@@ -53,7 +45,7 @@ def _differentiable(
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tape, varying = run.record(list(map(_borrowed, inputs)))
+        tape, varying = run.record(list(map(borrowed, inputs)))
         # Only a saved tensor keeps the tape alive, so it is freed whenever torch frees those: after
         # a backward pass without retain_graph, or at once under torch.utils.checkpoint.
         keeper: Any = torch.empty(0)
@@ -62,7 +54,7 @@ class _Node(torch.autograd.Function):
         # The tape borrows the inputs. Saving them has torch notice if one is written to.
         ctx.save_for_backward(keeper, *inputs)
         ctx.set_materialize_grads(False)
-        outputs = tuple(map(_owned, tape.outputs))
+        outputs = tuple(map(owned, tape.outputs))
         # Running statistics, for one, would otherwise chain each step's graph to the next.
         ctx.mark_non_differentiable(*[y for y, v in zip(outputs, varying, strict=True) if not v])
         return outputs
@@ -192,12 +184,12 @@ class WrappedModel(torch.nn.Module):
         """The model with a copy of the present parameters, on their device."""
         tensors, with_tensors = _take_out(self._model(self._structure), torch.Tensor)
         distinct = {id(x): x for x in tensors}
-        copies = {key: _borrowed(x.detach().clone()) for key, x in distinct.items()}
+        copies = {key: borrowed(x.detach().clone()) for key, x in distinct.items()}
         return with_tensors([copies[id(x)] for x in tensors])
 
 
 def _parameter_or_buffer(leaf: Any, trainable: bool) -> torch.Tensor:
-    x = _borrowed(leaf) if isinstance(leaf, torch.Tensor) else ab.asarray(leaf)
+    x = borrowed(leaf) if isinstance(leaf, torch.Tensor) else ab.asarray(leaf)
     # torch's optimisers write in place, and a tensor of ours never changes.
     tensor = to_torch(x).clone(memory_format=torch.contiguous_format)
     if tensor.is_floating_point() or tensor.is_complex():

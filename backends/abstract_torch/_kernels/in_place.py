@@ -22,9 +22,9 @@ from abstract_api.backend import (
 from abstract_torch._device import TorchDevice
 from abstract_torch._dtypes import TO_TORCH, WIDE_UNSIGNED
 from abstract_torch._kernels import index_checks
+from abstract_torch._kernels.basic import NATIVE
 
 IN_PLACE = KernelTable()
-_NATIVE = dt.ALL_DTYPES - WIDE_UNSIGNED
 _FEW_BYTES = 4096
 _MAX_HALVES_IN_FLOAT32 = 8192
 """How many 16-bit floats can be added sequentially in float32 and still round correctly."""
@@ -95,7 +95,7 @@ def _may_repeat_elements(x: Tensor) -> bool:
     return False
 
 
-@IN_PLACE.specialize("update_slice", dtypes=_NATIVE)
+@IN_PLACE.specialize("update_slice", dtypes=NATIVE)
 def _update_slice(signature: Signature, context: TorchDevice) -> Kernel:
     key, flips = index_checks.ascending(signature)
 
@@ -144,7 +144,7 @@ def _write_nothing(context: TorchDevice) -> Kernel:
     return kernel
 
 
-@IN_PLACE.specialize("scatter", dtypes=_NATIVE)
+@IN_PLACE.specialize("scatter", dtypes=NATIVE)
 def _scatter(signature: Signature, context: TorchDevice) -> Kernel:
     _, table, listed = _layout(signature)
     if 0 in table or 0 in listed:
@@ -169,8 +169,8 @@ def _scatter(signature: Signature, context: TorchDevice) -> Kernel:
     return kernel
 
 
-@IN_PLACE.specialize("scatter_add", dtypes=_NATIVE)
-@IN_PLACE.specialize("scatter_max", dtypes=_NATIVE - dt.HALF)
+@IN_PLACE.specialize("scatter_add", dtypes=NATIVE)
+@IN_PLACE.specialize("scatter_max", dtypes=NATIVE - dt.HALF)
 def _accumulate(signature: Signature, context: TorchDevice) -> Kernel:
     is_sum, dtype = signature.op.name == "scatter_add", signature.dtype
     combine = _add_to if is_sum else _raise_to

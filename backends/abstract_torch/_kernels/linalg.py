@@ -68,11 +68,8 @@ KERNELS.add_from(torch.special, "erfcx gammaln i0e i1e", dt.WIDE_REAL_FLOATING)
 
 @KERNELS.specialize("fft", "ifft", "rfft", "irfft")
 def _fourier(signature: Signature, context: TorchDevice) -> Kernel:
-    transform, params, spec = (
-        getattr(torch.fft, signature.op.name),
-        signature.params,
-        signature.outputs[0],
-    )
+    transform, params = getattr(torch.fft, signature.op.name), signature.params
+    (spec,) = signature.outputs
     if 0 in spec.shape:  # MKL refuses an empty batch.
         return lambda x: x.new_zeros(spec.shape, dtype=TO_TORCH[spec.dtype])
     n, axis = params["n"], params["axis"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from itertools import compress
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from abstract_jax._context import context_for, context_of
 from abstract_jax._faults import current
 from abstract_jax._primitive import NATIVE
 
+_Function = Callable[..., Sequence[Any]]
 _IN_CALLBACK = ContextVar("abstract_jax.in_callback", default=False)
 
 
@@ -68,10 +68,7 @@ class JaxFramework(Framework):
         return NATIVE.bind(*_varying_alike(list(map(_key_as_words, arrays))), procedure=procedure)
 
     def convert(
-        self,
-        function: Callable[..., Sequence[Any]],
-        specs: Sequence[TensorSpec],
-        values: Sequence[Any] | None,
+        self, function: _Function, specs: Sequence[TensorSpec], values: Sequence[Any] | None
     ) -> Converted:
         like = [jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy) for spec in specs]
         with jax.enable_x64(self._x64):
@@ -101,27 +98,14 @@ class JaxFramework(Framework):
             _IN_CALLBACK.reset(token)
 
     def vjp(
-        self,
-        function: Callable[..., Sequence[Any]],
-        arrays: Sequence[Any],
-        wanted: Sequence[bool],
-        cotangents: Sequence[Any],
+        self, function: _Function, arrays: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
-        given = [g is not None for g in cotangents]
-
-        def of_wanted(*varied: Any) -> list[Any]:
-            remaining = iter(varied)
-            pairs = zip(arrays, wanted, strict=True)
-            return list(compress(function(*[next(remaining) if w else x for x, w in pairs]), given))
-
         with self._as_the_caller():
             # JAX's cotangents are the conjugates of ours.
-            pullback = jax.vjp(of_wanted, *compress(arrays, wanted))[1]
-            return list(map(jnp.conj, pullback(list(map(jnp.conj, compress(cotangents, given))))))
+            pullback = jax.vjp(function, *arrays)[1]
+            return list(map(jnp.conj, pullback(list(map(jnp.conj, cotangents)))))
 
-    def vmap(
-        self, function: Callable[..., Sequence[Any]], batched: Sequence[bool]
-    ) -> Callable[..., Sequence[Any]]:
+    def vmap(self, function: _Function, batched: Sequence[bool]) -> _Function:
         mapped = jax.vmap(function, tuple(0 if flag else None for flag in batched))
 
         def run(*arrays: Any) -> Sequence[Any]:

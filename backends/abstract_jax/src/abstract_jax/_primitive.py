@@ -134,9 +134,9 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, procedure: Proc
     flags = [axis is not None for axis in axes]
     pairs = zip(arrays, axes, strict=True)
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-    batched = procedure.batched(flags, arrays[flags.index(True)].shape[0])
+    batched, has_lanes = procedure.batched(flags, arrays[flags.index(True)].shape[0])
     results = NATIVE.bind(*arrays, procedure=batched)
-    return results, [0 if flag else None for flag in batched.batched_results]
+    return results, [0 if flag else None for flag in has_lanes]
 
 
 NATIVE.def_impl(_run)

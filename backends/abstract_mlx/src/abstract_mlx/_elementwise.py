@@ -93,9 +93,8 @@ def _integer_division(a: Any, b: Any) -> tuple[Any, Any]:
     rest = mx.remainder(a, divisor)
     quotient = mx.floor_divide(a, divisor)
     is_above = _wrapping(lambda a, q, d: a - q * d)(a, quotient, divisor) != rest
-    return mx.where(
-        is_special, _wrapping(mx.multiply)(a, b), quotient - is_above.astype(a.dtype)
-    ), rest
+    floor = quotient - is_above.astype(a.dtype)
+    return mx.where(is_special, _wrapping(mx.multiply)(a, b), floor), rest
 
 
 KERNELS.add(

@@ -16,11 +16,10 @@ import abstract_api as ab
 from abstract_api.backend import Converted, Framework, TensorSpec
 from abstract_api.backend.tracing import Procedure
 from abstract_api.errors import TracingError, UnsupportedError
-from abstract_mlx._arrays import FROM_MLX
+from abstract_mlx._arrays import FROM_MLX, TO_MLX
 from abstract_mlx._context import CONTEXT
 
 _Function = Callable[..., Sequence[Any]]
-_TO_MLX = {dtype: native for native, dtype in FROM_MLX.items()}
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -89,7 +88,7 @@ class MlxFramework(Framework):
     def convert(
         self, function: _Function, specs: Sequence[TensorSpec], values: Sequence[Any] | None
     ) -> Converted:
-        made_up = [mx.ones(spec.shape, _TO_MLX[spec.dtype]) for spec in specs]
+        made_up = [mx.ones(spec.shape, TO_MLX[spec.dtype]) for spec in specs]
 
         def on_arrays(*arrays: Any) -> list[Any]:
             return list(map(mx.array, function(*arrays)))
@@ -102,19 +101,9 @@ class MlxFramework(Framework):
         return Converted(on_arrays, list(map(self.spec, results)), [], is_general=bool(results))
 
     def vjp(
-        self,
-        function: _Function,
-        arrays: Sequence[Any],
-        wanted: Sequence[bool],
-        cotangents: Sequence[Any],
+        self, function: _Function, arrays: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
-        given = [g is not None for g in cotangents]
-
-        def of_wanted(*varied: Any) -> list[Any]:
-            return list(compress(function(*_merged(varied, arrays, wanted)), given))
-
-        primals, seeds = [*compress(arrays, wanted)], [*compress(cotangents, given)]
-        return list(mx.vjp(of_wanted, primals, seeds)[1])
+        return list(mx.vjp(function, list(arrays), list(cotangents))[1])
 
     def vmap(self, function: _Function, batched: Sequence[bool]) -> _Function:
         return mx.vmap(function, tuple(0 if flag else None for flag in batched))  # type: ignore[no-any-return]

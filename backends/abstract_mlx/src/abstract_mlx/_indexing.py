@@ -76,11 +76,9 @@ def _rows(x: Any, indices: Sequence[Any]) -> tuple[Any, Any, tuple[int, ...]]:
 @KERNELS.register("gather")
 def _gather(x: Any, *indices: Any) -> Any:
     matrix, rows, shape = _rows(x, indices)
-    return (
-        mx.take(matrix, rows, axis=0).reshape(shape)
-        if math.prod(shape)
-        else mx.zeros(shape, x.dtype)
-    )
+    if not math.prod(shape):
+        return mx.zeros(shape, x.dtype)
+    return mx.take(matrix, rows, axis=0).reshape(shape)
 
 
 @KERNELS.register("checked_index")
@@ -104,7 +102,7 @@ def _add(matrix: Any, rows: Any, updates: Any) -> Any:
 
 
 def _maximum(matrix: Any, rows: Any, updates: Any) -> Any:
-    """MLX's drops NaN."""
+    """MLX's own `at[].maximum` drops NaN."""
     largest = matrix.at[rows].maximum(updates)
     if not mx.issubdtype(matrix.dtype, mx.floating):
         return largest
@@ -116,9 +114,8 @@ def _scattering(write: Kernel) -> Kernel:
         matrix, rows, shape = _rows(x, indices)
         if not math.prod(shape):
             return x
-        return write(matrix, rows, mx.broadcast_to(updates, shape).reshape(rows.size, -1)).reshape(
-            x.shape
-        )
+        listed = mx.broadcast_to(updates, shape).reshape(rows.size, -1)
+        return write(matrix, rows, listed).reshape(x.shape)
 
     return kernel
 

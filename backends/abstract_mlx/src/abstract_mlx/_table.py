@@ -7,7 +7,6 @@ import functools
 import shutil
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -30,7 +29,7 @@ _ON_HOST: set[tuple[str, dt.DType]] = set()
 
 
 def _lacks(step: ir.Step) -> bool:
-    """What NumPy computes cannot be traced. mx.compile's C++ is wrong for the other two."""
+    """NumPy cannot be traced, and mx.compile's C++ is wrong for complex numbers and -0.0."""
     is_complex = any(x.dtype in dt.COMPLEX for x in step.inputs + step.outputs)
     has_minus_zero = any(str(x.fill) == "-0.0" for x in step.inputs)
     return (step.op.name, step.signature.dtype) in _ON_HOST or is_complex or has_minus_zero
@@ -59,15 +58,13 @@ def _pause_at_exit() -> None:
 COMPILER = TracingExecutor(_compile, mx, _lacks)
 
 
-def on_host(names: str, dtypes: dt.DTypes, function: Callable[..., Any] | None = None) -> None:
+def on_host(names: str, dtypes: dt.DTypes) -> None:
     """Leave these to NumPy, as MLX lacks them or is far off."""
     _ON_HOST.update((name, dtype) for name in names.split() for dtype in dtypes)
 
     @KERNELS.specialize(*names.split(), dtypes=dtypes)
     def specialize(signature: Signature, context: object) -> Kernel:
-        compute: Any = (
-            functools.partial(function, **signature.params) if function else host_kernel(signature)
-        )
+        compute: Any = host_kernel(signature)
 
         def kernel(*arrays: Any) -> Any:
             with np.errstate(all="ignore"):

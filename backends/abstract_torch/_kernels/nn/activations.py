@@ -13,13 +13,11 @@ from torch import Tensor
 
 from abstract_api.backend import Kernel, Signature, dtypes as dt
 from abstract_torch._device import TorchDevice
-from abstract_torch._dtypes import TO_TORCH
 from abstract_torch._kernels.basic import INTO, KERNELS
 from abstract_torch._kernels.nn import gpu_activations
 from abstract_torch._kernels.nn.registration import Maker
 
 aten = torch.ops.aten
-# In 16 bits, a kernel of several steps would round at each.
 _above: Callable[..., Tensor] = aten.threshold_backward.default
 _above_into: Callable[..., Tensor] = aten.threshold_backward.grad_input
 _by_sigmoid: Callable[..., Tensor] = aten.sigmoid_backward.default
@@ -44,8 +42,8 @@ def _gated(signature: Signature, context: TorchDevice) -> Kernel | None:
     if not context.on_host:
         return None
     # torch's own gelu adds 1 to erf or tanh, which cancels for negative inputs.
-    linear, place = math.sqrt(8 / math.pi), context.torch_device
-    start = torch.full((), linear, dtype=TO_TORCH[signature.dtype], device=place)
+    linear = math.sqrt(8 / math.pi)
+    start = context.scalar(linear, signature.dtype)
 
     def gelu(x: Tensor) -> Tensor:
         return x.mul_(torch.mul(x, -math.sqrt(0.5)).erfc_().mul_(0.5))
@@ -63,11 +61,8 @@ def _gated_backward(signature: Signature, context: TorchDevice) -> Kernel | None
     if signature.inputs[0] is not signature.inputs[1]:
         return None
     # torch's own slopes of gelu cancel for negative inputs, as its gelu does.
-    linear, place = math.sqrt(8 / math.pi), context.torch_device
-    zero, start = (
-        torch.full((), value, dtype=TO_TORCH[signature.dtype], device=place)
-        for value in (-0.0, linear)
-    )
+    linear = math.sqrt(8 / math.pi)
+    zero, start = (context.scalar(value, signature.dtype) for value in (-0.0, linear))
 
     def gelu(g: Tensor, x: Tensor) -> Tensor:
         u = torch.mul(x, -math.sqrt(0.5))

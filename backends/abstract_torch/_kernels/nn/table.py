@@ -19,10 +19,8 @@ from abstract_torch._kernels.nn import (  # noqa: F401 - they add kernels
     pooling,
     softmax,
 )
-from abstract_torch._kernels.nn.registration import FUSED, fused
+from abstract_torch._kernels.nn.registration import fused
 from abstract_torch._settings import SUMS_IN_FLOAT32
-
-__all__ = ["FUSED"]
 
 fused("sigmoid")(lambda signature, context: torch.sigmoid)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,7 @@ from abstract_api._array.tensor import Tensor, to_native
 from abstract_api._core.dtypes import DType
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
-
-if TYPE_CHECKING:
-    from abstract_api._foreign.procedure import Procedure
+from abstract_api._foreign.procedure import Procedure
 
 ArrayFunction = Callable[..., Sequence[Any]]
 """A function from a framework's arrays to a list of them."""
@@ -65,7 +63,7 @@ class Framework:
     # A framework that follows arrays has the methods below.
 
     def entered(self) -> AbstractContextManager[None]:
-        """What a whole call runs under."""
+        """A context manager around each call of a native function."""
         return nullcontext()
 
     def spec(self, array: Any) -> TensorSpec:
@@ -81,18 +79,14 @@ class Framework:
     ) -> Converted | None:
         """Record a callback for these specs. `values` are its arguments, if they are known yet.
 
-        With None, it runs as an `ab.pure_callback`, and is given tensors to be differentiated.
+        If this gives None, the callback runs as an `ab.pure_callback`, or on tensors under `grad`.
         """
         return None
 
     def vjp(
-        self,
-        function: ArrayFunction,
-        arrays: Sequence[Any],
-        wanted: Sequence[bool],
-        cotangents: Sequence[Any],
+        self, function: ArrayFunction, arrays: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
-        """The cotangents of the `wanted` arrays, as `ab.vjp` defines them. None stands for zero."""
+        """The cotangents of `arrays`, from those of the results, as `ab.vjp` defines them."""
         raise NotImplementedError
 
     def vmap(self, function: ArrayFunction, batched: Sequence[bool]) -> ArrayFunction:

@@ -15,7 +15,7 @@ from abstract_api._array.define.rules import ForwardStep, Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import AttrType
 from abstract_api._core.specs import TensorSpec, spec_of
-from abstract_api._eager.framework import ArrayFunction, Framework
+from abstract_api._foreign.framework import ArrayFunction, Framework
 from abstract_api._foreign.procedure import scattered
 from abstract_api._transforms.base.higher_order import Derivatives, Tensors
 from abstract_api._transforms.control.custom_rules import NATIVE_CALLBACK
@@ -39,7 +39,8 @@ class Callee(NamedTuple):
 
 
 def _vjp(step: ForwardStep, *cotangents: Tensor | None) -> Derivatives:
-    callee, wanted, inputs = step.params["callee"], list(step.wanted), list(step.inputs)
+    callee: Callee = step.params["callee"]
+    wanted, inputs = list(step.wanted), list(step.inputs)
     count, given = len(inputs), [g is not None for g in cotangents]
     first = count - callee.linear
     if not any(wanted[:first]):
@@ -47,8 +48,15 @@ def _vjp(step: ForwardStep, *cotangents: Tensor | None) -> Derivatives:
         inputs[first:] = map(xp.zeros_like, inputs[first:])
 
     def pullback(*arrays: Any) -> Sequence[Any]:
-        filled = scattered(arrays[count:], given)
-        return callee.framework.vjp(callee.function, arrays[:count], wanted, filled)  # type: ignore[no-any-return]
+        primals = arrays[:count]
+
+        def of_wanted(*varied: Any) -> list[Any]:
+            pairs = zip(scattered(varied, wanted), primals, strict=True)
+            return list(
+                compress(callee.function(*[x if v is None else v for v, x in pairs]), given)
+            )
+
+        return callee.framework.vjp(of_wanted, list(compress(primals, wanted)), arrays[count:])
 
     outputs = [x.spec for x in compress(inputs, wanted)]
     pairs = zip(cotangents, callee.outputs, strict=True)
