@@ -33,6 +33,7 @@ from abstract_api._transforms.control.subgraph_rules import (
     present,
     vjp_of,
 )
+from abstract_api.errors import UnsupportedError
 
 
 def _call_derived(
@@ -114,22 +115,31 @@ def _vjp(
     has_gradient = reached_by(dependencies, wanted)
     specs = tuple(x.spec for x in inputs)
     key = "split", specs, wanted
-    split = function.derived.get(key) or function.derived.put(
-        key, _split(function, specs, wanted, has_gradient, inputs[0].device)
-    )
+
+    def recomputing_pullback(cotangents: AnyDerivatives) -> Any:
+        needed = leading_to(dependencies, present(cotangents), wanted)
+        vjp = functools.partial(vjp_of, function, wanted=needed)
+        return _call_derived(function, ("vjp", wanted), vjp, inputs, cotangents)
+
+    if (split := function.derived.get(key)) is None:
+        try:
+            split = _split(function, specs, wanted, has_gradient, inputs[0].device)
+        except UnsupportedError:
+            if sum(has_gradient) < 2:
+                raise
+            split = False  # One output has no gradient, but may be an aux that needs none.
+        function.derived.put(key, split)
+    if not split:
+        return CALL.outputs(*inputs, function=function), recomputing_pullback
     results = CALL.outputs(*inputs, function=split.forward)
     outputs, residuals = results[: len(dependencies)], results[len(dependencies) :]
 
     def pullback(cotangents: AnyDerivatives) -> Any:
-        if certain(cotangents) == has_gradient:
-            given = [widened(g) for g in cotangents if isinstance(g, Tensor)]
-            return split.gradients.unflatten(
-                CALL.outputs(*given, *residuals, function=split.backward)
-            )
-        # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
-        needed = leading_to(dependencies, present(cotangents), wanted)
-        vjp = functools.partial(vjp_of, function, wanted=needed)
-        return _call_derived(function, ("vjp", wanted), vjp, inputs, cotangents)
+        if certain(cotangents) != has_gradient:
+            # Zeros for the unused outputs would turn an infinite slope of theirs into NaN.
+            return recomputing_pullback(cotangents)
+        given = [widened(g) for g in cotangents if isinstance(g, Tensor)]
+        return split.gradients.unflatten(CALL.outputs(*given, *residuals, function=split.backward))
 
     return outputs, pullback
 
