@@ -467,6 +467,24 @@ def lock_of(x: Tensor) -> RLock:
     return x._lock
 
 
+class _RefusingLock(NamedTuple):
+    reason: str
+
+    def acquire(self) -> None:
+        raise ArgumentError(self.reason)
+
+    __enter__ = acquire
+
+    def __exit__(self, *exception: object) -> None:
+        """It is never entered."""
+
+
+def forbid_assignment(x: Tensor, reason: str) -> Tensor:
+    """`x`, to which `x[key] = value` and `x += value` now raise. Each takes its lock first."""
+    x._lock = _RefusingLock(reason)  # type: ignore[assignment]
+    return x
+
+
 def has_set_items(x: Tensor) -> bool:
     """Whether `x[key] = value` has changed `x`. Unlike `x += value`, it reaches a view's base."""
     return hasattr(x, "_has_set_items")

@@ -23,7 +23,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import as_device
 from abstract_api.errors import ArgumentError, RangeError
-from abstract_api.nn._modules.slices import Slice, named_slices
+from abstract_api.nn._modules.slices import Slice, named_slices, refuse_stray_slices
 from abstract_api.rtti import isa
 
 _K = TypeVar("_K")
@@ -103,6 +103,7 @@ def load(
             return by_name | reader.strings
         named, aliases = leaves.named_leaves("load", like)
         refuse_hidden_arrays("load", like, named)
+        refuse_stray_slices("load", like)
         slices = named_slices(like)
         for name, cut in slices.items():
             cut.check(name, named[name])
@@ -126,8 +127,8 @@ def _own_slice(
 ) -> Tensor:
     def piece(rank: int, home: AbstractContext) -> Tensor:
         run = _fitting(reader, request.sources[0], request.spec.dtype, cut.span(rank))
-        padded = np.zeros(cut.length, run.dtype)
-        padded[: run.size] = run
+        padded = np.zeros(cut.local_shape, run.dtype)
+        padded[..., : run.size] = run
         return asarray(padded, dtype=request.spec.dtype, device=home)
 
     return cut.ranks.assembled(piece, device)

@@ -20,7 +20,7 @@ from abstract_api._support.printable import without_secrets
 from abstract_api._transforms.base.leaves import Array, spec_of_array
 from abstract_api._transforms.jit.signals import before_due_signals
 from abstract_api.errors import ArgumentError, DTypeError, RangeError, TracingError
-from abstract_api.nn._modules.slices import refuse_slices, refuse_stray_slices
+from abstract_api.nn._modules.slices import refuse_slices
 from abstract_api.rtti import isa
 
 
@@ -59,7 +59,6 @@ def prepared(
     if max_shard_bytes is not None and (type(max_shard_bytes) is not int or max_shard_bytes < 1):
         raise ArgumentError(f"save: max_shard_bytes is a positive int, not {max_shard_bytes!r}")
     arrays, rest = _sorted_leaves(tree)
-    refuse_stray_slices("save", tree)
     # transformers refuses a file that does not say whose layout its weights are in.
     notes = {"format": "pt", **_checked(metadata), **rest.as_metadata()}
     notes.pop(checksums.KEY, None)  # Metadata copied from another file has stale checksums.

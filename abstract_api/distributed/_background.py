@@ -77,16 +77,17 @@ class Worker:
                 self.drain()
             if flight.error is not None:
                 raise flight.error
-            flight.workers.add(self)
-            flight.queued[number], flight.is_stalled, self._flight = job, False, flight
-            if self._thread is None:
-                self._thread = threading.Thread(
+            if self._thread is None:  # First, as a job with no thread would be awaited for ever.
+                thread = threading.Thread(
                     target=contextvars.Context().run,
                     args=(self._serve,),
                     name="abstract_api.collectives",
                     daemon=True,
                 )
-                self._thread.start()
+                thread.start()
+                self._thread = thread
+            flight.workers.add(self)
+            flight.queued[number], flight.is_stalled, self._flight = job, False, flight
             self._changed.notify_all()
 
     def result(self, flight: Flight, number: int) -> Any:
@@ -139,6 +140,8 @@ class Worker:
     def _serve(self) -> None:
         while True:
             with self._changed:
+                if self._thread is not threading.current_thread():
+                    return  # Ctrl-C came between its start and the note of it.
                 if not self._changed.wait_for(lambda: self._flight, _IDLE_SECONDS):
                     self._thread = None
                     return

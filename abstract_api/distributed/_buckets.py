@@ -19,7 +19,7 @@ from abstract_api._data.batch_leaves import is_number
 from abstract_api._transforms.base.leaves import as_array, on_device
 from abstract_api.distributed._groups import group_for
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.slices import refuse_slices
+from abstract_api.nn._modules.slices import refuse_slices, refuse_stray_slices
 
 _T = TypeVar("_T")
 BUCKET_BYTES = 25 << 20
@@ -31,6 +31,8 @@ def tensors_in(name: str, tree: Any, *, numbers: bool) -> dict[int, Tensor]:
     refuse_hidden_arrays(name, leaves)
     if numbers:  # The collectives that take every leaf would mix the slices of different ranks.
         refuse_slices(name, tree, "Leave the model out, or call gather_model first.")
+    else:
+        refuse_stray_slices(name, tree)
     device, found = device_of(leaves), {}
     for i, leaf in enumerate(leaves):
         array = leaf if numbers and is_number(leaf) else as_array(leaf)
@@ -55,9 +57,11 @@ def in_buckets(
     layout = [
         [(names[i], chosen[i].dtype.name, _fixed_shape(chosen[i])) for i in b] for b in buckets
     ]
-    label = label_for(name, layout)
-    for bucket in buckets:
+    whole_tree = label_for(name, layout)
+    for number, bucket in enumerate(buckets):
         members = [chosen[i] for i in bucket]
+        # Buckets are often alike, and a rank that is out of step must not get another's mean.
+        label = f"{whole_tree}, bucket {number}" if len(buckets) > 1 else whole_tree
         attrs = {"label": label, "group": group_for(name, members[0].device, group)}
         if len(members) == 1:
             leaves[bucket[0]] = collective(members[0], **attrs)
@@ -79,10 +83,13 @@ def _fixed_shape(x: Tensor) -> tuple[int, ...] | None:
 
 
 def _buckets(tensors: Mapping[int, Tensor], limit: int) -> list[list[int]]:
-    """The positions in each bucket. A tensor over the limit, or of unknown size, is alone."""
+    """The positions in each bucket. A tensor over the limit, or of unknown size, is alone.
+
+    They are filled from the end of the tree, as a backward pass gives the last layer's first.
+    """
     buckets: list[list[int]] = []
     filling: dict[object, tuple[list[int], int]] = {}
-    for i, x in tensors.items():
+    for i, x in reversed([*tensors.items()]):
         size = limit if _fixed_shape(x) is None else byte_count(x.spec)
         if size >= limit:
             buckets.append([i])

@@ -30,22 +30,33 @@ from abstract_api.distributed._ops import (
     size_of,
 )
 from abstract_api.distributed._processes import UnevenLengths
-from abstract_api.nn._modules.slices import slices_of
+from abstract_api.errors import ArgumentError
+from abstract_api.nn._modules.slices import has_shape_of_slice, slices_of
 from abstract_api.rtti import isa
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
 _T = TypeVar("_T")
 
 
+def _whole_tensor(name: str, x: Any) -> Tensor:
+    if has_shape_of_slice(x):
+        raise ArgumentError(
+            f"{name}: this tensor is one rank's slice of a sharded model, and the other ranks' "
+            "hold other elements. Its gradients are averaged already. For whole tensors, call "
+            "gather_model on the tree."
+        )
+    return tensor_of(x)
+
+
 def _each(name: str, f: Callable[[Tensor, str | None], Tensor], x: Any) -> Any:
     """`f(tensor, label)` for `x`, or for each array and number in it."""
     if not is_tree(x):
-        return f(tensor_of(x), None)
+        return f(_whole_tensor(name, x), None)
     leaves, structure = trees.flatten(x)
     names, chosen = trees.names(x), tensors_in(name, x, numbers=True)
     label = label_for(name, [names[i] for i in chosen])
     for i, tensor in chosen.items():
-        leaves[i] = f(tensor, label)
+        leaves[i] = f(tensor, f"{label}, leaf {i}")
     return structure.unflatten(leaves)
 
 
@@ -53,7 +64,7 @@ def _joined(name: str, collective: Callable[..., Tensor], x: Any, group: object)
     if is_tree(x):
         chosen = tensors_in(name, x, numbers=True)
         return in_buckets(name, collective, x, chosen, BUCKET_BYTES, group)
-    x = tensor_of(x)
+    x = _whole_tensor(name, x)
     return collective(x, group=group_for(name, x.device, group))
 
 

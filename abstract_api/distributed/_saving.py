@@ -17,7 +17,6 @@ from abstract_api._checkpoints.storage.paths import Options, Path, path_text, st
 from abstract_api._parallel.context import ParallelContext
 from abstract_api._parallel.handles import unpack_parts
 from abstract_api._transforms.jit.signals import before_due_signals
-from abstract_api.distributed import _unmarked
 from abstract_api.distributed._buckets import label_for
 from abstract_api.distributed._processes import ProcessGroup
 from abstract_api.distributed._state import host_group
@@ -42,10 +41,10 @@ def save(
     different shapes are refused. `ab.load` resumes under any number of ranks.
     """
     ranks, slices = host_group("save", group), named_slices(tree)
-    # A slower rank may still be reading the last checkpoint.
-    shapes = {name: cut.shape for name, cut in slices.items()}
-    label = label_for("save", shapes) if slices else "save"
-    _unmarked.refuse_differences(ranks.share(label, _unmarked.checksums(tree)))
+    layout = {name: (cut.name, cut.shape) for name, cut in slices.items()}
+    # This also waits for a slower rank, which may still be reading the last checkpoint.
+    ranks.share(label_for("save", layout) if slices else "save", None)
+    refuse_stray_slices("save", tree)
     if slices:
         _save_slices(ranks, path, tree, slices, max_shard_bytes, metadata, storage_options)
         return
@@ -120,7 +119,7 @@ def _pieces(name: str, x: Any, cut: Slice) -> dict[str, Any]:
     for rank, part in group.held(x).items():
         start, stop = cut.span(rank)
         if start < stop or rank == 0:  # Even a tensor with no elements has a dtype to store.
-            pieces[piece_name(name, start, stop)] = part[: stop - start]
+            pieces[piece_name(name, start, stop)] = part.reshape(cut.length)[: stop - start]
     return pieces
 
 
@@ -141,7 +140,6 @@ def _on_all(ranks: ProcessGroup, work: Callable[[], Any]) -> list[Any]:
 
 def _first_parts(tree: Any) -> Any:
     """`tree`, with the first part of each packed tensor that is not sharded."""
-    refuse_stray_slices("save", tree)
     named = zip(trees.names(tree), trees.leaves(tree), slices_of(tree), strict=True)
     # A checkpoint ties the leaves that are one object.
     parts = {

@@ -22,11 +22,17 @@ from abstract_api.distributed._groups import group_for, without_device
 from abstract_api.distributed._ops import size_of
 from abstract_api.distributed._sharded_modules import ShardedLayout, whole_layout
 from abstract_api.distributed._slicing import Group, gather_all
-from abstract_api.distributed._unmarked import remember
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import layout_of, leaves_of
 from abstract_api.nn._modules.module import Module
-from abstract_api.nn._modules.slices import Slice, SlicedDict, refuse_slices, slices_of
+from abstract_api.nn._modules.slices import (
+    Slice,
+    SlicedDict,
+    note_slices,
+    refuse_slices,
+    refuse_stray_slices,
+    slices_of,
+)
 from abstract_api.rtti import isa
 
 _M = TypeVar("_M", bound=Module)
@@ -56,16 +62,18 @@ def shard_model(model: Any, /, *, blocks: _Classes = None, group: Any = None) ->
     if not all(isinstance(cls, type) and issubclass(cls, Module) for cls in chosen or ()):
         raise ArgumentError(f"shard_model: `blocks` are subclasses of Module, not {blocks!r:.80}")
     if callable(model) and not isinstance(model, Module):
-        model, ranks, leaves = _made_in_slices(model, group)
+        model, ranks, made = _made_in_slices(model, group)
     else:
         ranks = _ranks(device_of(leaves_of(_checked(model))), group)
-        leaves = [_own(x, ranks) for x in leaves_of(model)]
+        made = {}
     present = model.named_modules().values()
     for cls in chosen or ():
         if not any(isinstance(module, cls) for module in present):
             raise ArgumentError(f"shard_model: the model has no {cls.__name__}, one of `blocks`")
-    slices = [Slice(tuple(x.shape), ranks) for x in leaves_of(model)]
-    remember(ranks.group, slices)
+    slices = [Slice(tuple(x.shape), ranks, name) for name, x in model.named_parameters().items()]
+    note_slices(slices)
+    pairs = enumerate(zip(leaves_of(model), slices, strict=True))
+    leaves = [made[i] if i in made else _own(x, cut) for i, (x, cut) in pairs]
     return ShardedLayout(layout_of(model), slices, chosen).fill(leaves)
 
 
@@ -91,14 +99,17 @@ def _ranks(device: AbstractContext, group: Any) -> Group:
     return Group(device if group is None and isa(device, ParallelContext) else group, size)
 
 
-def _own(x: Any, ranks: Group) -> Any:
+def _own(x: Any, cut: Slice) -> Any:
     if isinstance(x, TensorSpec):
-        return TensorSpec((Slice(x.shape, ranks).length,), x.dtype)
-    return ranks.divided(xp.asarray(x))
+        return TensorSpec(cut.local_shape, x.dtype)
+    return cut.ranks.divided(xp.asarray(x))
 
 
-def _made_in_slices(make: Callable[[], Any], group: Any) -> tuple[Any, Group, list[Any]]:
-    """Trace `make`, and run it op by op, cutting each parameter down as soon as it exists."""
+def _made_in_slices(make: Callable[[], Any], group: Any) -> tuple[Any, Group, dict[int, Any]]:
+    """Trace `make`, and run it op by op, cutting each parameter down as soon as it exists.
+
+    Gives the traced model, its ranks, and this rank's slices by the number of their leaf.
+    """
     with StagingContext(None).running() as staging:
         model = _checked(make())
         traced = {i: x for i, x in enumerate(leaves_of(model)) if isinstance(x, Tensor)}
@@ -127,8 +138,10 @@ def _made_in_slices(make: Callable[[], Any], group: Any) -> tuple[Any, Group, li
             uses.subtract(operation.inputs)
             settle([*operation.inputs, *operation.outputs])
         made = {i: fresh(cut[value]) for i, value in zip(traced, function.outputs, strict=True)}
-        leaves = [made[i] if i in made else _own(x, ranks) for i, x in enumerate(leaves_of(model))]
-    return model, ranks, leaves
+        for i, x in enumerate(leaves_of(model)):
+            if i not in made and not isinstance(x, TensorSpec):  # A NumPy array.
+                made[i] = ranks.divided(xp.asarray(x))
+    return model, ranks, made
 
 
 def _trim_heap() -> None:
@@ -142,6 +155,7 @@ def gather_model(tree: _T, /) -> _T:
 
     It also takes gradients, an optimiser's state, and any tree of those.
     """
+    refuse_stray_slices("gather_model", tree)
     leaves, structure = trees.flatten(tree)
     for i, (name, cut) in enumerate(zip(trees.names(tree), slices_of(tree), strict=True)):
         if cut:

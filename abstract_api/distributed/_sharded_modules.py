@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from abstract_api._array.tensor import Tensor
+from abstract_api._array.tensor import Tensor, forbid_assignment
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support import pytrees
 from abstract_api.distributed._slicing import gather_all, gathered
@@ -29,32 +29,25 @@ from abstract_api.nn._modules.layout import (
 from abstract_api.nn._modules.slices import Slice
 
 Blocks = tuple[type, ...] | None
+_ONLY_A_COPY = (
+    "this is a gathered copy of a sharded model's parameter, so an assignment to it would be lost. "
+    "Change the model before distributed.shard_model, or compute a new tensor, as in `w = w * 2`."
+)
 
 
 class ShardedLayout(Layout):
-    """The layout of the ordinary module `whole`, with `slices` for its leaves.
-
-    `paths` are their names in the model that was sharded, if this is only a part of it. They are
-    left out of comparisons, so that like layers still share a trace.
-    """
+    """The layout of the ordinary module `whole`, with `slices` for its leaves."""
 
     def __init__(
-        self,
-        whole: Layout,
-        slices: Sequence[Slice],
-        blocks: Blocks,
-        paths: Sequence[str] | None = None,
+        self, whole: Layout, slices: Sequence[Slice], blocks: Blocks, is_root: bool = True
     ) -> None:
-        self.whole, self.slices, self._choice = whole, tuple(slices), (blocks, paths)
-        self.paths, is_root = paths or whole.names, paths is None
+        self.whole, self.slices, self._choice = whole, tuple(slices), (blocks, is_root)
         each = iter(whole.slots)
 
         def sharded(node: Node) -> Node:
             if isinstance(node, Layout):
-                own = [next(each) for _ in node.names]
-                return ShardedLayout(
-                    node, [slices[i] for i in own], blocks, [self.paths[i] for i in own]
-                )
+                own = [slices[next(each)] for _ in node.names]
+                return ShardedLayout(node, own, blocks, is_root=False)
             if isinstance(node, Container):
                 return Container(node.shell, tuple([sharded(item) for item in node.items]))
             if isinstance(node, Leaf):
@@ -104,7 +97,7 @@ def _has_stack(fields: Mapping[str, Node]) -> bool:
     numbered = [node for name, node in fields.items() if name.isdecimal()]
     for nodes in numbered, *([node] for node in fields.values()):
         found = (each for node in nodes for each in _in(node, ShardedLayout))
-        kinds = [(each.cls, each.slices) for each in found if each.slices]
+        kinds = [(each.cls, *(cut.shape for cut in each.slices)) for each in found if each.slices]
         if len(set(kinds)) < len(kinds):
             return True
     return False
@@ -134,21 +127,28 @@ class Sharded(ModuleBase):
         }
         wholes = gather_all(*_request(self, list(found.values())))
         for i, whole in zip(found, wholes, strict=True):
-            parts[i] = whole
+            parts[i] = forbid_assignment(whole, _ONLY_A_COPY)
         return structure.unflatten(parts)
+
+    def __repr__(self) -> str:
+        layout: Any = layout_of(self)
+        pairs = zip(leaves_of(self), layout.slices, strict=True)
+        specs = [TensorSpec(cut.shape, x.dtype) if hasattr(x, "dtype") else x for x, cut in pairs]
+        return f"sharded {layout.whole.fill(specs)!r}"
 
     def replace(self, changes: Mapping[str, Any] | None = None, /, **fields: Any) -> Any:
         """A copy with other static values, or other slices."""
         layout: Any = layout_of(self)
         changed = layout.whole.fill(leaves_of(self)).replace(changes, **fields)
-        if layout_of(changed).index != layout.index:
+        new = layout_of(changed)
+        if new.index != layout.index or whole_layout(new) != new:
             raise ArgumentError(
-                "replace: a sharded model cannot gain, lose or untie parameters. Change the model "
-                "before distributed.shard_model."
+                "replace: a sharded model cannot gain, lose or untie parameters, or take other "
+                "layers. Change the model before distributed.shard_model."
             )
         for name, cut, x in zip(layout.names, layout.slices, leaves_of(changed), strict=True):
             cut.check(name, x)
-        return layout.like(layout_of(changed)).fill(leaves_of(changed))
+        return layout.like(new).fill(leaves_of(changed))
 
 
 def _request(
@@ -164,10 +164,8 @@ def _request(
                 f"{layout.names[i]!r} is a TensorSpec, which has no values. Fill the model with "
                 "ab.load(path, like=model)."
             )
-    # Ranks compare labels. With no names in them, ranks that call different experts would mix them.
-    ends = dict.fromkeys(repr(layout.paths[i]) for i in [*numbers[:1], *numbers[-1:]])
     return (
-        f"the weights {' to '.join(ends)} of a sharded {layout.cls.__name__}",
+        "the gather",
         [leaves[i] for i in numbers],
         [layout.slices[i] for i in numbers],
         [i in layout.frozen_leaves for i in numbers],
@@ -190,7 +188,8 @@ def _gathering(call: Callable[..., Any]) -> Callable[..., Any]:
         if layout.holds_blocks:
             return call(self, *args, **kwargs)
         with gathered(*_request(self, range(len(layout.names)))) as wholes:
-            return call(layout.whole.fill(wholes), *args, **kwargs)
+            whole = layout.whole.fill(forbid_assignment(x, _ONLY_A_COPY) for x in wholes)
+            return call(whole, *args, **kwargs)
 
     return __call__
 

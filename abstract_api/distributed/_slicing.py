@@ -23,15 +23,16 @@ from abstract_api._parallel.handles import pack_parts, unpack_parts
 from abstract_api._transforms.autodiff.tape import TapeContext
 from abstract_api._transforms.control.custom_vjp import custom_vjp
 from abstract_api._transforms.control.remat import remat
+from abstract_api.distributed._buckets import label_for
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import ALL_GATHER, REDUCE_SCATTER
 from abstract_api.distributed._sharding import shard
 from abstract_api.distributed._world import rank_info
-from abstract_api.nn._modules.slices import Pieces, Slice
+from abstract_api.nn._modules.slices import LEADING_AXES, Pieces, Slice
 from abstract_api.rtti import isa
 
 # A slice of this size travels alone: copying it into a bucket and out costs more than a message.
-_LARGE_BYTES = 1 << 18
+_LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,23 +48,26 @@ class Group:
         return 0 if isa(self.group, ParallelContext) else rank_info(self.group).rank
 
     def attrs(self, x: Tensor, label: str) -> dict[str, Any]:
-        """The attributes of a collective on the vector `x`."""
+        """The attributes of a collective along the last axis of `x`."""
         group = group_for(label, x.device, self.group)
-        return {"axis": 0, "size": self.size, "label": label, "group": group}
+        return {"axis": -1, "size": self.size, "label": label, "group": group}
 
     def joined(self, x: Tensor, label: str) -> Tensor:
         return ALL_GATHER(x, **self.attrs(x, label))
 
     def divided(self, whole: Tensor) -> Tensor:
-        cut, flat = Slice(whole.shape, self), xp.reshape(whole, (-1,) if whole.size else (0,))
+        cut = Slice(whole.shape, self, "")
+        flat = xp.reshape(whole, (*LEADING_AXES, cut.count))
+        # Each concat makes a copy. A view would keep the whole tensor in memory.
         if active() is not None or isa(whole.device, ParallelContext):
-            return xp.concat([shard(_padded(flat, cut), group=self.group), flat[:0]])
+            own = shard(_padded(flat, cut), axis=-1, group=self.group)
+            return xp.concat([own, flat[..., :0]], axis=-1)
 
         def piece(rank: int, device: AbstractContext) -> Tensor:
             start, stop = cut.span(rank)
-            zeros = xp.zeros(cut.length - (stop - start), dtype=flat.dtype, device=flat.device)
-            # It is a copy even with no padding. A view would keep the whole tensor in memory.
-            return xp.concat([flat[start:stop], zeros]).to_device(device)
+            padding = *LEADING_AXES, cut.length - (stop - start)
+            zeros = xp.zeros(padding, dtype=flat.dtype, device=flat.device)
+            return xp.concat([flat[..., start:stop], zeros], axis=-1).to_device(device)
 
         return self.assembled(piece, whole.device)
 
@@ -83,30 +87,30 @@ class Group:
 
 def _padded(flat: Tensor, cut: Slice) -> Tensor:
     missing = cut.length * cut.ranks.size - cut.count
-    return xp.pad(flat, [(0, missing)]) if missing else flat
+    return xp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, missing)]) if missing else flat
 
 
 @contextmanager
 def gathered(
-    label: str, tensors: Sequence[Tensor], slices: Sequence[Slice], frozen: Sequence[bool]
+    subject: str, tensors: Sequence[Tensor], slices: Sequence[Slice], frozen: Sequence[bool]
 ) -> Iterator[list[Tensor]]:
     """The whole tensors. For the ops inside, `grad` gathers them again instead of keeping them."""
     gather = partial(gather_all, slices=slices, frozen=frozen)
-    tape, wholes = active(), gather(label, tensors)
+    tape, wholes = active(), gather(subject, tensors)
     if not isa(tape, TapeContext):
         yield wholes
         return
     kept = [tape.unwrap(x.handle) for x in tensors]
 
     def again() -> Handles:
-        return tuple(x.handle for x in gather(f"{label}, for the gradient", wrap_all(kept)))
+        return tuple(x.handle for x in gather(f"{subject} for the gradient", wrap_all(kept)))
 
     with tape.without_keeping(tuple(x.handle for x in wholes), again):
         yield wholes
 
 
 def gather_all(
-    label: str, tensors: Sequence[Tensor], slices: Sequence[Slice], frozen: Sequence[bool]
+    subject: str, tensors: Sequence[Tensor], slices: Sequence[Slice], frozen: Sequence[bool]
 ) -> list[Tensor]:
     """The whole tensors, in few collectives. A slice's gradient is the mean of all ranks'."""
     buckets: defaultdict[object, list[int]] = defaultdict(list)
@@ -115,7 +119,7 @@ def gather_all(
         buckets[x.dtype, x.device, frozen[i], alone].append(i)
     wholes = list(tensors)
     for members in buckets.values():
-        bucket = _Bucket(label, [slices[i] for i in members])
+        bucket = _Bucket(subject, [slices[i] for i in members])
         for i, whole in zip(members, bucket([tensors[i] for i in members]), strict=True):
             wholes[i] = whole
     return wholes
@@ -124,8 +128,13 @@ def gather_all(
 class _Bucket:
     """Slices of one dtype that travel together, as a matrix with a row for each rank."""
 
-    def __init__(self, label: str, slices: Sequence[Slice]) -> None:
-        self._label, self._slices = label, slices
+    def __init__(self, subject: str, slices: Sequence[Slice]) -> None:
+        # Ranks compare labels, so those that call different experts cannot mix their slices.
+        names = [cut.name for cut in slices]
+        self._label = f"{subject} of {names[0]!r}"
+        if len(names) > 1:
+            self._label = label_for(f"{self._label} to {names[-1]!r}", names)
+        self._slices = slices
         self._ranks: Any = slices[0].ranks
         edges = itertools.accumulate((cut.length for cut in slices), initial=0)
         self._columns = list(itertools.starmap(slice, itertools.pairwise(edges)))
@@ -142,11 +151,11 @@ class _Bucket:
 
     def sharded_weights(self, tensors: list[Tensor]) -> list[Tensor]:
         if len(tensors) == 1:
-            return [self._slices[0].whole(tensors[0], self._label)]
+            return [self._slices[0].unpadded(self._ranks.joined(tensors[0], self._label))]
         # In a graph, the second gather would share the first one's bucket, and so keep it alive.
         device = tensors[0].device
         concat: Callable[..., Tensor] = xp.concat if home(device) is device else remat(xp.concat)
-        joined = self._ranks.joined(concat(tensors), self._label)
+        joined = self._ranks.joined(concat(tensors, axis=-1), self._label)
         rows = xp.reshape(joined, (self._ranks.size, self._columns[-1].stop))
         return [
             cut.unpadded(xp.reshape(rows[:, columns], (cut.length * self._ranks.size,)))
@@ -168,5 +177,5 @@ class _Bucket:
         ]
         rows = blocks[0] if len(blocks) == 1 else xp.concat(blocks, axis=1)
         attrs = self._ranks.attrs(rows, f"the derivative of {self._label}")
-        own = REDUCE_SCATTER(xp.reshape(rows, (rows.size,)), op="mean", **attrs)
-        return [own] if len(blocks) == 1 else [own[columns] for columns in self._columns]
+        own = REDUCE_SCATTER(xp.reshape(rows, (*LEADING_AXES, rows.size)), op="mean", **attrs)
+        return [own] if len(blocks) == 1 else [own[..., columns] for columns in self._columns]

@@ -11,13 +11,9 @@ from abstract_api._array.define.op import device_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.slices import named_slices, with_slices
+from abstract_api.nn._modules.slices import named_slices
 from abstract_api.optim._arguments import checked_number
-from abstract_api.optim._optimizer import (
-    State,
-    by_name,
-    with_values,
-)
+from abstract_api.optim._optimizer import State, by_name, marked, with_values
 
 _T = TypeVar("_T")
 
@@ -59,10 +55,7 @@ class WeightAverage:
 
 def _slots(means: dict[str, Tensor], params: Any) -> dict[str, dict[str, Tensor]]:
     slices = named_slices(params)
-    return {
-        name: with_slices({"average": mean}, {"average": slices.get(name)})
-        for name, mean in means.items()
-    }
+    return {name: marked({"average": mean}, slices.get(name)) for name, mean in means.items()}
 
 
 def _means(state: State, params: Any) -> dict[str, Tensor]:

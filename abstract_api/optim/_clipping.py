@@ -14,7 +14,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._transforms.control.custom_vjp import custom_vjp
 from abstract_api.errors import UnsupportedError
 from abstract_api.linalg import vector_norm
-from abstract_api.nn._modules.slices import Ranks, slices_of
+from abstract_api.nn._modules.slices import Ranks, refuse_stray_slices, slices_of
 from abstract_api.optim._arguments import checked_scalar
 from abstract_api.optim._leaves import trained
 
@@ -26,7 +26,7 @@ def global_norm(grads: Any) -> Tensor:
 
     Of a sharded model's gradients, it is the norm over all ranks, which must all call it.
     """
-    norm = _norm(grads)
+    norm = _norm("global_norm", grads)
     if not any(cut and cut.ranks.size > 1 for cut in slices_of(grads)):
         return norm
     # The ranks' cotangents would have to be averaged if the norm goes into a loss, and summed if it
@@ -49,10 +49,11 @@ def _refuse_gradient(*_: Any) -> NoReturn:
     )
 
 
-def _norm(grads: Any) -> Tensor:
+def _norm(name: str, grads: Any) -> Tensor:
+    refuse_stray_slices(f"optim.{name}", grads)
     slices = slices_of(grads)
     by_ranks: defaultdict[Ranks | None, list[Tensor]] = defaultdict(list)
-    for i, g in trained("global_norm", grads).items():
+    for i, g in trained(name, grads).items():
         cut = slices[i]
         for run in cut.without_padding(g) if cut else [g]:
             by_ranks[cut.ranks if cut else None].append(vector_norm(widened(run)))
@@ -69,7 +70,7 @@ def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
     """The gradients, all scaled down by one factor if their `global_norm` is over `max_norm`."""
     name = "clip_by_global_norm"
     # The 1e-6 is torch's.
-    factor = xp.minimum(checked_scalar(name, "max_norm", max_norm) / (_norm(grads) + 1e-6), 1)
+    factor = xp.minimum(checked_scalar(name, "max_norm", max_norm) / (_norm(name, grads) + 1e-6), 1)
     return _map(name, lambda g: widened(g) * factor, grads)
 
 

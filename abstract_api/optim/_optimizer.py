@@ -15,7 +15,13 @@ from abstract_api._array.define.op import device_of, tensor_of
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api.errors import ArgumentError, ShapeError
-from abstract_api.nn._modules.slices import Slice, named_slices, slices_of, with_slices
+from abstract_api.nn._modules.slices import (
+    Slice,
+    named_slices,
+    refuse_stray_slices,
+    slices_of,
+    with_slices,
+)
 from abstract_api.optim._arguments import checked_scalar
 from abstract_api.optim._leaves import trained
 from abstract_api.optim._schedules import Schedule
@@ -79,11 +85,11 @@ class Optimizer:
     def init(self, params: Any) -> State:
         """The state before the first step, on the parameters' device."""
         names, leaves = unique_names(params), trained("init", params)
-        slices, slots = slices_of(params), {}
+        slices, slots = self._slices_of("init", params), {}
         for i, p in leaves.items():
             wanted = self._slots_for(names[i], _as_if_whole(p, slices[i]))
             own = {slot: xp.zeros_like(widened(p)) for slot in wanted}
-            slots[names[i]] = with_slices(own, dict.fromkeys(own, slices[i]))
+            slots[names[i]] = marked(own, slices[i])
         step = xp.zeros((), dtype=dt.int64, device=device_of(tree.leaves(params)))
         return State(step, slots)
 
@@ -103,7 +109,8 @@ class Optimizer:
         leaves, structure = tree.flatten(params)
         gradients = gradients_for(grads, structure)
         step = xp.asarray(state.step, device=device_of([state.step, *leaves]))
-        names, slots, slices = tree.names(params), dict(state.slots), slices_of(params)
+        names, slots = tree.names(params), dict(state.slots)
+        slices = self._slices_of("update", params)
         groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
         tensors, rules = trained("update", params), dict[int, tuple[Optimizer, Any]]()
         for i, p in tensors.items():
@@ -133,10 +140,13 @@ class Optimizer:
                 if dtype in dt.HALF:
                     # An infinite residual, or inf - inf, would make the parameter NaN next time.
                     own["residual"] = xp.where(xp.isfinite(leaves[i]), exact - leaves[i], 0)
-                slots[names[i]] = (
-                    with_slices(own, dict.fromkeys(own, slices[i])) if slices[i] else own
-                )
+                slots[names[i]] = marked(own, slices[i])
         return tree.unflatten(structure, leaves), State(step + 1, slots)
+
+    def _slices_of(self, method: str, params: Any) -> tuple[Slice | None, ...]:
+        if not self.elementwise or self.decays is not None:  # These need the whole shape.
+            refuse_stray_slices(f"optim.{method}", params)
+        return slices_of(params)
 
     def _rate(self, rule: Optimizer, given: float | Tensor | None, step: Tensor) -> float | Tensor:
         if given is not None and rule is not self:
@@ -168,6 +178,11 @@ class Optimizer:
                 "unfreezing, casting or adding parameters."
             )
         return own
+
+
+def marked(slots: Slots, cut: Slice | None) -> Slots:
+    """A parameter's slots, as a tree that knows them to be slices if the parameter is one."""
+    return with_slices(slots, dict.fromkeys(slots, cut)) if cut else slots
 
 
 def _as_if_whole(p: Tensor, cut: Slice | None) -> Tensor:

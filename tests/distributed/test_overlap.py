@@ -45,6 +45,12 @@ def test_each_bucket_starts_once_it_is_full_and_is_awaited_at_the_end():
     assert runs[6:] == [("wait", 3)]
 
 
+def test_the_last_bucket_to_fill_is_the_short_one():
+    found = planned(step, [MATRIX] * 5, MATRIX)
+    runs = [len(list(run)) for name, run in itertools.groupby(found) if name == "matmul"]
+    assert runs == [9, 4, 1]
+
+
 @pytest.mark.parametrize("fetch", [d.all_gather, d.broadcast, d.all_reduce])
 def test_weights_are_fetched_just_one_layer_ahead(fetch):
     def f(weights, x):

@@ -123,14 +123,6 @@ def test_damage_to_a_piece_or_to_a_shape_is_caught(tmp_path):
         ab.CheckpointReader(folder)
 
 
-def test_what_is_computed_from_slices_is_not_saved_as_whole(tmp_path):
-    averages = [0.9 * x for x in ab.tree.leaves(d.shard_model(layer(), group=THREE))]
-    with pytest.raises(errors.ArgumentError, match=r"'averages\.0' differs between the ranks"):
-        d.save(tmp_path, {"averages": averages})
-    d.save(tmp_path, {"alike": ab.ones_like(averages[0])})
-    assert ab.load(tmp_path)["alike"].tolist() == [1, 1]
-
-
 @pytest.mark.parametrize("save", [ab.save, d.save])
 @pytest.mark.parametrize(
     "stray",
@@ -138,12 +130,19 @@ def test_what_is_computed_from_slices_is_not_saved_as_whole(tmp_path):
         lambda m: {**m.named_parameters(), "step": 1},
         lambda m: {k: x for k, x in ab.nn.partition(m)[0].items() if k == "weight"},
         lambda m: (ab.tree.leaves(m), m),
+        lambda m: {"running_mean": [0.9 * x for x in ab.tree.leaves(m)]},
     ],
 )
 def test_slices_that_have_lost_their_marks_are_not_saved_as_whole(tmp_path, save, stray):
     with pytest.raises(errors.ArgumentError, match="one rank's slice"):
         save(tmp_path, stray(d.shard_model(layer(), group=THREE)))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_vector_as_long_as_a_slice_is_saved_whole(tmp_path):
+    losses = THREE.pack([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+    d.save(tmp_path, {"model": d.shard_model(layer(), group=THREE), "losses": losses})
+    assert ab.load(tmp_path)["losses"].tolist() == [1, 2]
 
 
 def test_some_parameters_are_saved_by_deleting_the_others(tmp_path):

@@ -61,8 +61,8 @@ def test_a_model_made_in_slices_has_the_same_bits_names_and_flags(sharded):
         ab.tree.names(whole),
         nn.trainable(whole),
     )
-    lengths = [x.shape for x in ab.tree.leaves(sharded)]
-    assert lengths == [(-(-x.size // 3),) for x in ab.tree.leaves(whole)]
+    lengths = [x.size for x in ab.tree.leaves(sharded)]
+    assert lengths == [-(-x.size // 3) for x in ab.tree.leaves(whole)]
 
 
 @pytest.mark.parametrize("options", [{}, {"blocks": nn.Linear}, {"blocks": [Transformer]}])
@@ -130,6 +130,93 @@ def test_the_norm_leaves_out_what_a_map_makes_of_the_padding(transform, f):
     np.testing.assert_allclose(THREE.unpack(found), [expected] * 3, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "strays",
+    [
+        ab.tree.leaves,
+        lambda g: {name: x for name, x in g.named_parameters().items() if "bias" in name},
+        lambda g: [ab.ones((2, 2), device=THREE), *(x / 2 for x in ab.tree.leaves(g))],
+        lambda g: (g, ab.jit(ab.tree.leaves)(g.astype(ab.bfloat16))[0]),
+    ],
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        ab.optim.global_norm,
+        lambda g: ab.optim.clip_by_global_norm(g, 1.0),
+        ab.optim.muon(0.1).init,
+        ab.optim.adamw(0.1, decays=lambda name, p: p.ndim > 1).init,
+        d.average_gradients,
+        d.gather_model,
+        lambda g: ab.tree.map(d.all_reduce, g),
+    ],
+)
+def test_slices_taken_out_of_their_tree_are_not_taken_for_whole(slopes, strays, use):
+    for call in use, ab.jit(use), lambda g: ab.vjp(use, g):
+        with pytest.raises(errors.ArgumentError, match="one rank's slice"):
+            call(strays(slopes))
+
+
+@pytest.fixture(scope="module")
+def slopes():
+    return ab.grad(squares)(d.shard_model(mlp(), group=THREE), feed(X))
+
+
+def test_vectors_as_long_as_slices_are_whole(slopes):
+    vectors = [ab.ones(x.size, device=THREE) for x in ab.tree.leaves(slopes)]
+    found = THREE.unpack(ab.optim.global_norm(vectors))
+    np.testing.assert_allclose(found, [np.sqrt(7 + 2 + 4 + 1)] * 3, rtol=1e-6)
+
+
+def test_an_elementwise_optimiser_steps_a_bare_list_of_slices():
+    def stepped(model, x):
+        adam, (params, structure) = ab.optim.adam(0.1), ab.tree.flatten(model)
+        grads = ab.tree.leaves(ab.grad(squares)(model, x))
+        return structure.unflatten(adam.update(grads, adam.init(params), params)[0])
+
+    assert_same(stepped(d.shard_model(mlp(), group=THREE), feed(X)), stepped(mlp(), ab.asarray(X)))
+
+
+def test_parts_that_choose_different_layers_do_not_mix_their_slices():
+    layers = nn.Sequential(*(nn.Linear(4, 4, key=key) for key in ab.random.split(KEY, 2)))
+    first, second = d.shard_model(layers, group=THREE)
+    is_first = d.rank(THREE) == 0
+    for use in lambda layer: layer(ab.ones(4, device=THREE)), lambda m: d.gather_model(m).bias:
+        with pytest.raises(errors.BackendError, match=r"(?s)0\.weight.*1\.weight"):
+            ab.cond(is_first, partial(use, first), partial(use, second))
+    with pytest.raises(errors.ArgumentError, match="differ in structure"):
+        ab.tree.map(partial(ab.where, is_first), first, second)
+
+
+class Counting(nn.Module):
+    calls: ab.Tensor
+
+    def __call__(self):
+        self.calls += 1
+
+
+def test_an_assignment_to_a_gathered_weight_is_not_lost_silently():
+    model = d.shard_model(Counting(ab.zeros(2)), group=THREE)
+    with pytest.raises(errors.ArgumentError, match="would be lost"):
+        model()
+    with pytest.raises(errors.ArgumentError, match="would be lost"):
+        model.calls[0] = 1
+    whole = d.gather_model(model)
+    whole()
+    assert THREE.unpack(whole.calls)[0].tolist() == [1, 1]
+
+
+def test_a_jitted_loss_may_report_the_norm():
+    def gradient(model, x):
+        reporting = ab.jit(lambda m: (squares(m, x), ab.optim.global_norm(m)))
+        return ab.grad(reporting, has_aux=True)(model)
+
+    model = d.shard_model(mlp(), group=THREE)
+    assert_same(gradient(model, feed(X)), gradient(mlp(), ab.asarray(X)))
+    with pytest.raises(errors.UnsupportedError, match="global_norm"):
+        ab.grad(ab.jit(ab.optim.global_norm))(model)
+
+
 def test_a_norm_in_a_loss_is_refused_and_its_remedies_work():
     def penalised(norm):
         return ab.grad(lambda m, x: squares(m, x) + norm(m))
@@ -181,7 +268,7 @@ def test_a_sharded_model_can_be_frozen_changed_and_copied(sharded):
         return nn.unfreeze(nn.freeze(model, "embed"), "blocks").replace(temperature=1.0)
 
     assert_same(copy.deepcopy(changed(sharded)), changed(make()), atol=0)
-    assert "positions=float32[10]" in repr(sharded)
+    assert "positions=TensorSpec(float32[5, 6])" in repr(sharded)
 
 
 def peak_bytes(f):
@@ -236,6 +323,8 @@ def test_a_model_made_in_slices_is_never_whole():
         (lambda m: ab.optim.lbfgs(loss, m), "gather_model"),
         (lambda m: pickle.dumps(ab.tree.map(lambda x: 0, m)), "cannot be pickled"),
         (lambda m: m.replace(positions=None), "cannot gain, lose or untie"),
+        (lambda m: m.replace({"blocks.0.norm": copy.deepcopy(m.blocks[1].norm)}), "other layers"),
+        (lambda m: ab.jit(lambda x: x.__setitem__(0, 1))(m.positions), "would be lost"),
         (lambda m: m.replace(positions=ab.ones((5, 6))), "should be a rank's slice"),
         (lambda m: m.map_modules(lambda name, x: x if name != "embed" else mlp()), "is sharded"),
         (lambda m: ab.tree.map(lambda x: x[None], m).embed.weight, "only element by element"),

@@ -23,6 +23,7 @@ import abstract_api as ab
 from abstract_api import distributed as d, errors
 from abstract_api.backend import dtypes
 from abstract_api.distributed import _background, _groups, _world
+from abstract_api.distributed._processes import ProcessGroup
 from abstract_torch._distributed.transport import Transport
 
 SIZE, RANK = 3, int(os.environ.get("RANK", 0))
@@ -369,10 +370,24 @@ def an_input_in_flight_is_not_written(folder):
 def ranks_that_start_in_different_orders_still_agree(folder):
     device = MIXES[2][RANK]
     modes = [ab.jit, lambda f: f, lambda f: ab.jit(f, executor="python")]
-    for mode, order in (modes[RANK], (0, 1, 2)), (ab.jit, [(0, 1, 2), (2, 1, 0), (1, 0, 2)][RANK]):
+    for mode, order in (modes[RANK], (2, 1, 0)), (ab.jit, [(0, 1, 2), (2, 1, 0), (1, 0, 2)][RANK]):
         step = mode(lambda w, x, order=order: averaged_gradients(w, x, None, order))
         for _ in range(2):
             assert_averaged(*step(layers(device), rows(device)))
+
+
+@check
+def a_rank_that_is_a_bucket_behind_is_refused(folder):
+    send = ProcessGroup.run
+    calls = itertools.count()
+
+    def skipping(group, signature, x):
+        return x if RANK == 1 and next(calls) == 0 else send(group, signature, x)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ProcessGroup, "run", skipping)
+        with pytest.raises(errors.BackendError, match=r"bucket 0.* but rank 1 .*bucket 1"):
+            d.average_gradients([ab.ones(2), ab.ones(2)], bucket_bytes=0)
 
 
 @check

@@ -49,6 +49,12 @@ def ranks_that_call_different_experts_are_refused():
     experts = d.shard_model(ab.nn.Sequential(*(ab.nn.Linear(3, 3, key=key) for key in keys)))
     with pytest.raises(errors.BackendError, match=r"(?s)'0\.weight'.*'1\.weight'"):
         experts[RANK % 2](ab.ones(3))
+    apply = ab.jit(lambda layer, x: layer(x))
+    apply(experts[0], ab.ones(3))
+    with pytest.raises(errors.BackendError, match=r"(?s)'0\.weight'.*'1\.weight'"):
+        apply(experts[RANK % 2], ab.ones(3))
+    with pytest.raises(errors.BackendError, match=r"(?s)'0\.weight'.*'1\.weight'"):
+        d.gather_model(experts[RANK % 2])
 
 
 def a_failure_on_one_rank_reaches_all(folder, run, expected):
@@ -67,7 +73,7 @@ def a_failure_on_one_rank_reaches_all(folder, run, expected):
         d.save(folder / ("pairs" if RANK == 3 else "last"), zeros)
     with pytest.raises(errors.BackendError, match="save"):
         d.save(folder / "last", zeros if RANK else zeros[0])
-    with pytest.raises(errors.ArgumentError, match="differs between the ranks"):
+    with pytest.raises(errors.ArgumentError, match="one rank's slice"):
         d.save(folder / "last", [x * 2 for x in ab.tree.leaves(run[0])])
     assert sorted((folder / "last").iterdir()) == files
     assert_same(ab.load(folder / "last", like=run), expected)

@@ -23,7 +23,7 @@ from abstract_api.errors import ArgumentError, DTypeError, Error
 from abstract_api.nn._modules.layout import Layout, ModuleBase, Text, layout_of, leaves_of
 from abstract_api.nn._modules.layout_builder import build_layout, flatten_one_level
 from abstract_api.nn._modules.notebook import as_html
-from abstract_api.nn._modules.slices import hand_out, named_slices
+from abstract_api.nn._modules.slices import named_slices, with_slices
 
 _STATIC = "abstract_api.static"
 _LINE = 88
@@ -85,7 +85,7 @@ class Module(ModuleBase):
     def named_parameters(self) -> dict[str, Any]:
         """The leaves by their dotted names. A tied one is listed once, under its first name."""
         named = dict(zip(tree.names(self), tree.leaves(self), strict=True))
-        return hand_out(named, named_slices(self))
+        return with_slices(named, named_slices(self))
 
     def named_modules(self) -> dict[str, Module]:
         """This module under the name "", and all that are in it, by their dotted names."""

@@ -1,6 +1,9 @@
 """Which leaves of a tree are one rank's slices of larger tensors.
 
 That is static data of the tree, so gradients and whatever else mirrors it are known as slices too.
+A slice that is taken out of such a tree is a *stray*: what it is a slice of is lost, but its shape
+still tells it from a whole tensor, so that it can be refused.
+
 `ab.distributed` makes slices; optimisers and checkpoints need only what is here.
 """
 
@@ -8,9 +11,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakValueDictionary
 
 from abstract_api import tree as trees
 from abstract_api._array import namespace as xp
@@ -23,6 +25,11 @@ from abstract_api.nn._modules.layout import Container, Layout, Leaf, Node, regis
 Pieces = Callable[[int, AbstractContext], Tensor]
 """Gives the slice of the rank with this number, on this device."""
 
+# A slice is a vector behind these axes, which no model's own tensors have. A shape is the one mark
+# that passes through every elementwise op and every transform, at no cost to other programs.
+LEADING_AXES = 1, 1, 1, 1, 1
+_shapes_in_use: set[tuple[int, ...]] = set()
+
 
 class Ranks(Hashable, Protocol):
     """Those among which tensors are divided."""
@@ -32,7 +39,7 @@ class Ranks(Hashable, Protocol):
         """How many there are."""
 
     def joined(self, x: Tensor, label: str) -> Tensor:
-        """Every rank's vector `x`, end to end. `label` names the call in errors."""
+        """Every rank's `x`, joined along the last axis. `label` names the call in errors."""
 
     def divided(self, whole: Tensor) -> Tensor:
         """This rank's slice of a tensor that all have."""
@@ -46,6 +53,11 @@ class Slice(NamedTuple):
 
     shape: tuple[int, ...]
     ranks: Ranks
+    name: str
+    """That of the parameter in the model that was sharded, which the ranks compare in a gather.
+
+    So two layers differ in structure, and jit cannot run one's trace, and labels, for the other.
+    """
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -57,23 +69,29 @@ class Slice(NamedTuple):
         """The elements of a slice, with its padding."""
         return -(-self.count // self.ranks.size)
 
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """The shape of the slice itself."""
+        return *LEADING_AXES, self.length
+
     def span(self, rank: int) -> tuple[int, int]:
         """Where a rank's slice starts and stops in the flattened tensor."""
         return min(rank * self.length, self.count), min((rank + 1) * self.length, self.count)
 
     def check(self, name: str, x: Any) -> None:
         """Raise unless `x`, the leaf called `name`, can be such a slice."""
-        if getattr(x, "shape", None) != (self.length,):
+        if getattr(x, "shape", None) != self.local_shape:
             raise ArgumentError(
-                f"{name!r} should be a rank's slice of a tensor of shape {self.shape}, a vector of "
-                f"{self.length}, but is {getattr(x, 'spec', x)!s:.80}. The leaves of a sharded "
-                "model can be mapped only element by element. To scan or vmap over a module's "
-                "parameters, name the module around it in shard_model's `blocks`."
+                f"{name!r} should be a rank's slice of a tensor of shape {self.shape}, and have "
+                f"shape {self.local_shape}, but is {getattr(x, 'spec', x)!s:.80}. The leaves of a "
+                "sharded model can be mapped only element by element. To scan or vmap over a "
+                "module's parameters, name the module around it in shard_model's `blocks`."
             )
 
     def unpadded(self, joined: Tensor) -> Tensor:
         """The whole tensor, from all slices end to end."""
-        return (joined if joined.size == self.count else joined[: self.count]).reshape(self.shape)
+        elements = joined if joined.size == self.count else joined[..., : self.count]
+        return elements.reshape(self.shape)
 
     def without_padding(self, x: Tensor) -> list[Tensor]:
         """The slice `x` in runs, with zeros for whatever a map has made of its padding."""
@@ -84,12 +102,12 @@ class Slice(NamedTuple):
         edge = max(self.length - missing, 0)
         starts = xp.arange(self.ranks.size, device=x.device) * self.length
         places = self.ranks.divided(starts) + xp.arange(edge, self.length, device=x.device)
-        end = xp.where(places < self.count, x[edge:], 0)
-        return [x[:edge], end] if edge else [end]
+        end = xp.where(places < self.count, x[..., edge:], 0)
+        return [x[..., :edge], end] if edge else [end]
 
-    def whole(self, x: Tensor, label: str) -> Tensor:
+    def whole(self, x: Tensor, subject: str) -> Tensor:
         """The tensor of which `x` is this rank's slice. Every rank must call it."""
-        return self.unpadded(self.ranks.joined(x, label))
+        return self.unpadded(self.ranks.joined(x, f"{subject} of {self.name!r}"))
 
 
 class SlicedDict(dict[str, Any]):
@@ -140,31 +158,32 @@ def refuse_slices(subject: str, tree: Any, remedy: str) -> None:
     """Raise if any leaf is a slice."""
     for name in named_slices(tree):
         raise ArgumentError(f"{subject}: {name!r} is one rank's slice of a sharded model. {remedy}")
+    refuse_stray_slices(subject, tree)
 
 
-# The slices that were handed out by name, by id. A dict rebuilt from them no longer marks them.
-_handed_out: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+def note_slices(slices: Iterable[Slice]) -> None:
+    """From now on, take a tensor that has the shape of one of these for a slice."""
+    _shapes_in_use.update(cut.local_shape for cut in slices)
 
 
-def hand_out(entries: dict[str, Any], slices: Mapping[str, Slice]) -> dict[str, Any]:
-    """`with_slices`, for a dict that a user may take apart. See `refuse_stray_slices`."""
-    for name, cut in slices.items():
-        if cut.ranks.size > 1 and isinstance(x := entries[name], Tensor):
-            _handed_out[id(x)] = x
-    return with_slices(entries, slices)
+def has_shape_of_slice(x: object) -> bool:
+    """Whether `x` is a slice, or was computed from one element by element."""
+    shape = getattr(getattr(x, "spec", x), "shape", None) if _shapes_in_use else None
+    return isinstance(shape, tuple) and shape in _shapes_in_use
 
 
 def refuse_stray_slices(subject: str, tree: Any) -> None:
-    """Raise if `tree` shows as whole a leaf that is known to be a slice."""
-    leaves, slices = trees.leaves(tree), slices_of(tree)
-    marked = {id(x) for x, cut in zip(leaves, slices, strict=True) if cut}
-    for i, x in enumerate(leaves):
-        if not slices[i] and (id(x) in marked or id(x) in _handed_out):
+    """Raise if a leaf is a slice, and `tree` does not say of what."""
+    if not _shapes_in_use:
+        return
+    for i, (x, cut) in enumerate(zip(trees.leaves(tree), slices_of(tree), strict=True)):
+        if not cut and has_shape_of_slice(x):
+            name = trees.names(tree)[i]
             raise ArgumentError(
-                f"{subject}: {trees.names(tree)[i]!r} is one rank's slice of a sharded model, in a "
-                "container that does not say so, and the other ranks' would be lost. Give "
-                "distributed.save the model, or a dict from named_parameters or nn.partition, from "
-                "which you may delete entries."
+                f"{subject}: {repr(name) if name else 'this tensor'} is one rank's slice of a "
+                "sharded model, taken out of the tree that knows the other ranks' slices. Give the "
+                "model or its gradients, a submodule of those, or a dict from named_parameters or "
+                "nn.partition, from which you may delete entries. ab.tree.map keeps such a tree."
             )
 
 
