@@ -248,8 +248,9 @@ def move(x: Tensor, device: AbstractContext | str) -> Tensor:
         return wrap(handle)
     transform = active()
     if transform is not None and transform.home(handle.device) is not handle.device:
-        transform.home(target)  # A tracer refuses any device but its own.
-        return wrap(handle)
+        target = transform.home(target).device  # A tracer may refuse it, or take it for its own.
+        if target is handle.device:
+            return wrap(handle)
     return target.receive_tensor(x, TO_DEVICE)
 
 

@@ -27,8 +27,13 @@ from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
 class TracingTensorHandle(AbstractTensorHandle):
     """A handle that stands for a value that a graph will compute. `source` is where it was made."""
 
-    __slots__ = ("source",)
+    __slots__ = ("_device", "source")
     source: SourceLine
+
+    @property
+    def device(self) -> AbstractContext:
+        """Where its graph will run, unless the traced function has moved it elsewhere."""
+        return getattr(self, "_device", None) or self.context.device
 
     def value(self, purpose: str, *, export: bool = False) -> NoReturn:
         if self.context.closed:

@@ -56,7 +56,7 @@ class Recorder(tracing.TracingContext):
             if handle.context is not self or self.closed:
                 raise tracing.foreign_handle(op.name, self, handle)
         self.check_open()
-        if op is _TO_DEVICE:
+        if op is _TO_DEVICE and self.device is self:  # Otherwise the transform has allowed it.
             raise UnsupportedError(
                 "a graph runs on one device. Move tensors before or after the call."
             )

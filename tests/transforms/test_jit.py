@@ -163,16 +163,6 @@ def test_an_unused_index_out_of_range_still_raises():
         ab.jit(lambda x, i: (x[i], x)[1])(ab.ones(2), ab.asarray([5]))
 
 
-def test_a_trace_stays_on_one_device():
-    x, other = ab.ones(1, device="numpy"), ab.ones(1, device="torch:cpu")
-    for f in (lambda x: x.to_device(other.device), lambda x: ab.ones(1, device=other.device)):
-        with pytest.raises(ab.errors.UnsupportedError, match="one device"):
-            ab.jit(f)(x)
-    for call in (lambda: ab.jit(ab.add)(x, other), lambda: ab.jit(lambda x: x + other)(x)):
-        with pytest.raises(ab.errors.BackendError, match="to_device"):
-            call()
-
-
 def test_a_class_is_static_until_it_is_registered():
     @dataclasses.dataclass
     class Layer:

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from abstract_api._array import namespace as xp
-from abstract_api._array.conversion import widened
+from abstract_api._array.conversion import TO_DEVICE, widened
 from abstract_api._array.define.rules import is_linear, or_zeros
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
@@ -59,6 +59,8 @@ def propagate_flags(op: OpRecord, incoming: AnyDerivatives, found: Derivatives) 
     flag = None if op.collective else _any_present(incoming)
     if flag is None:
         return found
+    if op is TO_DEVICE and found[0] is not None:
+        flag = flag.to_device(found[0].device)
     return [
         d
         if d is None or d.device is not flag.device

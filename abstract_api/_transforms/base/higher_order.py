@@ -36,6 +36,8 @@ class HigherOrderOp(Op):
     """
 
     _: KW_ONLY
+    results_from: str
+    """The attribute whose function has outputs of the op's dtypes, and on its devices."""
     value_and_jvp: Callable[..., tuple[Tensors, AnyDerivatives]]
     """`value_and_jvp(inputs, tangents)` gives the outputs and their tangents."""
     value_and_vjp: Callable[..., tuple[Tensors, Pullback]]

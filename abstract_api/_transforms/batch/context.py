@@ -79,9 +79,10 @@ class BatchContext(WrappingContext):
         with Scope(self.parent, inputs[0].device):
             values = [wrap(self.unwrap(handle)) for handle in inputs]
             batched = list(map(self.owns, inputs))
-            result = without_default(
-                rule, Lanes(signature, values, batched, self._size, self._active)
-            )
+            active = self._active
+            if active is not None and active.device is not inputs[0].device:
+                active = active.to_device(inputs[0].device)
+            result = without_default(rule, Lanes(signature, values, batched, self._size, active))
             if not op.multiple:
                 return (self.one_lane(result),)
             # An output of a function may be the same in every lane, and then has no axis for them.

@@ -16,10 +16,10 @@ from abstract_api._core.hidden_arrays import refuse_hidden_arrays
 from abstract_api._core.promotion import SCALAR_TYPES
 from abstract_api._dispatch.scope import placement, restoring_scope
 from abstract_api._support import pytrees
+from abstract_api._transforms.base.devices import first_device
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api._transforms.base.leaves import (
     as_array,
-    common_device,
     function_name,
     on_device,
     with_tensors,
@@ -51,7 +51,7 @@ def vmap(
         # A callable, such as a model that is no tree, is meant to be shared.
         data = (x for x, axis in zip(leaves, axes, strict=True) if axis is not None)
         refuse_hidden_arrays(subject, (x for x in data if not callable(x)))
-        device = common_device(subject, map(as_array, leaves)) or placement()
+        device = first_device(subject, map(as_array, leaves)) or placement()
         leaves = with_tensors(leaves, device)
         positions = [i for i, axis in enumerate(axes) if axis is not None and _numeric(leaves[i])]
         inputs = [_to_front(subject, on_device(leaves[i], device), axes[i]) for i in positions]

@@ -14,9 +14,8 @@ from abstract_api._array.define.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._core.dims import symbols
-from abstract_api._core.interfaces import FUNCTION, AbstractContext, AbstractFunction
+from abstract_api._core.interfaces import FUNCTION, AbstractFunction
 from abstract_api._core.op_record import Effect
-from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope
 from abstract_api._support.spans import span
 from abstract_api._transforms.autodiff.half_precision import widened_spec
@@ -41,9 +40,9 @@ def _call_derived(
 ) -> Any:
     """The tree `f(*args)`, traced once and cached with `function` under `key`."""
     tensors, structure = tree.flatten(args)
-    specs = [x.spec for x in tensors]
+    specs, devices = [x.spec for x in tensors], [x.device for x in tensors]
     derived, results = derive(
-        function, (key, structure), specs, lambda *xs: f(*structure.unflatten(xs))
+        function, (key, structure), specs, devices, lambda *xs: f(*structure.unflatten(xs))
     )
     return results.unflatten(CALL.outputs(*tensors, function=derived))
 
@@ -76,36 +75,34 @@ class _Split(NamedTuple):
 
 def _split(
     function: AbstractFunction,
-    specs: tuple[TensorSpec, ...],
+    like: Tensors,
     wanted: Sequence[bool],
     has_gradient: Sequence[bool],
-    device: AbstractContext,
 ) -> _Split:
     """`backward` is traced inside `forward`, and the values that it captures are the residuals."""
+    device = like[0].device
     with (
         span(function.name, "trace"),
         Scope(None, device),
-        StagingContext(device).running() as outer,
+        StagingContext(device, may_span=True).running() as outer,
     ):
-        inputs = [wrap(outer.graph.add_parameter(spec)) for spec in specs]
+        inputs = [wrap(outer.parameter(x.spec, x.device)) for x in like]
         run = Linearized(lambda *xs: inline(*xs, function=function), inputs, wanted, device)
         # Sizes are symbolic only on a parallel context. An empty tensor carries each one over.
-        sizes = sorted(symbols(tuple(spec.shape for spec in specs)), key=repr)
+        sizes = sorted(symbols(tuple(x.spec.shape for x in inputs)), key=repr)
         carriers = [xp.zeros((size, 0), dtype=dt.bool) for size in sizes]
-        with StagingContext(device).running() as inner:
+        with StagingContext(device, may_span=True).running() as inner:
             cotangents = [
-                wrap(inner.graph.add_parameter(widened_spec(y.spec))) if flag else None
+                wrap(inner.parameter(widened_spec(y.spec), y.device)) if flag else None
                 for y, flag in zip(run.outputs, has_gradient, strict=True)
             ]
             for carrier in carriers:
                 inner.read(carrier)
             gradients, structure = tree.flatten(run.raw_vjp(cotangents))
             found = [g.handle for g in gradients]
-            backward = inner.graph.finalize(found, f"{function.name}.backward")
+            backward = inner.finish(found, f"{function.name}.backward")
         residuals = [x.handle for x in (*run.outputs, *inner.captured)]
-        return _Split(
-            outer.graph.finalize(residuals, f"{function.name}.forward"), backward, structure
-        )
+        return _Split(outer.finish(residuals, f"{function.name}.forward"), backward, structure)
 
 
 def _vjp(
@@ -113,8 +110,7 @@ def _vjp(
 ) -> tuple[Tensors, Pullback]:
     dependencies = dependencies_of(True, function=function)
     has_gradient = reached_by(dependencies, wanted)
-    specs = tuple(x.spec for x in inputs)
-    key = "split", specs, wanted
+    key = "split", tuple(x.spec for x in inputs), wanted
 
     def recomputing_pullback(cotangents: AnyDerivatives) -> Any:
         needed = leading_to(dependencies, present(cotangents), wanted)
@@ -123,7 +119,7 @@ def _vjp(
 
     if (split := function.derived.get(key)) is None:
         try:
-            split = _split(function, specs, wanted, has_gradient, inputs[0].device)
+            split = _split(function, inputs, wanted, has_gradient)
         except UnsupportedError:
             if sum(has_gradient) < 2:
                 raise
@@ -148,7 +144,7 @@ CALL = higher_order(
     "call",
     "*inputs",
     {"function": FUNCTION},
-    lambda function: function.output_specs,
+    "function",
     lambda *specs, function: results_of(function, specs),
     effect=Effect.MAY_RAISE,
     decomposition=inline,

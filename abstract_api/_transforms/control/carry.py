@@ -8,8 +8,9 @@ from typing import Any
 from abstract_api._array.define.rules import Lanes
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.host import host_array
-from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.interfaces import AbstractContext, AbstractFunction
 from abstract_api._core.specs import TensorSpec
+from abstract_api._transforms.base.devices import SPANNING
 from abstract_api._transforms.base.higher_order import Tensors
 from abstract_api._transforms.base.leaves import on_device
 from abstract_api._transforms.control.subgraphs import (
@@ -17,6 +18,7 @@ from abstract_api._transforms.control.subgraphs import (
     Subgraphs,
     adapted,
     check_agreement,
+    check_devices,
     numeric_leaves,
     spec_of_leaf,
 )
@@ -65,15 +67,24 @@ class Carry:
         return leaves, rest
 
     def trace(
-        self, subgraphs: Subgraphs, body: Callable[..., Any], more: Sequence[TensorSpec] = ()
+        self, subgraphs: Subgraphs, body: Callable[..., Any], xs: Sequence[Any] = ()
     ) -> tuple[Subgraph, list[Any], Any]:
-        """`step` in a subgraph, where `body` also gets a list of parameters for `more`."""
+        """`step` in a subgraph, where `body` also gets a list with a row of each of `xs`."""
         count = len(self.leaves)
         while True:
-            with subgraphs.trace([*self.specs, *more]) as (subgraph, given):
+            with subgraphs.trace(self.leaves, xs) as (subgraph, given):
                 found = self.step(lambda carry: body(carry, given[count:]), given[:count], True)
             if found is not None:
                 return subgraph, found[0], found[1]
+
+    def check_devices(self, body: AbstractFunction) -> None:
+        """Raise if the finished `body` leaves a part of the carry on another device."""
+        if spanned := SPANNING.get(body):
+            check_devices(
+                f"{self.name}: {self._called}",
+                ("the body gets", spanned.inputs[: len(self.leaves)]),
+                ("returns", spanned.outputs),
+            )
 
 
 def _is_rounded(leaf: object) -> bool:

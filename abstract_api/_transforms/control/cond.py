@@ -22,6 +22,7 @@ from abstract_api._transforms.autodiff.half_precision import all_widened
 from abstract_api._transforms.autodiff.maybe_zero import certain, filled, without_flags
 from abstract_api._transforms.base.array_arguments import call_on_tensors
 from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
+from abstract_api._transforms.base.devices import SPANNING, result_devices
 from abstract_api._transforms.base.disable import runs_in_python
 from abstract_api._transforms.base.higher_order import AnyDerivatives, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name, on_device
@@ -38,6 +39,7 @@ from abstract_api._transforms.control.subgraphs import (
     Subgraphs,
     adapted,
     check_agreement,
+    check_devices,
     numeric_leaves,
     spec_of_leaf,
 )
@@ -91,9 +93,14 @@ def choose(
             (f"{labels[0]} returns", first, structure),
             (f"{labels[1]} returns", second, other),
         )
+        either = [a if isinstance(a, Tensor) else b for a, b in zip(first, second, strict=True)]
         functions, inputs = subgraphs.finish(
-            (if_true, names[0], first), (if_false, names[1], second)
+            (if_true, names[0], first), (if_false, names[1], second), beside=either
         )
+    if functions[0] in SPANNING:
+        pairs = zip(labels, functions, strict=True)
+        found = [(f"{label} returns", SPANNING[f].outputs) for label, f in pairs]
+        check_devices(f"{name}: the branches", *found)
     pred = xp.astype(on_device(pred, subgraphs.device), dt.bool, copy=False)
     outputs = COND.outputs(pred, *inputs, if_true=functions[0], if_false=functions[1])
     return structure.unflatten(outputs)
@@ -233,7 +240,8 @@ def _batch(lanes: Lanes) -> Any:
         return _each_branch(pred, lambda f: batch_of(f, operands, needed), **lanes.params)
 
     def skipped() -> Tensors:
-        return [xp.zeros((lanes.size, *spec.shape), dtype=spec.dtype) for spec in specs]
+        pairs = zip(specs, result_devices(lanes.params["if_true"], pred.device), strict=True)
+        return [xp.zeros((lanes.size, *y.shape), dtype=y.dtype, device=at) for y, at in pairs]
 
     def side(branch: AbstractFunction, mask: Tensor) -> Any:
         def taken() -> Tensors:
@@ -249,7 +257,7 @@ COND = higher_order(
     "cond",
     "pred *inputs",
     {"if_true": FUNCTION, "if_false": FUNCTION},
-    lambda if_true, if_false: if_true.output_specs,
+    "if_true",
     _infer,
     driver=_drive,
     branches=True,

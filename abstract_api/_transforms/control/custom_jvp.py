@@ -152,13 +152,12 @@ def _stage(
     name: str, inputs: Tensors, primal: Callable[..., Tensors], rule: _Rule | None
 ) -> Tensors:
     """Trace the function and its rule, and apply the op that holds them."""
-    specs = [x.spec for x in inputs]
     with Subgraphs("custom_jvp", inputs) as subgraphs:
-        with subgraphs.trace(specs) as (subgraph, given):
+        with subgraphs.trace(inputs) as (subgraph, given):
             parts = [(subgraph, name, primal(*given))]
         with tracing_rules():
             if rule is not None:
-                with subgraphs.trace(specs * 2) as (subgraph, given):
+                with subgraphs.trace([*inputs, *inputs]) as (subgraph, given):
                     parts.append((subgraph, "jvp", rule(*given)))
         functions, captured = subgraphs.finish(*parts)
     attrs = dict(zip(("function", "rule"), functions, strict=False))
@@ -231,7 +230,7 @@ CUSTOM_JVP = higher_order(
     "custom_jvp",
     "*inputs",
     {"function": FUNCTION, "rule": FUNCTION.optional(), "arguments": INT},
-    lambda function, **_: function.output_specs,
+    "function",
     _infer,
     decomposition=inline,
     value_and_jvp=_jvp,

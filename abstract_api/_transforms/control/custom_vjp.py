@@ -161,17 +161,15 @@ def _stage(
     name: str, inputs: Tensors, primal: Callable[..., Tensors], rules: tuple[Any, Any] | None
 ) -> Tensors:
     """Trace the function and its rules, and apply the op that holds them."""
-    specs = [x.spec for x in inputs]
     with Subgraphs("custom_vjp", inputs) as subgraphs:
-        with subgraphs.trace(specs) as (subgraph, given):
+        with subgraphs.trace(inputs) as (subgraph, given):
             parts = [(subgraph, name, primal(*given))]
         with tracing_rules():
             if rules is not None:
-                with subgraphs.trace(specs) as (forward, given):
+                with subgraphs.trace(inputs) as (forward, given):
                     outputs, residuals = rules[0](*given)
                 kept = len(residuals)
-                wanted = [x.spec for x in (*residuals, *outputs)]
-                with subgraphs.trace(wanted) as (backward, given):
+                with subgraphs.trace([*residuals, *outputs]) as (backward, given):
                     found = list(map(or_zeros, rules[1](given[:kept], given[kept:]), inputs))
                 parts += (forward, "fwd", [*outputs, *residuals]), (backward, "bwd", found)
         functions, captured = subgraphs.finish(*parts)
@@ -274,7 +272,7 @@ CUSTOM_VJP = higher_order(
         "backward": FUNCTION.optional(),
         "arguments": INT,
     },
-    lambda function, **_: function.output_specs,
+    "function",
     _infer,
     decomposition=inline,
     value_and_jvp=lambda inputs, tangents, function, **_: _refuse_jvp(function.name),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from abstract_api._array.define.op import wrap
+from abstract_api._array.define.op import device_of, wrap
 from abstract_api._array.tensor import Tensor
 from abstract_api._core.attributes import AttrType
 from abstract_api._core.dtypes import DType
@@ -13,7 +13,10 @@ from abstract_api._core.interfaces import AbstractFunction
 from abstract_api._core.op_record import register_op
 from abstract_api._core.shapes import unify
 from abstract_api._core.specs import TensorSpec
+from abstract_api._dispatch.scope import Scope, active
+from abstract_api._transforms.base.devices import SPANNING
 from abstract_api._transforms.base.higher_order import HigherOrderOp
+from abstract_api._transforms.control.stages import run_stages
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
 
 
@@ -21,14 +24,14 @@ def higher_order(
     name: str,
     inputs: str,
     attrs: Mapping[str, AttrType],
-    dtypes: Callable[..., Sequence[TensorSpec]],
+    results_from: str,
     infer: Callable[..., Sequence[TensorSpec]],
     **record: Any,
 ) -> HigherOrderOp:
-    """Define an op. `infer` gives the outputs' specs; `dtypes(**attrs)`, any with their dtypes."""
+    """Define an op. `infer` gives the specs of its outputs."""
 
     def dtype(*given: DType, **attrs: Any) -> tuple[Sequence[DType], list[DType]]:
-        return given, [spec.dtype for spec in dtypes(**attrs)]
+        return given, [spec.dtype for spec in attrs[results_from].output_specs]
 
     def shape(*specs: TensorSpec, **attrs: Any) -> list[Any]:
         return [spec.shape for spec in infer(*specs, **attrs)]
@@ -37,6 +40,7 @@ def higher_order(
         name,
         tuple(inputs.split()),
         attrs=attrs,
+        results_from=results_from,
         dtype=dtype,
         shape=shape,
         rankless=shape if record.get("transparent") else _needs_ranks,
@@ -76,5 +80,12 @@ def check_alike(what: str, first: Sequence[TensorSpec], second: Sequence[TensorS
 
 
 def inline(*inputs: Tensor, function: AbstractFunction, **_: Any) -> list[Tensor]:
-    """Give the ops of `function` to the current transform, one by one."""
-    return list(map(wrap, function.inline(tuple(x.handle for x in inputs))))
+    """Give the ops of `function` to the current transform, one by one.
+
+    With no transform, a function that spans devices runs as compiled stages.
+    """
+    handles, spanned = tuple(x.handle for x in inputs), SPANNING.get(function)
+    if spanned and active() is None:
+        return list(map(wrap, run_stages(function, handles)))
+    with Scope(active(), spanned.home if spanned else device_of(inputs)):
+        return list(map(wrap, function.inline(handles)))

@@ -95,7 +95,10 @@ class LoopReversal:
     def _turn(self, reverse_step: Callable[..., Any], sweep: _Sweep) -> _Sweep:
         """Reverse the last step if the top checkpoint is just before it, and else push another."""
         end, top, positions, checkpoints, cotangents = sweep
-        carry, position = [stack[top] for stack in checkpoints], positions[top]
+        carry, position = (
+            [stack[top.to_device(stack.device)] for stack in checkpoints],
+            positions[top],
+        )
         gap, free = end - 1 - position, _CHECKPOINTS - 1 - top
         is_there = gap == 0
         cotangents = cond(is_there, reverse_step, lambda _, same: same, carry, cotangents)
@@ -108,11 +111,11 @@ class LoopReversal:
             (stride, carry),
         )[1]
         # The slot above the top of the stack is unused, so it is written without a test.
-        pairs = zip(checkpoints, carry, strict=True)
+        above, pairs = top + 1, zip(checkpoints, carry, strict=True)
         return _Sweep(
             xp.where(is_there, end - 1, end),
-            xp.where(is_there, top - 1, top + 1),
-            positions.at[top + 1].set(position + stride),
-            [stack.at[top + 1].set(x) for stack, x in pairs],
+            xp.where(is_there, top - 1, above),
+            positions.at[above].set(position + stride),
+            [stack.at[above.to_device(x.device)].set(x) for stack, x in pairs],
             cotangents,
         )

@@ -74,7 +74,7 @@ REMAT = higher_order(
     "remat",
     "*inputs",
     {"function": FUNCTION},
-    lambda function: function.output_specs,
+    "function",
     lambda *specs, function: results_of(function, specs),
     decomposition=inline,
     recomputes=True,

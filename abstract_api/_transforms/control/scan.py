@@ -33,6 +33,7 @@ from abstract_api._transforms.base.dependencies import (
     looped,
     reached_by,
 )
+from abstract_api._transforms.base.devices import result_devices
 from abstract_api._transforms.base.disable import runs_in_python
 from abstract_api._transforms.base.higher_order import AnyDerivatives, MaybeZero, Pullback, Tensors
 from abstract_api._transforms.base.leaves import function_name, on_device
@@ -86,9 +87,11 @@ def scan_from(
             return _in_python(step, carry, tensors, int(length), reverse)
 
     with Subgraphs(carry.name, (init, xs)) as subgraphs:
-        slices = [spec_of(spec.shape[1:], spec.dtype) for spec in map(spec_of_leaf, sequences)]
-        body, carried, (ys, structure) = carry.trace(subgraphs, step, slices)
-        (function,), constants = subgraphs.finish((body, name, [*carried, *ys]))
+        body, carried, (ys, structure) = carry.trace(subgraphs, step, sequences)
+        (function,), constants = subgraphs.finish(
+            (body, name, [*carried, *ys]), beside=carry.leaves
+        )
+    carry.check_devices(function)
     device, count = subgraphs.device, len(carried)
     outputs = SCAN.run(
         device,
@@ -185,7 +188,7 @@ def _regions(signature: Signature) -> dict[str, RegionInputs]:
     return {"body": RegionInputs(loop.body_specs(signature.inputs), loop.carries)}
 
 
-def _unrolled(*inputs: Tensor, **attrs: Any) -> Tensors | None:
+def _unrolled(*inputs: Tensor, **attrs: Any) -> Tensors:
     loop = _Loop(**attrs)
     carry, xs, constants = loop.split(inputs)
 
@@ -194,7 +197,10 @@ def _unrolled(*inputs: Tensor, **attrs: Any) -> Tensors | None:
         return carried, tree.flatten(ys)
 
     if same(loop.length, 0):
-        return None
+        specs = _infer(*(x.spec for x in inputs), **attrs)
+        empty = list(zip(specs, result_devices(loop.body, device_of(inputs)), strict=True))
+        ys = [xp.zeros(y.shape, dtype=y.dtype, device=at) for y, at in empty[loop.carries :]]
+        return [*carry, *ys]
     return tree.leaves(_in_python(step, Carry("scan", carry), xs, int(loop.length), loop.reverse))
 
 
@@ -299,7 +305,7 @@ SCAN = higher_order(
         "length": SIZE,
         "reverse": BOOL.optional(False),
     },
-    lambda body, **_: body.output_specs,
+    "body",
     _infer,
     driver=drive_scan,
     loops=True,

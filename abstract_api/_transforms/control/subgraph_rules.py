@@ -21,6 +21,7 @@ from abstract_api._support.spans import span
 from abstract_api._transforms.autodiff.forward import flat_jvp
 from abstract_api._transforms.autodiff.tape import Linearized
 from abstract_api._transforms.base.dependencies import dependencies_of, leading_to, reached_by
+from abstract_api._transforms.base.devices import SPANNING
 from abstract_api._transforms.base.higher_order import AnyDerivatives, Tensors
 from abstract_api._transforms.base.staging import StagingContext
 from abstract_api._transforms.batch.context import run_batched
@@ -91,12 +92,11 @@ def masked_lanes(lanes: Lanes, mask: Tensor, *functions: AbstractFunction) -> La
     numbers = xp.arange(lanes.size, device=mask.device)
     chosen = xp.where(mask, numbers, xp.count_nonzero(xp.cumulative_sum(mask) == 0))
     inputs = [
-        by_lane(mask, x, xp.stop_gradient(x)[chosen]) if batched else x
+        by_lane(mask, x, xp.stop_gradient(x)[chosen.to_device(x.device)]) if batched else x
         for x, batched in zip(lanes.inputs, lanes.batched, strict=True)
     ]
-    return lanes._replace(
-        inputs=inputs, active=mask if lanes.active is None else mask & lanes.active
-    )
+    active = mask if lanes.active is None else mask & lanes.active.to_device(mask.device)
+    return lanes._replace(inputs=inputs, active=active)
 
 
 def _groups(values: Iterable[object]) -> Iterator[object]:
@@ -111,32 +111,34 @@ def _groups(values: Iterable[object]) -> Iterator[object]:
 
 def by_lane(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The lanes of `a` that are in `mask`, and the others of `b`."""
-    return xp.where(mask[(..., *[None] * (a.ndim - 1))], a, b)
+    return xp.where(mask.to_device(a.device)[(..., *[None] * (a.ndim - 1))], a, b)
 
 
 def derive(
     function: AbstractFunction,
     key: Hashable,
     specs: Sequence[TensorSpec],
+    devices: Sequence[AbstractContext],
     f: Callable[..., Any],
-    staging: Callable[[AbstractContext], StagingContext] = StagingContext,
+    staging: type[StagingContext] = StagingContext,
 ) -> tuple[AbstractFunction, Any]:
-    """`f` traced for `specs`, and the structure of its result.
+    """`f` traced for inputs of these `specs` and `devices`, and the structure of its result.
 
     Both are cached with `function`, so they must follow from it, `key` and `specs` alone.
     """
     key = key, tuple(specs)
     found: tuple[AbstractFunction, Any] | None = function.derived.get(key)
     if found is None:
-        device = placement()
+        device = devices[0] if devices else placement()
         with (
             span(function.name, "trace"),
             Scope(None, device),
-            staging(device).running() as context,
+            staging(device, may_span=True).running() as context,
         ):
-            parameters = [wrap(context.graph.add_parameter(spec)) for spec in specs]
+            context.spans_devices = function in SPANNING
+            parameters = list(map(wrap, map(context.parameter, specs, devices)))
             results, structure = tree.flatten(f(*parameters))
-            found = context.graph.finalize([y.handle for y in results], function.name), structure
+            found = context.finish([y.handle for y in results], function.name), structure
         function.derived.put(key, found)
     return found
 
@@ -167,4 +169,6 @@ def without_effects(function: AbstractFunction) -> AbstractFunction:
     if {DEBUG_PRINT.name, CALLBACK.name}.isdisjoint(function.op_types):
         return function
     f = functools.partial(inline, function=function)
-    return derive(function, "muted", function.input_specs, f, _DroppingEffects)[0]
+    specs, spanned = function.input_specs, SPANNING.get(function)
+    devices = spanned.inputs if spanned else [placement()] * len(specs)
+    return derive(function, "muted", specs, devices, f, _DroppingEffects)[0]

@@ -6,6 +6,7 @@ the op's functions use, and then an empty `bool[n, 0]` for each outer size `n` t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -25,9 +26,10 @@ from abstract_api._core.specs import TensorSpec, spec_of
 from abstract_api._dispatch.scope import Scope, placement
 from abstract_api._dispatch.transform import TransformContext
 from abstract_api._support.spans import span
-from abstract_api._transforms.base.leaves import as_array, common_device, spec_of_array
+from abstract_api._transforms.base.devices import devices_of_leaves, first_device
+from abstract_api._transforms.base.leaves import as_array, on_device, spec_of_array
 from abstract_api._transforms.base.staging import StagingContext
-from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+from abstract_api.errors import ArgumentError, BackendError, DTypeError, ShapeError
 
 
 class Subgraph(StagingContext):
@@ -36,7 +38,7 @@ class Subgraph(StagingContext):
     write = TransformContext.write_local
 
     def __init__(self, name: str, device: AbstractContext | None) -> None:
-        super().__init__(device)
+        super().__init__(device, may_span=True)
         self.name = name
         self.graph.borrowed = set()
         self.specs: list[TensorSpec] = []
@@ -64,7 +66,7 @@ class Subgraphs:
     def __init__(self, name: str, given: Any) -> None:
         """`given` is a tree of the op's arguments, whose tensors say where it runs."""
         self.name = name
-        self._fixed_device = common_device(name, tree.leaves(given))
+        self._fixed_device = first_device(name, tree.leaves(given))
         self.device = self._fixed_device or placement()
         self._opened: list[Subgraph] = []
 
@@ -76,37 +78,57 @@ class Subgraphs:
             subgraph.closed = subgraph.graph.closed = True
 
     @contextmanager
-    def trace(self, specs: Sequence[TensorSpec] = ()) -> Iterator[tuple[Subgraph, list[Tensor]]]:
-        """Inside, ops go to a new subgraph, which is given along with its parameters."""
+    def trace(
+        self, like: Sequence[Any] = (), rows_of: Sequence[Any] = ()
+    ) -> Iterator[tuple[Subgraph, list[Tensor]]]:
+        """Inside, ops go to a new subgraph, which is given along with its parameters.
+
+        It has one for each leaf in `like`, and then one for a row of each in `rows_of`.
+        """
         subgraph = Subgraph(self.name, self._fixed_device)
-        subgraph.specs += specs
-        parameters = [wrap(subgraph.graph.add_parameter(spec)) for spec in specs]
+        subgraph.specs += map(spec_of_leaf, like)
+        subgraph.specs += (spec_of(x.shape[1:], x.dtype) for x in map(spec_of_leaf, rows_of))
+        devices = devices_of_leaves([*like, *rows_of])
+        parameters = list(map(wrap, map(subgraph.parameter, subgraph.specs, devices)))
         # Every subgraph must list the outer tensors in the same order.
         for x in self._opened[-1].captured if self._opened else ():
             subgraph.capture(stored_handle(x))
         self._opened.append(subgraph)
         with span(self.name, "trace"), Scope(subgraph, self.device):
             yield subgraph, parameters
-        if subgraph.captured:
+        if subgraph.captured or subgraph.device is not self.device:
             self.device = self._fixed_device = subgraph.device
 
     def finish(
-        self, *parts: tuple[Subgraph, str, Sequence[Any]]
+        self, *parts: tuple[Subgraph, str, Sequence[Any]], beside: Sequence[Any] = ()
     ) -> tuple[list[AbstractFunction], list[Tensor]]:
-        """Each subgraph as a function of this name and results; and the inputs to append."""
+        """Each subgraph as a function of this name and results; and the inputs to append.
+
+        A number among the results goes to the device of the tensor at its position in `beside`.
+        """
         captured = list(self._opened[-1].captured)
         outputs = []
         for subgraph, _, results in parts:
             for x in captured:
                 subgraph.capture(stored_handle(x))
+            subgraph.home(self.device)  # One that has used no tensor follows the others.
+            devices = itertools.chain(devices_of_leaves(beside), itertools.repeat(None))
             with Scope(subgraph, subgraph.device):
-                outputs.append([xp.asarray(y).handle for y in results])
-        for size in sorted(set[Dim]().union(*(part[0].unbound() for part in parts)), key=repr):
+                pairs = zip(results, devices, strict=False)
+                outputs.append([on_device(y, at or subgraph.device).handle for y, at in pairs])
+        spans_devices = any(subgraph.spans_devices for subgraph, _, _ in parts)
+        sizes: list[Any] = sorted(set[Dim]().union(*(x.unbound() for x, _, _ in parts)), key=repr)
+        if spans_devices and not captured:
+            sizes.append(0)  # A trace would take an op without inputs for one of its own device.
+        for size in sizes:
             captured.append(xp.zeros((size, 0), dtype=dt.bool, device=self.device))
             for subgraph, _, _ in parts:
                 subgraph.capture(stored_handle(captured[-1]))
-        pairs = zip(parts, outputs, strict=True)
-        return [sub.graph.finalize(handles, name) for (sub, name, _), handles in pairs], captured
+        functions = []
+        for (subgraph, name, _), handles in zip(parts, outputs, strict=True):
+            subgraph.spans_devices = spans_devices
+            functions.append(subgraph.finish(handles, name))
+        return functions, captured
 
 
 def numeric_leaves(subject: str, value: Any) -> tuple[list[Any], Any]:
@@ -161,6 +183,17 @@ def check_agreement(subject: str, *sides: tuple[str, Sequence[Any], Any]) -> Non
         for label, leaves, structure in sides
     ]
     raise error(f"{subject} must agree in {what}, but {shown[0]} and {shown[1]}")
+
+
+def check_devices(subject: str, *sides: tuple[str, Sequence[AbstractContext]]) -> None:
+    """Raise unless two lists of values are on the same devices. Each has what to call it."""
+    (first, ours), (second, theirs) = sides
+    for position, (a, b) in enumerate(zip(ours, theirs, strict=False)):
+        if a is not b:
+            raise BackendError(
+                f"{subject} must agree in device, but {first} leaf {position} on {a} and {second} "
+                f"it on {b}. Move it with to_device."
+            )
 
 
 class _Shown:

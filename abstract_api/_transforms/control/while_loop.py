@@ -65,12 +65,13 @@ def loop_from(carry: Carry, cond_fun: Callable[[Any], Any], body_fun: Callable[[
 
     with Subgraphs(carry.name, init_val) as subgraphs:
         body, results, _ = carry.trace(subgraphs, lambda value, _: (body_fun(value), None))
-        with subgraphs.trace(carry.specs) as (condition, given):
+        with subgraphs.trace(carry.leaves) as (condition, given):
             pred = predicate(_CONDITION, cond_fun(carry.structure.unflatten(given)))
             pred = xp.astype(pred, dt.bool, copy=False)
         functions, constants = subgraphs.finish(
-            (condition, names[0], [pred]), (body, names[1], results)
+            (condition, names[0], [pred]), (body, names[1], results), beside=carry.leaves
         )
+    carry.check_devices(functions[1])
     inputs = *carry.tensors(subgraphs.device), *constants
     outputs = WHILE_LOOP.run(subgraphs.device, *inputs, condition=functions[0], body=functions[1])
     return carry.structure.unflatten(outputs)
@@ -213,7 +214,7 @@ WHILE_LOOP = higher_order(
     "while_loop",
     "*inputs",
     {"condition": FUNCTION, "body": FUNCTION},
-    lambda condition, body: body.output_specs,
+    "body",
     _infer,
     driver=_drive,
     loops=True,

@@ -12,6 +12,7 @@ from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support import pytrees
 from abstract_api._support.cache import exact_key
+from abstract_api._transforms.base.devices import devices_of_leaves
 from abstract_api._transforms.jit.flat_call import FlatCall
 
 
@@ -26,6 +27,8 @@ class CacheKey(NamedTuple):
     device_is_default: bool
     """Whether no argument is a tensor, so that a captured tensor may choose another device."""
     default_float: DType
+    devices: tuple[AbstractContext | None, ...]
+    """That of each array which is a tensor on another than `device`."""
 
 
 def cache_key(call: FlatCall) -> CacheKey:
@@ -33,8 +36,15 @@ def cache_key(call: FlatCall) -> CacheKey:
     pairs = zip(call.leaves, call.specs, strict=True)
     leaves = tuple([spec or exact_key(leaf) for leaf, spec in pairs])
     labels = labels_of(call.structure)
+    devices = tuple([None if x is call.device else x for x in devices_of_leaves(call.arrays)])
     return CacheKey(
-        call.structure, labels, leaves, call.device, call.device_is_default, default_float()
+        call.structure,
+        labels,
+        leaves,
+        call.device,
+        call.device_is_default,
+        default_float(),
+        devices,
     )
 
 
@@ -91,6 +101,8 @@ def difference(old: CacheKey, new: CacheKey, names: Sequence[str]) -> str:
         return "the order of the keyword arguments changed"
     if old.default_float is not new.default_float:
         return f"the default dtype changed to {new.default_float}"
+    if old.device is new.device and old.devices != new.devices:
+        return "an argument is on another device"
     return f"the device changed from {old.device} to {new.device}"
 
 

@@ -9,11 +9,11 @@ from abstract_api import tree
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import placement
 from abstract_api._support import pytrees
+from abstract_api._transforms.base.devices import first_device
 from abstract_api._transforms.base.leaves import (
     Array,
     array_for,
     as_array,
-    common_device,
     spec_of_array,
 )
 from abstract_api.errors import ArgumentError
@@ -38,7 +38,7 @@ class FlatCall:
                 self.specs[i] = spec or spec_of_array(array)
                 self.arrays.append(array)
                 self.positions.append(i)
-        device = common_device(name, self.arrays)
+        device = first_device(name, self.arrays)
         self.device, self.device_is_default = device or placement(), device is None
 
 

@@ -34,6 +34,7 @@ from abstract_api._dispatch.scope import Scope, active, any_active, home, restor
 from abstract_api._dispatch.tracing import TracingContext
 from abstract_api._support import pytrees
 from abstract_api._transforms.base.array_arguments import assignments
+from abstract_api._transforms.base.devices import SPANNING
 from abstract_api._transforms.base.disable import DISABLED
 from abstract_api._transforms.base.leaves import function_name, on_device, spec_of_array
 from abstract_api._transforms.jit.argument_mutation import (
@@ -51,7 +52,7 @@ from abstract_api._transforms.jit.side_effects import fill_in
 from abstract_api._transforms.jit.signals import hold_signals, releasing_signals
 from abstract_api._transforms.jit.static_arguments import StaticArguments
 from abstract_api._transforms.jit.trace_cache import Trace, TraceCache
-from abstract_api.errors import ArgumentError, TracingError
+from abstract_api.errors import ArgumentError, TracingError, UnsupportedError
 from abstract_api.rtti import dyn_cast, isa
 
 _P = ParamSpec("_P")
@@ -206,7 +207,9 @@ class _Jitted:
 
         run: Callable[[list[Tensor]], Any]
         context = None if active() else dyn_cast(trace.device, ImmediateContext)
-        if context and all(stored_handle(x).context is context for x in inputs):
+        if context and trace.function in SPANNING:
+            run = functools.partial(self._run_across_devices, call, trace, donated)
+        elif context and all(stored_handle(x).context is context for x in inputs):
             pairs = enumerate(call.positions)
             positions = [n for n, i in pairs if donated[i] and originals[n] is inputs[n]]
             run = fast_call_for(trace.function, context, inputs, positions, self._executor)
@@ -221,6 +224,17 @@ class _Jitted:
             result = run(inputs)
             return fill_in(trace.stored, result) if trace.stored else result
 
+    def _run_across_devices(
+        self, call: FlatCall, trace: Trace, donated: Sequence[bool], inputs: list[Tensor]
+    ) -> Any:
+        if self._executor is not None:
+            raise UnsupportedError(
+                f"jit of {self._name}: an executor belongs to one device, and this function uses "
+                "several. Leave `executor` out, or move tensors between jitted functions."
+            )
+        with self._donating(call, donated):
+            return run_flat(trace.function, inputs, trace.device)
+
     def _add_fast_path(self, key: Any, call: FlatCall, trace: Trace, run: FastCall) -> None:
         kinds = {type(call.leaves[i]) for i in call.positions}
         if kinds <= {Tensor, np.ndarray}:  # Others, like a number for a spec, need converting.
@@ -231,22 +245,30 @@ class _Jitted:
 
     def _run_python(self, call: FlatCall, device: AbstractContext, donated: Sequence[bool]) -> Any:
         """Call `f` itself, with the effects on its arguments that the graph would have."""
-        donors = [x for x in compress(call.leaves, donated) if isinstance(x, Tensor)]
-        handles = list(map(stored_handle, donors))
         given = list(call.leaves)
         for i, array in zip(call.positions, call.arrays, strict=True):
             given[i] = on_device(array, device)
         subject = f"jit of {self._name}"
-        with Scope(active(), device), assignments(subject, call.leaves, given, write_back=True):
+        with (
+            self._donating(call, donated),
+            Scope(active(), device),
+            assignments(subject, call.leaves, given, write_back=True),
+        ):
             result = call_noting_mutations(self._name, self._f, call.structure.unflatten(given))
-            result = tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
-        if donors and not active() and isa(device, ImmediateContext):
+            return tree.map(lambda x: copy.copy(x) if isinstance(x, Tensor) else x, result)
+
+    @contextmanager
+    def _donating(self, call: FlatCall, donated: Sequence[bool]) -> Iterator[None]:
+        """After the block, the donated tensors have no value."""
+        donors = [x for x in compress(call.leaves, donated) if isinstance(x, Tensor)]
+        handles = list(map(stored_handle, donors))
+        yield
+        if donors and not active():
             hold_signals()
             for x, handle in zip(donors, handles, strict=True):
                 # There is no memory to gain, but a program must mean the same either way.
-                if stored_handle(x) is handle:
+                if stored_handle(x) is handle and isa(device := handle.device, ImmediateContext):
                     store_handle(x, DonatedHandle(device, handle.spec, self._name))
-        return result
 
 
 def _check_specs(call: FlatCall, tracer: TracingContext | None) -> None:

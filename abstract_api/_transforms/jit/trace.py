@@ -16,6 +16,7 @@ from abstract_api._support import pytrees
 from abstract_api._support.call_site import user_line
 from abstract_api._support.counters import TRACES
 from abstract_api._support.spans import span
+from abstract_api._transforms.base.devices import devices_of_leaves
 from abstract_api._transforms.base.leaves import (
     as_array,
     common_device,
@@ -56,7 +57,7 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
     leaves, structure = pytrees.flatten_as_written(specs)
     declared, device = _specs_and_device("infer_shapes", leaves)
     unnamed: set[Dim] = set()
-    with StagingContext(device).running() as staging:
+    with StagingContext(device, may_span=True).running() as staging:
         staging.graph.borrowed = set() if staging.parent else None
         for i, spec in enumerate(declared):
             if spec is not None:
@@ -121,14 +122,15 @@ def record(
     template = tuple(x if spec is None else TENSOR for x, spec in zip(leaves, specs, strict=True))
     TRACES.add(1, name)
     with span(name, "trace"), staging.running():
-        parameters = [staging.graph.add_parameter(spec) for spec in specs if spec is not None]
+        pairs = zip(specs, devices_of_leaves(leaves), strict=True)
+        parameters = [staging.parameter(spec, device) for spec, device in pairs if spec is not None]
         inputs = wrap_all(parameters)
         remaining = iter(inputs)
         arguments = structure.unflatten([next(remaining) if x is TENSOR else x for x in template])
         results, result_structure = pytrees.flatten_as_written(call(arguments))
         outputs = [x.handle for x in results if isinstance(x, Tensor)]
         written = _assigned_inputs(staging, name, inputs, parameters)
-        function = cast(staging.graph.finalize([*outputs, *written.values()], name), TracedFunction)
+        function = cast(staging.finish([*outputs, *written.values()], name), TracedFunction)
 
     result_leaves = tuple(TENSOR if isinstance(x, Tensor) else x for x in results)
     sets_items = tuple(i for i, x in enumerate(inputs) if has_set_items(x))

@@ -110,7 +110,7 @@ class TraceCache:
 
     def _record(self, call: FlatCall) -> Trace:
         """Find the guards of `f`, run it on traced arguments, and look for its side effects."""
-        staging = StagingContext(None if call.device_is_default else call.device)
+        staging = StagingContext(None if call.device_is_default else call.device, may_span=True)
         guards, effect, stored = Guards(), None, list[Tensor]()
 
         def run(arguments: Any) -> Any:
@@ -120,7 +120,10 @@ class TraceCache:
             effect, stored = effects_of(guards, staging)
             return Stored(result, stored) if stored else result
 
-        function = record(staging, self._name, run, call.structure, call.leaves, call.specs)
+        leaves = list(call.leaves)
+        for position, array in zip(call.positions, call.arrays, strict=True):
+            leaves[position] = array  # Another library's array has become a tensor, on a device.
+        function = record(staging, self._name, run, call.structure, leaves, call.specs)
         return Trace(function, staging.captured, staging.device, guards, effect, stored)
 
     def _warn_if_frequent(self, key: CacheKey, changed: str | None, effect: str | None) -> None:

@@ -18,7 +18,6 @@ from abstract_api._transforms.control.subgraphs import (
     Subgraphs,
     check_agreement,
     numeric_leaves,
-    spec_of_leaf,
 )
 from abstract_api.errors import ArgumentError
 from abstract_api.interop._native.callbacks import Callback, values_of
@@ -67,7 +66,7 @@ def _traced(f: Callable[..., Any], example: Sequence[Any]) -> tuple[_Closed, Ten
     subject = f"the arguments of {function_name(f)}"
     leaves, structure = numeric_leaves(subject, tuple(example))
     with Subgraphs("closure_convert", leaves) as subgraphs:
-        with subgraphs.trace(list(map(spec_of_leaf, leaves))) as (subgraph, inputs):
+        with subgraphs.trace(leaves) as (subgraph, inputs):
             results, outputs = TreeTemplate.of(f(*structure.unflatten(inputs)), subgraphs.device)
         (graph,), captured = subgraphs.finish((subgraph, function_name(f), outputs))
 
