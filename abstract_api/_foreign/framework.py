@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from abstract_api._array.tensor import Tensor, to_native
 from abstract_api._core.dtypes import DType
 from abstract_api._core.interfaces import AbstractContext
 from abstract_api._core.specs import TensorSpec
-from abstract_api._foreign.procedure import Procedure
+
+if TYPE_CHECKING:  # It needs the transforms, which a plain op does not load.
+    from abstract_api._foreign.procedure import Procedure
 
 ArrayFunction = Callable[..., Sequence[Any]]
 """A function from a framework's arrays to a list of them."""

@@ -15,8 +15,8 @@ def test_one_op_loads_only_the_arrays_and_their_backend(python):
         print(*set(sys.modules) - before)"""
     loaded = set(python("-c", program).split())
     ours = {name.split(".")[1] for name in loaded if name.startswith("abstract_api.")}
-    layers = "_array _core _dispatch _eager _plugins _support backend errors pickling rtti tree"
-    assert ours == set(layers.split())
+    private = "_array _core _dispatch _eager _foreign _plugins _support"
+    assert ours == {*private.split(), "backend", "errors", "pickling", "rtti", "tree"}
     assert not loaded & {"abstract_graph._context", "jax"}
 
 
