@@ -61,6 +61,8 @@ def _drive(signature: Signature, context: ImmediateContext) -> Kernel:
     def kernel(native: Any) -> Any:
         handle = context.wrap(native, signature.inputs[0])
         if this_thread.rendezvous is not None:
+            if context.evaluate:  # Another part's thread may be the one to read it.
+                context.evaluate([native])
             return this_thread.rendezvous(signature, (handle,)).native
         with Scope(None, context):
             result = _among_processes(signature, wrap(handle))

@@ -94,3 +94,10 @@ def test_the_manual_runs():
     (code,) = re.findall(r"^```pycon.*\n((?s:.*?))^```", text, re.M)
     test = doctest.DocTestParser().get_doctest(code, {}, "mlx.md", None, 0)
     assert doctest.DocTestRunner().run(test) == (0, 4)
+
+
+def test_compiled_parts_hand_each_other_arrays_that_any_thread_may_read():
+    devices = ab.parallel(["mlx", "mlx"])
+    total = ab.jit(lambda x: ab.distributed.all_reduce(x * 2), executor="python")
+    parts = devices.unpack(total(devices.pack([[1.0], [2.0]])))
+    assert [part.tolist() for part in parts] == [[6], [6]]
