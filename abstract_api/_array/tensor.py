@@ -467,11 +467,12 @@ def lock_of(x: Tensor) -> RLock:
     return x._lock
 
 
-class _RefusingLock(NamedTuple):
-    reason: str
+class _RefusingLock:
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
 
     def acquire(self) -> None:
-        raise ArgumentError(self.reason)
+        raise ArgumentError(self._reason)
 
     __enter__ = acquire
 

@@ -1,4 +1,4 @@
-"""Collectives and data-parallel training, over a parallel context or a group of processes."""
+"""Collectives, and data-parallel and sharded training, over a parallel context or processes."""
 
 from abstract_api._support.public_paths import export_all as _export_all
 from abstract_api.distributed._collectives import (
@@ -16,7 +16,7 @@ from abstract_api.distributed._sharded_models import (
     gather_model as gather_model,
     shard_model as shard_model,
 )
-from abstract_api.distributed._sharding import rank_key as rank_key, shard as shard
+from abstract_api.distributed._shares import rank_key as rank_key, shard as shard
 from abstract_api.distributed._state import get_state as get_state, set_state as set_state
 from abstract_api.distributed._world import init as init, shutdown as shutdown
 

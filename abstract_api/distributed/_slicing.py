@@ -26,7 +26,7 @@ from abstract_api._transforms.control.remat import remat
 from abstract_api.distributed._buckets import label_for
 from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import ALL_GATHER, REDUCE_SCATTER
-from abstract_api.distributed._sharding import shard
+from abstract_api.distributed._shares import shard
 from abstract_api.distributed._world import rank_info
 from abstract_api.nn._modules.slices import LEADING_AXES, Pieces, Slice
 from abstract_api.rtti import isa

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import abstract_api as ab
 from abstract_api import distributed as d
 from abstract_api._compiler.passes.overlap import overlap_collectives
 from abstract_api.backend import ir
+from abstract_api.distributed._background import Flight, Job, Worker
 from abstract_native import explain
 from abstract_native._choice import why_unavailable
 
@@ -87,6 +89,18 @@ def test_nothing_passes_a_barrier_and_small_collectives_stay_whole():
     assert planned(f, MATRIX) == expected
     assert "wait" not in planned(lambda x: (d.all_reduce(x @ x), x[0] + 1), MATRIX)
     assert "wait" not in planned(step, [ab.TensorSpec((4, 4))] * 3, ab.TensorSpec((4, 4)))
+
+
+def test_a_thread_that_cannot_start_leaves_nothing_to_wait_for(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    transport = threading.Event()  # The worker only keeps a weak reference to it.
+    worker = Worker(transport)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(RuntimeError, match="can't start"):
+        worker.submit(Flight([0]), 0, Job(int, None))
+    assert worker.drain(timeout=0)
 
 
 @pytest.mark.parametrize("seed", range(20))

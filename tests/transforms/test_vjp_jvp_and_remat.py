@@ -237,3 +237,12 @@ def test_remat_keeps_no_value_from_inside(device, monkeypatch):
         gc.collect()
         assert (len(made), sum(ref() is not None for ref in made)) == (2, kept)
         assert lists(pullback(ab.ones(3))) == ([2, 2, 2],)
+
+
+def test_the_aux_of_a_jit_function_needs_no_gradient():
+    no_rules = ab.custom_vjp(lambda x: x * 3)
+    f = ab.jit(lambda x: (x * x, no_rules(x)))
+    for _ in range(2):
+        assert lists(ab.grad(f, has_aux=True)(ab.asarray(2.0))) == (4, 6)
+    with pytest.raises(ab.errors.UnsupportedError, match="no gradient"):
+        ab.grad(lambda x: sum(f(x)))(ab.asarray(2.0))

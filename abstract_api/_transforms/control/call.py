@@ -117,7 +117,8 @@ def _vjp(
         vjp = functools.partial(vjp_of, function, wanted=needed)
         return _call_derived(function, ("vjp", wanted), vjp, inputs, cotangents)
 
-    if (split := function.derived.get(key)) is None:
+    split: Any = function.derived.get(key)  # A `_Split`, or False if there can be none.
+    if split is None:
         try:
             split = _split(function, inputs, wanted, has_gradient)
         except UnsupportedError:
