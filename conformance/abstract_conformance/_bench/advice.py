@@ -13,6 +13,8 @@ from abstract_api.backend import OPS, Signature, ir
 from abstract_conformance._bench.timing import SCALE, SMALL, primitive_seconds, seconds
 from abstract_conformance._samples.models import MODELS
 
+_COMPILER = "a default executor, or `buffers.host_memory`"
+
 
 class _OwnKernels(ir.Target):
     def __init__(self, context: ab.ImmediateContext) -> None:
@@ -72,6 +74,3 @@ def _savings(
         if is_bias and ("matmul", "add") not in context.fusions:
             saved["`fusions`, for `matmul` and `add`"] += time
     return saved
-
-
-_COMPILER = "a default executor, or `buffers.host_memory`"

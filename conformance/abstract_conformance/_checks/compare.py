@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,7 @@ import abstract_api as ab
 from abstract_api.backend import DType, HostArray, dtypes as dt
 from abstract_api.rtti import isa
 from abstract_conformance._checks.watch import WATCH
-from abstract_conformance._samples.exact import FORMATS, Index, exact, positions, spacing
+from abstract_conformance._samples.exact import FORMATS, exact
 from abstract_conformance._samples.large_sample import LargeSample
 from abstract_conformance._samples.sample import Sample
 
@@ -63,29 +62,27 @@ def _compare_one(
         WATCH.worst_ulps = WATCH.worst_ulps or 0.0
     if array.tobytes() == expected.astype(array.dtype).tobytes():
         return
-    flushes = isa(device, ab.ImmediateContext) and device.flushes_subnormals
-    indices: Iterable[Index] = positions(expected.shape)
+    allowed = ""
     if dtype in dt.FLOATING:
+        flushes = isa(device, ab.ImmediateContext) and device.flushes_subnormals
         errors = _errors(array, expected, sample, flushes)
         WATCH.worst_ulps = max(WATCH.worst_ulps or 0.0, float(errors.max(initial=0)))
-    if isinstance(sample, LargeSample):  # It takes too long to ask `_close` about each element.
-        doubtful = errors > sample.ulps if dtype in dt.FLOATING else array != expected
-        if not (indices := list(map(tuple, np.argwhere(doubtful).tolist()))):
-            return
-    found, expected = exact(array), exact(expected)
-    for index in indices:
-        wanted = expected[index]
-        if not _close(found[index], wanted, dtype, sample, flushes):
-            where = f"at {list(index)}, " if index else ""
-            allowed = f" within {sample.ulps} ULP" if sample.ulps and dtype in dt.FLOATING else ""
-            raise AssertionError(f"{where}got {found[index]!r}, expected {wanted!r}{allowed}")
+        is_wrong = errors > sample.ulps
+        allowed = f" within {sample.ulps} ULP" if sample.ulps else ""
+    else:
+        is_wrong = array != expected
+    if np.any(is_wrong):
+        index = tuple(np.argwhere(is_wrong)[0].tolist())
+        where = f"at {list(index)}, " if index else ""
+        found, wanted = exact(array)[index], exact(expected)[index]
+        raise AssertionError(f"{where}got {found!r}, expected {wanted!r}{allowed}")
 
 
 def _magnitudes(x: HostArray) -> HostArray:
-    """The size of the greater part of each element, or 0 where that is not finite."""
-    x = x.astype(complex if x.dtype.kind == "c" else float)
-    sizes = np.maximum(abs(x.real), abs(x.imag))
-    return np.where(np.isfinite(sizes), sizes, 0)
+    """The size of the greater finite part of each element, or 0 if it has none."""
+    x = x.astype(complex)
+    real, imag = (np.where(np.isfinite(part), abs(part), 0) for part in (x.real, x.imag))
+    return np.asarray(np.maximum(real, imag))
 
 
 def _largest(x: HostArray) -> float:
@@ -93,7 +90,10 @@ def _largest(x: HostArray) -> float:
 
 
 def _errors(found: HostArray, wanted: HostArray, sample: Sample, flushes: bool) -> HostArray:
-    """The error of each float in ULPs. It is infinite for a wrong NaN, infinity or sign of zero."""
+    """The error of each float in ULPs. It is infinite for a wrong NaN, infinity or sign of zero.
+
+    Each part of a complex number is held to the size of the whole number.
+    """
     assert sample.dtype is not None
     is_complex = sample.dtype in dt.COMPLEX
     precision, lowest, _ = FORMATS[dt.real_dtype(sample.dtype)]
@@ -107,30 +107,12 @@ def _errors(found: HostArray, wanted: HostArray, sample: Sample, flushes: bool) 
             agrees = a == b
             if flushes:
                 agrees |= (a == 0) & (abs(b) < _smallest_normal(dt.real_dtype(sample.dtype)))
-            error = np.where(agrees | (np.isnan(a) & np.isnan(b)), 0, abs(a - b) / unit)
-            is_wrong = np.isnan(error) | (
-                agrees & (np.signbit(a) != np.signbit(b)) & sample.signed_zeros
-            )
-            errors = np.maximum(errors, np.where(is_wrong, math.inf, error))
+            # A difference must not underflow to an error of 0, which an exact sample would allow.
+            distance = np.maximum(abs(a - b) / unit, math.ulp(0))
+            error = np.where(agrees | (np.isnan(a) & np.isnan(b)), 0, distance)
+            has_wrong_sign = agrees & (np.signbit(a) != np.signbit(b)) & sample.signed_zeros
+            errors = np.maximum(errors, np.where(np.isnan(error) | has_wrong_sign, math.inf, error))
     return errors
-
-
-def _close(found: Any, wanted: Any, dtype: DType, sample: Sample, flushes: bool = False) -> bool:
-    if dtype not in dt.FLOATING:
-        return bool(found == wanted)
-    if dtype in dt.COMPLEX:
-        # Each part is held to the size of the whole number.
-        parts = wanted.real, wanted.imag
-        scale = max([sample.scale, *(abs(part) for part in parts if math.isfinite(part))])
-        whole = replace(sample, scale=scale)
-        pairs = zip((found.real, found.imag), parts, strict=True)
-        return all(_close(a, b, dt.real_dtype(dtype), whole, flushes) for a, b in pairs)
-    if math.isnan(wanted) or math.isnan(found):
-        return math.isnan(wanted) and math.isnan(found)
-    if found == wanted or (flushes and found == 0 and abs(wanted) < _smallest_normal(dtype)):
-        return not sample.signed_zeros or math.copysign(1, found) == math.copysign(1, wanted)
-    allowed = sample.ulps * spacing(max(abs(wanted), sample.scale), dtype)
-    return math.isfinite(wanted) and bool(abs(found - wanted) <= allowed)
 
 
 def _smallest_normal(dtype: DType) -> float:

@@ -47,11 +47,11 @@ class Hook:
 
     @property
     def rule(self) -> str:
-        """When the compiler asks it."""
+        """The conditions under which the compiler asks the hook."""
         return f"the backend has its own kernels for {' and '.join(self.ops)}, and {self.condition}"
 
     def programs(self, dtype: DType) -> list[Sample]:
-        """Those that may reach it."""
+        """The programs that may reach the hook."""
         return list(map(_jitted, self.source(dtype)))
 
     @contextmanager
@@ -68,7 +68,7 @@ class Hook:
 
 
 def hooks_of(host: ab.ImmediateContext) -> Iterator[Hook]:
-    """Its fusions and its pairings."""
+    """The backend's fusions and pairings."""
     for ops, fusion in host.fusions.items():
         yield Hook(
             name=_FUSION + "_and_".join(ops),

@@ -42,7 +42,7 @@ def run_model(name: str, mode: str, target: Target) -> None:
 
 
 def program(name: str, backend: str) -> str:
-    """What runs the model by hand."""
+    """A program that runs the model, to reproduce a failure."""
     return (
         "import abstract_api as ab\nfrom abstract_conformance.shorthand import model\n"
         f"step, state = model({name!r})\n"

@@ -83,7 +83,7 @@ def judge_executor(target: Target, trial: Callable[[str, Target], object], execu
 
 
 def _before_dying(target: Target, trial: Trial) -> Result | None:
-    """Refuse a trial that needs what has ended processes. At an inquest, run its kernels alone."""
+    """Fail a trial that needs a deadly kernel. After a crash, run each of its kernels alone."""
     probe, _ = rehearse(target, trial)
     if deadly := next(filter(WATCH.is_deadly, probe.suspects), None):
         detail = f"not run, as the process has crashed or hung before\n{place_of(deadly)}"
@@ -97,7 +97,7 @@ def _before_dying(target: Target, trial: Trial) -> Result | None:
 
 
 def place_of(suspect: Suspect) -> str:
-    """The words for where a failure was."""
+    """Where a failure was, as in "in the kernel of exp, on float32"."""
     return f"in {'the kernel of ' * (suspect.op != CONVERSIONS)}{suspect.op}, on {suspect.dtype}"
 
 
@@ -116,6 +116,7 @@ def rehearse(
 def _stopped(
     target: Target, trial: Trial, gap: ab.errors.UnsupportedError, op: str | None
 ) -> Result:
+    """The result of a trial that met a missing kernel or dtype."""
     if _is_optional(gap):
         return Result(Status.UNSUPPORTED, str(gap))
     probe, error = rehearse(target, trial)

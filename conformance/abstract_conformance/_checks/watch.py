@@ -1,4 +1,4 @@
-"""What the process that supervises a check learns of it, and what that tells the check."""
+"""What a running check tells its supervisor, so that a crash can be traced to a kernel."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Clue(NamedTuple):
     """What a check is about to do, in case that is the last that it does."""
 
     program: str = ""
-    """What reproduces it."""
+    """A program that reproduces it."""
     suspect: Suspect | None = None
     where: str = ""
 
@@ -31,10 +31,11 @@ class Watch:
         self.tell: Callable[[Clue], None] | None = None
         """Set while a check that ended a process is run again, to find out where."""
         self.deadly: frozenset[Suspect] = frozenset()
-        """What has ended processes so often that it is not run again."""
+        """The kernels that have crashed or hung so often that they are not run again."""
         self.worst_ulps: float | None = None
         """The largest error that the check has seen in a float."""
         self.program = ""
+        """A program that reproduces the current sample."""
 
     def entering(self, suspect: Suspect | None, where: str = "") -> None:
         """Say that the backend's code for `suspect` is next. None says that it has returned."""

@@ -55,16 +55,16 @@ def run(request: Request, files: Mapping[str, Path], brief: bool, only_failed: b
 
     results: dict[str, Result] = {}
     # Ctrl-C or a kill ends the workers, and what has finished is still reported.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    old_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(results_of(request, checks)) as run,
+        contextlib.closing(results_of(request, checks)) as outcomes,
     ):
         for check, result in track(
-            run, backend, len(checks), console=console, transient=True, disable=not terminal
+            outcomes, backend, len(checks), console=console, transient=True, disable=not terminal
         ):
             results[check.name] = result
-    signal.signal(signal.SIGTERM, before)
+    signal.signal(signal.SIGTERM, old_handler)
     report = Report(backend, [(c, results[c.name]) for c in checks if c.name in results])
     left = len(checks) - len(results)
     last_failed.update(request, report.results, not (left or expression or request.sample))

@@ -20,7 +20,7 @@ def _file(request: Request) -> Path | None:
 
 
 def read(request: Request) -> frozenset[str]:
-    """Their names. Raises if the backend has not been run."""
+    """The names of the checks that failed. Raises if the backend has not been run."""
     path = _file(request)
     if path is None or not path.exists():
         raise ArgumentError(
@@ -31,7 +31,7 @@ def read(request: Request) -> frozenset[str]:
 
 
 def update(request: Request, results: Sequence[Outcome], is_all: bool) -> None:
-    """Unless that `is_all`, a check that was not run keeps its record. No error fails the run."""
+    """Record the failures. Unless the run `is_all`, a check that it left out keeps its record."""
     with contextlib.suppress(OSError):
         if path := _file(request):
             names = set(read(request) if path.exists() and not is_all else ())

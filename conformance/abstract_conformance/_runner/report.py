@@ -48,12 +48,12 @@ class Missing(NamedTuple):
 
 
 def worst(statuses: Collection[Status]) -> Status | None:
-    """The status that stands for several."""
+    """The gravest of these statuses."""
     return next((status for status in _GRAVEST_FIRST if status in statuses), None)
 
 
 def short_name(dtype: DType) -> str:
-    """Its name over a column."""
+    """The dtype as the heading of a column."""
     return {dt.bool: "bool", dt.bfloat16: "bf16"}.get(dtype, f"{dtype.name[0]}{dtype.bits}")
 
 
@@ -63,7 +63,7 @@ def as_text(text: str) -> str:
 
 
 def culprit_of(check: Check, result: Result) -> str:
-    """What a failure is listed under."""
+    """The op or the check that a failure is listed under."""
     return result.culprit or check.subject
 
 

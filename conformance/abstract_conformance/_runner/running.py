@@ -54,18 +54,17 @@ def results_of(request: Request, checks: Sequence[Check]) -> Generator[tuple[Che
     count = max(min(cores or 1, _MAX_WORKERS, len(checks) // _CHECKS_PER_WORKER), 1)
     if count > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # With more threads than cores, they spin.
-    batches = deque(checks[i : i + _BATCH] for i in range(0, len(checks), _BATCH))
+    # The supervisors share this iterator. Once they are closed, they raise at their next batch.
+    batches = iter([checks[i : i + _BATCH] for i in range(0, len(checks), _BATCH)])
     finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
     deaths = _Deaths()
     supervisors = [_Supervisor(request, deaths) for _ in range(count)]
 
     def supervise(supervisor: _Supervisor) -> None:
         try:
-            while batches:
-                for outcome in supervisor.run(batches.popleft()):
+            while batch := next(batches, None):
+                for outcome in supervisor.run(batch):
                     finished.put(outcome)
-        except IndexError:  # Another took the last batch.
-            pass
         except BaseException as error:
             finished.put(error)
 
@@ -77,7 +76,6 @@ def results_of(request: Request, checks: Sequence[Check]) -> Generator[tuple[Che
                 raise outcome
             yield outcome
     finally:
-        batches.clear()
         for supervisor in supervisors:
             supervisor.close()
 
@@ -91,7 +89,7 @@ class _Died(Exception):
 
 
 class _Deaths:
-    """The kernels that have ended workers. Finding one again would take long."""
+    """Counts the crashes and hangs of each kernel, so that a repeat offender is not run again."""
 
     def __init__(self) -> None:
         self._counts: Counter[Suspect] = Counter()

@@ -23,10 +23,8 @@ def ordinary(
         low, high = (0, 1) if dtype is dt.bool else (0, 9) if dtype in dt.UNSIGNED else (-9, 9)
         return typed(build(shape, lambda _: source.randint(low, high)), dtype)
     if dtype in dt.COMPLEX:
-        real, imag = (
-            ordinary(shape, dt.float64, seed, within),
-            ordinary(shape, dt.float64, ~seed, (-1, 1)),
-        )
+        real = ordinary(shape, dt.float64, seed, within)
+        imag = ordinary(shape, dt.float64, ~seed, (-1, 1))
         return typed(each(complex)(real, imag), dtype)
     count = math.prod(shape)
     steps = [(i + source.uniform(0.2, 0.8)) / count for i in range(count)]
@@ -42,20 +40,8 @@ def awkward(dtype: DType) -> HostArray:
     if dtype in dt.INTEGRAL:
         low, high = dt.integer_range(dtype)
         width = dtype.bits
-        near = [
-            0,
-            1,
-            2,
-            3,
-            7,
-            width - 1,
-            width,
-            width + 1,
-            high // 2,
-            high // 2 + 1,
-            high - 1,
-            high,
-        ]
+        near = [0, 1, 2, 3, 7, width - 1, width, width + 1]
+        near += [high // 2, high // 2 + 1, high - 1, high]
         return typed(near + ([-1, -2, -7, low + 1, low] if low else []), dtype)
     if dtype in dt.COMPLEX:
         parts = [math.nan, 0.0, -0.0, 1e-4, 0.5, -1.0, 2.5, -7.25, math.inf, -math.inf]

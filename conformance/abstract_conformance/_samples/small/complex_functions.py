@@ -61,24 +61,8 @@ def _function(name: str, f: Callable[[Any], Any], special: Callable[[complex], A
         yield Sample(code, {"x": typed([complex(math.nan, math.nan)], dtype)}, lambda x: x, dtype)
 
 
-for _name in [
-    "exp",
-    "log",
-    "log10",
-    "sqrt",
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asinh",
-    "acosh",
-    "atanh",
-]:
+_IN_CMATH = "exp log log10 sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+for _name in _IN_CMATH.split():
     _function(_name, getattr(mp, _name), _c99(_name))
 _function("expm1", mp.expm1, None)
 _function("log1p", mp.log1p, None)
@@ -126,7 +110,7 @@ _of_parts("imag", lambda z: z.imag, real=True)
 _of_parts("conj", lambda z: z.conjugate(), real=False)
 
 
-@samples("complex", dt.REAL_FLOATING - dt.HALF)
+@samples("complex", dt.WIDE_REAL_FLOATING)
 def _complex(dtype: DType) -> Iterator[Sample]:
     out = complex_of(dtype)
     for x, y in [

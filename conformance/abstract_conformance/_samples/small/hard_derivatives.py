@@ -23,10 +23,6 @@ def _slope(f: Callable[[Any], Any], x: float) -> float:
         return float(mpmath.diff(f, mpmath.mpf(x)))
 
 
-def _logistic(x: Any) -> Any:
-    return 1 / (1 + mpmath.exp(-x))
-
-
 def _slopes(
     subject: str, code: str, f: Callable[[Any], Any], points: list[float], ulps: float = 8
 ) -> None:
@@ -46,7 +42,7 @@ def _slopes(
 
 
 _slopes("tanh", "ab.tanh(x)", mpmath.tanh, [0, 2.5, -3.5, 5, -10, 20])
-_slopes("sigmoid", "ab.nn.sigmoid(x)", _logistic, [0, 4, 7, -7, 10, 20, -40])
+_slopes("sigmoid", "ab.nn.sigmoid(x)", mpmath.sigmoid, [0, 4, 7, -7, 10, 20, -40])
 _slopes("softplus", "ab.nn.softplus(x)", lambda x: mpmath.log1p(mpmath.exp(x)), [-40, -7, 0, 9])
 _slopes("expm1", "ab.expm1(x)", mpmath.expm1, [-20, -7, 3])
 _slopes("tan", "ab.tan(x)", mpmath.tan, [1.3, 1.55, -4.7])
@@ -57,7 +53,7 @@ _slopes("gelu", "ab.nn.gelu(x)", lambda x: x * mpmath.ncdf(x), [-7, -5.5, -3, 3]
 _slopes(
     "gelu_tanh",
     "ab.nn.gelu(x, approximate=True)",
-    lambda x: x * _logistic(mpmath.sqrt(8 / mpmath.pi) * (x + mpmath.mpf("0.044715") * x**3)),
+    lambda x: x * mpmath.sigmoid(mpmath.sqrt(8 / mpmath.pi) * (x + mpmath.mpf("0.044715") * x**3)),
     [-6, -5, -3, 3],
     ulps=64,
 )
@@ -75,7 +71,7 @@ def _backward(name: str, f: Callable[[Any], Any]) -> None:
 
 
 _backward("tanh_backward", mpmath.tanh)
-_backward("sigmoid_backward", _logistic)
+_backward("sigmoid_backward", mpmath.sigmoid)
 
 
 def _known(

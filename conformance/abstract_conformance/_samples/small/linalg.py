@@ -182,7 +182,7 @@ def _special(
     needs: str | None = "linalg",
     **more: Any,
 ) -> None:
-    @samples(subject, frozenset([dt.float32, dt.float64]))
+    @samples(subject, dt.WIDE_REAL_FLOATING)
     def generate(dtype: DType) -> Iterator[Sample]:
         inputs = {name: typed(value, dtype) for name, value in {"x": x, **more}.items()}
         expected = reference if callable(reference) else returning(reference)

@@ -31,7 +31,7 @@ from abstract_conformance._samples.sample import Sample, returning, samples
 
 Reference = Callable[..., HostArray]
 # Losses and optimisers take 16-bit floats as float32.
-_WIDE = dt.REAL_FLOATING - dt.HALF
+_WIDE = dt.WIDE_REAL_FLOATING
 
 
 def _exp(x: Any) -> Any:
@@ -91,10 +91,6 @@ def _register(
 # Activations
 
 
-def _logistic(x: Any) -> Any:
-    return 1 / (1 + mpmath.exp(-x))
-
-
 def _gelu_tanh(x: Any) -> Any:
     return x / 2 * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3)))
 
@@ -123,12 +119,12 @@ def _activation(
 _activation("relu", "relu(x)", lambda x: max(x, 0), 0, math.inf)
 _activation("leaky_relu", "leaky_relu(x, 0.25)", lambda x: max(x, x / 4), -math.inf, math.inf)
 _activation("elu", "elu(x)", lambda x: x if x > 0 else mpmath.expm1(x), -1, math.inf)
-_activation("sigmoid", "sigmoid(x)", _logistic, 0, 1)
-_activation("silu", "silu(x)", lambda x: x * _logistic(x), 0, math.inf)
+_activation("sigmoid", "sigmoid(x)", mpmath.sigmoid, 0, 1)
+_activation("silu", "silu(x)", lambda x: x * mpmath.sigmoid(x), 0, math.inf)
 _activation("gelu", "gelu(x)", lambda x: x * mpmath.ncdf(x), 0, math.inf)
 _activation("gelu_tanh", "gelu(x, approximate=True)", _gelu_tanh, 0, math.inf)
 _activation("softplus", "softplus(x)", lambda x: mpmath.log1p(mpmath.exp(x)), 0, math.inf)
-_activation("log_sigmoid", "log_sigmoid(x)", lambda x: mpmath.log(_logistic(x)), -math.inf, 0)
+_activation("log_sigmoid", "log_sigmoid(x)", lambda x: mpmath.log(mpmath.sigmoid(x)), -math.inf, 0)
 
 
 @samples("gelu", dt.REAL_FLOATING)
@@ -158,7 +154,7 @@ def _activation_backward(name: str, code: str, f: Callable[[Any], Any]) -> None:
 
 
 _activation_backward("relu", "relu(x)", lambda x: max(x, 0))
-_activation_backward("silu", "silu(x)", lambda x: x * _logistic(x))
+_activation_backward("silu", "silu(x)", lambda x: x * mpmath.sigmoid(x))
 _activation_backward("gelu", "gelu(x)", lambda x: x * mpmath.ncdf(x))
 _activation_backward("gelu_tanh", "gelu(x, approximate=True)", _gelu_tanh)
 
