@@ -97,7 +97,8 @@ def _from_tensor(x: Tensor, dtype: DType | None, device: Device, copy: bool | No
         x = ASTYPE(x, dtype=dtype)
     elif copy:
         x = COPY(x)
-    return move(x, as_device(device)) if moves else x
+    # A trace with no tensor among its arguments may run elsewhere than on the device that is named.
+    return move(wrap(x.handle), home(as_device(device)).device) if moves else x
 
 
 def _from_nested_tensors(data: object, dtype: DType | None, device: Device) -> Tensor:
@@ -248,9 +249,8 @@ def move(x: Tensor, device: AbstractContext | str) -> Tensor:
         return wrap(handle)
     transform = active()
     if transform is not None and transform.home(handle.device) is not handle.device:
-        target = transform.home(target).device  # A tracer may refuse it, or take it for its own.
-        if target is handle.device:
-            return wrap(handle)
+        transform.home(target)  # A tracer may refuse the device, or take it for its own.
+        return wrap(handle) if target is handle.device else TO_DEVICE(x, device=target)
     return target.receive_tensor(x, TO_DEVICE)
 
 

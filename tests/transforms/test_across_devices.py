@@ -187,6 +187,16 @@ def test_numbers_empty_loops_and_functions_without_inputs_land_on_the_right_devi
     assert ab.jit(lambda x: made(x) + 1)(x).device is FAR
 
 
+def test_a_function_without_tensor_arguments_can_move_to_the_default_device():
+    x, w = tensors()
+    for y in (
+        ab.jit(lambda: (w * 2).to_device(NEAR) + x)(),
+        ab.jit(lambda a: (ab.to_device(a, FAR) + w * 2).to_device(NEAR))(X),
+        ab.cond(True, lambda: (w * 2).to_device(NEAR) + x, lambda: x),
+    ):
+        assert (y.device, y.tolist()) == (NEAR, (2 * W + X).tolist())
+
+
 def test_custom_gradients_run_on_their_own_devices():
     @ab.custom_vjp
     def f(x, w):
@@ -216,6 +226,7 @@ def test_what_has_to_stay_on_one_device_refuses_a_move():
     both = ab.parallel([NEAR, FAR])
     for call in (
         lambda: ab.trace(lambda x: x.to_device(FAR), x),
+        lambda: ab.trace(layer, x, w),
         lambda: ab.trace(lambda x: ab.cond(x[0] > 0, lambda: layer(x, w), lambda: x), x),
         lambda: ab.trace(lambda x: ab.remat(lambda: ab.sum(x.to_device(FAR)))(), x),
         lambda: ab.jit(lambda x: x.to_device(both))(x),

@@ -165,7 +165,10 @@ class StagingContext(TransformContext):
         graph = self.graph
         inputs = tuple([h if h.context is graph else self.read_outer(wrap(h)) for h in inputs])
         if op is TO_DEVICE:
-            self._use(attrs["device"])
+            target = attrs["device"]
+            if target is self._placement and target is not self.device and not self._admit(target):
+                return inputs  # The placement is only another name for the device that it chose.
+            self._use(target)
         elif op.multiple and (spanned := spanned_by(op, attrs)):
             self._use(spanned.home, *spanned.outputs)
             self.spans_devices = True

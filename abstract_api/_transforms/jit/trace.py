@@ -16,10 +16,9 @@ from abstract_api._support import pytrees
 from abstract_api._support.call_site import user_line
 from abstract_api._support.counters import TRACES
 from abstract_api._support.spans import span
-from abstract_api._transforms.base.devices import devices_of_leaves
+from abstract_api._transforms.base.devices import devices_of_leaves, first_device
 from abstract_api._transforms.base.leaves import (
     as_array,
-    common_device,
     function_name,
     spec_of_array,
 )
@@ -59,9 +58,9 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any) -> Any:
     unnamed: set[Dim] = set()
     with StagingContext(device, may_span=True).running() as staging:
         staging.graph.borrowed = set() if staging.parent else None
-        for i, spec in enumerate(declared):
+        for i, (spec, at) in enumerate(zip(declared, devices_of_leaves(leaves), strict=True)):
             if spec is not None:
-                leaves[i] = wrap(staging.graph.add_parameter(spec))
+                leaves[i] = wrap(staging.parameter(spec, at))
                 pairs = zip(spec.shape or (), leaves[i].spec.shape or (), strict=True)
                 unnamed.update(actual for size, actual in pairs if size is None)
         result = f(*structure.unflatten(leaves))
@@ -82,7 +81,7 @@ def _specs_and_device(
         leaf if isinstance(leaf, TensorSpec) else None if array is None else spec_of_array(array)
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
-    return specs, common_device(subject, arrays)
+    return specs, first_device(subject, arrays)
 
 
 def _with_symbols_replaced(
