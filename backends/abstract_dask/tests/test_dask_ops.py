@@ -11,7 +11,7 @@ import abstract_dask
 from abstract_api import errors
 from abstract_api.backend import Op
 from abstract_dask import _stream
-from abstract_dask._commands import Define, Read, Upload
+from abstract_dask._commands import Call, Define, Read, Upload
 
 
 @pytest.fixture
@@ -174,6 +174,40 @@ def test_transforms_cross_workers(first, second):
     assert gradient.device is first
     np.testing.assert_allclose(gradient, 3 * np.sin(2 * data), rtol=1e-5)
     assert ab.while_loop(lambda i: i < 100, lambda i: 2 * i, ab.asarray(1, device=first)) == 128
+
+
+@pytest.mark.parametrize("compiled", [lambda f: f, ab.jit], ids=["eager", "jit"])
+def test_control_flow_moves_tensors_between_workers(first, second, compiled):
+    def gradients(here, there):
+        def layer(x, w):
+            return ab.tanh(x.to_device(there) @ w).to_device(here)
+
+        def loss(w, x):
+            x = ab.scan(lambda x, _: (layer(x, w), None), x, length=2)[0]
+            x = ab.cond(x[0] > 0, layer, lambda x, w: -x, x, w)
+            count = ab.asarray(0, device=here)
+            x = ab.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, layer(c[1], w)), (count, x))
+            return ab.sum(x[1])
+
+        w = ab.asarray([[0.5, -1.0], [0.25, 2.0]], device=there)
+        xs = ab.asarray([[1.0, 2.0], [-1.0, -2.0]], device=here)
+        return compiled(ab.vmap(ab.grad(loss), in_axes=(None, 0)))(w, xs)
+
+    before = ab.monitoring.read("bytes_moved", target="host")
+    found = gradients(first, second)
+    ab.synchronize()
+    assert ab.monitoring.read("bytes_moved", target="host") - before < 30  # Only the predicates.
+    assert found.device is second
+    np.testing.assert_allclose(found, gradients("numpy", "numpy"), rtol=1e-5)
+
+
+def test_the_stages_of_a_jit_function_are_sent_once(first, second, commands):
+    x, w = ab.asarray(1, device=first), ab.asarray(3, device=second)
+    f = ab.jit(lambda x: ((x + 1).to_device(second) * w - 1).to_device(first) * 2)
+    commands.clear()
+    y = f(f(f(x)))
+    assert [count(commands, kind) for kind in (Define, Call, Upload, Read)] == [3, 9, 0, 0]
+    assert y.item() == 388
 
 
 def test_moves_back_and_forth_do_not_deadlock(first, second):

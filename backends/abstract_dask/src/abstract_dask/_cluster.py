@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import pickle
@@ -19,8 +20,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import dask
-from distributed import Client, Scheduler, Security, Worker
+from distributed import Client, Scheduler, SchedulerPlugin, Security, Worker
 
 from abstract_api.errors import ArgumentError, BackendError
 from abstract_dask._stream import finish
@@ -28,11 +28,14 @@ from abstract_dask._stream import finish
 # With no host, Dask listens everywhere, and finds its own address by routing to a public one.
 _HOST = "127.0.0.1"
 _CLOSE_SECONDS = 2
-# These feed only the dashboard, and take the GIL from the thread that computes.
+# They go by the environment, since Dask reads some as it is imported.
 _SETTINGS = {
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "500ms",
-    "distributed.admin.system-monitor.interval": "5s",
+    # These feed only the dashboard, and take the GIL from the thread that computes.
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+    # To find the messages worth pickling in a thread, Dask measures each. Ours are bytes already.
+    "DASK_DISTRIBUTED__COMM__OFFLOAD": "False",
 }
 
 
@@ -56,7 +59,13 @@ def running_cluster(workers: int, security: Security | None) -> Iterator[Client]
             _address_of(worker)
         client = Client(address, security=security, set_as_default=False, direct_to_workers=True)
         stack.callback(_close, client)
+        _send_at_once(client.scheduler_comm)
         yield client
+
+
+def _send_at_once(stream: Any) -> None:
+    """After each message, a stream of Dask's waits for 2 to 10 ms, to gather the next ones."""
+    stream.interval = 0
 
 
 def _close(client: Client) -> None:
@@ -72,7 +81,7 @@ def _node() -> Iterator[subprocess.Popen[bytes]]:
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": paths},
+        env={**os.environ, **_SETTINGS, "PYTHONPATH": paths},
     ) as process:
         try:
             yield process
@@ -110,9 +119,13 @@ class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
     pass
 
 
+class _Prompt(SchedulerPlugin):  # type: ignore[misc]
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        _send_at_once(scheduler.stream_comms[worker])
+
+
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the user's program.
-    dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.ERROR)
     to_parent = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Nobody reads the pipe after one line.
@@ -134,9 +147,11 @@ async def _serve(scratch: str, options: dict[str, Any], to_parent: Any) -> None:
     if "name" in options:
         # One thread can carry parcels while the other computes.
         node = _Worker(**options, nthreads=2, memory_limit=0, local_directory=scratch)
+        _send_at_once(node.batched_stream)
     else:
-        node = _Scheduler(**options, port=0, dashboard=False)
+        node = _Scheduler(**options, port=0, dashboard=False, plugins=[_Prompt()])
     async with node:
+        gc.freeze()  # A full collection would search all that Dask has imported, between two steps.
         print(node.address, file=to_parent, flush=True)
         await node.finished()
 

@@ -7,7 +7,7 @@ grows with every step of a loop, and makes a lost one again without saying so.
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
+import contextlib
 import functools
 import itertools
 import pickle
@@ -56,7 +56,7 @@ class Session:
         self._values: dict[int, Any] = {}
         self._batches = 0
         self._held = b""
-        self._reply: concurrent.futures.Future[bytes] = concurrent.futures.Future()
+        self._replies: asyncio.Queue[bytes] = asyncio.Queue()
         self.parcels: dict[int, HostArray | Failure] = {}
         _sessions[key] = self
 
@@ -82,17 +82,18 @@ class Session:
 
     def run_as_task(self, number: int, batch: bytes | None) -> None:
         """`run`, with the result left for `reply`."""
-        self._reply.set_result(self.run(number, batch))
+        self._worker.loop.add_callback(self._replies.put_nowait, self.run(number, batch))
 
     async def reply(self) -> bytes | None:
         """What `run_as_task` gives, two round trips sooner than a task's result would come.
 
         None if it is not ready in a moment: waiting for ever would keep the session alive.
         """
-        if (await asyncio.wait([asyncio.wrap_future(self._reply)], timeout=_REPLY_SECONDS))[1]:
-            return None
-        ready, self._reply = self._reply, concurrent.futures.Future()
-        return ready.result()
+        # With no task or future between, the reply leaves before the worker winds the task up.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REPLY_SECONDS):
+                return await self._replies.get()
+        return None
 
     def run(self, number: int, batch: bytes | None) -> bytes:
         """Run the commands of a batch in order. Gives a `Reply`."""

@@ -44,9 +44,9 @@ _LINGER_SECONDS, _FREE_LINGER_SECONDS = 0.002, 0.1
 _MOST_COMMANDS, _MOST_BYTES = 8192, 16 << 20
 # The scheduler keeps a copy of a task's arguments.
 _LARGEST_TASK_BYTES = 1 << 18
-# A Dask client pauses for 10 ms after each message, so a release at once would delay the next step.
-# In a loop of steps, this has it fall within the next one.
-_RELEASE_SECONDS = 0.005
+# Releasing a task at once would keep the scheduler from starting the next step of a loop. After this
+# delay, the next step is running.
+_RELEASE_SECONDS = 0.01
 _EXIT_SECONDS = 5
 
 numbers = itertools.count()
