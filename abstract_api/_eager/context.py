@@ -36,8 +36,6 @@ from abstract_api._plugins.registry import kernels_for
 from abstract_api._support.cache import BoundedCache
 from abstract_api._support.counters import BYTES_MOVED, HOST, IN_TRANSIT, OPS_RUN, Ticker
 from abstract_api._support.spans import RECORDERS, followed, span
-from abstract_api._transforms.base.devices import SPANNING, spanned_by
-from abstract_api._transforms.control.stages import drive_across_devices
 from abstract_api.errors import TracingError, UnsupportedError
 
 _MAX_PLANS = 16384
@@ -181,8 +179,9 @@ class EagerContext(ImmediateContext):
         if RECORDERS and not timed and not op.calls:
             with span(op.name, "op", self):
                 return self._execute(op, inputs, attrs, timed=True)
-        if op.multiple and SPANNING and (spanned := spanned_by(op, attrs)):
-            return drive_across_devices(op, inputs, attrs, spanned.home)
+        drive = op.multiple and getattr(op, "across_devices", None)  # A trait of `HigherOrderOp`.
+        if drive and (outputs := drive(op, inputs, attrs)) is not None:
+            return outputs  # type: ignore[no-any-return]
         for handle in inputs:
             if handle.context is not self:
                 raise foreign_handle(op.name, self, handle)

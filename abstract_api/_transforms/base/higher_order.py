@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from abstract_api._array.define.op import Op
 from abstract_api._array.tensor import Tensor
-from abstract_api._core.interfaces import AbstractContext
+from abstract_api._core.interfaces import AbstractContext, Handles
 from abstract_api._dispatch.scope import Scope, active
 
 Tensors: TypeAlias = "Sequence[Tensor]"
@@ -44,6 +44,8 @@ class HigherOrderOp(Op):
     """`value_and_vjp(inputs, wanted)` gives the outputs, and a pullback to the wanted inputs."""
     dependencies: Callable[..., Sequence[int]]
     """`dependencies(by_gradient)` gives, for each output, a bit for each input that it needs."""
+    across_devices: Callable[..., Handles | None]
+    """`across_devices(op, handles, attrs)` runs it eagerly if its functions span devices."""
     unrolled: Callable[..., Tensors | None] | None = None
     """`unrolled(*inputs)` runs it op by op, or gives None if it cannot read the values it needs."""
     transparent: bool = False

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from abstract_api._array import namespace as xp
+from abstract_api._array.define.inference import check_dtype
 from abstract_api._array.define.op import define, device_of
 from abstract_api._array.define.rules import Lanes
 from abstract_api._array.tensor import Tensor
@@ -24,7 +25,7 @@ from abstract_api._core.shapes import unify
 from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.immediate import ImmediateContext, Kernel
 from abstract_api._support import pytrees
-from abstract_api.errors import ArgumentError, DTypeError, ShapeError
+from abstract_api.errors import ArgumentError, ShapeError
 
 
 def debug_print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
@@ -83,8 +84,7 @@ def _render(fmt: str, values: Sequence[HostArray]) -> str:
 
 
 def _dtypes(enabled: DType, *values: DType, format: str) -> tuple[Sequence[DType], list[DType]]:
-    if enabled is not dt.bool:
-        raise DTypeError(f"`enabled` must be bool, not {enabled}")
+    check_dtype(enabled, dt.BOOLEAN)
     try:
         specs = (spec or "" for _, _, spec, _ in string.Formatter().parse(format))
         if any(re.search(r"\d{4}", spec) for spec in specs):

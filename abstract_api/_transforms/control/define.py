@@ -16,7 +16,7 @@ from abstract_api._core.specs import TensorSpec
 from abstract_api._dispatch.scope import Scope, active
 from abstract_api._transforms.base.devices import SPANNING
 from abstract_api._transforms.base.higher_order import HigherOrderOp
-from abstract_api._transforms.control.stages import run_stages
+from abstract_api._transforms.control.stages import drive_across_devices, run_stages
 from abstract_api.errors import ArgumentError, DTypeError, ShapeError, TracingError
 
 
@@ -41,6 +41,7 @@ def higher_order(
         tuple(inputs.split()),
         attrs=attrs,
         results_from=results_from,
+        across_devices=drive_across_devices,
         dtype=dtype,
         shape=shape,
         rankless=shape if record.get("transparent") else _needs_ranks,

@@ -246,13 +246,12 @@ def _vjp(inputs: Tensors, wanted: Sequence[bool], **attrs: Any) -> tuple[Tensors
         needed = leading_to(dependencies, present(cotangents), varies)
         carry_g, ys_g = loop.results(cotangents)
 
-        sure = always_carried(
-            carry_g, lambda sure: always_has_cotangent(loop.body, sure + certain(ys_g))
-        )
+        def sure_inputs(sure_carry: list[bool]) -> list[bool]:
+            return always_has_cotangent(loop.body, sure_carry + certain(ys_g))
+
+        sure = always_carried(carry_g, sure_inputs)
         carried, by_row, shared = loop.split(needed)
-        handed_on, _, sure_totals = loop.split(
-            always_has_cotangent(loop.body, sure + certain(ys_g))
-        )
+        handed_on, _, sure_totals = loop.split(sure_inputs(sure))
 
         def backward(state: Any, saved: Any) -> Any:
             (carry_g, totals), (carry, x, y_g) = state, saved

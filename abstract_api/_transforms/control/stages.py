@@ -30,9 +30,14 @@ from abstract_api._support.call_site import SourceLine, on_behalf_of, user_line
 from abstract_api._transforms.base.devices import SPANNING, output_devices, spanned_by
 
 
+def drive_across_devices(op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles | None:
+    """The eager outputs of an op whose functions span devices. None if they do not."""
+    spanned = spanned_by(op, attrs)
+    return None if spanned is None else _drive(op, inputs, attrs, spanned.home)
+
+
 @restoring_scope
-def drive_across_devices(op: Any, inputs: Handles, attrs: Attrs, home: AbstractContext) -> Handles:
-    """The eager outputs of an op whose functions span devices."""
+def _drive(op: Any, inputs: Handles, attrs: Attrs, home: AbstractContext) -> Handles:
     signature = op.resolve(tuple([x.spec for x in inputs]), attrs)
     with Scope(None, home):
         results = (op.unrolled or op.decomposition)(*wrap_all(inputs), **signature.params)
@@ -111,9 +116,9 @@ class _Lister(TransformContext):
         (x,), target = inputs, attrs["device"]
         if (key := (x, id(target))) not in self._moves:
             # A constant is made where it is wanted, and not carried there at every call.
-            made = self._creations.get(x)
-            given = (made.op, (), made.attrs) if made else (op, inputs, attrs)
-            self._moves[key] = self._add(*given, target)
+            if made := self._creations.get(x):
+                op, inputs, attrs = made.op, (), made.attrs
+            self._moves[key] = self._add(op, inputs, attrs, target)
         return self._moves[key]
 
     def _add(self, op: OpRecord, inputs: Handles, attrs: Attrs, home: AbstractContext) -> Handles:
