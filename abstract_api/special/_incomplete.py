@@ -22,7 +22,8 @@ from abstract_api._array.tensor import Operand, Tensor
 from abstract_api._core import dtypes as dt
 from abstract_api._transforms.autodiff.forward import flat_jvp
 from abstract_api._transforms.autodiff.maybe_zero import plain
-from abstract_api._transforms.control.while_loop import repeat_while
+from abstract_api._transforms.control.while_loop import while_loop
+from abstract_api.errors import TracingError
 from abstract_api.special._gamma import GAMMALN, gammaln_1p
 from abstract_api.special._series import by_precision, polynomial
 from abstract_api.special._stirling import ASYMPTOTIC, deviance, stirling_remainder, stirling_series
@@ -44,7 +45,11 @@ def _from_far_end(depth: Tensor, step: Callable[[Tensor, Any], Any], last: Any) 
     def turn(state: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         return state[0] - 1, step(xp.astype(state[0], depth.dtype), state[1])
 
-    return repeat_while(lambda state: state[0] > 0, turn, (count, last))[1]
+    try:
+        turns = int(count)  # One read, where a condition would wait for the device at every turn.
+    except TracingError:
+        return while_loop(lambda state: state[0] > 0, turn, (count, last))[1]
+    return functools.reduce(lambda state, _: turn(state), range(turns), (count, last))[1]
 
 
 def _by_parameter(f: Callable[..., Tensor], position: int) -> Callable[..., Tensor]:

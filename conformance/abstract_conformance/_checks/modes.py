@@ -113,12 +113,10 @@ def _check_value(
                 np.asarray(f(*tensors))
         else:
             compare(result := f(*tensors), sample, device)
-            shared = isinstance(result, ab.Tensor) and any(
-                np.shares_memory(np.asarray(result), np.asarray(x)) for x in tensors
-            )
             # Where no array is ever written to, no one can tell a view from a copy.
-            is_written = getattr(device, "buffers", None) is not None
-            require(not (fresh and shared and is_written), "the result shares memory with an input")
+            if getattr(device, "buffers", None) is not None and isinstance(result, ab.Tensor):
+                shared = any(np.shares_memory(np.asarray(result), np.asarray(x)) for x in tensors)
+            require(not (fresh and shared), "the result shares memory with an input")
     for (name, array), tensor in zip(inputs.items(), tensors, strict=True):
         require(np.asarray(tensor).tobytes() == array.tobytes(), f"the input {name} was changed")
     return shared
