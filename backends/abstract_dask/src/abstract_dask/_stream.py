@@ -44,8 +44,8 @@ _LINGER_SECONDS, _FREE_LINGER_SECONDS = 0.002, 0.1
 _MOST_COMMANDS, _MOST_BYTES = 8192, 16 << 20
 # The scheduler keeps a copy of a task's arguments.
 _LARGEST_TASK_BYTES = 1 << 18
-# Releasing a task at once would keep the scheduler from starting the next step of a loop. After this
-# delay, the next step is running.
+# Releasing a task at once would keep the scheduler from starting the next step of a loop. After
+# this delay, the next step is running.
 _RELEASE_SECONDS = 0.01
 _EXIT_SECONDS = 5
 
