@@ -1,5 +1,8 @@
 """Functions that move tensors between devices, under jit, control flow, grad and vmap."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -195,6 +198,19 @@ def test_a_function_without_tensor_arguments_can_move_to_the_default_device():
         ab.cond(True, lambda: (w * 2).to_device(NEAR) + x, lambda: x),
     ):
         assert (y.device, y.tolist()) == (NEAR, (2 * W + X).tolist())
+
+
+@pytest.mark.parametrize("f", [branch, scanned, ab.jit(layer)], ids=lambda f: f.__name__)
+def test_a_call_does_not_keep_its_tensors(f):
+    x, w = (y + 0 for y in tensors())
+    array = weakref.ref(w.handle.native)
+    gc.disable()
+    try:
+        f(x, w)
+        del w
+        assert array() is None
+    finally:
+        gc.enable()
 
 
 def test_custom_gradients_run_on_their_own_devices():

@@ -159,6 +159,7 @@ class StagingContext(TransformContext):
         if self.spans_devices:
             given, found = (tuple(x.device for x in xs) for xs in (self._parameters, outputs))
             SPANNING[function] = Devices(self.device, given, found)
+            self._elsewhere.clear()  # A cycle would keep the captured tensors until a collection.
         return function
 
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:

@@ -217,6 +217,12 @@ def test_moves_back_and_forth_do_not_deadlock(first, second):
     assert (a.item(), b.item()) == (32, 32)
 
 
+def test_a_series_in_a_derivative_reads_only_its_length(first, commands):
+    slope = ab.grad(lambda a: ab.special.gammainc(a, 1.0))(ab.asarray(1.0, device=first))
+    assert count(commands, Read) == 1
+    assert slope.item() == pytest.approx(-0.4317297, rel=1e-5)  # -E1(1) - euler_gamma / e
+
+
 def test_prints_and_callbacks_happen_in_the_client(first, capsys):
     seen = []
 
