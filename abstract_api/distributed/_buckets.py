@@ -19,7 +19,7 @@ from abstract_api._data.batch_leaves import is_number
 from abstract_api._transforms.base.leaves import as_array, on_device
 from abstract_api.distributed._groups import group_for
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.slices import refuse_slices, refuse_stray_slices
+from abstract_api.nn._modules.slices import check_slices, refuse_slices, refuse_stray_slices
 
 _T = TypeVar("_T")
 BUCKET_BYTES = 25 << 20
@@ -29,6 +29,7 @@ def tensors_in(name: str, tree: Any, *, numbers: bool) -> dict[int, Tensor]:
     """The leaves that are arrays, or `numbers`, as tensors, by their position among all leaves."""
     leaves = trees.leaves(tree)
     refuse_hidden_arrays(name, leaves)
+    check_slices(tree)
     if numbers:  # The collectives that take every leaf would mix the slices of different ranks.
         refuse_slices(name, tree, "Leave the model out, or call gather_model first.")
     else:

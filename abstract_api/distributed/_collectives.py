@@ -31,7 +31,7 @@ from abstract_api.distributed._ops import (
 )
 from abstract_api.distributed._processes import UnevenLengths
 from abstract_api.errors import ArgumentError
-from abstract_api.nn._modules.slices import has_shape_of_slice, slices_of
+from abstract_api.nn._modules.slices import ONLY_ITS_SHAPE, has_shape_of_slice, slices_of
 from abstract_api.rtti import isa
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
@@ -43,7 +43,7 @@ def _whole_tensor(name: str, x: Any) -> Tensor:
         raise ArgumentError(
             f"{name}: this tensor is one rank's slice of a sharded model, and the other ranks' "
             "hold other elements. Its gradients are averaged already. For whole tensors, call "
-            "gather_model on the tree."
+            f"gather_model on the tree. {ONLY_ITS_SHAPE}"
         )
     return tensor_of(x)
 

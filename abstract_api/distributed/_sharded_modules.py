@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from abstract_api._array.tensor import Tensor, forbid_assignment
 from abstract_api._core.specs import TensorSpec
 from abstract_api._support import pytrees
-from abstract_api.distributed._slicing import gather_all, gathered
+from abstract_api.distributed._slicing import gather_all, gathered, refuse_pickling
 from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.layout import (
     Container,
@@ -77,10 +77,7 @@ class ShardedLayout(Layout):
         return self.like(self.whole.with_frozen(frozen))
 
     def __reduce__(self) -> NoReturn:
-        raise ArgumentError(
-            "a sharded model belongs to its ranks, and cannot be pickled. Use distributed.save, or "
-            "pickle distributed.gather_model(model)."
-        )
+        refuse_pickling()
 
 
 def _in(node: Node, kind: Any) -> Iterator[Any]:
@@ -174,7 +171,9 @@ def _request(
 
 @functools.cache
 def _sharded_class(cls: Any) -> type:
-    members: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    # An error about two trees shows their classes, which must not look the same.
+    name = f"{cls.__qualname__} (sharded)"
+    members: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": name}
     if any("__call__" in vars(base) for base in cls.__mro__):
         members["__call__"] = _gathering(cls.__call__)
     kind: Any = type(cls)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from abstract_api._array import namespace as xp
 from abstract_api._array.conversion import widened
@@ -28,6 +28,7 @@ from abstract_api.distributed._groups import group_for
 from abstract_api.distributed._ops import ALL_GATHER, REDUCE_SCATTER
 from abstract_api.distributed._shares import shard
 from abstract_api.distributed._world import rank_info
+from abstract_api.errors import ArgumentError
 from abstract_api.nn._modules.slices import LEADING_AXES, Pieces, Slice
 from abstract_api.rtti import isa
 
@@ -83,6 +84,20 @@ class Group:
         if isa(self.group, ParallelContext):
             return dict(enumerate(parts))
         return {self.first_rank: parts[0]}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling()
+
+
+def refuse_pickling() -> NoReturn:
+    """A pickle would hold one rank's slices, which any other rank would take for its own."""
+    raise ArgumentError(
+        "a sharded model, its gradients and its optimiser's state belong to their ranks, and "
+        "cannot be pickled. Use distributed.save, or pickle distributed.gather_model(tree)."
+    )
 
 
 def _padded(flat: Tensor, cut: Slice) -> Tensor:

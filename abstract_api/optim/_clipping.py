@@ -14,7 +14,7 @@ from abstract_api._array.tensor import Tensor
 from abstract_api._transforms.control.custom_vjp import custom_vjp
 from abstract_api.errors import UnsupportedError
 from abstract_api.linalg import vector_norm
-from abstract_api.nn._modules.slices import Ranks, refuse_stray_slices, slices_of
+from abstract_api.nn._modules.slices import Ranks, check_slices, refuse_stray_slices, slices_of
 from abstract_api.optim._arguments import checked_scalar
 from abstract_api.optim._leaves import trained
 
@@ -51,6 +51,7 @@ def _refuse_gradient(*_: Any) -> NoReturn:
 
 def _norm(name: str, grads: Any) -> Tensor:
     refuse_stray_slices(f"optim.{name}", grads)
+    check_slices(grads)
     slices = slices_of(grads)
     by_ranks: defaultdict[Ranks | None, list[Tensor]] = defaultdict(list)
     for i, g in trained(name, grads).items():

@@ -168,6 +168,39 @@ def test_vectors_as_long_as_slices_are_whole(slopes):
     np.testing.assert_allclose(found, [np.sqrt(7 + 2 + 4 + 1)] * 3, rtol=1e-6)
 
 
+@pytest.mark.parametrize("use", [ab.optim.global_norm, d.average_gradients, d.all_reduce])
+def test_what_has_replaced_a_slice_is_not_taken_for_one(slopes, use):
+    named = slopes.named_parameters()
+    named["0.bias"] = ab.ones(5, device=THREE)
+    with pytest.raises(errors.ArgumentError, match="takes no whole tensors"):
+        use(named)
+    with pytest.raises(errors.ArgumentError, match="a dict of your own"):
+        use(ab.tree.map(ab.sum, slopes))
+
+
+def test_the_norm_of_each_gradient(slopes):
+    found = d.all_reduce({k: ab.sum(g * g) for k, g in slopes.named_parameters().items()})
+    for name, g in ab.grad(squares)(mlp(), X).named_parameters().items():
+        np.testing.assert_allclose(THREE.unpack(found[name]), [np.sum(g * g)] * 3, rtol=1e-5)
+
+
+def test_a_whole_tensor_with_the_shape_of_a_slice_is_told_what_to_do(slopes):
+    x = ab.ones(ab.tree.leaves(slopes)[0].shape, device=THREE)
+    for use in ab.optim.global_norm, d.all_reduce:
+        with pytest.raises(errors.ArgumentError, match="drop one of its leading axes"):
+            use(x)
+        use(x[0])
+
+
+@pytest.mark.parametrize("tree", [ab.optim.adam(0.1).init, nn.Module.named_parameters])
+def test_the_slices_of_a_process_are_copied_but_not_pickled(tree):
+    slices = tree(d.shard_model(mlp()))
+    with pytest.raises(errors.ArgumentError, match="cannot be pickled"):
+        pickle.dumps(slices)
+    assert_same(copy.deepcopy(slices), tree(mlp()))
+    assert_same(pickle.loads(pickle.dumps(d.gather_model(slices))), tree(mlp()))
+
+
 def test_an_elementwise_optimiser_steps_a_bare_list_of_slices():
     def stepped(model, x):
         adam, (params, structure) = ab.optim.adam(0.1), ab.tree.flatten(model)
@@ -326,6 +359,8 @@ def test_a_model_made_in_slices_is_never_whole():
         (lambda m: m.replace({"blocks.0.norm": copy.deepcopy(m.blocks[1].norm)}), "other layers"),
         (lambda m: ab.jit(lambda x: x.__setitem__(0, 1))(m.positions), "would be lost"),
         (lambda m: m.replace(positions=ab.ones((5, 6))), "should be a rank's slice"),
+        (lambda m: m.replace(positions=m.positions * 2), "takes no whole tensors"),
+        (lambda m: ab.tree.map(ab.add, m, make()), r"Transformer \(sharded\)"),
         (lambda m: m.map_modules(lambda name, x: x if name != "embed" else mlp()), "is sharded"),
         (lambda m: ab.tree.map(lambda x: x[None], m).embed.weight, "only element by element"),
         (lambda m: d.shard_model(ab.infer_shapes(mlp))(X), "ab.load"),

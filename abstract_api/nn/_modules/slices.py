@@ -25,10 +25,12 @@ from abstract_api.nn._modules.layout import Container, Layout, Leaf, Node, regis
 Pieces = Callable[[int, AbstractContext], Tensor]
 """Gives the slice of the rank with this number, on this device."""
 
-# A slice is a vector behind these axes, which no model's own tensors have. A shape is the one mark
-# that passes through every elementwise op and every transform, at no cost to other programs.
+# A slice is a vector behind these axes, which hardly any other tensor has. A shape is the one mark
+# that passes through every elementwise op and every transform. Only the shapes of slices that this
+# process has made count, so a program that shards nothing is never refused.
 LEADING_AXES = 1, 1, 1, 1, 1
 _shapes_in_use: set[tuple[int, ...]] = set()
+ONLY_ITS_SHAPE = "If it is whole, and only has a slice's shape, drop one of its leading axes."
 
 
 class Ranks(Hashable, Protocol):
@@ -80,13 +82,25 @@ class Slice(NamedTuple):
 
     def check(self, name: str, x: Any) -> None:
         """Raise unless `x`, the leaf called `name`, can be such a slice."""
-        if getattr(x, "shape", None) != self.local_shape:
-            raise ArgumentError(
-                f"{name!r} should be a rank's slice of a tensor of shape {self.shape}, and have "
-                f"shape {self.local_shape}, but is {getattr(x, 'spec', x)!s:.80}. The leaves of a "
-                "sharded model can be mapped only element by element. To scan or vmap over a "
-                "module's parameters, name the module around it in shard_model's `blocks`."
+        shape = getattr(x, "shape", None)
+        if shape == self.local_shape:
+            return
+        if shape == self.shape:
+            remedy = (
+                "A sharded model takes no whole tensors. Make the change before "
+                "distributed.shard_model, or to the model that gather_model gives."
             )
+        else:
+            remedy = "The leaves of a sharded model can be mapped only element by element. " + (
+                "For a figure of each, build a dict of your own from named_parameters()."
+                if shape == ()
+                else "To scan or vmap over a module's parameters, name the module around it in "
+                "shard_model's `blocks`."
+            )
+        raise ArgumentError(
+            f"{name!r} should be a rank's slice of a tensor of shape {self.shape}, and have "
+            f"shape {self.local_shape}, but is {getattr(x, 'spec', x)!s:.80}. {remedy}"
+        )
 
     def unpadded(self, joined: Tensor) -> Tensor:
         """The whole tensor, from all slices end to end."""
@@ -154,6 +168,15 @@ def named_slices(tree: Any) -> dict[str, Slice]:
     return {name: found for name, found in zip(names, slices, strict=False) if found}
 
 
+def check_slices(tree: Any) -> None:
+    """Raise if a tensor is marked as a slice, but has been reduced, reshaped or replaced."""
+    slices = slices_of(tree)
+    if any(slices):
+        for name, x, cut in zip(trees.names(tree), trees.leaves(tree), slices, strict=True):
+            if cut and isinstance(x, Tensor):
+                cut.check(name, x)
+
+
 def refuse_slices(subject: str, tree: Any, remedy: str) -> None:
     """Raise if any leaf is a slice."""
     for name in named_slices(tree):
@@ -183,7 +206,8 @@ def refuse_stray_slices(subject: str, tree: Any) -> None:
                 f"{subject}: {repr(name) if name else 'this tensor'} is one rank's slice of a "
                 "sharded model, taken out of the tree that knows the other ranks' slices. Give the "
                 "model or its gradients, a submodule of those, or a dict from named_parameters or "
-                "nn.partition, from which you may delete entries. ab.tree.map keeps such a tree."
+                "nn.partition, from which you may delete entries. ab.tree.map keeps such a tree. "
+                + ONLY_ITS_SHAPE
             )
 
 
