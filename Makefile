@@ -86,10 +86,10 @@ docs: $(INSTALLED)
 
 # XLA compiles every sample, so all the checks would take JAX an hour.
 backend-results: $(PEERS)
-	for name in numpy torch:cpu graph mlx "jax:cpu --sample 600"; do \
+	for name in numpy torch:cpu graph mlx dask "jax:cpu --sample 600"; do \
 		$(BIN)/abstract-api conformance $$name --brief --json "$(VENV)/$${name%%:*}.json" || exit; \
 	done
-	$(BIN)/python docs/generators/backend_results.py $(patsubst %,$(VENV)/%.json,numpy torch graph mlx jax) \
+	$(BIN)/python docs/generators/backend_results.py $(patsubst %,$(VENV)/%.json,numpy torch graph mlx dask jax) \
 		> docs/reference/backends.md
 
 site: $(INSTALLED)
