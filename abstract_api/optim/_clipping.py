@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -64,7 +65,7 @@ def _norm(name: str, grads: Any) -> Tensor:
             norms.append(vector_norm(ranks.joined(vector_norm(xp.stack(own))[None], "global_norm")))
     if not norms:
         return xp.zeros((), device=device_of(tree.leaves(grads)))
-    return vector_norm(xp.stack(norms))
+    return vector_norm(xp.stack([norm.to_device(norms[0].device) for norm in norms]))
 
 
 def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
@@ -72,7 +73,8 @@ def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
     name = "clip_by_global_norm"
     # The 1e-6 is torch's.
     factor = xp.minimum(checked_scalar(name, "max_norm", max_norm) / (_norm(name, grads) + 1e-6), 1)
-    return _map(name, lambda g: widened(g) * factor, grads)
+    on = functools.cache(factor.to_device)  # A model's layers may live on several devices.
+    return _map(name, lambda g: widened(g) * on(g.device), grads)
 
 
 def clip_by_value(grads: _T, limit: float | Tensor) -> _T:

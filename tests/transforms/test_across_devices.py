@@ -200,6 +200,48 @@ def test_a_function_without_tensor_arguments_can_move_to_the_default_device():
         assert (y.device, y.tolist()) == (NEAR, (2 * W + X).tolist())
 
 
+def test_arrays_and_new_tensors_can_meet_what_was_moved_to_the_default_device():
+    x, w = tensors()
+
+    def doubled():
+        return (w * 2).to_device(NEAR) * ab.ones(3, dtype=ab.float64) * x
+
+    for y in (
+        ab.jit(lambda a: w.to_device(a.device) * (a + a))(X),
+        ab.jit(lambda a: a * (w * 2).to_device(NEAR))(X),
+        ab.jit(ab.grad(lambda a: ab.sum(w.to_device(NEAR) * a * a)))(X),
+        ab.jit(doubled)(),
+        ab.cond(False, doubled, doubled),
+    ):
+        assert y.device is NEAR
+        np.testing.assert_allclose(y, 2 * W * X, rtol=1e-12)
+    with pytest.raises(BackendError, match="do not mix"):
+        ab.jit(lambda a: a * w + x)(X)
+
+
+def test_a_number_in_a_carry_takes_the_device_of_its_successor():
+    x, w = tensors()
+
+    def total():
+        return ab.fori_loop(0, 3, lambda i, c: c + w[i].to_device(NEAR) * x[i], 0.0)
+
+    def count():
+        return ab.while_loop(lambda c: c < 3, lambda c: c + w[2].to_device(NEAR), 0.0)
+
+    for f, wanted in [(total, W @ X), (count, 4)]:
+        for y in (f(), ab.jit(f)(), ab.jit(lambda _: f())(x)):  # noqa: B023
+            assert (y.device, y.item()) == (NEAR, pytest.approx(wanted))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ab.jit], ids=["eager", "jit"])
+def test_gradients_on_two_devices_are_clipped_by_one_norm(wrap):
+    norm = np.linalg.norm([*X, *W])
+    assert wrap(ab.optim.global_norm)(tensors()).item() == pytest.approx(norm)
+    dx, dw = wrap(ab.optim.clip_by_global_norm)(tensors(), 1.0)
+    assert (dx.device, dw.device) == (NEAR, FAR)
+    np.testing.assert_allclose([dx.tolist(), dw.tolist()], [X / norm, W / norm], rtol=1e-5)
+
+
 @pytest.mark.parametrize("f", [branch, scanned, ab.jit(layer)], ids=lambda f: f.__name__)
 def test_a_call_does_not_keep_its_tensors(f):
     x, w = (y + 0 for y in tensors())

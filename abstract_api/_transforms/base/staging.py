@@ -46,6 +46,7 @@ class StagingContext(TransformContext):
 
     An outer tensor becomes a hidden parameter, listed in `captured`, or with `snapshot` a constant.
     With no `device`, it starts on the current placement, and the first outer tensor may choose.
+    What it makes from arrays and numbers alone then returns to that `default` if an op needs it to.
 
     If it `may_span` devices, the function can also use others, and each handle knows its own. Such
     a trace makes its parameters with `parameter`, and its function with `finish`.
@@ -56,6 +57,8 @@ class StagingContext(TransformContext):
     ) -> None:
         self._device_is_fixed = device is not None
         self._placement = device = device or placement()
+        self.default = None if self._device_is_fixed else device
+        self._placed: set[AbstractTensorHandle] = set()  # Those that stem from a tensor or a move.
         super().__init__("trace", device)
         self.graph = cast(new_tracer(device), TracingContext)
         self.captured: list[Tensor] = []
@@ -150,6 +153,8 @@ class StagingContext(TransformContext):
         handle: Any = self.graph.add_parameter(spec)
         if device is not None and self.home(device) is not self.graph:
             handle._device = device  # noqa: SLF001
+        if device is not None:
+            self._placed.add(handle)
         self._parameters.append(handle)
         return handle  # type: ignore[no-any-return]
 
@@ -165,6 +170,27 @@ class StagingContext(TransformContext):
     def execute(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
         graph = self.graph
         inputs = tuple([h if h.context is graph else self.read_outer(wrap(h)) for h in inputs])
+        if self.default is None:
+            return self._record(op, inputs, attrs)
+        spans = op is TO_DEVICE or (op.multiple and spanned_by(op, attrs) is not None)
+        if self.spans_devices and not spans:
+            inputs = self._returned_to_default(inputs)
+        outputs = self._record(op, inputs, attrs)
+        if spans or not self._placed.isdisjoint(inputs):
+            self._placed.update(outputs)
+        return outputs
+
+    def _returned_to_default(self, inputs: Handles) -> Handles:
+        """If an input is on the default device, move there those that eagerly would be too."""
+        if self.default is self.device or all(h.device is not self.default for h in inputs):
+            return inputs
+        there = TO_DEVICE.bind({"device": self.default})
+        return tuple(
+            h if h in self._placed else self.execute(TO_DEVICE, (h,), there)[0] for h in inputs
+        )
+
+    def _record(self, op: OpRecord, inputs: Handles, attrs: Attrs) -> Handles:
+        graph = self.graph
         if op is TO_DEVICE:
             target = attrs["device"]
             if target is self._placement and target is not self.device and not self._admit(target):

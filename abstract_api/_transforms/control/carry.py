@@ -74,8 +74,22 @@ class Carry:
         while True:
             with subgraphs.trace(self.leaves, xs) as (subgraph, given):
                 found = self.step(lambda carry: body(carry, given[count:]), given[:count], True)
-            if found is not None:
-                return subgraph, found[0], found[1]
+            if found is None or (subgraph.spans_devices and self._follow_devices(given, found[0])):
+                continue
+            return subgraph, found[0], found[1]
+
+    def _follow_devices(self, given: Tensors, successors: Sequence[Any]) -> bool:
+        """Put each number or array where its successor is. Returns whether that moved any."""
+        moved = {
+            i: on_device(self.leaves[i], y.device)
+            for i, y in enumerate(successors)
+            if isinstance(y, Tensor)
+            and y.device is not given[i].device
+            and not isinstance(self.leaves[i], Tensor)
+        }
+        if moved:
+            self._given = self.leaves = [moved.get(i, x) for i, x in enumerate(self.leaves)]
+        return bool(moved)
 
     def check_devices(self, body: AbstractFunction) -> None:
         """Raise if the finished `body` leaves a part of the carry on another device."""

@@ -68,6 +68,7 @@ class Subgraphs:
         self.name = name
         self._fixed_device = first_device(name, tree.leaves(given))
         self.device = self._fixed_device or placement()
+        self._default = None if self._fixed_device else self.device
         self._opened: list[Subgraph] = []
 
     def __enter__(self) -> Self:
@@ -86,6 +87,7 @@ class Subgraphs:
         It has one for each leaf in `like`, and then one for a row of each in `rows_of`.
         """
         subgraph = Subgraph(self.name, self._fixed_device)
+        subgraph.default = self._default  # Also once an earlier subgraph has chosen a device.
         subgraph.specs += map(spec_of_leaf, like)
         subgraph.specs += (spec_of(x.shape[1:], x.dtype) for x in map(spec_of_leaf, rows_of))
         devices = devices_of_leaves([*like, *rows_of])
