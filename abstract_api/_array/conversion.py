@@ -60,7 +60,10 @@ def asarray(
         adopted = adopt(obj)
         if adopted is not None:
             obj = wrap(adopted)
-            device = placement() if device is None and PLACEMENT.get() else device
+            if device is None and PLACEMENT.get():
+                # A trace with no tensor among its arguments takes the device of the first it reads.
+                obj = wrap(obj.handle)
+                device = home(placement()).device
     if isinstance(obj, Tensor):
         return _from_tensor(obj, dtype, device, copy)
 
@@ -97,8 +100,7 @@ def _from_tensor(x: Tensor, dtype: DType | None, device: Device, copy: bool | No
         x = ASTYPE(x, dtype=dtype)
     elif copy:
         x = COPY(x)
-    # A trace with no tensor among its arguments may run elsewhere than on the device that is named.
-    return move(wrap(x.handle), home(as_device(device)).device) if moves else x
+    return move(x, as_device(device)) if moves else x
 
 
 def _from_nested_tensors(data: object, dtype: DType | None, device: Device) -> Tensor:

@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from optional_packages import torch
 
 import abstract_api as ab
 from abstract_api.errors import BackendError, DonatedError, IndexingError, UnsupportedError
@@ -190,10 +191,17 @@ def test_numbers_empty_loops_and_functions_without_inputs_land_on_the_right_devi
     assert ab.jit(lambda x: made(x) + 1)(x).device is FAR
 
 
+def test_a_backends_own_array_keeps_its_device_in_a_function_without_tensor_arguments():
+    native = torch.tensor(W)
+    y = ab.jit(lambda a: ab.asarray(native) * a)(X)
+    assert (y.device, y.tolist()) == ("torch:cpu", (W * X).tolist())
+
+
 def test_a_function_without_tensor_arguments_can_move_to_the_default_device():
     x, w = tensors()
     for y in (
         ab.jit(lambda: (w * 2).to_device(NEAR) + x)(),
+        ab.jit(lambda: ab.asarray(w * 2, device=NEAR) + x)(),
         ab.jit(lambda a: (ab.to_device(a, FAR) + w * 2).to_device(NEAR))(X),
         ab.cond(True, lambda: (w * 2).to_device(NEAR) + x, lambda: x),
     ):
