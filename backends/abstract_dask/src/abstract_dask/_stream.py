@@ -44,9 +44,8 @@ _LINGER_SECONDS, _FREE_LINGER_SECONDS = 0.002, 0.1
 _MOST_COMMANDS, _MOST_BYTES = 8192, 16 << 20
 # The scheduler keeps a copy of a task's arguments.
 _LARGEST_TASK_BYTES = 1 << 18
-# Releasing a task at once would keep the scheduler from starting the next step of a loop. After
-# this delay, the next step is running.
-_RELEASE_SECONDS = 0.01
+# Finished tasks are released together, since each message takes the processor from the next step.
+_RELEASE_SECONDS = 0.5
 _EXIT_SECONDS = 5
 
 numbers = itertools.count()
@@ -109,6 +108,7 @@ class Stream:
         self._is_due = False
         self._sender: asyncio.Task[None] | None = None
         self._carriers: set[asyncio.Task[None]] = set()
+        self._finished: list[object] = []
         with _streams_lock:
             _streams.add(self)
 
@@ -291,7 +291,9 @@ class Stream:
                     await task  # It raises the reason.
             return reply
         finally:
-            link.loop.call_later(_RELEASE_SECONDS, task.release)
+            if not self._finished:  # Dask releases a task when its future is dropped.
+                link.loop.call_later(_RELEASE_SECONDS, self._finished.clear)
+            self._finished.append(task)
 
     async def _carry(self, target: Link, moves: list[_Move]) -> None:
         fault = None
