@@ -81,6 +81,7 @@ def rows() -> list[Row]:
             {"dask": functools.partial(long_step, "remote")},
             {"the same, local": functools.partial(long_step, "local")},
             [Pair("dask", "the same, local", 1.15)],
+            rounds=25,
             turn_seconds=0.5,
         ),
         Row(

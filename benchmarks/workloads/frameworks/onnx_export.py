@@ -160,7 +160,7 @@ def speed_row(
     }
     peers = {"usual export": partial(serving, usual, arrays)}
     pairs = [Pair(one, "usual export", 1.1) for one in ours]
-    return Row(f"onnx-export-{name}", f"{title}, exported", ours, peers, pairs, 1e-4, rounds=5)
+    return Row(f"onnx-export-{name}", f"{title}, exported", ours, peers, pairs, 1e-4, rounds=15)
 
 
 # Memory
